@@ -1,0 +1,295 @@
+//! The public handle, and the tasks behind it: one for all timers and one for each socket.
+//!
+//! The state machine sits behind one lock, which is never held across an `await`.
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant, SystemTime},
+};
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use pombal_proto::StreamPart;
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::{TcpListener, TcpStream},
+    runtime,
+    sync::Notify,
+    time::{sleep, sleep_until, timeout},
+};
+use tokio_tungstenite::{
+    WebSocketStream, accept_hdr_async_with_config,
+    tungstenite::{
+        handshake::server::{Request, Response},
+        protocol::Role,
+    },
+};
+use tokio_util::{
+    sync::{CancellationToken, DropGuard},
+    task::TaskTracker,
+};
+use tracing::{debug, warn};
+
+use crate::{
+    address::{Endpoint, EntryPoint, NodeId},
+    inbox::{self, Inbox, InboxSender},
+    limits::{OPENING_TIMEOUT, SHUTDOWN_TIMEOUT},
+    net::{dial::Dialler, socket},
+    peer::{Dial, Identity, Now, Peer, PublishError, SocketId, Status},
+};
+
+#[derive(Clone, Debug)]
+pub struct Config {
+    /// Best drawn afresh at each start: peers that still hold a dead socket to an id may refuse it.
+    pub node_id: NodeId,
+    /// Our public address. It must reach this peer alone.
+    pub endpoint: Endpoint,
+    /// May include ourselves, so that all the peers of a network can share one list.
+    pub entry_points: Vec<EntryPoint>,
+    /// Keep the member lists for peers that name us as their entry point. For a network of our own.
+    pub serve_as_entry_point: bool,
+    /// For dialling `wss`. It must offer no ALPN protocol but HTTP/1.1.
+    pub tls: Arc<rustls::ClientConfig>,
+}
+
+/// A running peer. Dropping the last clone stops it without a goodbye, as a crash would.
+#[derive(Clone)]
+pub struct Overlay {
+    shared: Arc<Shared>,
+    _stop_on_drop: Arc<DropGuard>,
+}
+
+struct Shared {
+    peer: Mutex<Peer>,
+    inbox: InboxSender,
+    dialler: Dialler,
+    /// Tells the timer task of a deadline earlier than the one it sleeps for.
+    earlier_deadline: Notify,
+    runtime: runtime::Handle,
+    sockets: TaskTracker,
+    background: TaskTracker,
+    stop: CancellationToken,
+}
+
+impl Overlay {
+    /// Starts connecting to the entry points, and keeps trying for as long as they are down. Opens no listener.
+    ///
+    /// # Panics
+    ///
+    /// Outside a tokio runtime.
+    pub fn start(config: Config) -> (Overlay, Inbox) {
+        let Config { node_id, endpoint, entry_points, serve_as_entry_point, tls } = config;
+        if !serve_as_entry_point && entry_points.iter().all(|entry_point| entry_point.node_id == node_id) {
+            warn!("the overlay has no entry point, so no publisher will find this node");
+        }
+        let identity = Identity { node_id, endpoint: endpoint.clone(), entry_points, serve_as_entry_point };
+        let (sender, inbox) = inbox::channel();
+        let shared = Arc::new(Shared {
+            peer: Mutex::new(Peer::new(identity, rand::random(), now())),
+            inbox: sender,
+            dialler: Dialler::new(tls),
+            earlier_deadline: Notify::new(),
+            runtime: runtime::Handle::current(),
+            sockets: TaskTracker::new(),
+            background: TaskTracker::new(),
+            stop: CancellationToken::new(),
+        });
+        shared.background.spawn(shared.clone().run(serve_as_entry_point.then_some(endpoint)));
+        (Overlay { _stop_on_drop: Arc::new(shared.stop.clone().drop_guard()), shared }, inbox)
+    }
+
+    /// Serves one inbound connection until it ends. The HTTP server has already answered 101; `query` is the URL's
+    /// query string.
+    pub async fn accept<S: AsyncRead + AsyncWrite + Unpin + Send + 'static>(&self, upgraded: S, query: Option<&str>) {
+        let socket = WebSocketStream::from_raw_socket(upgraded, Role::Server, Some(socket::config())).await;
+        let serving = self.shared.stop.run_until_cancelled(self.shared.serve(socket, query));
+        self.shared.sockets.track_future(serving).await;
+    }
+
+    /// Accepts plain WebSockets until shutdown, for tests and tools that have no HTTP server.
+    pub async fn listen(&self, listener: TcpListener) {
+        while let Some(accepted) = self.shared.stop.run_until_cancelled(listener.accept()).await {
+            match accepted {
+                Ok((stream, _)) => self.shared.spawn_socket(self.shared.clone().upgrade(stream)),
+                // Usually a lack of file descriptors, which trying again at once would not cure.
+                Err(error) => {
+                    warn!(%error, "cannot accept an overlay connection");
+                    sleep(Duration::from_millis(100)).await;
+                }
+            }
+        }
+    }
+
+    /// Does nothing if the partition is joined already.
+    pub fn join(&self, part: StreamPart) {
+        self.shared.with_peer(|peer| peer.join(part));
+    }
+
+    /// Does nothing if the partition is not joined.
+    pub fn leave(&self, part: &StreamPart) {
+        self.shared.with_peer(|peer| peer.leave(part));
+    }
+
+    /// Resolves once the partition has been announced and its listed members contacted at least once, or is not
+    /// joined any more. While no entry point answers that is never, so callers add their own timeout.
+    pub async fn joined(&self, part: &StreamPart) {
+        let settled = self.shared.peer.lock().settled(part);
+        if let Some(mut settled) = settled {
+            self.shared.stop.run_until_cancelled(settled.wait_for(|&settled| settled)).await;
+        }
+    }
+
+    /// Floods an encoded `StreamMessage`. It is not echoed to our own inbox.
+    ///
+    /// Success does not mean that anyone has it: without neighbours, it waits ten seconds for some.
+    pub fn publish(&self, part: &StreamPart, message: Bytes) -> Result<(), PublishError> {
+        self.shared.with_peer(|peer| peer.publish(part, message))
+    }
+
+    pub fn neighbor_count(&self, part: &StreamPart) -> usize {
+        self.shared.peer.lock().neighbor_count(part)
+    }
+
+    pub fn node_id(&self) -> NodeId {
+        self.shared.peer.lock().id()
+    }
+
+    pub fn status(&self) -> Status {
+        self.shared.with_peer(|peer| peer.status())
+    }
+
+    /// Says goodbye to neighbours and connections, and ends every task. Takes about a second at most.
+    pub async fn shutdown(&self) {
+        let shared = &self.shared;
+        shared.with_peer(Peer::shut_down);
+        shared.sockets.close();
+        shared.background.close();
+        let _ = timeout(SHUTDOWN_TIMEOUT, shared.sockets.wait()).await;
+        shared.stop.cancel();
+        shared.background.wait().await;
+        // Bounded, since the futures of `accept` end only when their owners poll them.
+        let _ = timeout(SHUTDOWN_TIMEOUT / 4, shared.sockets.wait()).await;
+    }
+}
+
+fn now() -> Now {
+    Now { instant: Instant::now(), wall: SystemTime::now() }
+}
+
+impl Shared {
+    /// Gives the state machine an input, and carries out what it then asks for.
+    fn with_peer<T>(self: &Arc<Self>, input: impl FnOnce(&mut Peer) -> T) -> T {
+        let mut peer = self.peer.lock();
+        let deadline = peer.next_deadline();
+        peer.set_time(now());
+        let result = input(&mut peer);
+        if peer.next_deadline().is_some_and(|next| deadline.is_none_or(|deadline| next < deadline)) {
+            self.earlier_deadline.notify_one();
+        }
+        let dials = peer.take_dials();
+        drop(peer);
+        for dial in dials {
+            self.spawn_socket(self.clone().dial(dial));
+        }
+        result
+    }
+
+    fn spawn_socket(&self, task: impl Future<Output = ()> + Send + 'static) {
+        self.sockets.spawn_on(self.stop.clone().run_until_cancelled_owned(task), &self.runtime);
+    }
+
+    async fn run(self: Arc<Self>, own_entry_point: Option<Endpoint>) {
+        let trusting = async {
+            if let Some(endpoint) = &own_entry_point
+                && let Err(error) = self.dialler.trust(endpoint).await
+            {
+                warn!(%endpoint, %error, "cannot resolve our own address");
+            }
+        };
+        self.stop.run_until_cancelled(futures::future::join(trusting, self.keep_time())).await;
+        self.inbox.close();
+    }
+
+    async fn keep_time(self: &Arc<Self>) {
+        loop {
+            let deadline = self.with_peer(|peer| {
+                peer.handle_timers();
+                peer.next_deadline()
+            });
+            tokio::task::yield_now().await;
+            match deadline {
+                Some(deadline) => tokio::select! {
+                    () = sleep_until(deadline.into()) => {}
+                    () = self.earlier_deadline.notified() => {}
+                },
+                None => self.earlier_deadline.notified().await,
+            }
+        }
+    }
+
+    async fn dial(self: Arc<Self>, Dial { socket, outbox, endpoint, is_entry_point }: Dial) {
+        let attached = Attached { shared: self.clone(), socket };
+        let dialled = tokio::select! {
+            dialled = self.dialler.dial(&endpoint, is_entry_point) => dialled,
+            () = outbox.closed() => return,
+        };
+        match dialled {
+            Ok(websocket) => socket::run(websocket, &outbox, attached).await,
+            Err(error) => {
+                metrics::counter!("pombal_overlay_dials_failed_total").increment(1);
+                debug!(?endpoint, ?error, "cannot dial a peer");
+                self.with_peer(|peer| peer.handle_dial_error(socket, &error.to_string()));
+            }
+        }
+    }
+
+    async fn upgrade(self: Arc<Self>, stream: TcpStream) {
+        let _ = stream.set_nodelay(true);
+        let mut query = None;
+        #[allow(clippy::result_large_err, reason = "the library fixes the callback's type")]
+        let note_query = |request: &Request, response: Response| {
+            query = request.uri().query().map(str::to_owned);
+            Ok(response)
+        };
+        let upgrading = accept_hdr_async_with_config(stream, note_query, Some(socket::config()));
+        if let Ok(Ok(socket)) = timeout(OPENING_TIMEOUT, upgrading).await {
+            self.serve(socket, query.as_deref()).await;
+        }
+    }
+
+    async fn serve<S>(self: &Arc<Self>, websocket: WebSocketStream<S>, query: Option<&str>)
+    where
+        S: AsyncRead + AsyncWrite + Unpin,
+    {
+        let action = query.and_then(|query| query.split('&').find_map(|pair| pair.strip_prefix("action=")));
+        if let Some((socket, outbox)) = self.with_peer(|peer| peer.handle_inbound(action)) {
+            socket::run(websocket, &outbox, Attached { shared: self.clone(), socket }).await;
+        }
+    }
+}
+
+/// A socket's place in the state machine, given up however its task ends.
+struct Attached {
+    shared: Arc<Shared>,
+    socket: SocketId,
+}
+
+impl socket::Receiver for Attached {
+    async fn receive(&mut self, frame: Bytes) {
+        let Attached { shared, socket } = self;
+        // Queued under the lock, so that the inbox's order is the order in which duplicates were judged.
+        let queued = shared.with_peer(|peer| peer.handle_frame(*socket, frame).map(|new| shared.inbox.push(new)));
+        if queued.is_some() && shared.inbox.is_full() {
+            metrics::counter!("pombal_overlay_inbox_waits_total").increment(1);
+            shared.with_peer(|peer| peer.set_paused(*socket, true));
+            shared.inbox.room().await;
+            shared.with_peer(|peer| peer.set_paused(*socket, false));
+        }
+    }
+}
+
+impl Drop for Attached {
+    fn drop(&mut self) {
+        self.shared.with_peer(|peer| peer.handle_closed(self.socket));
+    }
+}

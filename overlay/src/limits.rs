@@ -1,0 +1,110 @@
+//! Every bound and every period of the peer, and how they depend on each other.
+
+use std::time::Duration;
+
+pub use pombal_proto::limits::FRAME_BYTES_MAX;
+
+// Connections.
+
+pub const SOCKETS_MAX: usize = 4096;
+/// Connections being opened from our side. As many sockets are closed to callers, so that we can always dial.
+pub const OPENINGS_MAX: usize = 256;
+/// Frames that wait for one connection to open.
+pub const OPENING_BYTES_MAX: usize = 256 << 10;
+pub const OPENING_TIMEOUT: Duration = Duration::from_secs(10);
+/// How long a node that we failed to reach is left alone. Its entry may be listed in thousands of partitions.
+pub const UNREACHABLE_FOR: Duration = Duration::from_secs(3);
+pub const UNREACHABLE_MAX: usize = 4096;
+pub const HOST_BYTES_MAX: usize = 253;
+
+pub const PING_PERIOD: Duration = Duration::from_secs(10);
+/// A socket that yields nothing for this long, not even a pong, is dead.
+pub const SILENCE_MAX: Duration = Duration::from_secs(30);
+pub const WRITE_TIMEOUT: Duration = Duration::from_secs(60);
+pub const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
+pub const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(1);
+
+pub const ENTRY_POINT_RETRY_MIN: Duration = Duration::from_millis(100);
+pub const ENTRY_POINT_RETRY_MAX: Duration = Duration::from_secs(5);
+
+// Queues.
+
+pub const INBOX_BYTES_MAX: usize = 32 << 20;
+pub const OUTBOX_BYTES_MAX: usize = 16 << 20;
+pub const ALL_OUTBOXES_BYTES_MAX: usize = 128 << 20;
+/// An outbox below this takes a frame whatever the others hold, so that slow readers cannot silence us.
+pub const OUTBOX_BYTES_RESERVED: usize = 32 << 10;
+/// Charged for each queued or stored item besides its bytes, so that empty items are not free.
+pub const ITEM_BYTES: usize = 128;
+
+// Calls and routing.
+
+/// The body of anything but a stream message. Decoded, a list of empty descriptors is a hundred times its size.
+pub const CONTROL_BYTES_MAX: usize = 256 << 10;
+pub const CALL_TIMEOUT: Duration = Duration::from_millis(7500);
+pub const ROUTE_ACK_TIMEOUT: Duration = Duration::from_secs(2);
+/// Routed messages kept for a second try, and the size of each. Others get one try.
+pub const ROUTE_RETRIES_MAX: usize = 4096;
+pub const ROUTE_RETRY_BYTES_MAX: usize = 4 << 10;
+pub const ROUTE_HOPS_MAX: usize = 32;
+pub const ROUTES_REMEMBERED: usize = 50_000;
+pub const RELAYS_MAX: usize = 4096;
+/// How long a joining node is answered through the relay it named.
+pub const RELAY_LIFE: Duration = Duration::from_secs(10);
+/// Next hops considered, peers in an answer, and holders of an entry.
+pub const NEAREST: usize = 5;
+/// Connections kept to the nodes nearest our id, through which routed messages find us.
+pub const NEIGHBORHOOD: usize = 8;
+pub const EXPLORE_PERIOD: Duration = Duration::from_secs(60);
+pub const EXPLORE_CALLS_MAX: usize = 64;
+
+// Entries held for others.
+
+pub const ENTRY_LIFE: Duration = Duration::from_secs(60);
+pub const ENTRY_BYTES_MAX: usize = 2 << 10;
+pub const ENTRIES_PER_KEY_MAX: usize = 32;
+pub const STORE_BYTES_MAX: usize = 64 << 20;
+pub const SWEEP_PERIOD: Duration = Duration::from_secs(5);
+
+// Announcing.
+
+pub const ANNOUNCEMENTS_AT_ONCE: usize = 32;
+pub const ANNOUNCE_TIMEOUT: Duration = Duration::from_secs(10);
+/// The mean. Like every repeated period, it varies by a fifth either way.
+pub const REFRESH_PERIOD: Duration = Duration::from_secs(30);
+pub const ANNOUNCE_RETRY_MIN: Duration = Duration::from_millis(500);
+/// How long a join waits for listed members that do not answer. Dead ones stay listed for a minute.
+pub const JOIN_PATIENCE: Duration = Duration::from_millis(750);
+/// Entries withdrawn at shutdown. The others expire, as there is no time for thousands of lookups.
+pub const WITHDRAWALS_AT_SHUTDOWN_MAX: usize = 512;
+
+// Partitions.
+
+/// What stock nodes aim for. They drop a neighbour that lists more.
+pub const NEIGHBORS_WANTED: usize = 4;
+/// Up to this many we call on newly listed members, who may belong to a group that formed apart from ours.
+pub const NEIGHBORS_SOUGHT_MAX: usize = 16;
+pub const NEIGHBORS_MAX: usize = 64;
+pub const MEMBERS_REMEMBERED: usize = 32;
+pub const MEMBER_LIFE: Duration = Duration::from_secs(180);
+pub const SEEK_DELAY: Duration = Duration::from_millis(250);
+pub const UPDATE_PERIOD: Duration = Duration::from_secs(10);
+/// Between Pombal peers, which may share thousands of partitions and always say when they leave one.
+pub const OWN_KIND_UPDATE_PERIOD: Duration = Duration::from_secs(60);
+pub const UPDATES_MISSED_MAX: u8 = 2;
+/// How often in a row we let a full node send us on to another.
+pub const REFERRALS_MAX: u8 = 3;
+
+pub const MESSAGES_REMEMBERED: usize = 200_000;
+pub const REPLAY_LIFE: Duration = Duration::from_secs(10);
+pub const REPLAY_MESSAGES_MAX: usize = 150;
+pub const REPLAY_COPIES: usize = 2;
+/// Over all partitions. Messages of others may fill half.
+pub const REPLAY_BYTES_MAX: usize = 32 << 20;
+
+// The slowest refresh that succeeds must still land before the entry expires.
+const _: () = assert!(REFRESH_PERIOD.as_secs() * 6 / 5 + 2 * ANNOUNCE_TIMEOUT.as_secs() < ENTRY_LIFE.as_secs());
+// All the entries of a key must fit an answer that another Pombal peer will read.
+const _: () = assert!(ENTRIES_PER_KEY_MAX * (ENTRY_BYTES_MAX + ITEM_BYTES) < CONTROL_BYTES_MAX / 2);
+const _: () = assert!(2 * PING_PERIOD.as_secs() < SILENCE_MAX.as_secs());
+const _: () = assert!(FRAME_BYTES_MAX < OUTBOX_BYTES_MAX && OPENING_BYTES_MAX < OUTBOX_BYTES_MAX);

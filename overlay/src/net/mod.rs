@@ -1,0 +1,4 @@
+//! Sockets. Nothing here looks inside a frame.
+
+pub mod dial;
+pub mod socket;

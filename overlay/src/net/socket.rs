@@ -1,0 +1,113 @@
+//! Moves frames between one WebSocket and the peer, until either ends it.
+//!
+//! Reading and writing never wait for each other. A socket that has gone silent or takes no more bytes is given up,
+//! but the time for which we ourselves hold off reading does not count against it.
+
+use std::pin::pin;
+
+use bytes::Bytes;
+use futures::{Sink, SinkExt, Stream, StreamExt};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    time::{Instant, sleep_until, timeout},
+};
+use tokio_tungstenite::{
+    WebSocketStream,
+    tungstenite::{
+        Error, Message,
+        protocol::{CloseFrame, WebSocketConfig},
+    },
+};
+
+use crate::{
+    limits::{CLOSE_TIMEOUT, FRAME_BYTES_MAX, PING_PERIOD, SILENCE_MAX, WRITE_TIMEOUT},
+    outbox::{Close, Outbox, Outgoing},
+};
+
+pub fn config() -> WebSocketConfig {
+    // The default buffers, 128 KiB each, add up over thousands of connections.
+    WebSocketConfig::default()
+        .read_buffer_size(16 << 10)
+        .write_buffer_size(16 << 10)
+        .max_message_size(Some(FRAME_BYTES_MAX))
+        .max_frame_size(Some(FRAME_BYTES_MAX))
+}
+
+/// Takes the frames of one socket. It is dropped as soon as no more can come.
+pub trait Receiver: Send {
+    /// The socket is not read until this returns.
+    fn receive(&mut self, frame: Bytes) -> impl Future<Output = ()> + Send;
+}
+
+enum Written {
+    Closed,
+    Broken,
+    Stuck,
+}
+
+pub async fn run<S: AsyncRead + AsyncWrite + Unpin>(socket: WebSocketStream<S>, outbox: &Outbox, to: impl Receiver) {
+    let (sink, stream) = socket.split();
+    let (mut reading, mut writing) = (pin!(read(stream, to)), pin!(write(sink, outbox)));
+    tokio::select! {
+        close = &mut reading => {
+            outbox.close(close);
+            let _ = timeout(CLOSE_TIMEOUT, writing).await;
+        }
+        written = &mut writing => match written {
+            Written::Closed => drop(timeout(CLOSE_TIMEOUT, reading).await),
+            // What the peer sent before it vanished is still worth reading.
+            Written::Broken => drop(reading.await),
+            Written::Stuck => {}
+        }
+    }
+}
+
+async fn read(mut stream: impl Stream<Item = Result<Message, Error>> + Unpin, mut to: impl Receiver) -> Close {
+    loop {
+        match timeout(SILENCE_MAX, stream.next()).await {
+            Ok(Some(Ok(Message::Binary(frame)))) => to.receive(frame).await,
+            Ok(Some(Err(Error::Capacity(_)))) => return Close::FrameTooLarge,
+            Ok(Some(Ok(Message::Close(_)) | Err(_)) | None) | Err(_) => return Close::Normal,
+            Ok(Some(Ok(_))) => {}
+        }
+        // One read from the kernel can hold hundreds of frames.
+        tokio::task::coop::consume_budget().await;
+    }
+}
+
+async fn write(mut sink: impl Sink<Message, Error = Error> + Unpin, outbox: &Outbox) -> Written {
+    let mut next_ping = Instant::now() + PING_PERIOD;
+    loop {
+        let step = async {
+            match outbox.pop() {
+                Some(Outgoing::Frame(frame)) => sink.feed(Message::Binary(frame)).await?,
+                Some(Outgoing::Close(close)) => {
+                    let frame = CloseFrame { code: (close as u16).into(), reason: "".into() };
+                    // This fails if the peer closed first, and the flush then sends our half of that exchange.
+                    let _ = sink.send(Message::Close(Some(frame))).await;
+                    let _ = sink.flush().await;
+                    return Ok(true);
+                }
+                None => {
+                    sink.flush().await?;
+                    tokio::select! {
+                        () = outbox.changed() => {}
+                        () = sleep_until(next_ping) => {}
+                    }
+                }
+            }
+            // Also while busy: a peer that only listens has nothing but its pongs to show that it lives.
+            if Instant::now() >= next_ping {
+                next_ping = Instant::now() + PING_PERIOD;
+                sink.feed(Message::Ping(Bytes::new())).await?;
+            }
+            Ok::<_, Error>(false)
+        };
+        match timeout(WRITE_TIMEOUT, step).await {
+            Ok(Ok(false)) => {}
+            Ok(Ok(true)) => return Written::Closed,
+            Ok(Err(_)) => return Written::Broken,
+            Err(_) => return Written::Stuck,
+        }
+    }
+}

@@ -1,0 +1,141 @@
+//! Direct calls in both directions.
+//!
+//! Each call of ours finishes exactly once, with the reply of the node we called or with nothing, and never within
+//! the function that made it. The table needs no limit of its own: every kind of caller limits its calls.
+
+use std::{fmt, time::Duration};
+
+use pombal_proto::overlay::dht::{Any, Rpc, envelope};
+use rand::Rng;
+
+use super::{Name, Peer, Timer, announce::RoundId, count_ignored, neighbors::Motive, routing::Retry};
+use crate::{
+    address::NodeId,
+    inbox::Received,
+    rpc::{self, Body, Incoming, service},
+    timers::TimerKey,
+};
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct CallId(u128);
+
+impl CallId {
+    pub fn draw(rng: &mut impl Rng) -> CallId {
+        CallId(rng.random())
+    }
+
+    fn parse(text: &str) -> Option<CallId> {
+        u128::from_str_radix(text, 16).ok().map(CallId)
+    }
+}
+
+impl fmt::Display for CallId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:032x}", self.0)
+    }
+}
+
+pub(super) struct Call {
+    to: NodeId,
+    purpose: Purpose,
+    timer: TimerKey,
+}
+
+/// What to do with the reply.
+pub(super) enum Purpose {
+    Explore,
+    Route(Retry),
+    Store(RoundId),
+    Fetch(RoundId),
+    Handshake(Name, Motive),
+    Update(Name),
+}
+
+impl Peer {
+    pub(super) fn call(
+        &mut self,
+        to: NodeId,
+        service: &str,
+        method: &str,
+        body: Any,
+        timeout: Duration,
+        purpose: Purpose,
+    ) {
+        let id = CallId::draw(&mut self.rng);
+        let is_sent = self.send_rpc(to, service, rpc::call(method, id.to_string(), body));
+        let timer = self.timers.set(if is_sent { self.now + timeout } else { self.now }, Timer::Call(id));
+        self.calls.insert(id, Call { to, purpose, timer });
+    }
+
+    /// Makes a call whose reply would change nothing.
+    pub(super) fn call_and_forget(&mut self, to: NodeId, service: &str, method: &str, body: Any) {
+        let rpc = rpc::call(method, self.fresh_id(), body);
+        self.send_rpc(to, service, rpc);
+    }
+
+    pub(super) fn notify(&mut self, to: NodeId, service: &str, method: &str, body: Any) {
+        let rpc = rpc::notification(method, self.fresh_id(), body);
+        self.send_rpc(to, service, rpc);
+    }
+
+    pub(super) fn send_rpc(&mut self, to: NodeId, service: &str, rpc: Rpc) -> bool {
+        let frame = rpc::frame(self.fresh_id(), service, envelope::Body::Rpc(rpc));
+        self.links.send(to, frame)
+    }
+
+    pub(super) fn handle_rpc(&mut self, from: NodeId, service: &str, rpc: Rpc) -> Option<Received> {
+        let request = match Incoming::parse(rpc) {
+            Some(Incoming::Request(request)) => request,
+            Some(Incoming::Reply { id, body }) => {
+                let id = CallId::parse(&id).filter(|id| self.calls.get(id).is_some_and(|call| call.to == from))?;
+                self.finish_call(id, body);
+                return None;
+            }
+            None => {
+                count_ignored("malformed");
+                return None;
+            }
+        };
+        let served = if service == service::LAYER_0 {
+            self.serve_layer_0(from, &request)
+        } else if service == service::CONNECTIONS {
+            self.serve_connections(from, &request)
+        } else if let Some(name) = self.partition_named(service, service::DELIVERY) {
+            if request.method == "sendStreamMessage" {
+                return self.receive_message(&name, from, request.body);
+            }
+            self.serve_delivery(&name, from, &request)
+        } else {
+            count_ignored("unknown_service");
+            return None;
+        };
+        if let Some(reply) = request.reply(served) {
+            self.send_rpc(from, service, reply);
+        }
+        None
+    }
+
+    pub(super) fn finish_call(&mut self, id: CallId, reply: Option<Any>) {
+        fn read<B: Body>(reply: Option<Any>) -> Option<B> {
+            B::unpack(&reply?)
+        }
+        let Some(Call { to, purpose, timer }) = self.calls.remove(&id) else { return };
+        self.timers.cancel(timer);
+        match purpose {
+            Purpose::Explore => self.exploration_answered(read(reply)),
+            Purpose::Route(retry) => self.route_answered(retry, read(reply)),
+            Purpose::Store(round) => self.store_answered(round, to, read(reply)),
+            Purpose::Fetch(round) => self.fetch_answered(round, read(reply)),
+            Purpose::Handshake(name, motive) => self.neighbor_request_answered(&name, to, motive, read(reply)),
+            Purpose::Update(name) => self.update_answered(&name, to, read(reply)),
+        }
+    }
+
+    /// Brings the calls' time-outs forward, so that they fail in batches like any others.
+    pub(super) fn fail_calls_to(&mut self, node: NodeId) {
+        for (&id, call) in self.calls.iter_mut().filter(|(_, call)| call.to == node) {
+            self.timers.cancel(call.timer);
+            call.timer = self.timers.set(self.now, Timer::Call(id));
+        }
+    }
+}

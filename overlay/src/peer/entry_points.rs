@@ -1,0 +1,90 @@
+//! Keeps a link to every entry point, and tries again for ever when one is down.
+
+use std::time::Instant;
+
+use pombal_proto::overlay::dht::LockRequest;
+use tracing::{info, warn};
+
+use super::{Peer, Timer, backoff};
+use crate::{
+    address::{Contact, EntryPoint, NodeId},
+    limits::{ENTRY_POINT_RETRY_MAX, ENTRY_POINT_RETRY_MIN},
+    rpc::{Body, service},
+    timers::TimerKey,
+};
+
+/// An entry point other than ourselves, and how our attempts on it have gone.
+pub(super) struct Gateway {
+    entry_point: EntryPoint,
+    failures: u32,
+    linked_at: Option<Instant>,
+    retry: Option<TimerKey>,
+}
+
+impl Peer {
+    pub(super) fn add_entry_point(&mut self, entry_point: EntryPoint) {
+        if entry_point.node_id != self.me.id && !self.is_entry_point(entry_point.node_id) {
+            let retry = Some(self.timers.set(self.now, Timer::EntryPoint(entry_point.node_id)));
+            self.gateways.push(Gateway { entry_point, failures: 0, linked_at: None, retry });
+        }
+    }
+
+    pub(super) fn is_entry_point(&self, node: NodeId) -> bool {
+        self.gateway(node).is_some()
+    }
+
+    /// The linked entry points that run Pombal, or those that do not.
+    pub(super) fn linked_entry_points(&self, own_kind: bool) -> Vec<NodeId> {
+        let ids = self.gateways.iter().map(|gateway| gateway.entry_point.node_id);
+        ids.filter(|&id| self.links.get(id).is_some_and(|link| link.own_kind == own_kind)).collect()
+    }
+
+    pub(super) fn dial_entry_point(&mut self, node: NodeId) {
+        if let Some(index) = self.gateway(node) {
+            self.open(&Contact::new(node, Some(self.gateways[index].entry_point.endpoint.clone())), true);
+        }
+    }
+
+    pub(super) fn entry_point_linked(&mut self, node: NodeId) {
+        let Some(index) = self.gateway(node) else { return };
+        let gateway = &mut self.gateways[index];
+        self.timers.cancel(gateway.retry.take());
+        if gateway.linked_at.is_some() {
+            return;
+        }
+        gateway.linked_at = Some(self.now);
+        info!(endpoint = %gateway.entry_point.endpoint, "connected to an entry point");
+
+        // A busy stock node closes idle connections unless they are locked.
+        let lock = LockRequest { name: "pombal".to_owned() };
+        self.call_and_forget(node, service::CONNECTIONS, "lockRequest", lock.pack());
+        self.explored.remove(&node);
+        self.ask_about_us(node);
+        // Stock entry points are doors to one table, so a second adds nothing. Ours each keep their own lists.
+        let stock = self.linked_entry_points(false);
+        if stock == [node] || !stock.contains(&node) {
+            self.announce_everything();
+        }
+    }
+
+    pub(super) fn entry_point_lost(&mut self, node: NodeId, reason: &str) {
+        let Some(index) = self.gateway(node) else { return };
+        let gateway = &mut self.gateways[index];
+        // A link that closes as soon as it opens counts as one more failure.
+        if gateway.linked_at.take().is_some_and(|since| self.now >= since + ENTRY_POINT_RETRY_MAX) {
+            gateway.failures = 0;
+        }
+        gateway.failures = gateway.failures.saturating_add(1);
+        if gateway.failures == 1 || gateway.failures.is_multiple_of(60) {
+            warn!(endpoint = %gateway.entry_point.endpoint, ?reason, "no connection to an entry point; trying again");
+        }
+        let delay = backoff(ENTRY_POINT_RETRY_MIN, ENTRY_POINT_RETRY_MAX, gateway.failures);
+        let at = self.in_about(delay);
+        let retry = self.timers.set(at, Timer::EntryPoint(node));
+        self.timers.cancel(self.gateways[index].retry.replace(retry));
+    }
+
+    fn gateway(&self, node: NodeId) -> Option<usize> {
+        self.gateways.iter().position(|gateway| gateway.entry_point.node_id == node)
+    }
+}

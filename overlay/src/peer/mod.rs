@@ -1,0 +1,246 @@
+//! Every decision of the peer, as a state machine with no sockets, tasks or clock.
+//!
+//! Whoever drives it calls, in this order:
+//!
+//! 1. [`Peer::set_time`];
+//! 2. one input: a `handle_*` method, [`Peer::join`], [`Peer::leave`], [`Peer::publish`] or [`Peer::shut_down`];
+//! 3. [`Peer::take_dials`], and [`Peer::next_deadline`] for when [`Peer::handle_timers`] is due.
+//!
+//! Frames to send appear in each socket's outbox. The jobs, from the bottom up:
+//!
+//! | File | Job |
+//! |---|---|
+//! | `links` | one connection per node: handshake, tie-break, dial-back |
+//! | `calls` | matching replies to calls, and requests to services |
+//! | `routing` | messages for nodes that we may not be connected to |
+//! | `layer0` | our share of the hash table's work |
+//! | `entry_points` | staying connected to them |
+//! | `announce` | keeping each partition's entry stored, and reading its list |
+//! | `partition` | joining and leaving; whom we know there |
+//! | `neighbors` | a partition's links |
+//! | `flood` | stream messages |
+
+mod announce;
+mod calls;
+mod entry_points;
+mod flood;
+mod layer0;
+mod links;
+mod neighbors;
+mod partition;
+mod routing;
+
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+    time::{Duration, Instant, SystemTime},
+};
+
+use pombal_proto::overlay::dht::Time;
+use rand::{Rng, SeedableRng, rngs::StdRng};
+
+use self::{
+    announce::Announcer,
+    calls::{Call, CallId},
+    entry_points::Gateway,
+    links::Links,
+    partition::Partition,
+    routing::Router,
+};
+pub use self::{
+    flood::PublishError,
+    links::{Dial, SocketId},
+};
+use crate::{
+    address::{Contact, Endpoint, EntryPoint, NodeId},
+    limits::{EXPLORE_PERIOD, MESSAGES_REMEMBERED, SWEEP_PERIOD, WITHDRAWALS_AT_SHUTDOWN_MAX},
+    recent::Recent,
+    replay::ReplayBudget,
+    store::Store,
+    timers::Timers,
+};
+
+/// Timers handled in one go, after which the driver can let others have the lock.
+const TIMERS_AT_ONCE: usize = 128;
+
+#[derive(Clone, Copy)]
+pub struct Now {
+    pub instant: Instant,
+    pub wall: SystemTime,
+}
+
+#[derive(Clone)]
+pub struct Identity {
+    pub node_id: NodeId,
+    pub endpoint: Endpoint,
+    pub entry_points: Vec<EntryPoint>,
+    pub serve_as_entry_point: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Status {
+    /// Nodes with which a handshake is complete.
+    pub connections: usize,
+    pub partitions: usize,
+    /// Partitions whose entry was stored within its lifetime, so that publishers can find us.
+    pub announced: usize,
+}
+
+/// A partition's id as text, which is how frames name it.
+type Name = Arc<str>;
+
+enum Timer {
+    Greeting(SocketId),
+    Opening(NodeId),
+    Call(CallId),
+    EntryPoint(NodeId),
+    Explore,
+    Sweep,
+    Refresh(Name),
+    Patience(Name),
+    Seek(Name),
+    Tend(Name),
+}
+
+pub struct Peer {
+    me: Contact,
+    serves_as_entry_point: bool,
+    now: Instant,
+    wall: SystemTime,
+    rng: StdRng,
+    stopped: bool,
+    timers: Timers<Timer>,
+
+    links: Links,
+    calls: HashMap<CallId, Call>,
+    router: Router,
+    store: Store,
+    gateways: Vec<Gateway>,
+    /// Nodes asked about our own id in this period.
+    explored: HashSet<NodeId>,
+
+    announcer: Announcer,
+    partitions: HashMap<Name, Partition>,
+    seen_messages: Recent,
+    replay_budget: ReplayBudget,
+}
+
+impl Peer {
+    pub fn new(identity: Identity, seed: [u8; 32], now: Now) -> Peer {
+        let mut peer = Peer {
+            me: Contact::new(identity.node_id, Some(identity.endpoint)),
+            serves_as_entry_point: identity.serve_as_entry_point,
+            now: now.instant,
+            wall: now.wall,
+            rng: StdRng::from_seed(seed),
+            stopped: false,
+            timers: Timers::new(),
+            links: Links::default(),
+            calls: HashMap::new(),
+            router: Router::new(),
+            store: Store::default(),
+            gateways: Vec::new(),
+            explored: HashSet::new(),
+            announcer: Announcer::default(),
+            partitions: HashMap::new(),
+            seen_messages: Recent::new(MESSAGES_REMEMBERED),
+            replay_budget: ReplayBudget::default(),
+        };
+        for entry_point in identity.entry_points {
+            peer.add_entry_point(entry_point);
+        }
+        peer.timers.set(peer.now + SWEEP_PERIOD, Timer::Sweep);
+        peer.timers.set(peer.now + EXPLORE_PERIOD, Timer::Explore);
+        peer
+    }
+
+    pub fn id(&self) -> NodeId {
+        self.me.id
+    }
+
+    pub fn set_time(&mut self, now: Now) {
+        self.now = now.instant;
+        self.wall = now.wall;
+    }
+
+    pub fn next_deadline(&self) -> Option<Instant> {
+        self.timers.next_deadline()
+    }
+
+    /// Handles some of the timers that are due. If more are, the next deadline is in the past.
+    pub fn handle_timers(&mut self) {
+        for _ in 0..TIMERS_AT_ONCE {
+            let Some(timer) = self.timers.pop_due(self.now) else { return };
+            match timer {
+                Timer::Greeting(socket) => self.greeting_timed_out(socket),
+                Timer::Opening(node) => self.abandon_opening(node, "no answer in time"),
+                Timer::Call(call) => self.finish_call(call, None),
+                Timer::EntryPoint(node) => self.dial_entry_point(node),
+                Timer::Explore => self.explore(),
+                Timer::Sweep => self.sweep(),
+                Timer::Refresh(name) => self.request_announcement(&name),
+                Timer::Patience(name) => self.settle(&name),
+                Timer::Seek(name) => self.seek(&name),
+                Timer::Tend(name) => self.tend(&name),
+            }
+        }
+    }
+
+    pub fn status(&self) -> Status {
+        Status {
+            connections: self.links.count(),
+            partitions: self.partitions.len(),
+            announced: self.partitions.values().filter(|partition| partition.announcement.is_live(self.now)).count(),
+        }
+    }
+
+    /// Queues every goodbye and closes every outbox. Afterwards the peer takes no connection and joins nothing.
+    pub fn shut_down(&mut self) {
+        self.stopped = true;
+        let names: Vec<Name> = self.partitions.keys().cloned().collect();
+        for (index, name) in names.iter().enumerate() {
+            self.remove_partition(name, index < WITHDRAWALS_AT_SHUTDOWN_MAX);
+        }
+        self.close_all_sockets();
+        self.calls.clear();
+        self.timers = Timers::new();
+    }
+
+    fn sweep(&mut self) {
+        self.timers.set(self.now + SWEEP_PERIOD, Timer::Sweep);
+        self.store.sweep(self.now);
+        self.links.sweep(self.now);
+        self.router.sweep(self.now);
+
+        let status = self.status();
+        metrics::gauge!("pombal_overlay_connections").set(status.connections as f64);
+        metrics::gauge!("pombal_overlay_partitions").set(status.partitions as f64);
+        metrics::gauge!("pombal_overlay_partitions_announced").set(status.announced as f64);
+        metrics::gauge!("pombal_overlay_announcements_waiting").set(self.announcer.waiting() as f64);
+        metrics::gauge!("pombal_overlay_held_entry_bytes").set(self.store.bytes() as f64);
+    }
+
+    /// Unpredictable, because a node that could guess our next id could have it dropped as a duplicate.
+    fn fresh_id(&mut self) -> String {
+        CallId::draw(&mut self.rng).to_string()
+    }
+
+    /// About `period` from now, so that timers set together drift apart.
+    fn in_about(&mut self, period: Duration) -> Instant {
+        self.now + period.mul_f64(self.rng.random_range(0.8..1.2))
+    }
+
+    fn wall_time(&self) -> Time {
+        let since_epoch = self.wall.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+        Time { seconds: since_epoch.as_secs() as i64, nanoseconds: since_epoch.subsec_nanos() as i32 }
+    }
+}
+
+/// `min`, doubled for each failure after the first, up to `max`.
+fn backoff(min: Duration, max: Duration, failures: u32) -> Duration {
+    min.saturating_mul(2u32.saturating_pow(failures.saturating_sub(1))).min(max)
+}
+
+fn count_ignored(reason: &'static str) {
+    metrics::counter!("pombal_overlay_frames_ignored_total", "reason" => reason).increment(1);
+}

@@ -1,0 +1,312 @@
+//! A partition's links: making them, keeping them, and mending them.
+//!
+//! We accept every handshake up to a generous cap, because a publisher's direct neighbour is the one that loses
+//! nothing. We call each newly listed member once, which joins groups that formed apart, and others while we have
+//! fewer than four neighbours. We follow the interleaves of stock nodes and start none. A neighbour is always linked.
+
+use std::time::Instant;
+
+use pombal_proto::overlay::{
+    delivery::{InterleaveRequest, InterleaveResponse, NeighborRequest, NeighborResponse, NeighborUpdate},
+    dht::RpcError,
+};
+use rand::seq::SliceRandom;
+
+use super::{Name, Peer, Timer, calls::Purpose, partition::Partition};
+use crate::{
+    address::{Contact, NodeId},
+    limits::{
+        CALL_TIMEOUT, NEIGHBORS_MAX, NEIGHBORS_SOUGHT_MAX, NEIGHBORS_WANTED, OWN_KIND_UPDATE_PERIOD, REFERRALS_MAX,
+        SEEK_DELAY, UPDATE_PERIOD, UPDATES_MISSED_MAX,
+    },
+    rpc::{self, Body, Request, Served},
+};
+
+/// A request id that we keep while the answer waits. Stock ones have 36 bytes.
+const REQUEST_ID_BYTES_MAX: usize = 128;
+
+pub(super) struct Neighbor {
+    pub id: NodeId,
+    heard: Instant,
+    updates_missed: u8,
+}
+
+/// Why we called a member.
+pub(super) enum Motive {
+    Own,
+    /// A full node accepted us and sent us on to one of its neighbours.
+    Referred {
+        by: NodeId,
+        depth: u8,
+    },
+    /// A full neighbour asked us to take the member in its place, and waits for our answer.
+    Interleave {
+        by: NodeId,
+        request_id: String,
+    },
+}
+
+impl Partition {
+    fn neighbor(&mut self, node: NodeId) -> Option<&mut Neighbor> {
+        self.neighbors.iter_mut().find(|neighbor| neighbor.id == node)
+    }
+
+    fn is_engaged(&self, node: NodeId) -> bool {
+        self.calling.contains(&node) || self.neighbors.iter().any(|neighbor| neighbor.id == node)
+    }
+}
+
+impl Peer {
+    pub(super) fn serve_delivery(&mut self, name: &Name, from: NodeId, request: &Request) -> Served {
+        match request.method.as_str() {
+            "handshake" => {
+                let NeighborRequest { request_id, .. } = request.read()?;
+                let accepted = self.add_neighbor(name, from);
+                Ok(Some(NeighborResponse { accepted, request_id, also_connect_to: None }.pack()))
+            }
+            "neighborUpdate" => {
+                let update: NeighborUpdate = request.read()?;
+                // A caller that takes us for its neighbour is as welcome as one that asks.
+                let remove_me = !self.add_neighbor(name, from);
+                self.hear_of(name, &update);
+                Ok(Some(NeighborUpdate { remove_me, ..self.own_update(name, from) }.pack()))
+            }
+            "interleaveRequest" => self.serve_interleave(name, from, request),
+            "leaveStreamPartNotice" => {
+                self.remove_neighbor(name, from);
+                if let Some(partition) = self.partitions.get_mut(name) {
+                    partition.forget(from);
+                }
+                Ok(None)
+            }
+            _ => Err(RpcError::UnknownMethod),
+        }
+    }
+
+    pub(super) fn seek_soon(&mut self, name: &Name) {
+        if let Some(partition) = self.partitions.get_mut(name)
+            && partition.neighbors.len() < NEIGHBORS_WANTED
+            && partition.seek_timer.is_none()
+        {
+            partition.seek_timer = Some(self.timers.set(self.now + SEEK_DELAY, Timer::Seek(name.clone())));
+        }
+    }
+
+    /// Calls the members that we should be linked to and are not.
+    pub(super) fn seek(&mut self, name: &Name) {
+        let Some(partition) = self.partitions.get_mut(name) else { return };
+        self.timers.cancel(partition.seek_timer.take());
+        let mut candidates: Vec<(usize, Contact)> = (partition.members.iter())
+            .filter(|member| !partition.is_engaged(member.contact.id))
+            .filter_map(|member| match member.tried {
+                None if member.is_listed => Some((NEIGHBORS_SOUGHT_MAX, member.contact.clone())),
+                Some(tried) if self.now < tried + UPDATE_PERIOD => None,
+                _ => Some((NEIGHBORS_WANTED, member.contact.clone())),
+            })
+            .collect();
+        candidates.shuffle(&mut self.rng);
+        candidates.sort_by_key(|&(limit, _)| std::cmp::Reverse(limit));
+
+        let mut engaged = partition.neighbors.len() + partition.calling.len();
+        for (limit, contact) in candidates {
+            if engaged < limit && self.call_member(name, contact, Motive::Own) {
+                engaged += 1;
+            }
+        }
+    }
+
+    /// Whether a handshake is now on its way.
+    fn call_member(&mut self, name: &Name, contact: Contact, motive: Motive) -> bool {
+        let has_room = |it: &Partition| it.neighbors.len() + it.calling.len() < NEIGHBORS_MAX;
+        if !self.partitions.get(name).is_some_and(has_room) || !self.reach(&contact) {
+            return false;
+        }
+        let request_id = self.fresh_id();
+        let Some(partition) = self.partitions.get_mut(name) else { return false };
+        let node = contact.id;
+        partition.remember(contact, self.now).tried = Some(self.now);
+        partition.calling.push(node);
+        let request = NeighborRequest {
+            partition_id: name.to_string(),
+            request_id,
+            neighbor_ids: partition.neighbors.iter().map(|neighbor| neighbor.id.to_wire()).collect(),
+            interleaved_by: match motive {
+                Motive::Own => None,
+                Motive::Referred { by, .. } | Motive::Interleave { by, .. } => Some(by.to_wire()),
+            },
+        };
+        let service = partition.delivery_service();
+        self.call(node, &service, "handshake", request.pack(), CALL_TIMEOUT, Purpose::Handshake(name.clone(), motive));
+        true
+    }
+
+    pub(super) fn neighbor_request_answered(
+        &mut self,
+        name: &Name,
+        node: NodeId,
+        motive: Motive,
+        response: Option<NeighborResponse>,
+    ) {
+        let Some(partition) = self.partitions.get_mut(name) else { return };
+        if let Some(index) = partition.calling.iter().position(|&called| called == node) {
+            partition.calling.swap_remove(index);
+        }
+        // Forgotten, it counts as newly listed if the next list still has it.
+        if response.is_none() && partition.neighbor(node).is_none() {
+            partition.forget(node);
+        }
+        let service = partition.delivery_service();
+        let accepted = response.as_ref().is_some_and(|it| it.accepted) && self.add_neighbor(name, node);
+
+        let depth = match motive {
+            Motive::Own => 0,
+            Motive::Referred { depth, .. } => depth,
+            Motive::Interleave { by, request_id } => {
+                if accepted {
+                    self.remove_neighbor(name, by);
+                }
+                let answer = InterleaveResponse { accepted }.pack();
+                self.send_rpc(by, &service, rpc::reply("interleaveRequest", request_id, Ok(answer)));
+                0
+            }
+        };
+        let referral = response.and_then(|it| Contact::from_wire(&it.also_connect_to?));
+        if let Some(contact) = referral.filter(|_| accepted && depth < REFERRALS_MAX)
+            && self.partitions.get(name).is_some_and(|partition| !partition.is_engaged(contact.id))
+        {
+            self.call_member(name, contact, Motive::Referred { by: node, depth: depth + 1 });
+        }
+        if !accepted {
+            self.seek_soon(name);
+        }
+        self.settle_if_answered(name);
+    }
+
+    fn serve_interleave(&mut self, name: &Name, from: NodeId, request: &Request) -> Served {
+        let InterleaveRequest { newcomer } = request.read()?;
+        let newcomer = newcomer.as_ref().and_then(Contact::from_wire).ok_or(RpcError::Server)?;
+        let is_neighbor = self.partitions.get_mut(name).is_some_and(|partition| partition.neighbor(from).is_some());
+        let is_sound = is_neighbor && newcomer.id != from && request.id.len() <= REQUEST_ID_BYTES_MAX;
+        if is_sound && self.call_member(name, newcomer, Motive::Interleave { by: from, request_id: request.id.clone() })
+        {
+            return Ok(None);
+        }
+        Ok(Some(InterleaveResponse { accepted: false }.pack()))
+    }
+
+    /// Whether the node is our neighbour now. Counts as hearing from it.
+    fn add_neighbor(&mut self, name: &Name, node: NodeId) -> bool {
+        let (Some(partition), Some(link)) = (self.partitions.get_mut(name), self.links.get_mut(node)) else {
+            return false;
+        };
+        let fresh = Neighbor { id: node, heard: self.now, updates_missed: 0 };
+        if let Some(neighbor) = partition.neighbor(node) {
+            *neighbor = fresh;
+        } else if partition.neighbors.len() < NEIGHBORS_MAX {
+            partition.neighbors.push(fresh);
+        } else {
+            return false;
+        }
+        partition.remember(link.contact.clone(), self.now).tried = Some(self.now);
+        if link.partitions.insert(name.clone()) {
+            partition.replay.offer(&mut self.replay_budget, node, self.now, |frame| self.links.send(node, frame));
+            self.tend_later(name);
+        }
+        true
+    }
+
+    fn remove_neighbor(&mut self, name: &Name, node: NodeId) {
+        let Some(partition) = self.partitions.get_mut(name) else { return };
+        partition.neighbors.retain(|neighbor| neighbor.id != node);
+        if let Some(member) = partition.member(node) {
+            member.tried = Some(self.now);
+        }
+        if let Some(link) = self.links.get_mut(node) {
+            link.partitions.remove(name);
+        }
+        self.seek_soon(name);
+    }
+
+    pub(super) fn neighbor_disconnected(&mut self, name: &Name, node: NodeId) {
+        self.remove_neighbor(name, node);
+        // It may have been only the connection, so the node gets one call without the usual pause.
+        if let Some(member) = self.partitions.get_mut(name).and_then(|partition| partition.member(node)) {
+            member.tried = None;
+            member.is_caller = false;
+        }
+    }
+
+    pub(super) fn tend_later(&mut self, name: &Name) {
+        if self.partitions.get(name).is_some_and(|partition| partition.tend_timer.is_none()) {
+            let at = self.in_about(UPDATE_PERIOD);
+            if let Some(partition) = self.partitions.get_mut(name) {
+                partition.tend_timer = Some(self.timers.set(at, Timer::Tend(name.clone())));
+            }
+        }
+    }
+
+    /// The upkeep of a partition that has neighbours or buffered messages.
+    pub(super) fn tend(&mut self, name: &Name) {
+        let Some(partition) = self.partitions.get_mut(name) else { return };
+        partition.tend_timer = None;
+        partition.replay.expire(&mut self.replay_budget, self.now);
+        if partition.replay.is_empty() {
+            partition.replay.clear(&mut self.replay_budget);
+        }
+        let is_active = !partition.neighbors.is_empty() || !partition.replay.is_empty();
+        let is_due = |neighbor: &&Neighbor| {
+            self.now >= neighbor.heard + OWN_KIND_UPDATE_PERIOD
+                || self.links.get(neighbor.id).is_some_and(|link| !link.own_kind)
+        };
+        let due: Vec<NodeId> = partition.neighbors.iter().filter(is_due).map(|neighbor| neighbor.id).collect();
+        let service = partition.delivery_service();
+        for node in due {
+            let update = self.own_update(name, node).pack();
+            self.call(node, &service, "neighborUpdate", update, CALL_TIMEOUT, Purpose::Update(name.clone()));
+        }
+        self.seek(name);
+        if is_active {
+            self.tend_later(name);
+        }
+    }
+
+    pub(super) fn update_answered(&mut self, name: &Name, node: NodeId, update: Option<NeighborUpdate>) {
+        let Some(neighbor) = self.partitions.get_mut(name).and_then(|partition| partition.neighbor(node)) else {
+            return;
+        };
+        match update {
+            Some(update) => {
+                self.hear_of(name, &update);
+                if update.remove_me {
+                    self.remove_neighbor(name, node);
+                } else {
+                    self.add_neighbor(name, node);
+                }
+            }
+            None if self.links.get(node).is_some_and(|link| link.paused) => {}
+            None => {
+                neighbor.updates_missed += 1;
+                if neighbor.updates_missed >= UPDATES_MISSED_MAX {
+                    self.remove_neighbor(name, node);
+                }
+            }
+        }
+    }
+
+    /// Lists four neighbours at most, since a stock node that has too many drops those who admit to more.
+    fn own_update(&self, name: &Name, to: NodeId) -> NeighborUpdate {
+        let neighbors = self.partitions.get(name).into_iter().flat_map(|partition| &partition.neighbors);
+        let links = neighbors.filter(|neighbor| neighbor.id != to).filter_map(|neighbor| self.links.get(neighbor.id));
+        let neighbors = links.take(NEIGHBORS_WANTED).map(|link| link.contact.to_wire()).collect();
+        NeighborUpdate { partition_id: name.to_string(), remove_me: false, neighbors }
+    }
+
+    fn hear_of(&mut self, name: &Name, update: &NeighborUpdate) {
+        let Some(partition) = self.partitions.get_mut(name) else { return };
+        for contact in update.neighbors.iter().take(2 * NEIGHBORS_WANTED).filter_map(Contact::from_wire) {
+            if contact.id != self.me.id {
+                partition.remember(contact, self.now);
+            }
+        }
+    }
+}

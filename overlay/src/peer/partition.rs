@@ -1,0 +1,195 @@
+//! Joining and leaving a partition, and the members we know of there.
+//!
+//! An idle partition is a key and one timer. On layer 1 we only answer: callers are remembered and told of each other.
+
+use std::time::Instant;
+
+use pombal_proto::{StreamPart, overlay::delivery::LeavePartitionNotice};
+use tokio::sync::watch;
+
+use super::{Name, Peer, Timer, announce::Announcement, layer0::serve_table, neighbors::Neighbor};
+use crate::{
+    address::{Contact, NodeId},
+    limits::{JOIN_PATIENCE, MEMBER_LIFE, MEMBERS_REMEMBERED, NEAREST},
+    replay::Replay,
+    rpc::{self, Body, Request, Served, service},
+    timers::TimerKey,
+};
+
+pub(super) struct Partition {
+    pub part: StreamPart,
+    pub key: NodeId,
+    pub announcement: Announcement,
+    pub members: Vec<Member>,
+    pub neighbors: Vec<Neighbor>,
+    /// Members that have yet to answer our handshake.
+    pub calling: Vec<NodeId>,
+    pub replay: Replay,
+    pub seek_timer: Option<TimerKey>,
+    pub tend_timer: Option<TimerKey>,
+    /// Set from the first announcement until the join has settled.
+    patience_timer: Option<TimerKey>,
+    settled: watch::Sender<bool>,
+}
+
+/// A node said to be in the partition.
+pub(super) struct Member {
+    pub contact: Contact,
+    pub heard_of: Instant,
+    /// It was on the stored list.
+    pub is_listed: bool,
+    /// It has us in its layer-1 table.
+    pub is_caller: bool,
+    /// When it was last called, or last our neighbour.
+    pub tried: Option<Instant>,
+}
+
+impl Partition {
+    /// When the table is full, hearsay makes way before listed members do.
+    pub fn remember(&mut self, contact: Contact, now: Instant) -> &mut Member {
+        let index = self.members.iter().position(|member| member.contact.id == contact.id).unwrap_or_else(|| {
+            if self.members.len() >= MEMBERS_REMEMBERED {
+                let worth = |&index: &usize| (self.members[index].is_listed, self.members[index].heard_of);
+                self.members.swap_remove((0..self.members.len()).min_by_key(worth).unwrap_or_default());
+            }
+            self.members.push(Member { contact, heard_of: now, is_listed: false, is_caller: false, tried: None });
+            self.members.len() - 1
+        });
+        self.members[index].heard_of = now;
+        &mut self.members[index]
+    }
+
+    pub fn member(&mut self, node: NodeId) -> Option<&mut Member> {
+        self.members.iter_mut().find(|member| member.contact.id == node)
+    }
+
+    pub fn forget(&mut self, node: NodeId) {
+        self.members.retain(|member| member.contact.id != node);
+    }
+
+    pub fn delivery_service(&self) -> String {
+        format!("{}{}", service::DELIVERY, self.part)
+    }
+}
+
+impl Peer {
+    pub fn join(&mut self, part: StreamPart) {
+        let name = Name::from(part.to_string());
+        if self.stopped || self.partitions.contains_key(&name) {
+            return;
+        }
+        let partition = Partition {
+            part,
+            key: NodeId::of_partition(&name),
+            announcement: Announcement::default(),
+            members: Vec::new(),
+            neighbors: Vec::new(),
+            calling: Vec::new(),
+            replay: Replay::default(),
+            seek_timer: None,
+            tend_timer: None,
+            patience_timer: None,
+            settled: watch::Sender::new(false),
+        };
+        self.partitions.insert(name.clone(), partition);
+        self.request_announcement(&name);
+    }
+
+    pub fn leave(&mut self, part: &StreamPart) {
+        self.remove_partition(&part.to_string(), true);
+    }
+
+    /// Turns true when the join has settled, and closes when the partition is left.
+    pub fn settled(&self, part: &StreamPart) -> Option<watch::Receiver<bool>> {
+        self.partitions.get(part.to_string().as_str()).map(|partition| partition.settled.subscribe())
+    }
+
+    pub fn neighbor_count(&self, part: &StreamPart) -> usize {
+        self.partitions.get(part.to_string().as_str()).map_or(0, |partition| partition.neighbors.len())
+    }
+
+    pub(super) fn remove_partition(&mut self, name: &str, may_withdraw: bool) {
+        let Some(mut partition) = self.partitions.remove(name) else { return };
+        for timer in [partition.seek_timer, partition.tend_timer, partition.patience_timer] {
+            self.timers.cancel(timer);
+        }
+        partition.replay.clear(&mut self.replay_budget);
+        let was_listed = self.cancel_announcement(&partition.announcement);
+        // First, since the notices below make stock members read the list again.
+        if was_listed && may_withdraw {
+            self.withdraw(partition.key);
+        }
+
+        let notice = LeavePartitionNotice { partition_id: name.to_owned(), was_listed }.pack();
+        for node in partition.neighbors.iter().map(|neighbor| neighbor.id).chain(partition.calling.iter().copied()) {
+            if let Some(link) = self.links.get_mut(node) {
+                link.partitions.remove(name);
+            }
+            self.notify(node, &partition.delivery_service(), "leaveStreamPartNotice", notice.clone());
+        }
+        let layer_1 = format!("{}{name}", service::LAYER_1);
+        for member in partition.members.iter().filter(|member| member.is_caller) {
+            self.notify_routed(&member.contact, &layer_1, "leaveNotice", rpc::leave_notice());
+        }
+    }
+
+    /// The joined partition that a service id with this prefix names.
+    pub(super) fn partition_named(&self, service: &str, prefix: &str) -> Option<Name> {
+        self.partitions.get_key_value(service.strip_prefix(prefix)?).map(|(name, _)| name.clone())
+    }
+
+    pub(super) fn meet_listed(&mut self, name: &Name, listed: Vec<Contact>) {
+        let Some(partition) = self.partitions.get_mut(name) else { return };
+        partition.members.retain(|member| self.now < member.heard_of + MEMBER_LIFE);
+        for contact in listed {
+            partition.remember(contact, self.now).is_listed = true;
+        }
+        self.seek(name);
+    }
+
+    /// The partition is announced. Its join settles when the members have answered, or have had time to.
+    pub(super) fn await_members(&mut self, name: &Name) {
+        let Some(partition) = self.partitions.get_mut(name) else { return };
+        if !*partition.settled.borrow() && partition.patience_timer.is_none() {
+            partition.patience_timer = Some(self.timers.set(self.now + JOIN_PATIENCE, Timer::Patience(name.clone())));
+            self.settle_if_answered(name);
+        }
+    }
+
+    pub(super) fn settle_if_answered(&mut self, name: &Name) {
+        if self.partitions.get(name).is_some_and(|it| it.patience_timer.is_some() && it.calling.is_empty()) {
+            self.settle(name);
+        }
+    }
+
+    pub(super) fn settle(&mut self, name: &Name) {
+        if let Some(partition) = self.partitions.get_mut(name) {
+            self.timers.cancel(partition.patience_timer.take());
+            partition.settled.send_replace(true);
+        }
+    }
+
+    pub(super) fn serve_layer_1(&mut self, name: &Name, caller: &Contact, request: &Request) -> Served {
+        let Some(partition) = self.partitions.get_mut(name).filter(|_| caller.id != self.me.id) else {
+            return Ok(None);
+        };
+        if request.method == "leaveNotice" {
+            partition.forget(caller.id);
+            return Ok(None);
+        }
+        let served = serve_table(request, |target| {
+            let others = partition.members.iter().filter(|member| member.contact.id != caller.id);
+            // Only those that have shown signs of life. A dead contact costs the caller a time-out.
+            let mut alive: Vec<&Contact> = others
+                .filter(|member| self.now < member.heard_of + MEMBER_LIFE)
+                .filter(|member| member.is_caller || partition.neighbors.iter().any(|it| it.id == member.contact.id))
+                .map(|member| &member.contact)
+                .collect();
+            alive.sort_unstable_by_key(|contact| contact.id.distance(target));
+            alive.into_iter().take(NEAREST).map(Contact::to_wire).collect()
+        })?;
+        partition.remember(caller.clone(), self.now).is_caller = true;
+        self.seek_soon(name);
+        Ok(served)
+    }
+}

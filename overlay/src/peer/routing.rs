@@ -1,0 +1,214 @@
+//! Passes messages hop by hop towards an id, for ourselves and for others.
+//!
+//! Routing uses the links that exist and never dials. A message is taken once, never returns to a node on its path,
+//! and is acknowledged when taken, which does not mean delivered.
+
+use std::{collections::HashMap, time::Instant};
+
+use bytes::Bytes;
+use pombal_proto::overlay::dht::{Any, Envelope, RouteAck, RouteError, Routed, Rpc, RpcError, envelope};
+use prost::Message;
+
+use super::{Peer, calls::Purpose, count_ignored};
+use crate::{
+    address::{Contact, NodeId},
+    limits::{
+        NEAREST, RELAY_LIFE, RELAYS_MAX, ROUTE_ACK_TIMEOUT, ROUTE_HOPS_MAX, ROUTE_RETRIES_MAX, ROUTE_RETRY_BYTES_MAX,
+        ROUTES_REMEMBERED,
+    },
+    recent::Recent,
+    rpc::{self, Body, Incoming, Request, Served, service},
+};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Mode {
+    /// To the node with the target id.
+    Route,
+    /// To a relay, which routes it on to the payload's target.
+    Forward,
+    /// Towards a key. Every hop answers.
+    Lookup,
+}
+
+impl Mode {
+    fn method(self) -> &'static str {
+        match self {
+            Mode::Route => "routeMessage",
+            Mode::Forward => "forwardMessage",
+            Mode::Lookup => "routeRequest",
+        }
+    }
+}
+
+pub(super) struct Router {
+    seen: Recent,
+    /// For nodes that are still joining: the relay through which they can be answered, and until when.
+    relays: HashMap<NodeId, (NodeId, Instant)>,
+    retries: usize,
+}
+
+/// A message on its way to one hop, and the hops to try if that one declines.
+pub(super) struct Retry {
+    mode: Mode,
+    body: Any,
+    fallbacks: Vec<NodeId>,
+}
+
+impl Router {
+    pub fn new() -> Router {
+        Router { seen: Recent::new(ROUTES_REMEMBERED), relays: HashMap::new(), retries: 0 }
+    }
+
+    pub fn sweep(&mut self, now: Instant) {
+        self.relays.retain(|_, (_, until)| *until > now);
+    }
+}
+
+impl Peer {
+    pub(super) fn notify_routed(&mut self, to: &Contact, service: &str, method: &str, body: Any) {
+        let rpc = rpc::notification(method, self.fresh_id(), body);
+        self.send_routed(to, service, rpc);
+    }
+
+    fn send_routed(&mut self, to: &Contact, service: &str, rpc: Rpc) {
+        let payload = self.payload(Some(to), service, envelope::Body::Rpc(rpc));
+        let is_linked = self.links.get(to.id).is_some();
+        let relay = self.router.relays.get(&to.id).filter(|(_, until)| !is_linked && *until > self.now);
+        let (mode, target) = relay.map_or((Mode::Route, to.id), |&(relay, _)| (Mode::Forward, relay));
+        let routed = self.wrap(target, payload);
+
+        let hops = self.next_hops(target, &routed);
+        if hops.first() == Some(&target) {
+            return self.hand_over(mode, self.signed_off(routed), vec![target]);
+        }
+        // Two paths at once, each with its own share of the hops to fall back on.
+        let body = self.signed_off(routed);
+        for path in 0..2 {
+            self.hand_over(mode, body.clone(), hops.iter().copied().skip(path).step_by(2).collect());
+        }
+    }
+
+    pub(super) fn payload(&mut self, to: Option<&Contact>, service: &str, body: envelope::Body) -> Bytes {
+        let (source, target) = (Some(self.me.to_wire()), to.map(Contact::to_wire));
+        let envelope = Envelope { id: self.fresh_id(), source, target, service: service.to_owned(), body: Some(body) };
+        envelope.encode_to_vec().into()
+    }
+
+    /// A routed message that starts here.
+    pub(super) fn wrap(&mut self, target: NodeId, payload: Bytes) -> Routed {
+        let request_id = self.fresh_id();
+        self.router.seen.insert(request_id.as_bytes());
+        Routed { request_id, origin: Some(self.me.to_wire()), target: target.to_wire(), payload, ..Routed::default() }
+    }
+
+    pub(super) fn serve_routed(&mut self, mode: Mode, request: &Request) -> Served {
+        let routed: Routed = request.read()?;
+        let target = NodeId::from_wire(&routed.target).ok_or(RpcError::Server)?;
+        let origin = routed.origin.as_ref().and_then(Contact::from_wire).ok_or(RpcError::Server)?;
+        let request_id = routed.request_id.clone();
+        let result = if !self.router.seen.insert(request_id.as_bytes()) {
+            Err(RouteError::Duplicate)
+        } else if mode == Mode::Lookup {
+            self.note_relay(origin.id, &routed);
+            self.serve_lookup(target, &origin, routed)?
+        } else if target == self.me.id {
+            self.arrive(mode, origin.id, routed)?
+        } else {
+            self.relay(mode, target, routed)
+        };
+        Ok(Some(RouteAck { request_id, error: result.err().map(Into::into) }.pack()))
+    }
+
+    pub(super) fn relay(&mut self, mode: Mode, target: NodeId, routed: Routed) -> Result<(), RouteError> {
+        let mut hops = self.next_hops(target, &routed);
+        if hops.is_empty() || routed.path.len() >= ROUTE_HOPS_MAX {
+            return Err(RouteError::NoNextHop);
+        }
+        hops.truncate(if hops[0] == target { 1 } else { 2 });
+        metrics::counter!("pombal_overlay_routed_for_others_total").increment(1);
+        self.hand_over(mode, self.signed_off(routed), hops);
+        Ok(())
+    }
+
+    /// Sends to the first of `hops`, and to each later one only if those before it decline.
+    pub(super) fn hand_over(&mut self, mode: Mode, body: Any, mut hops: Vec<NodeId>) {
+        if hops.is_empty() {
+            return;
+        }
+        let hop = hops.remove(0);
+        if hops.is_empty() || self.router.retries >= ROUTE_RETRIES_MAX || body.value.len() > ROUTE_RETRY_BYTES_MAX {
+            return self.call_and_forget(hop, service::LAYER_0, mode.method(), body);
+        }
+        self.router.retries += 1;
+        let retry = Retry { mode, body: body.clone(), fallbacks: hops };
+        self.call(hop, service::LAYER_0, mode.method(), body, ROUTE_ACK_TIMEOUT, Purpose::Route(retry));
+    }
+
+    pub(super) fn route_answered(&mut self, retry: Retry, ack: Option<RouteAck>) {
+        self.router.retries -= 1;
+        if ack.is_none_or(|ack| ack.error.is_some()) {
+            self.hand_over(retry.mode, retry.body, retry.fallbacks);
+        }
+    }
+
+    /// The message as the next hop gets it, with us at the end of its path.
+    pub(super) fn signed_off(&self, mut routed: Routed) -> Any {
+        routed.path.push(self.me.to_wire());
+        routed.pack()
+    }
+
+    /// Best first. A hop may be farther from the target than we are, but not farther than the hop before us.
+    fn next_hops(&self, target: NodeId, routed: &Routed) -> Vec<NodeId> {
+        let previous = routed.path.last().and_then(|hop| NodeId::from_wire(&hop.node_id));
+        let is_new = |id: &NodeId| {
+            !routed.path.iter().any(|hop| hop.node_id == id.as_bytes()[..])
+                && !routed.first_hops.contains(&id.to_string())
+        };
+        let is_progress =
+            |id: &NodeId| previous.is_none_or(|previous| id.distance(target) <= previous.distance(target));
+        self.links.nearest(target, NEAREST).iter().map(|hop| hop.id).filter(is_progress).filter(is_new).collect()
+    }
+
+    fn arrive(&mut self, mode: Mode, origin: NodeId, routed: Routed) -> Result<Result<(), RouteError>, RpcError> {
+        let envelope = Envelope::decode(routed.payload.clone()).map_err(|_| RpcError::Server)?;
+        if mode == Mode::Forward {
+            let target =
+                envelope.target.as_ref().and_then(|it| NodeId::from_wire(&it.node_id)).ok_or(RpcError::Server)?;
+            if target != self.me.id {
+                // A journey of its own, which may well pass the nodes that brought the message here.
+                let Routed { origin, reachable_through, payload, .. } = routed;
+                let onward = Routed { origin, reachable_through, ..self.wrap(target, payload) };
+                return Ok(self.relay(Mode::Route, target, onward));
+            }
+        }
+        self.note_relay(origin, &routed);
+        self.dispatch_routed(envelope);
+        Ok(Ok(()))
+    }
+
+    /// The source of a routed message is only a claim, so layer 1 is the one service that hears them.
+    fn dispatch_routed(&mut self, envelope: Envelope) {
+        let Some(name) = self.partition_named(&envelope.service, service::LAYER_1) else {
+            return count_ignored("unknown_service");
+        };
+        let (Some(source), Some(envelope::Body::Rpc(rpc))) =
+            (envelope.source.as_ref().and_then(Contact::from_wire), envelope.body)
+        else {
+            return count_ignored("malformed");
+        };
+        if let Some(Incoming::Request(request)) = Incoming::parse(rpc)
+            && let Some(reply) = request.reply(self.serve_layer_1(&name, &source, &request))
+        {
+            self.send_routed(&source, &envelope.service, reply);
+        }
+    }
+
+    fn note_relay(&mut self, origin: NodeId, routed: &Routed) {
+        let relay = routed.reachable_through.first().and_then(|relay| NodeId::from_wire(&relay.node_id));
+        if let Some(relay) = relay.filter(|&relay| relay != self.me.id && relay != origin)
+            && (self.router.relays.len() < RELAYS_MAX || self.router.relays.contains_key(&origin))
+        {
+            self.router.relays.insert(origin, (relay, self.now + RELAY_LIFE));
+        }
+    }
+}

@@ -1,0 +1,135 @@
+//! One partition's recent messages that too few neighbours have had, kept for those who arrive next.
+//!
+//! A message stays until two neighbours have taken it, for ten seconds and among the last 150 at most.
+
+use std::{collections::VecDeque, time::Instant};
+
+use bytes::Bytes;
+
+use crate::{
+    address::NodeId,
+    limits::{ITEM_BYTES, REPLAY_BYTES_MAX, REPLAY_COPIES, REPLAY_LIFE, REPLAY_MESSAGES_MAX},
+};
+
+#[derive(Default)]
+pub struct Replay(VecDeque<Kept>);
+
+/// The bytes held by all the buffers of a peer.
+#[derive(Default)]
+pub struct ReplayBudget(usize);
+
+struct Kept {
+    frame: Bytes,
+    sender: Option<NodeId>,
+    takers: Vec<NodeId>,
+    expires: Instant,
+}
+
+impl Replay {
+    /// Whether the frame was kept. `sender` is absent for a message of our own.
+    pub fn keep(
+        &mut self,
+        budget: &mut ReplayBudget,
+        frame: Bytes,
+        sender: Option<NodeId>,
+        takers: Vec<NodeId>,
+        now: Instant,
+    ) -> bool {
+        if takers.len() >= REPLAY_COPIES {
+            return false;
+        }
+        self.expire(budget, now);
+        if self.0.len() == REPLAY_MESSAGES_MAX {
+            self.drop_oldest(budget);
+        }
+        // A flood from others must leave room for ours, of which no other copy exists.
+        let bytes_max = if sender.is_some() { REPLAY_BYTES_MAX / 2 } else { REPLAY_BYTES_MAX };
+        if budget.0 + cost(&frame) > bytes_max {
+            return false;
+        }
+        budget.0 += cost(&frame);
+        self.0.push_back(Kept { frame, sender, takers, expires: now + REPLAY_LIFE });
+        true
+    }
+
+    /// Offers a new neighbour what it has not had, oldest first. `send` says whether a frame was taken.
+    pub fn offer(&mut self, budget: &mut ReplayBudget, to: NodeId, now: Instant, mut send: impl FnMut(Bytes) -> bool) {
+        self.expire(budget, now);
+        self.0.retain_mut(|kept| {
+            if kept.sender != Some(to) && !kept.takers.contains(&to) && send(kept.frame.clone()) {
+                kept.takers.push(to);
+            }
+            let done = kept.takers.len() >= REPLAY_COPIES;
+            budget.0 -= if done { cost(&kept.frame) } else { 0 };
+            !done
+        });
+    }
+
+    pub fn expire(&mut self, budget: &mut ReplayBudget, now: Instant) {
+        while self.0.front().is_some_and(|kept| kept.expires <= now) {
+            self.drop_oldest(budget);
+        }
+    }
+
+    pub fn clear(&mut self, budget: &mut ReplayBudget) {
+        budget.0 -= std::mem::take(&mut self.0).iter().map(|kept| cost(&kept.frame)).sum::<usize>();
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    fn drop_oldest(&mut self, budget: &mut ReplayBudget) {
+        budget.0 -= self.0.pop_front().map_or(0, |kept| cost(&kept.frame));
+    }
+}
+
+fn cost(frame: &Bytes) -> usize {
+    frame.len() + ITEM_BYTES
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn offered(replay: &mut Replay, budget: &mut ReplayBudget, to: NodeId, now: Instant) -> Vec<Bytes> {
+        let mut frames = Vec::new();
+        replay.offer(budget, to, now, |frame| {
+            frames.push(frame);
+            true
+        });
+        frames
+    }
+
+    #[test]
+    fn a_message_goes_to_two_neighbours_other_than_its_sender() {
+        let (mut replay, mut budget, now) = (Replay::default(), ReplayBudget::default(), Instant::now());
+        let [sender, a, b, c] = [(); 4].map(|()| NodeId::random());
+        assert!(replay.keep(&mut budget, "m".into(), Some(sender), Vec::new(), now));
+        assert_eq!([sender, a, a, b, c].map(|to| offered(&mut replay, &mut budget, to, now).len()), [0, 1, 0, 1, 0]);
+        assert_eq!(budget.0, 0);
+    }
+
+    #[test]
+    fn the_last_150_are_kept_for_ten_seconds() {
+        let (mut replay, mut budget, now) = (Replay::default(), ReplayBudget::default(), Instant::now());
+        for number in 0..200 {
+            replay.keep(&mut budget, vec![number].into(), None, Vec::new(), now);
+        }
+        assert_eq!(offered(&mut replay, &mut budget, NodeId::random(), now).concat(), (50..200).collect::<Vec<u8>>());
+        assert!(offered(&mut replay, &mut budget, NodeId::random(), now + REPLAY_LIFE).is_empty());
+        assert_eq!(budget.0, 0);
+    }
+
+    #[test]
+    fn messages_of_others_leave_room_for_ours() {
+        let (mut replay, mut budget, now) = (Replay::default(), ReplayBudget::default(), Instant::now());
+        let frame = Bytes::from(vec![0; 1 << 20]);
+        while replay.keep(&mut budget, frame.clone(), Some(NodeId::random()), Vec::new(), now) {}
+        assert!(replay.keep(&mut budget, frame.clone(), None, Vec::new(), now));
+        while replay.keep(&mut budget, frame.clone(), None, Vec::new(), now) {}
+        assert!(budget.0 <= REPLAY_BYTES_MAX);
+        replay.clear(&mut budget);
+        assert_eq!(budget.0, 0);
+    }
+}
