@@ -1,0 +1,62 @@
+# Every target sets up what it needs. docs/development.md says how.
+
+CARGO_TARGET_DIR ?= $(CURDIR)/target
+export CARGO_TARGET_DIR
+
+# The cargo profile of run, test, test-long and sandbox.
+PROFILE ?= dev
+BIN_DIR = $(abspath $(CARGO_TARGET_DIR))/$(PROFILE:dev=debug)
+RELEASE_BINARY = $(abspath $(CARGO_TARGET_DIR))/release/pombal
+
+CARGO = scripts/with-rocksdb cargo
+# One choice of packages for all test targets, so that they share their dependencies' builds.
+WORKSPACE = --locked --workspace --profile $(PROFILE)
+TESTBED = POMBAL_BIN="$(BIN_DIR)/pombal" scripts/with-testbed
+# Cargo stays outside the namespace, where it can download; each test binary gets a namespace of its own.
+ISOLATED = --config 'target."cfg(unix)".runner = ["$(CURDIR)/scripts/isolated"]'
+
+.PHONY: help run build dist sandbox test test-long test-install lint test-tools
+.NOTPARALLEL:
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-13s %s\n", $$1, $$2 }' Makefile
+
+run: ## Build and start `pombal dev`; ARGS passes flags
+	@scripts/install-packages build
+	$(CARGO) run --locked --profile $(PROFILE) -p pombal -- dev $(ARGS)
+
+build: ## Build the release binary
+	@scripts/install-packages build
+	$(CARGO) build --locked --release -p pombal
+
+dist: build ## Pack the release binary and the manual into dist/
+	@scripts/dist "$(RELEASE_BINARY)"
+
+sandbox: ## Start a local chain, Streamr network and provider for app development; ARGS=--plain turns TLS off
+	@scripts/install-packages build testbed
+	$(CARGO) build $(WORKSPACE)
+	$(TESTBED) "$(BIN_DIR)/sandbox" $(ARGS)
+
+test: test-tools ## Run the unit and system tests; ARGS picks some
+	$(CARGO) build $(WORKSPACE) --all-targets
+	$(TESTBED) $(CARGO) test $(WORKSPACE) $(ISOLATED) --no-fail-fast $(ARGS)
+
+test-long: test-tools ## Run the tests that move gigabytes
+	$(CARGO) build $(WORKSPACE) --bins --test long
+	$(TESTBED) $(CARGO) test $(WORKSPACE) $(ISOLATED) --test long -- --nocapture
+
+test-install: test-tools build ## Install from the archive and from git, and try both binaries
+	archive=$$(scripts/dist "$(RELEASE_BINARY)") && scripts/with-rocksdb scripts/test-install "$$archive"
+
+lint: ## Check formatting, and lint the Rust, JavaScript and shell code
+	@scripts/install-packages build testbed lint
+	cargo fmt --all --check
+	shellcheck --external-sources --source-path=SCRIPTDIR scripts/* .ci/run
+	cd tests/testbed && ../../scripts/with-testbed sh -c 'node_modules/.bin/eslint --max-warnings 0 . && node_modules/.bin/tsc'
+	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
+	$(CARGO) clippy --locked --workspace --test long -- -D warnings
+
+# Fails before the long build if tests could not run.
+test-tools:
+	@scripts/install-packages build testbed
+	@scripts/isolated true
