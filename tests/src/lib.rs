@@ -1,5 +1,26 @@
-//! The harness of Pombal's system tests.
+//! The harness of Pombal's system tests: a real chain, stock Streamr peers and real `pombal` processes.
+//!
+//! A [`Testbed`] is the world outside Pombal, and a [`Provider`] is a set of [`Member`]s in it. Everything is reached
+//! through public interfaces only. A step that fails panics, and the testbed then prints the end of every process's
+//! log and keeps its folder.
 
+mod bulk;
+mod ca;
+mod http;
+mod member;
 mod net;
+mod process;
+mod provider;
+mod sdk;
+mod testbed;
+mod wait;
 
-pub use net::require_loopback_only;
+pub use crate::http::{Http, Protocol, Reply};
+pub use bulk::{Bulk, Download};
+pub use ca::Ca;
+pub use member::{History, Member, MemberStatus, Status, data_path, stream_path};
+pub use net::{free_port, require_loopback_only};
+pub use provider::{Provider, Transport};
+pub use sdk::{Account, Client, Forgery, Identity, Permission, Published, Sdk, Server, Who};
+pub use testbed::Testbed;
+pub use wait::{PATIENCE, eventually};

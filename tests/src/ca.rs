@@ -1,0 +1,47 @@
+//! A certificate authority that lives as long as one testbed.
+
+use std::path::{Path, PathBuf};
+
+use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, ExtendedKeyUsagePurpose, IsCa, KeyPair};
+use rustls::{ClientConfig, RootCertStore};
+
+pub struct Ca {
+    issuer: CertifiedIssuer<'static, KeyPair>,
+    /// The root certificate, as PEM.
+    pub file: PathBuf,
+}
+
+impl Ca {
+    pub fn create(file: PathBuf) -> anyhow::Result<Ca> {
+        let mut params = CertificateParams::default();
+        params.distinguished_name.push(DnType::CommonName, "Pombal testbed CA");
+        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        let issuer = CertifiedIssuer::self_signed(params, KeyPair::generate()?)?;
+        std::fs::write(&file, issuer.pem())?;
+        Ok(Ca { issuer, file })
+    }
+
+    /// Writes `cert.pem` and `key.pem`, valid for loopback, into `folder`.
+    pub fn issue(&self, folder: &Path) -> anyhow::Result<()> {
+        let mut params = CertificateParams::new(["localhost".to_owned(), "127.0.0.1".to_owned()])?;
+        params.distinguished_name.push(DnType::CommonName, "localhost");
+        params.extended_key_usages.push(ExtendedKeyUsagePurpose::ServerAuth);
+        let key = KeyPair::generate()?;
+        std::fs::write(folder.join("cert.pem"), params.signed_by(&key, &self.issuer)?.pem())?;
+        std::fs::write(folder.join("key.pem"), key.serialize_pem())?;
+        Ok(())
+    }
+
+    /// Trusts this authority alone.
+    pub fn client_config(&self) -> ClientConfig {
+        let mut roots = RootCertStore::empty();
+        roots.add(self.issuer.der().clone()).expect("our own root is valid");
+        #[expect(deprecated, reason = "ring has no post-quantum key exchange, which loopback does without")]
+        let provider = rustls::crypto::ring::default_provider();
+        ClientConfig::builder_with_provider(provider.into())
+            .with_safe_default_protocol_versions()
+            .expect("ring supports the default versions")
+            .with_root_certificates(roots)
+            .with_no_client_auth()
+    }
+}

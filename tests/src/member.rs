@@ -1,0 +1,218 @@
+//! One `pombal serve` process, seen through its ports and its command line.
+
+use std::{path::PathBuf, process::Command};
+
+use anyhow::{Context, ensure};
+use bytes::{Buf, Bytes};
+use http::Response;
+use hyper::body::Incoming;
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use rustix::process::Signal;
+use serde::Deserialize;
+
+use crate::{
+    Http, PATIENCE, Protocol, Reply, eventually,
+    process::{Process, command},
+};
+
+pub struct Member {
+    /// The read API.
+    pub url: String,
+    pub admin_url: String,
+    pub cluster_address: String,
+    folder: PathBuf,
+    http: Http,
+    process: Option<Process>,
+}
+
+/// Every row of a partition, in order.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct History {
+    pub messages: Vec<Bytes>,
+    pub stored_at: Vec<u64>,
+}
+
+/// What `pombal status --json` prints.
+#[derive(Debug, Deserialize)]
+pub struct Status {
+    pub provider: String,
+    pub leader: Option<String>,
+    pub members: Vec<MemberStatus>,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct MemberStatus {
+    pub id: String,
+    pub address: String,
+    pub role: String,
+}
+
+impl Status {
+    pub fn leader_address(&self) -> Option<&str> {
+        let leader = self.leader.as_ref()?;
+        self.members.iter().find(|member| member.id == *leader).map(|member| member.address.as_str())
+    }
+}
+
+/// The path of a stream's route, such as `data`, for one partition.
+pub fn stream_path(stream: &str, route: &str, partition: u32) -> String {
+    format!("/streams/{}/{route}/partitions/{partition}", utf8_percent_encode(stream, NON_ALPHANUMERIC))
+}
+
+/// The path of a history read. `query` is like `last?count=3`.
+pub fn data_path(stream: &str, partition: u32, query: &str) -> String {
+    format!("{}/{query}", stream_path(stream, "data", partition))
+}
+
+impl Member {
+    pub(crate) fn new(folder: PathBuf, url: String, admin_url: String, cluster_address: String, http: Http) -> Member {
+        Member { url, admin_url, cluster_address, folder, http, process: None }
+    }
+
+    pub fn settings_file(&self) -> PathBuf {
+        self.folder.join("pombal.toml")
+    }
+
+    pub fn data_dir(&self) -> PathBuf {
+        self.folder.join("data")
+    }
+
+    fn pombal(&self, subcommand: &str) -> Command {
+        let binary = std::env::var_os("POMBAL_BIN").expect("POMBAL_BIN must name the binary; `make test` sets it");
+        let mut pombal = command(binary);
+        pombal.arg(subcommand).arg("--config").arg(self.settings_file());
+        pombal
+    }
+
+    /// Runs a subcommand with this member's settings, and returns what it printed.
+    pub async fn run(&self, subcommand: &str, args: &[&str]) -> anyhow::Result<String> {
+        let mut pombal = tokio::process::Command::from(self.pombal(subcommand));
+        let output = tokio::time::timeout(PATIENCE, pombal.args(args).kill_on_drop(true).output()).await??;
+        let errors = String::from_utf8_lossy(&output.stderr);
+        ensure!(output.status.success(), "pombal {subcommand}: {}: {errors}", output.status);
+        Ok(String::from_utf8(output.stdout)?)
+    }
+
+    pub async fn status(&self) -> anyhow::Result<Status> {
+        Ok(serde_json::from_str(&self.run("status", &["--json"]).await?)?)
+    }
+
+    pub fn is_started(&self) -> bool {
+        self.process.is_some()
+    }
+
+    fn process(&self) -> &Process {
+        self.process.as_ref().expect("the member is not running")
+    }
+
+    /// Starts the process without waiting for it.
+    pub fn spawn(&mut self) {
+        assert!(!self.is_started(), "the member is already running");
+        self.process = Some(Process::spawn(self.pombal("serve"), &self.folder.with_extension("log")));
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        self.process().signal(signal);
+    }
+
+    /// SIGKILL.
+    pub fn kill(&mut self) {
+        self.process = None;
+    }
+
+    /// SIGTERM, which must end in a clean exit.
+    pub async fn stop(&mut self) {
+        let process = self.process.take().expect("the member is not running");
+        process.signal(Signal::TERM);
+        let status = process.exit_status().await;
+        assert!(status.success(), "{} answered SIGTERM with {status}", self.url);
+    }
+
+    /// Like [`eventually`], but fails at once if the process has ended.
+    async fn eventually<T>(&self, what: &str, mut check: impl AsyncFnMut() -> anyhow::Result<T>) -> T {
+        eventually(&format!("{} {what}", self.url), async || {
+            assert!(!self.process().has_ended(), "{} has exited", self.url);
+            check().await
+        })
+        .await
+    }
+
+    pub async fn wait_until_ready(&self) {
+        self.eventually("is ready", async || self.admin("/readyz").await).await;
+    }
+
+    pub async fn wait_until_assigned(&self, stream: &str, partition: u32) {
+        let path = stream_path(stream, "storage", partition);
+        let what = format!("knows that {stream}#{partition} is assigned");
+        self.eventually(&what, async || self.get(Protocol::Http1, &path).await?.ok()).await;
+    }
+
+    /// The whole history, once it has at least `count` rows.
+    pub async fn wait_for_rows(&self, stream: &str, partition: u32, count: usize) -> History {
+        self.eventually(&format!("serves {count} rows of {stream}#{partition}"), async || {
+            let history = self.history(stream, partition).await?;
+            ensure!(history.messages.len() >= count, "it serves {}", history.messages.len());
+            Ok(history)
+        })
+        .await
+    }
+
+    pub async fn get(&self, protocol: Protocol, path: &str) -> anyhow::Result<Reply> {
+        self.http.get(protocol, &format!("{}{path}", self.url)).await
+    }
+
+    /// Returns once the headers are in.
+    pub async fn open(&self, protocol: Protocol, path: &str) -> anyhow::Result<Response<Incoming>> {
+        tokio::time::timeout(PATIENCE, self.http.open(protocol, &format!("{}{path}", self.url))).await?
+    }
+
+    async fn admin(&self, path: &str) -> anyhow::Result<Bytes> {
+        self.http.get(Protocol::Http1, &format!("{}{path}", self.admin_url)).await?.ok()
+    }
+
+    /// Fails if a row arrives between its two requests.
+    pub async fn history(&self, stream: &str, partition: u32) -> anyhow::Result<History> {
+        #[derive(Deserialize)]
+        struct Row {
+            #[serde(rename = "storedAt")]
+            stored_at: u64,
+        }
+
+        let read = async |format| {
+            let path = data_path(stream, partition, &format!("from?fromTimestamp=0&format={format}"));
+            self.get(Protocol::Http1, &path).await?.ok()
+        };
+        let messages = split_frames(read("raw").await?)?;
+        let rows: Vec<Row> = serde_json::from_slice(&read("metadata").await?)?;
+        ensure!(rows.len() == messages.len(), "{} raw rows, then {} as metadata", messages.len(), rows.len());
+        Ok(History { messages, stored_at: rows.iter().map(|row| row.stored_at).collect() })
+    }
+
+    /// The sum of a counter's series that have `label`, such as `outcome="stored"`.
+    pub async fn metric(&self, name: &str, label: &str) -> anyhow::Result<u64> {
+        let page = self.admin("/metrics").await?;
+        let series = std::str::from_utf8(&page)?.lines().filter_map(|line| line.strip_prefix(name)?.strip_prefix('{'));
+        series
+            .filter_map(|line| line.rsplit_once("} "))
+            .filter(|(labels, _)| labels.split(',').any(|one| one == label))
+            .map(|(_, value)| Ok(value.parse::<u64>()?))
+            .sum()
+    }
+
+    pub fn resident_bytes(&self) -> anyhow::Result<u64> {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.process().id()))?;
+        let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).context("the member has exited")?;
+        Ok(line.trim_end_matches("kB").trim().parse::<u64>()? * 1024)
+    }
+}
+
+/// Written apart from Pombal's own framing, so that a fault there cannot cancel out.
+fn split_frames(mut body: Bytes) -> anyhow::Result<Vec<Bytes>> {
+    let mut messages = Vec::new();
+    while !body.is_empty() {
+        let length = body.try_get_u32()? as usize;
+        ensure!(length <= body.len(), "the body ends inside a frame");
+        messages.push(body.split_to(length));
+    }
+    Ok(messages)
+}

@@ -1,0 +1,251 @@
+//! The unmodified Streamr SDK, in a Node.js process that runs `testbed/driver.js`.
+
+use std::{os::fd::OwnedFd, path::Path, sync::Arc};
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde_json::{Value, json};
+use tokio::{
+    io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
+    net::UnixStream,
+    sync::Mutex,
+};
+
+use crate::{
+    PATIENCE, free_port,
+    process::{Process, command},
+    testbed::SCRIPTS,
+};
+
+#[derive(Clone)]
+pub struct Sdk(Arc<Driver>);
+
+struct Driver {
+    socket: Mutex<BufReader<UnixStream>>,
+    _process: Process,
+}
+
+/// A funded account. Both fields are lower-case hex with `0x`.
+#[derive(Clone, Debug, Deserialize)]
+pub struct Account {
+    pub key: String,
+    pub address: String,
+}
+
+#[derive(Clone, Copy, Debug, Serialize)]
+#[serde(tag = "kind", content = "key")]
+pub enum Identity<'a> {
+    /// By its private key.
+    Ethereum(&'a str),
+    MlDsa87,
+    P256,
+}
+
+/// Whether a client accepts connections. Two that do not would need WebRTC, which fails on loopback alone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Server {
+    Own,
+    None,
+}
+
+#[derive(Clone, Copy, Debug, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Permission {
+    Publish,
+    Subscribe,
+}
+
+#[derive(Clone, Copy, Debug, Serialize)]
+#[serde(untagged)]
+pub enum Who<'a> {
+    Everyone,
+    User(&'a str),
+}
+
+/// A message as the SDK sent or received it.
+#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Published {
+    /// The encoded message.
+    pub hex: String,
+    pub timestamp: u64,
+    pub sequence_number: u32,
+    pub publisher_id: String,
+    pub msg_chain_id: String,
+    pub signature_type: u8,
+}
+
+/// A message that is signed and sent without the checks that the SDK makes before it publishes.
+#[derive(Clone, Debug, Serialize)]
+pub struct Forgery<'a> {
+    pub key: &'a str,
+    pub stream: &'a str,
+    /// The partition that the message names. It travels in partition 0 regardless.
+    pub partition: u32,
+    /// Who it claims to be from.
+    pub publisher: &'a str,
+    pub erc1271: bool,
+    pub content: Value,
+}
+
+/// One `StreamrClient`. It joins the network when it first needs to.
+pub struct Client {
+    sdk: Sdk,
+    index: usize,
+    pub user_id: String,
+}
+
+impl Sdk {
+    pub(crate) fn spawn(folder: &Path, ca_file: &Path) -> anyhow::Result<Sdk> {
+        let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
+        let mut node = command("node");
+        node.arg(Path::new(SCRIPTS).join("driver.js")).stdin(OwnedFd::from(theirs));
+        // The SDK keeps its key store under HOME, and its `logLevel` setting does not reach the overlay.
+        node.env("HOME", folder).env("LOG_LEVEL", "warn").env("NODE_EXTRA_CA_CERTS", ca_file);
+        let process = Process::spawn(node, &folder.join("sdk.log"));
+        ours.set_nonblocking(true)?;
+        let socket = Mutex::new(BufReader::new(UnixStream::from_std(ours)?));
+        Ok(Sdk(Arc::new(Driver { socket, _process: process })))
+    }
+
+    pub(crate) async fn call<T: DeserializeOwned>(&self, op: &str, args: Value) -> T {
+        #[derive(Deserialize)]
+        #[serde(rename_all = "lowercase")]
+        enum Reply<T> {
+            Ok(T),
+            Error(String),
+        }
+
+        let mut socket = self.0.socket.lock().await;
+        let exchange = async {
+            socket.write_all(format!("{}\n", json!({ "op": op, "args": args })).as_bytes()).await?;
+            let mut line = String::new();
+            anyhow::ensure!(socket.read_line(&mut line).await? > 0, "Node.js has exited");
+            Ok(serde_json::from_str(&line)?)
+        };
+        match tokio::time::timeout(PATIENCE, exchange).await {
+            Ok(Ok(Reply::Ok(value))) => value,
+            Ok(Ok(Reply::Error(error))) => panic!("the SDK's {op} failed: {error}"),
+            Ok(Err(error)) => panic!("the SDK's {op} got no answer: {error}"),
+            Err(_) => panic!("the SDK's {op} took more than {PATIENCE:?}"),
+        }
+    }
+
+    /// The configuration of a client without a server, less its `auth`.
+    pub async fn config(&self) -> Value {
+        self.call("config", json!({})).await
+    }
+
+    pub async fn new_account(&self) -> Account {
+        self.call("newAccount", json!({})).await
+    }
+
+    pub async fn transaction_count(&self, address: &str) -> u64 {
+        self.call("transactionCount", json!({ "address": address })).await
+    }
+
+    /// The address of a new ERC-1271 account that accepts `signer` and nobody else.
+    pub async fn deploy_contract_account(&self, signer: &str) -> String {
+        self.call("deployContractAccount", json!({ "signer": signer })).await
+    }
+
+    pub async fn client(&self, identity: Identity<'_>, server: Server) -> Client {
+        let port = (server == Server::Own).then(free_port);
+        let (index, user_id) = self.call("newClient", json!({ "identity": identity, "port": port })).await;
+        Client { sdk: self.clone(), index, user_id }
+    }
+
+    /// A new funded account and its client.
+    pub async fn user(&self, server: Server) -> (Account, Client) {
+        let account = self.new_account().await;
+        let client = self.client(Identity::Ethereum(&account.key), server).await;
+        (account, client)
+    }
+
+    pub async fn registered_urls(&self, provider: &str) -> Vec<String> {
+        self.call("registeredUrls", json!({ "provider": provider })).await
+    }
+
+    /// `resend` by a new client, which has cached no URL. The SDK checks each message's signature and permission.
+    pub async fn resend(&self, stream: &str, partition: u32, options: Value) -> Vec<Published> {
+        self.call("resend", json!({ "stream": stream, "partition": partition, "options": options })).await
+    }
+
+    /// What a new subscriber delivers when just these two messages of one chain reach it live.
+    pub async fn fill_gap(&self, before: &Published, after: &Published) -> Vec<Published> {
+        self.call("fillGap", json!({ "before": before.hex, "after": after.hex, "port": free_port() })).await
+    }
+}
+
+impl Client {
+    async fn call<T: DeserializeOwned>(&self, op: &str, mut args: Value) -> T {
+        args["client"] = self.index.into();
+        self.sdk.call(op, args).await
+    }
+
+    /// Returns the id of a stream that only its creator may use.
+    pub async fn create_stream(&self, path: &str, metadata: Value) -> String {
+        self.call("createStream", json!({ "path": path, "metadata": metadata })).await
+    }
+
+    /// Returns the id of a stream of one partition that everyone may read.
+    pub async fn create_public_stream(&self, path: &str) -> String {
+        let stream = self.create_stream(path, json!({ "partitions": 1 })).await;
+        self.grant(&stream, Who::Everyone, Permission::Subscribe).await;
+        stream
+    }
+
+    pub async fn set_metadata(&self, stream: &str, metadata: Value) {
+        self.call("setMetadata", json!({ "stream": stream, "metadata": metadata })).await
+    }
+
+    pub async fn grant(&self, stream: &str, who: Who<'_>, permission: Permission) {
+        self.call("grant", json!({ "stream": stream, "user": who, "permission": permission })).await
+    }
+
+    pub async fn revoke(&self, stream: &str, who: Who<'_>, permission: Permission) {
+        self.call("revoke", json!({ "stream": stream, "user": who, "permission": permission })).await
+    }
+
+    /// `addToStorageNode` with `wait: true`: returns once the provider has acknowledged every partition.
+    pub async fn assign(&self, stream: &str, provider: &str) {
+        self.call("addToStorageNode", json!({ "stream": stream, "provider": provider, "wait": true })).await
+    }
+
+    /// Only the transaction.
+    pub async fn assign_without_waiting(&self, stream: &str, provider: &str) {
+        self.call("addToStorageNode", json!({ "stream": stream, "provider": provider, "wait": false })).await
+    }
+
+    pub async fn publish(&self, stream: &str, partition: u32, content: Value) -> Published {
+        self.call("publish", json!({ "stream": stream, "partition": partition, "content": content })).await
+    }
+
+    /// Publishes in partition 0 on behalf of an ERC-1271 account.
+    pub async fn publish_as(&self, contract: &str, stream: &str, content: Value) -> Published {
+        self.call("publish", json!({ "stream": stream, "partition": 0, "content": content, "contract": contract }))
+            .await
+    }
+
+    pub async fn inject(&self, forgery: Forgery<'_>) -> Published {
+        self.call("inject", json!({ "draft": forgery, "via": 0 })).await
+    }
+}
+
+impl Published {
+    pub fn bytes(&self) -> Bytes {
+        hex::decode(&self.hex).expect("the driver writes hex").into()
+    }
+
+    /// Its place, as the options of a resend name it.
+    pub fn position(&self) -> Value {
+        json!({ "timestamp": self.timestamp, "sequenceNumber": self.sequence_number })
+    }
+}
+
+impl<'a> Forgery<'a> {
+    /// A properly signed message for partition 0, to be spoiled by changing fields.
+    pub fn by(signer: &'a Account, stream: &'a str, content: Value) -> Forgery<'a> {
+        Forgery { key: &signer.key, stream, partition: 0, publisher: &signer.address, erc1271: false, content }
+    }
+}

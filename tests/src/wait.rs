@@ -1,0 +1,25 @@
+//! Waiting for conditions instead of for time.
+
+use std::time::Duration;
+
+/// How long any one step may take. Generous, because only a failing test waits it out.
+pub const PATIENCE: Duration = Duration::from_secs(60);
+
+/// Polls until `check` succeeds. After [`PATIENCE`], panics with its last error.
+pub async fn eventually<T>(what: &str, mut check: impl AsyncFnMut() -> anyhow::Result<T>) -> T {
+    let mut last_error = None;
+    let polling = async {
+        loop {
+            match check().await {
+                Ok(value) => return value,
+                Err(error) => last_error = Some(error),
+            }
+            tokio::time::sleep(Duration::from_millis(100)).await;
+        }
+    };
+    match (tokio::time::timeout(PATIENCE, polling).await, last_error) {
+        (Ok(value), _) => value,
+        (Err(_), Some(error)) => panic!("gave up waiting until {what}: {error:#}"),
+        (Err(_), None) => panic!("gave up waiting until {what}: the first check never returned"),
+    }
+}

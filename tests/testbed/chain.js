@@ -1,0 +1,72 @@
+// The local chain: Streamr's real registries, funded accounts and a contract account.
+'use strict'
+
+const contracts = require('contracts-bytecode')
+const { Contract, ContractFactory, JsonRpcProvider, Wallet, ZeroAddress, id, parseEther, toQuantity } = require('ethers')
+
+class Chain {
+    #accounts = 0
+
+    /**
+     * @param {string} url
+     * @param {number} chainId
+     */
+    constructor(url, chainId) {
+        // A cached answer would hand out one nonce twice.
+        this.rpc = new JsonRpcProvider(url, chainId, { staticNetwork: true, cacheTimeout: -1, pollingInterval: 50 })
+    }
+
+    /** A funded account. Keys follow a fixed sequence, so addresses are the same in every run. */
+    async newAccount() {
+        const wallet = new Wallet(id(`pombal testbed account ${this.#accounts++}`), this.rpc)
+        await this.rpc.send('anvil_setBalance', [wallet.address, toQuantity(parseEther('1000'))])
+        return wallet
+    }
+
+    async deployRegistries() {
+        const owner = await this.newAccount()
+        /** @type {(abi: import('ethers').InterfaceAbi, code: string, ...args: unknown[]) => Promise<Contract>} */
+        const deploy = async (abi, code, ...args) => {
+            const contract = new Contract(await this.#deploy(owner, code), abi, owner)
+            await (await contract.initialize(...args)).wait()
+            return contract
+        }
+        const nodes = await deploy(contracts.nodeRegistryABI, contracts.nodeRegistryBytecode, owner, false, [], [])
+        const streams = await deploy(
+            contracts.streamRegistryABI, contracts.streamRegistryBytecode, ZeroAddress, ZeroAddress)
+        const storage = await deploy(
+            contracts.streamStorageRegistryABI, contracts.streamStorageRegistryBytecode, streams, nodes, ZeroAddress)
+        return { nodes, streams, storage }
+    }
+
+    /**
+     * Deploys an ERC-1271 account that accepts one signer. It is assembled here, which spares us a compiler.
+     * @param {string} signer
+     */
+    async deployContractAccount(signer) {
+        // Call data of isValidSignature(bytes32, bytes): the hash is at 4, r at 100, s at 132 and v at 164.
+        const runtime = [
+            '600435600052', //               memory[0] = hash
+            '60a43560001a602052', //         memory[32] = v
+            '60406064604037', //             memory[64] = r, s
+            '602060806080600060015afa50', // memory[128] = ecrecover(memory[0..128])
+            `60805173${signer.slice(2)}14`, // 1 if that is the signer, otherwise 0
+            '631626ba7e0260e01b', //         times the magic value, aligned left
+            '60005260206000f3', //           return it
+        ].join('')
+        const returnRuntime = `60${(runtime.length / 2).toString(16)}80600b6000396000f3`
+        return this.#deploy(await this.newAccount(), `0x${returnRuntime}${runtime}`)
+    }
+
+    /**
+     * @param {Wallet} sender
+     * @param {string} code
+     */
+    async #deploy(sender, code) {
+        const contract = await new ContractFactory([], code, sender).deploy()
+        await contract.waitForDeployment()
+        return (await contract.getAddress()).toLowerCase()
+    }
+}
+
+module.exports = { Chain }

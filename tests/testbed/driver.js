@@ -1,0 +1,152 @@
+// Runs the registries' deployment, the index, the entry point and any number of SDK clients for the Rust harness.
+//
+// Standard input is a socket, because the SDK logs to standard output. Each line on it, {"op": …, "args": …},
+// is answered with one line, {"ok": …} or {"error": …}. The process ends when the socket closes.
+'use strict'
+
+const { Socket } = require('node:net')
+const { createInterface } = require('node:readline')
+const { Chain } = require('./chain')
+const { serveGraph } = require('./graph')
+const { decode, describe, describeDelivered, sendVia, sign } = require('./messages')
+const { clientConfig, newPeer, sdk } = require('./streamr')
+
+/** @typedef {import('@streamr/sdk').StreamrClient} Client */
+
+/** @type {Chain} */
+let chain
+/** @type {import('./streamr').Network} */
+let network
+/** @type {Client[]} */
+const clients = []
+
+/**
+ * A client that has cached nothing and is its own entry point, so that it can learn of messages by HTTP alone.
+ * @template T
+ * @param {number | null} port
+ * @param {(client: Client) => Promise<T>} use
+ */
+async function withLoneClient(port, use) {
+    const peer = newPeer(port)
+    const config = clientConfig({ ...network, entryPoint: peer }, peer)
+    const client = new sdk.StreamrClient({ ...config, gapFillTimeout: 500, retryResendAfter: 500 })
+    try {
+        return await use(client)
+    } finally {
+        await client.destroy()
+    }
+}
+
+/** @type {(user: string | null, permission: import('@streamr/sdk').StreamPermission) => import('@streamr/sdk').PermissionAssignment} */
+const assignment = (user, permission) =>
+    user === null ? { public: true, permissions: [permission] } : { userId: user, permissions: [permission] }
+
+/** The arguments of each are spelled out by its caller in tests/src/sdk.rs. @type {Record<string, (args: any) => Promise<unknown>>} */
+const operations = {
+    async start({ chainId, rpcUrl, graphPort, entryPointPort }) {
+        chain = new Chain(rpcUrl, chainId)
+        const contracts = await chain.deployRegistries()
+        network = {
+            chainId,
+            rpcUrl,
+            graphUrl: await serveGraph(chain.rpc, contracts, graphPort),
+            registries: {
+                streams: await contracts.streams.getAddress(),
+                storage: await contracts.storage.getAddress(),
+                nodes: await contracts.nodes.getAddress(),
+            },
+            entryPoint: { ...newPeer(entryPointPort), nodeId: 'ee'.repeat(20) },
+        }
+        await new sdk.StreamrClient(clientConfig(network, network.entryPoint)).connect()
+        return [network.registries, network.entryPoint.nodeId]
+    },
+
+    async config() {
+        return clientConfig(network, newPeer())
+    },
+
+    async newAccount() {
+        const { privateKey, address } = await chain.newAccount()
+        return { key: privateKey, address: address.toLowerCase() }
+    },
+
+    transactionCount: ({ address }) => chain.rpc.getTransactionCount(address),
+
+    deployContractAccount: ({ signer }) => chain.deployContractAccount(signer),
+
+    async newClient({ identity: { kind, key }, port }) {
+        const identity =
+            kind === 'MlDsa87' ? sdk.MLDSAKeyPairIdentity.generate()
+            : kind === 'P256' ? sdk.ECDSAKeyPairIdentity.generate()
+            : sdk.EthereumKeyPairIdentity.fromPrivateKey(key)
+        const client = new sdk.StreamrClient({ ...clientConfig(network, newPeer(port)), auth: { identity } })
+        return [clients.push(client) - 1, await client.getUserId()]
+    },
+
+    async createStream({ client, path, metadata }) {
+        return (await clients[client].createStream({ ...metadata, id: path })).id
+    },
+
+    setMetadata: ({ client, stream, metadata }) => clients[client].setStreamMetadata(stream, metadata),
+
+    grant: ({ client, stream, user, permission }) => clients[client].grantPermissions(stream, assignment(user, permission)),
+
+    revoke: ({ client, stream, user, permission }) => clients[client].revokePermissions(stream, assignment(user, permission)),
+
+    async addToStorageNode({ client, stream, provider, wait }) {
+        await (await clients[client].getStream(stream)).addToStorageNode(provider, { wait })
+    },
+
+    async publish({ client, stream, partition, content, contract }) {
+        const metadata = contract ? { erc1271Contract: contract } : {}
+        return describeDelivered(await clients[client].publish({ id: stream, partition }, content, metadata))
+    },
+
+    async inject({ client, draft, via }) {
+        const message = await sign(draft)
+        await sendVia(clients[client], message, via)
+        return describe(message)
+    },
+
+    registeredUrls: ({ provider }) =>
+        withLoneClient(null, async (client) => (await client.getStorageNodeMetadata(provider)).urls),
+
+    resend: ({ stream, partition, options }) =>
+        withLoneClient(null, async (client) => {
+            const messages = []
+            for await (const message of await client.resend({ id: stream, partition }, options)) {
+                messages.push(describeDelivered(message))
+            }
+            return messages
+        }),
+
+    fillGap: ({ before, after, port }) =>
+        withLoneClient(port, async (client) => {
+            const [first, last] = [decode(before), decode(after)]
+            const subscription = await client.subscribe(first.getStreamPartID())
+            // A node delivers its own broadcasts to its subscriptions, and this one has nobody else to tell.
+            await client.getNode().broadcast(first)
+            await client.getNode().broadcast(last)
+            const messages = []
+            for await (const message of subscription) {
+                messages.push(describeDelivered(message))
+                if (messages.at(-1)?.hex === after) break
+            }
+            return messages
+        }),
+}
+
+async function main() {
+    const socket = new Socket({ fd: 0, readable: true, writable: true })
+    for await (const line of createInterface({ input: socket })) {
+        const { op, args } = JSON.parse(line)
+        const reply = await operations[op](args).then(
+            (value) => ({ ok: value ?? null }),
+            (error) => ({ error: String(error?.stack ?? error) }),
+        )
+        socket.write(`${JSON.stringify(reply)}\n`)
+    }
+    process.exit(0)
+}
+
+main()
