@@ -1,0 +1,120 @@
+//! What was published comes back, to those who may have it.
+
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use http::StatusCode;
+use pombal_tests::{Permission, Protocol, Provider, Server, Testbed, Transport, Who, data_path, stream_path};
+use serde_json::{Value, json};
+
+use crate::{bytes_of, publish_many};
+
+#[tokio::test]
+async fn stock_publishers_messages_come_back_alike_from_each_of_three_members() {
+    let testbed = Testbed::start().await;
+    let sdk = &testbed.sdk;
+    let provider = Provider::launch(&testbed, 3, Transport::Tls).await;
+    let (_, owner) = sdk.user(Server::Own).await;
+    let (_, publisher) = sdk.user(Server::None).await;
+    let stream = owner.create_stream("/chat", json!({ "partitions": 2 })).await;
+    owner.grant(&stream, Who::Everyone, Permission::Subscribe).await;
+    owner.grant(&stream, Who::User(&publisher.user_id), Permission::Publish).await;
+    owner.assign(&stream, provider.address()).await;
+
+    let sent = publish_many(&publisher, &stream, 6).await;
+    let aside = publisher.publish(&stream, 1, json!({ "in": "another partition" })).await;
+
+    let history = provider.agreed_history(&stream, 0, sent.len()).await;
+    assert_eq!(history.messages, bytes_of(&sent));
+    assert_eq!(provider.agreed_history(&stream, 1, 1).await.messages, [aside.bytes()]);
+    let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_millis() as u64;
+    for (message, stored_at) in sent.iter().zip(&history.stored_at) {
+        assert!((message.timestamp..=now).contains(stored_at), "{stored_at} is no time of arrival for {message:?}");
+    }
+
+    for format in ["raw", "object", "metadata"] {
+        let path = data_path(&stream, 0, &format!("last?count=100&format={format}"));
+        let expected = provider.members[0].get(Protocol::Http1, &path).await.unwrap().ok().unwrap();
+        for member in &provider.members {
+            for protocol in Protocol::BOTH {
+                let body = member.get(protocol, &path).await.unwrap().ok().unwrap();
+                assert_eq!(body, expected, "{format} from {} over {protocol:?}", member.url);
+            }
+        }
+        if format == "object" {
+            let rows: Vec<Value> = serde_json::from_slice(&expected).unwrap();
+            assert_eq!(rows.len(), sent.len());
+            for (number, row) in rows.iter().enumerate() {
+                assert_eq!(row["content"], json!({ "number": number }));
+                assert_eq!(row["storedAt"], history.stored_at[number]);
+            }
+        }
+    }
+
+    // The SDK picks among the registered URLs at random, so each member in turn is the only one.
+    for url in provider.urls() {
+        provider.register(&[url]).await;
+        assert_eq!(sdk.registered_urls(provider.address()).await, [url]);
+
+        assert_eq!(sdk.resend(&stream, 0, json!({ "last": 4 })).await, sent[2..], "last from {url}");
+        assert_eq!(sdk.resend(&stream, 0, json!({ "from": sent[1].position() })).await, sent[1..], "from from {url}");
+        let range = json!({ "from": sent[1].position(), "to": sent[3].position() });
+        assert_eq!(sdk.resend(&stream, 0, range).await, sent[1..=3], "range from {url}");
+        assert_eq!(sdk.fill_gap(&sent[0], &sent[5]).await, sent, "gap fill from {url}");
+    }
+}
+
+#[tokio::test]
+async fn single_member_serves_over_plain_http_and_keeps_its_rows_across_a_restart() {
+    let testbed = Testbed::start().await;
+    let mut provider = Provider::launch(&testbed, 1, Transport::Plain).await;
+    let (_, owner) = testbed.sdk.user(Server::None).await;
+    let stream = owner.create_public_stream("/chat").await;
+    owner.assign(&stream, provider.address()).await;
+
+    let sent = publish_many(&owner, &stream, 3).await;
+    let history = provider.agreed_history(&stream, 0, sent.len()).await;
+    assert_eq!(testbed.sdk.resend(&stream, 0, json!({ "last": 10 })).await, sent);
+
+    provider.members[0].stop().await;
+    provider.start().await;
+    assert_eq!(provider.members[0].history(&stream, 0).await.unwrap(), history);
+}
+
+#[tokio::test]
+async fn private_stream_is_stored_but_never_served_unsigned() {
+    let testbed = Testbed::start().await;
+    let provider = Provider::launch(&testbed, 1, Transport::Tls).await;
+    let member = &provider.members[0];
+    let (_, owner) = testbed.sdk.user(Server::Own).await;
+    let private = owner.create_stream("/room-1", json!({ "partitions": 1 })).await;
+    // A Pombo channel's `-3` stream is open to everyone by design.
+    let open = owner.create_stream("/room-3", json!({ "partitions": 1 })).await;
+    // A gate outranks a public permission.
+    let description = json!({ "g": testbed.sdk.deploy_contract_account(&owner.user_id).await }).to_string();
+    let gated = owner.create_stream("/gated-1", json!({ "partitions": 1, "description": description })).await;
+    owner.grant(&gated, Who::Everyone, Permission::Subscribe).await;
+    for stream in [&private, &open, &gated] {
+        owner.assign(stream, provider.address()).await;
+    }
+
+    let secret = owner.publish(&private, 0, json!({ "text": "secret" })).await;
+    provider.wait_for_outcome("stored", 1).await;
+    let notice = owner.publish(&open, 0, json!({ "text": "notice" })).await;
+    assert_eq!(member.wait_for_rows(&open, 0, 1).await.messages, [notice.bytes()]);
+
+    for stream in [&private, &gated] {
+        let mut paths = vec![stream_path(stream, "metadata", 0)];
+        for query in ["last?count=9", "from?fromTimestamp=0", "range?fromTimestamp=0&toTimestamp=9000000000000"] {
+            paths.extend(["raw", "object", "metadata"].map(|f| data_path(stream, 0, &format!("{query}&format={f}"))));
+        }
+        for path in paths {
+            let reply = member.get(Protocol::Http2, &path).await.unwrap();
+            assert_eq!(reply.status, StatusCode::UNAUTHORIZED, "{path}");
+            assert!(serde_json::from_slice::<Value>(&reply.body).unwrap()["error"].is_string(), "{path}");
+        }
+    }
+
+    // The row was there all along.
+    owner.grant(&private, Who::Everyone, Permission::Subscribe).await;
+    assert_eq!(member.wait_for_rows(&private, 0, 1).await.messages, [secret.bytes()]);
+}
