@@ -110,6 +110,8 @@ pub enum Incoming {
 
 impl Incoming {
     pub fn parse(mut rpc: Rpc) -> Option<Incoming> {
+        // Stock nodes send `notification` on calls too, with an empty value.
+        rpc.headers.retain(|_, value| !value.is_empty());
         if rpc.headers.contains_key("response") {
             return Some(Incoming::Reply { id: rpc.request_id, body: rpc.body.filter(|_| rpc.error.is_none()) });
         }
