@@ -1,0 +1,143 @@
+// @ts-check
+// Runs unmodified Streamr nodes, with no chain, for tests/tests/overlay_stock.rs.
+//
+// Standard input is a socket, because the nodes log to standard output. Each line on it, {"op": …, "args": …},
+// is answered with one line, {"ok": …} or {"error": …}. The process ends when the socket closes.
+'use strict'
+
+const { randomBytes } = require('node:crypto')
+const { Socket } = require('node:net')
+const { networkInterfaces } = require('node:os')
+const { createInterface } = require('node:readline')
+const { clientConfig, newPeer, sdk } = require('./streamr')
+const { sign } = require('./messages')
+const { PeerDescriptor } = require('@streamr/dht')
+const { NetworkStack, StreamMessage, streamPartIdToDataKey } = require('@streamr/trackerless-network')
+
+/** @typedef {import('./streamr').Peer} Peer */
+
+if (Object.keys(networkInterfaces()).some((name) => name !== 'lo')) {
+    throw new Error('stock nodes run only where loopback is the sole interface; use scripts/isolated')
+}
+
+/** @type {{ stack: NetworkStack, received: string[] }[]} */
+const nodes = []
+/** @type {{ client: import('@streamr/sdk').StreamrClient, received: unknown[] }[]} */
+const clients = []
+
+/** @param {Uint8Array} bytes */
+const hex = (bytes) => Buffer.from(bytes).toString('hex')
+
+/** @param {Peer} peer */
+const descriptor = (peer) => ({ nodeId: Buffer.from(peer.nodeId, 'hex'), type: 0, websocket: peer.websocket })
+
+/** The typings show only the part that the stack itself uses. @param {number} node */
+const dht = (node) => /** @type {import('@streamr/dht').DhtNode} */ (nodes[node].stack.getControlLayerNode())
+
+/** The arguments of each are spelled out by its caller. @type {Record<string, (args: any) => Promise<unknown>>} */
+const operations = {
+    /** @param {{ peer: Peer, entryPoint: Peer }} args */
+    async start({ peer, entryPoint }) {
+        const port = peer.websocket?.port
+        const stack = new NetworkStack({
+            layer0: {
+                entryPoints: [descriptor(entryPoint)],
+                peerDescriptor: descriptor(peer),
+                region: 100,
+                iceServers: [],
+                webrtcAllowPrivateAddresses: true,
+                websocketServerEnableTls: false,
+                autoCertifierUrl: 'http://127.0.0.1:1',
+                ...(port === undefined ? {} : { websocketHost: '127.0.0.1', websocketPortRange: { min: port, max: port } }),
+            },
+        })
+        try {
+            await stack.start()
+        } catch (error) {
+            await stack.stop()
+            throw error
+        }
+        /** @type {string[]} */
+        const received = []
+        stack.getContentDeliveryManager().on('newMessage', (it) => received.push(hex(StreamMessage.toBinary(it))))
+        return nodes.push({ stack, received }) - 1
+    },
+
+    stop: ({ node }) => nodes[node].stack.stop(),
+
+    join: ({ node, part }) => nodes[node].stack.joinStreamPart(part),
+
+    broadcast: ({ node, message }) => nodes[node].stack.broadcast(StreamMessage.fromBinary(Buffer.from(message, 'hex'))),
+
+    received: async ({ node }) => nodes[node].received,
+
+    neighbors: async ({ node, part }) => nodes[node].stack.getContentDeliveryManager().getNeighbors(part),
+
+    connections: async ({ node }) => dht(node).getConnectionsView().getConnections().map((peer) => hex(peer.nodeId)),
+
+    /** Dials the peer if need be. Nothing public makes a single call. */
+    ping: ({ node, peer }) => Reflect.get(dht(node), 'createDhtNodeRpcRemote').call(dht(node), descriptor(peer)).ping(),
+
+    async listed({ node, part }) {
+        const entries = await dht(node).fetchDataFromDht(streamPartIdToDataKey(part))
+        return entries.flatMap(({ data, deleted }) => (data && !deleted ? hex(PeerDescriptor.fromBinary(data.value).nodeId) : []))
+    },
+
+    /** Lists the node in a partition without joining it, and returns the holders. */
+    async store({ node, part }) {
+        const value = PeerDescriptor.toBinary(dht(node).getLocalPeerDescriptor())
+        const data = { typeUrl: 'type.googleapis.com/dht.PeerDescriptor', value }
+        return (await dht(node).storeDataToDht(streamPartIdToDataKey(part), data)).map((peer) => hex(peer.nodeId))
+    },
+
+    key: async ({ part }) => streamPartIdToDataKey(part),
+
+    /** An SDK client without a server. It checks signatures, and asks no chain about anything. */
+    async newClient({ entryPoint, stream }) {
+        const [nowhere, nobody] = ['http://127.0.0.1:1', `0x${'11'.repeat(20)}`]
+        const registries = { streams: nobody, storage: nobody, nodes: nobody }
+        const client = new sdk.StreamrClient({
+            ...clientConfig({ chainId: 31337, rpcUrl: nowhere, graphUrl: nowhere, registries, entryPoint }, newPeer()),
+            validation: { permissions: false, partitions: false },
+            gapFill: false,
+            encryption: { keys: { [stream]: { id: 'key', data: '22'.repeat(32) } } },
+        })
+        try {
+            await client.connect()
+        } catch (error) {
+            await client.destroy()
+            throw error
+        }
+        return clients.push({ client, received: [] }) - 1
+    },
+
+    async publish({ client, stream, partition, content }) {
+        const message = await clients[client].client.publish({ id: stream, partition }, content)
+        return hex(message.signature)
+    },
+
+    async subscribe({ client, stream, partition }) {
+        await clients[client].client.subscribe({ id: stream, partition }, (it) => clients[client].received.push(it))
+    },
+
+    delivered: async ({ client }) => clients[client].received,
+
+    async sign({ stream, partition, content }) {
+        return hex(sdk.convertStreamMessageToBytes(await sign({ key: `0x${hex(randomBytes(32))}`, stream, partition, content })))
+    },
+}
+
+async function main() {
+    const socket = new Socket({ fd: 0 })
+    for await (const line of createInterface({ input: socket })) {
+        const { op, args } = JSON.parse(line)
+        const answer = await operations[op](args).then(
+            (ok) => ({ ok: ok ?? null }),
+            (error) => ({ error: String(error?.stack ?? error) }),
+        )
+        socket.write(`${JSON.stringify(answer)}\n`)
+    }
+    process.exit(0)
+}
+
+main()
