@@ -3,7 +3,7 @@
 //! Reading and writing never wait for each other. A socket that has gone silent or takes no more bytes is given up,
 //! but the time for which we ourselves hold off reading does not count against it.
 
-use std::pin::pin;
+use std::{pin::pin, time::Duration};
 
 use bytes::Bytes;
 use futures::{Sink, SinkExt, Stream, StreamExt};
@@ -47,7 +47,7 @@ enum Written {
 
 pub async fn run<S: AsyncRead + AsyncWrite + Unpin>(socket: WebSocketStream<S>, outbox: &Outbox, to: impl Receiver) {
     let (sink, stream) = socket.split();
-    let (mut reading, mut writing) = (pin!(read(stream, to)), pin!(write(sink, outbox)));
+    let (mut reading, mut writing) = (pin!(read(stream, to, SILENCE_MAX)), pin!(write(sink, outbox, PING_PERIOD)));
     tokio::select! {
         close = &mut reading => {
             outbox.close(close);
@@ -62,9 +62,13 @@ pub async fn run<S: AsyncRead + AsyncWrite + Unpin>(socket: WebSocketStream<S>, 
     }
 }
 
-async fn read(mut stream: impl Stream<Item = Result<Message, Error>> + Unpin, mut to: impl Receiver) -> Close {
+async fn read(
+    mut stream: impl Stream<Item = Result<Message, Error>> + Unpin,
+    mut to: impl Receiver,
+    silence_max: Duration,
+) -> Close {
     loop {
-        match timeout(SILENCE_MAX, stream.next()).await {
+        match timeout(silence_max, stream.next()).await {
             Ok(Some(Ok(Message::Binary(frame)))) => to.receive(frame).await,
             Ok(Some(Err(Error::Capacity(_)))) => return Close::FrameTooLarge,
             Ok(Some(Ok(Message::Close(_)) | Err(_)) | None) | Err(_) => return Close::Normal,
@@ -75,8 +79,8 @@ async fn read(mut stream: impl Stream<Item = Result<Message, Error>> + Unpin, mu
     }
 }
 
-async fn write(mut sink: impl Sink<Message, Error = Error> + Unpin, outbox: &Outbox) -> Written {
-    let mut next_ping = Instant::now() + PING_PERIOD;
+async fn write(mut sink: impl Sink<Message, Error = Error> + Unpin, outbox: &Outbox, ping_period: Duration) -> Written {
+    let mut next_ping = Instant::now() + ping_period;
     loop {
         let step = async {
             match outbox.pop() {
@@ -98,7 +102,7 @@ async fn write(mut sink: impl Sink<Message, Error = Error> + Unpin, outbox: &Out
             }
             // Also while busy: a peer that only listens has nothing but its pongs to show that it lives.
             if Instant::now() >= next_ping {
-                next_ping = Instant::now() + PING_PERIOD;
+                next_ping = Instant::now() + ping_period;
                 sink.feed(Message::Ping(Bytes::new())).await?;
             }
             Ok::<_, Error>(false)
@@ -108,6 +112,44 @@ async fn write(mut sink: impl Sink<Message, Error = Error> + Unpin, outbox: &Out
             Ok(Ok(true)) => return Written::Closed,
             Ok(Err(_)) => return Written::Broken,
             Err(_) => return Written::Stuck,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+
+    use futures::{channel::mpsc, stream};
+
+    use super::*;
+
+    const MOMENT: Duration = Duration::from_millis(10);
+
+    struct Slow<'a>(&'a mut Vec<Bytes>);
+
+    impl Receiver for Slow<'_> {
+        async fn receive(&mut self, frame: Bytes) {
+            tokio::time::sleep(3 * MOMENT).await;
+            self.0.push(frame);
+        }
+    }
+
+    #[tokio::test]
+    async fn silence_ends_a_socket_but_our_own_slowness_does_not() {
+        let frames = stream::iter(["a", "b"].map(Message::binary)).map(Ok).chain(stream::pending());
+        let mut received = Vec::new();
+        assert_eq!(read(frames, Slow(&mut received), MOMENT).await, Close::Normal);
+        assert_eq!(received, ["a", "b"]);
+    }
+
+    #[tokio::test]
+    async fn an_idle_socket_is_pinged_again_and_again() {
+        let (sink, sent) = mpsc::unbounded();
+        let outbox = Outbox::new(Arc::default());
+        tokio::select! {
+            _ = write(sink.sink_map_err(|_| Error::ConnectionClosed), &outbox, MOMENT) => panic!("the writer ended"),
+            sent = sent.take(3).collect::<Vec<_>>() => assert!(sent.iter().all(Message::is_ping)),
         }
     }
 }

@@ -29,6 +29,8 @@ mod links;
 mod neighbors;
 mod partition;
 mod routing;
+#[cfg(test)]
+mod tests;
 
 use std::{
     collections::{HashMap, HashSet},

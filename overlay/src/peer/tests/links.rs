@@ -1,0 +1,118 @@
+use pombal_proto::overlay::dht::{
+    ExternalFetchRequest, HandshakeError, PingRequest, PingResponse, RpcError, envelope::Body as Content,
+};
+
+use super::*;
+use crate::{
+    limits::{OPENING_TIMEOUT, OPENINGS_MAX, SOCKETS_MAX, UNREACHABLE_FOR},
+    peer::links::keeps_own_connection,
+};
+
+const DUPLICATE: Option<i32> = Some(HandshakeError::Duplicate as i32);
+
+#[test]
+fn the_tie_break_matches_stock_nodes() {
+    assert!(keeps_own_connection(id(0x11), id(0xee)) && !keeps_own_connection(id(0xee), id(0x11)));
+    assert!(!keeps_own_connection(id(0x00), id(0xff)) && keeps_own_connection(id(0xff), id(0x00)));
+}
+
+#[test]
+fn an_old_version_a_wrong_target_and_our_own_id_are_refused() {
+    let mut peer = lone_peer(1);
+    let good = Remote::handshake_request(2);
+    for (request, error) in [
+        (HandshakeRequest { protocol_version: "0.9".into(), ..good.clone() }, HandshakeError::UnsupportedVersion),
+        (HandshakeRequest { target: Some(contact(3).to_wire()), ..good }, HandshakeError::WrongTarget),
+        (Remote::handshake_request(1), HandshakeError::WrongTarget),
+    ] {
+        let (remote, answer) = Remote::greet(&mut peer, request);
+        assert_eq!(answer, Some(error.into()));
+        assert!(remote.is_closed());
+    }
+    assert_eq!(peer.status().connections, 0);
+}
+
+#[test]
+fn a_second_connection_is_refused_or_replaces_the_first() {
+    let mut peer = lone_peer(0x11);
+    let first = Remote::connect(&mut peer, 0xee);
+    assert_eq!(Remote::greet(&mut peer, Remote::handshake_request(0xee)).1, DUPLICATE);
+    assert!(!first.is_closed());
+
+    let mut peer = lone_peer(0xee);
+    let (first, second) = (Remote::connect(&mut peer, 0x11), Remote::connect(&mut peer, 0x11));
+    assert!(first.is_closed());
+    assert!(first.flood(&mut peer, message(&part(0), 1)).is_some(), "frames under way still count");
+    peer.handle_closed(first.socket);
+    second.call(&mut peer, service::LAYER_0, "ping", PingRequest { request_id: "inner".into() });
+    assert_eq!(second.take::<PingResponse>().1.request_id, "inner");
+}
+
+#[test]
+fn queued_frames_survive_a_duplicate_refusal() {
+    let mut peer = lone_peer(0xee);
+    assert!(peer.reach(&contact(0x11)));
+    peer.notify(id(0x11), service::LAYER_0, "ping", PingRequest::default().pack());
+    let refused = Remote::pick_up(&mut peer, 0x11, DUPLICATE);
+    peer.handle_closed(refused.socket);
+    assert_eq!(Remote::connect(&mut peer, 0x11).rpcs().len(), 1);
+}
+
+#[test]
+fn nobody_takes_over_a_live_link_to_an_entry_point_by_claiming_its_id() {
+    let entry_point = EntryPoint { node_id: id(0x11), endpoint: contact(0x11).endpoint.unwrap() };
+    let mut peer = peer_with(0xee, vec![entry_point], false);
+    wait(&mut peer, Duration::ZERO);
+    let real = Remote::pick_up(&mut peer, 0x11, None);
+    assert_eq!(Remote::greet(&mut peer, Remote::handshake_request(0x11)).1, DUPLICATE);
+    assert!(!real.is_closed());
+}
+
+#[test]
+fn a_node_that_cannot_be_reached_is_left_alone_for_a_while() {
+    let mut peer = lone_peer(1);
+    assert!(peer.reach(&contact(2)) && peer.reach(&contact(2)));
+    let [dial] = &peer.take_dials()[..] else { panic!("not one dial") };
+    peer.handle_closed(dial.socket);
+    assert!(!peer.reach(&contact(2)));
+    wait(&mut peer, UNREACHABLE_FOR);
+    assert!(peer.reach(&contact(2)));
+}
+
+#[test]
+fn silent_callers_are_limited_and_timed_out_and_leave_room_for_dialling() {
+    let mut peer = lone_peer(1);
+    let silent: Vec<_> = std::iter::from_fn(|| peer.handle_inbound(None)).collect();
+    assert_eq!(silent.len(), SOCKETS_MAX - OPENINGS_MAX);
+    assert!(peer.reach(&contact(2)));
+    wait(&mut peer, OPENING_TIMEOUT);
+    assert!(silent.into_iter().all(|(socket, outbox)| Remote { socket, outbox }.is_closed()));
+}
+
+#[test]
+fn unknown_methods_get_an_error_and_unknown_services_nothing() {
+    let mut peer = peer_with(1, Vec::new(), false);
+    let remote = Remote::connect(&mut peer, 2);
+    let fetch = ExternalFetchRequest { key: id(9).to_wire() };
+    for (service, method, errors) in [
+        (service::LAYER_0, "dance", &[RpcError::UnknownMethod][..]),
+        (service::LAYER_0, "externalFetchData", &[RpcError::UnknownMethod]),
+        (service::LAYER_0, "ping", &[RpcError::Server]),
+        (&delivery(), "handshake", &[]),
+    ] {
+        remote.call(&mut peer, service, method, fetch.clone());
+        assert_eq!(remote.rpcs().iter().map(Rpc::error).collect::<Vec<_>>(), errors, "{method}");
+    }
+}
+
+#[test]
+fn only_an_entry_point_answers_connectivity_checks_and_it_dials_nobody() {
+    for is_entry_point in [false, true] {
+        let mut peer = peer_with(1, Vec::new(), is_entry_point);
+        let (socket, outbox) = peer.handle_inbound(Some("connectivityRequest")).unwrap();
+        let remote = Remote { socket, outbox };
+        remote.send(&mut peer, service::CONNECTIVITY, Content::ConnectivityRequest(Default::default()));
+        assert_eq!(remote.next().is_some(), is_entry_point);
+        assert!(peer.take_dials().is_empty());
+    }
+}

@@ -1,0 +1,177 @@
+//! The state machine under a fake clock: against scripted nodes, and in networks of its own kind.
+
+mod fuzz;
+mod links;
+mod neighbors;
+mod network;
+mod routing;
+
+use std::{
+    sync::Arc,
+    time::{Duration, Instant, SystemTime},
+};
+
+use bytes::Bytes;
+use pombal_proto::{
+    StreamPart,
+    overlay::dht::{Any, Envelope, HandshakeRequest, HandshakeResponse, Rpc, envelope},
+    wire,
+};
+use prost::Message;
+use rand::{SeedableRng, rngs::StdRng};
+
+use super::{Identity, Now, Peer, SocketId};
+use crate::{
+    address::{Contact, Endpoint, EntryPoint, NodeId},
+    inbox::Received,
+    outbox::{Outbox, Outgoing},
+    rpc::{self, Body, PROTOCOL_VERSION, STREAM_MESSAGE_TYPE, service},
+};
+
+/// Prints the seed. `POMBAL_TEST_SEED` repeats a run's inputs.
+fn seeded() -> StdRng {
+    let seed = std::env::var("POMBAL_TEST_SEED").map_or_else(|_| rand::random(), |seed| seed.parse().unwrap());
+    println!("POMBAL_TEST_SEED={seed}");
+    StdRng::seed_from_u64(seed)
+}
+
+fn id(byte: u8) -> NodeId {
+    [byte; 20].into()
+}
+
+/// Nothing is dialled in these tests: the port only says which node is meant.
+fn endpoint(port: u16) -> Endpoint {
+    Endpoint { host: "127.0.0.1".into(), port, tls: false }
+}
+
+fn contact(byte: u8) -> Contact {
+    Contact::new(id(byte), Some(endpoint(1000 + u16::from(byte))))
+}
+
+fn part(number: usize) -> StreamPart {
+    format!("owner/stream-{}#{}", number / 100, number % 100).parse().unwrap()
+}
+
+fn delivery() -> String {
+    format!("{}{}", service::DELIVERY, part(0))
+}
+
+fn message(part: &StreamPart, timestamp: i64) -> Bytes {
+    let (stream_id, partition) = (part.stream.to_string(), part.partition as i32);
+    let id = wire::MessageId { stream_id, partition, timestamp, ..Default::default() };
+    wire::StreamMessage { id: Some(id), ..Default::default() }.encode_to_vec().into()
+}
+
+/// Node `byte`, a member of partition 0 and its own entry point.
+fn lone_peer(byte: u8) -> Peer {
+    let mut peer = peer_with(byte, Vec::new(), true);
+    peer.join(part(0));
+    peer
+}
+
+fn peer_with(byte: u8, entry_points: Vec<EntryPoint>, serve_as_entry_point: bool) -> Peer {
+    let endpoint = contact(byte).endpoint.unwrap();
+    let identity = Identity { node_id: id(byte), endpoint, entry_points, serve_as_entry_point };
+    Peer::new(identity, [byte; 32], Now { instant: Instant::now(), wall: SystemTime::now() })
+}
+
+/// Lets time pass, stopping at every deadline.
+fn wait(peer: &mut Peer, duration: Duration) {
+    let end = peer.now + duration;
+    loop {
+        let due = peer.next_deadline().filter(|&deadline| deadline <= end);
+        let instant = due.unwrap_or(end).max(peer.now);
+        peer.set_time(Now { instant, wall: peer.wall + (instant - peer.now) });
+        if due.is_none() {
+            return;
+        }
+        peer.handle_timers();
+    }
+}
+
+/// The other end of one socket, played by the test.
+struct Remote {
+    socket: SocketId,
+    outbox: Arc<Outbox>,
+}
+
+impl Remote {
+    fn handshake_request(byte: u8) -> HandshakeRequest {
+        let source = Some(contact(byte).to_wire());
+        HandshakeRequest { source, protocol_version: PROTOCOL_VERSION.into(), ..Default::default() }
+    }
+
+    /// Dials the peer, and returns the error it answers with.
+    fn greet(peer: &mut Peer, request: HandshakeRequest) -> (Remote, Option<i32>) {
+        let (socket, outbox) = peer.handle_inbound(None).unwrap();
+        let remote = Remote { socket, outbox };
+        remote.send(peer, service::HANDSHAKER, envelope::Body::HandshakeRequest(request));
+        let Some(envelope::Body::HandshakeResponse(response)) = remote.next().unwrap().body else { panic!() };
+        (remote, response.error)
+    }
+
+    fn connect(peer: &mut Peer, byte: u8) -> Remote {
+        let (remote, error) = Remote::greet(peer, Remote::handshake_request(byte));
+        assert_eq!(error, None);
+        remote
+    }
+
+    /// Takes the peer's one dial, which must be for node `byte`, and answers its handshake.
+    fn pick_up(peer: &mut Peer, byte: u8, error: Option<i32>) -> Remote {
+        let [dial] = &peer.take_dials()[..] else { panic!("not one dial") };
+        assert_eq!(Some(&dial.endpoint), contact(byte).endpoint.as_ref());
+        let remote = Remote { socket: dial.socket, outbox: dial.outbox.clone() };
+        assert!(matches!(remote.next().unwrap().body, Some(envelope::Body::HandshakeRequest(_))));
+        let HandshakeRequest { source, protocol_version, .. } = Remote::handshake_request(byte);
+        let response = HandshakeResponse { source, error, protocol_version, ..Default::default() };
+        remote.send(peer, service::HANDSHAKER, envelope::Body::HandshakeResponse(response));
+        remote
+    }
+
+    fn send(&self, peer: &mut Peer, service: &str, body: envelope::Body) -> Option<Received> {
+        peer.handle_frame(self.socket, rpc::frame(NodeId::random().to_string(), service, body))
+    }
+
+    fn call(&self, peer: &mut Peer, service: &str, method: &str, body: impl Body) {
+        self.send(peer, service, envelope::Body::Rpc(rpc::call(method, "7".into(), body.pack())));
+    }
+
+    fn reply(&self, peer: &mut Peer, to: &Rpc, body: impl Body) {
+        let reply = rpc::reply(&to.headers["method"], to.request_id.clone(), Ok(body.pack()));
+        self.send(peer, "", envelope::Body::Rpc(reply));
+    }
+
+    fn flood(&self, peer: &mut Peer, value: Bytes) -> Option<Received> {
+        let body = Any { type_url: STREAM_MESSAGE_TYPE.into(), value };
+        self.send(peer, &delivery(), envelope::Body::Rpc(rpc::notification("sendStreamMessage", "7".into(), body)))
+    }
+
+    fn next(&self) -> Option<Envelope> {
+        match self.outbox.pop()? {
+            Outgoing::Frame(frame) => Some(Envelope::decode(frame).unwrap()),
+            Outgoing::Close(_) => None,
+        }
+    }
+
+    /// Empties the outbox.
+    fn rpcs(&self) -> Vec<Rpc> {
+        let rpc = |envelope: Envelope| match envelope.body {
+            Some(envelope::Body::Rpc(rpc)) => rpc,
+            other => panic!("not a call: {other:?}"),
+        };
+        std::iter::from_fn(|| self.next()).map(rpc).collect()
+    }
+
+    /// Empties the outbox, which must hold exactly one request or reply with this type of body.
+    fn take<B: Body>(&self) -> (Rpc, B) {
+        let rpcs = self.rpcs();
+        let mut found = rpcs.iter().filter_map(|rpc| Some((rpc.clone(), B::unpack(rpc.body.as_ref()?)?)));
+        let (Some(one), None) = (found.next(), found.next()) else { panic!("not one {} in {rpcs:?}", B::TYPE_URL) };
+        one
+    }
+
+    fn is_closed(&self) -> bool {
+        while self.next().is_some() {}
+        self.outbox.pop().is_some()
+    }
+}

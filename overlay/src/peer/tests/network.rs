@@ -1,0 +1,283 @@
+//! Whole networks of our own peers, with frames delivered in a random order across sockets.
+
+use rand::{Rng, seq::SliceRandom};
+
+use super::*;
+use crate::limits::{ANNOUNCEMENTS_AT_ONCE, ENTRY_POINT_RETRY_MAX, JOIN_PATIENCE};
+
+const SECOND: Duration = Duration::from_secs(1);
+
+/// Node 0 is the entry point. Node `n` listens on port `n + 1`.
+struct Network {
+    rng: StdRng,
+    now: Now,
+    entry_point: EntryPoint,
+    nodes: Vec<Option<Node>>,
+    wires: Vec<[End; 2]>,
+    /// Dials to a dead node hang instead of failing.
+    swallows_dials: bool,
+}
+
+struct Node {
+    peer: Peer,
+    received: Vec<Bytes>,
+}
+
+struct End {
+    node: usize,
+    socket: SocketId,
+    outbox: Arc<Outbox>,
+}
+
+impl Network {
+    fn new(mut rng: StdRng) -> Network {
+        let entry_point = EntryPoint { node_id: rng.random::<[u8; 20]>().into(), endpoint: endpoint(1) };
+        let now = Now { instant: Instant::now(), wall: SystemTime::now() };
+        Network { rng, now, entry_point, nodes: vec![None], wires: Vec::new(), swallows_dials: false }
+    }
+
+    fn start(&mut self, node: usize) {
+        let identity = Identity {
+            node_id: if node == 0 { self.entry_point.node_id } else { self.rng.random::<[u8; 20]>().into() },
+            endpoint: endpoint(node as u16 + 1),
+            entry_points: vec![self.entry_point.clone()],
+            serve_as_entry_point: node == 0,
+        };
+        self.nodes[node] = Some(Node { peer: Peer::new(identity, self.rng.random(), self.now), received: Vec::new() });
+    }
+
+    fn add_member(&mut self) -> usize {
+        self.nodes.push(None);
+        let node = self.nodes.len() - 1;
+        self.start(node);
+        self.peer(node).join(part(0));
+        node
+    }
+
+    fn peer(&mut self, node: usize) -> &mut Peer {
+        &mut self.nodes[node].as_mut().unwrap().peer
+    }
+
+    fn kill(&mut self, node: usize) {
+        self.nodes[node] = None;
+        while let Some(wire) = self.wires.iter().position(|ends| ends.iter().any(|end| end.node == node)) {
+            self.cut(wire);
+        }
+    }
+
+    fn cut(&mut self, wire: usize) {
+        for end in self.wires.swap_remove(wire) {
+            if let Some(node) = &mut self.nodes[end.node] {
+                node.peer.handle_closed(end.socket);
+            }
+        }
+    }
+
+    /// Connects the dials, and moves at most one frame in each direction of each wire. Whether anything happened.
+    fn step(&mut self) -> bool {
+        let mut is_busy = false;
+        for from in 0..self.nodes.len() {
+            for dial in self.nodes[from].as_mut().map(|node| node.peer.take_dials()).unwrap_or_default() {
+                is_busy = true;
+                let to = usize::from(dial.endpoint.port) - 1;
+                match self.nodes[to].as_mut().and_then(|node| node.peer.handle_inbound(None)) {
+                    Some((socket, outbox)) => self.wires.push([
+                        End { node: from, socket: dial.socket, outbox: dial.outbox },
+                        End { node: to, socket, outbox },
+                    ]),
+                    None if self.swallows_dials => {}
+                    None => self.peer(from).handle_closed(dial.socket),
+                }
+            }
+        }
+        let mut turns: Vec<_> = (0..self.wires.len()).flat_map(|wire| [(wire, 0), (wire, 1)]).collect();
+        turns.shuffle(&mut self.rng);
+        for (wire, side) in turns {
+            let to = &self.wires[wire][1 - side];
+            match self.wires[wire][side].outbox.pop() {
+                Some(Outgoing::Frame(frame)) => {
+                    let node = self.nodes[to.node].as_mut().unwrap();
+                    node.received.extend(node.peer.handle_frame(to.socket, frame).map(|received| received.bytes));
+                    is_busy = true;
+                }
+                Some(Outgoing::Close(_)) => {
+                    self.cut(wire);
+                    return true;
+                }
+                None => {}
+            }
+        }
+        is_busy
+    }
+
+    fn run(&mut self, duration: Duration) {
+        let end = self.now.instant + duration;
+        loop {
+            while self.step() {}
+            let due = self.nodes.iter().flatten().filter_map(|node| node.peer.next_deadline()).min();
+            let due = due.filter(|&deadline| deadline <= end);
+            let instant = due.unwrap_or(end).max(self.now.instant);
+            self.now = Now { instant, wall: self.now.wall + (instant - self.now.instant) };
+            for node in self.nodes.iter_mut().flatten() {
+                node.peer.set_time(self.now);
+                node.peer.handle_timers();
+            }
+            if due.is_none() {
+                return;
+            }
+        }
+    }
+
+    fn is_listed(&mut self, node: usize, part: &StreamPart) -> bool {
+        let (creator, now) = (self.peer(node).id().to_wire(), self.now.instant);
+        let entries = self.peer(0).store.get(NodeId::of_partition(&part.to_string()), now);
+        entries.iter().any(|entry| entry.creator == creator && !entry.deleted)
+    }
+
+    fn is_settled(&mut self, node: usize) -> bool {
+        *self.peer(node).settled(&part(0)).unwrap().borrow()
+    }
+}
+
+#[test]
+fn members_that_join_at_once_end_with_one_connection_per_pair_without_waiting_for_any_timer() {
+    let mut rng = seeded();
+    for _ in 0..50 {
+        let mut network = Network::new(StdRng::from_rng(&mut rng));
+        network.start(0);
+        let members = [(); 4].map(|()| network.add_member());
+        network.run(Duration::ZERO);
+        for node in members {
+            assert!(network.is_settled(node));
+            assert_eq!(network.peer(node).neighbor_count(&part(0)), 3);
+        }
+        network.run(3 * SECOND);
+        assert_eq!(network.wires.len(), 5 * 4 / 2);
+    }
+}
+
+#[test]
+fn a_peer_outwaits_its_entry_point_and_announces_again_after_a_restart() {
+    let mut network = Network::new(seeded());
+    let node = network.add_member();
+    for _ in 0..2 {
+        network.run(200 * SECOND);
+        assert_eq!(network.peer(node).status().announced, 0);
+        network.start(0);
+        network.run(ENTRY_POINT_RETRY_MAX * 6 / 5);
+        assert!(network.is_listed(node, &part(0)) && network.is_settled(node));
+        assert_eq!(network.peer(node).status().announced, 1);
+
+        // Well before the next refresh is due.
+        network.run(6 * SECOND);
+        network.kill(0);
+        network.start(0);
+        network.run(SECOND);
+        assert!(network.is_listed(node, &part(0)));
+        network.kill(0);
+    }
+}
+
+#[test]
+fn a_listed_member_that_never_answers_delays_a_join_only_briefly() {
+    let mut network = Network::new(seeded());
+    network.swallows_dials = true;
+    network.start(0);
+    let [dead, alive] = [(); 2].map(|()| network.add_member());
+    network.run(SECOND);
+    network.kill(dead);
+    let newcomer = network.add_member();
+    network.run(Duration::ZERO);
+    assert!(!network.is_settled(newcomer));
+    assert_eq!(network.peer(alive).neighbor_count(&part(0)), 1);
+    network.run(JOIN_PATIENCE);
+    assert!(network.is_settled(newcomer));
+}
+
+#[test]
+fn many_partitions_are_announced_a_few_at_a_time_and_never_lapse() {
+    let mut network = Network::new(seeded());
+    network.start(0);
+    let node = network.add_member();
+    network.run(Duration::ZERO);
+    let parts: Vec<_> = (0..500).map(part).collect();
+    parts.iter().for_each(|part| network.peer(node).join(part.clone()));
+    assert_eq!(network.peer(node).calls.len(), ANNOUNCEMENTS_AT_ONCE);
+    for _ in 0..30 {
+        network.run(5 * SECOND);
+        assert!(parts.iter().all(|part| network.is_listed(node, part)));
+    }
+
+    parts.iter().for_each(|part| network.peer(node).leave(part));
+    network.run(SECOND);
+    assert!(parts.iter().all(|part| !network.is_listed(node, part)));
+    network.peer(node).join(part(0));
+    network.run(SECOND);
+    assert!(network.is_listed(node, &part(0)));
+}
+
+#[test]
+fn a_peer_that_shuts_down_is_unlisted_and_disconnected_at_once() {
+    let mut network = Network::new(seeded());
+    network.start(0);
+    let [leaver, stayer] = [(); 2].map(|()| network.add_member());
+    network.run(SECOND);
+    network.peer(leaver).shut_down();
+    network.run(Duration::ZERO);
+    assert!(!network.is_listed(leaver, &part(0)));
+    assert_eq!((network.peer(stayer).neighbor_count(&part(0)), network.wires.len()), (0, 1));
+    network.peer(leaver).join(part(1));
+    assert_eq!((network.peer(leaver).status(), network.peer(leaver).next_deadline()), (Default::default(), None));
+}
+
+/// Faults at random; then they stop, and every member's message must reach every other member exactly once.
+#[test]
+fn after_any_churn_every_member_hears_every_other_once() {
+    let mut rng = seeded();
+    for _ in 0..8 {
+        let mut network = Network::new(StdRng::from_rng(&mut rng));
+        network.start(0);
+        let mut members: Vec<usize> = (0..6).map(|_| network.add_member()).collect();
+        for _ in 0..40 {
+            let index = rng.random_range(0..members.len());
+            match rng.random_range(0..6) {
+                0 => network.kill(std::mem::replace(&mut members[index], usize::MAX)),
+                1 => network.peer(std::mem::replace(&mut members[index], usize::MAX)).shut_down(),
+                2 => network.peer(members[index]).leave(&part(0)),
+                3 => {
+                    network.kill(0);
+                    network.start(0);
+                }
+                _ if network.wires.is_empty() => {}
+                _ => network.cut(rng.random_range(0..network.wires.len())),
+            }
+            if members[index] == usize::MAX {
+                members[index] = network.add_member();
+            }
+            network.peer(members[index]).join(part(0));
+            if rng.random() {
+                network.run(Duration::from_millis(rng.random_range(0..4000)));
+            } else {
+                for _ in 0..rng.random_range(0..6) {
+                    network.step();
+                }
+            }
+        }
+        network.run(45 * SECOND);
+
+        for &node in &members {
+            network.peer(node).publish(&part(0), message(&part(0), node as i64)).unwrap();
+        }
+        network.run(Duration::ZERO);
+        for &node in &members {
+            let others = members.iter().filter(|&&other| other != node);
+            let mut expected: Vec<_> = others.map(|&other| message(&part(0), other as i64)).collect();
+            let mut received = network.nodes[node].as_ref().unwrap().received.clone();
+            expected.sort();
+            received.sort();
+            assert_eq!(received, expected, "at node {node}");
+            assert!(network.is_listed(node, &part(0)));
+            assert!(network.peer(node).calls.is_empty());
+        }
+    }
+}
