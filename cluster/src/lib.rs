@@ -1,1 +1,31 @@
+//! The replicated archive, behind one handle: [`Cluster`].
+//!
+//! Every member holds every row. A write is a command in a Raft log, synced on a majority before it is applied, so a
+//! row that any member shows survives the loss of a minority of disks and a crash of all processes. A read starts with
+//! a barrier, after which the local replica holds everything that was committed when the read began.
+//!
+//! Commands may be applied twice without harm, so a write whose fate is unknown is simply sent again. A refusal is a
+//! replicated result. A disk error is not: it stops the member, because carrying on would let the replicas diverge.
+//!
+//! The crate knows nothing of the chain, HTTP, the overlay or signatures, and keeps RocksDB, openraft and tonic to itself.
 
+mod barrier;
+mod cluster;
+mod error;
+mod folder;
+mod formation;
+mod limits;
+mod log;
+mod member;
+mod peer;
+mod raft;
+mod rows;
+mod status;
+mod writer;
+
+pub use cluster::{Cluster, Peering, Reader, Settings};
+pub use error::{Fault, StorageError, Unavailable};
+pub use folder::Id;
+pub use limits::CATALOG_UPDATE_STREAMS_MAX;
+pub use rows::{Catalog, Filter, Position, Query, Row, Scan, Selection, Summary};
+pub use status::{MemberStatus, Role, Status};

@@ -1,0 +1,62 @@
+//! The read barrier, shared among concurrent reads.
+//!
+//! A round asks the leader for its read index, and then waits until this replica has applied that far. It serves only
+//! the reads that were waiting before it asked: one that came later might have to see a later write.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::sync::{mpsc, oneshot};
+
+use crate::{
+    Unavailable,
+    limits::{BARRIER_WAITERS_MAX, RETRY_PAUSE},
+    member::Member,
+};
+
+/// A waiter is told the index that it must see applied.
+type Waiter = oneshot::Sender<u64>;
+
+pub struct Barrier {
+    member: Arc<Member>,
+    waiters: mpsc::Sender<Waiter>,
+}
+
+impl Barrier {
+    /// The handle, and the task that serves it.
+    pub fn new(member: Arc<Member>) -> (Barrier, impl Future<Output = ()>) {
+        let (waiters, queue) = mpsc::channel(BARRIER_WAITERS_MAX);
+        (Barrier { member: member.clone(), waiters }, run(member, queue))
+    }
+
+    pub async fn pass(&self, patience: Duration) -> Result<(), Unavailable> {
+        let passage = async {
+            let (waiter, index) = oneshot::channel();
+            self.waiters.try_send(waiter).ok()?;
+            let index = index.await.ok()?;
+            let mut applied = self.member.rows.applied();
+            applied.wait_for(|applied| applied.index >= index && applied.is_open).await.ok().map(drop)
+        };
+        tokio::time::timeout(patience, passage).await.ok().flatten().ok_or(Unavailable)
+    }
+}
+
+async fn run(member: Arc<Member>, mut queue: mpsc::Receiver<Waiter>) {
+    let mut round = Vec::new();
+    loop {
+        if round.is_empty() && queue.recv_many(&mut round, BARRIER_WAITERS_MAX).await == 0 {
+            return;
+        }
+        while round.len() < BARRIER_WAITERS_MAX
+            && let Ok(waiter) = queue.try_recv()
+        {
+            round.push(waiter);
+        }
+        match member.read_index().await {
+            Ok(index) => round.drain(..).for_each(|waiter| _ = waiter.send(index)),
+            Err(Unavailable) => {
+                tokio::time::sleep(RETRY_PAUSE).await;
+                round.retain(|waiter| !waiter.is_closed());
+            }
+        }
+    }
+}

@@ -1,0 +1,181 @@
+//! The data folder, and the identity that ties it to one member, one cluster and one provider.
+//!
+//! ```text
+//! identity     written first, so that whatever else is here is known to be ours
+//! lock         held while a member runs
+//! log/         the Raft log and vote
+//! rows-<n>/    the rows; installing a snapshot starts the next number
+//! scratch/     checkpoints on their way in or out; emptied at start
+//! ```
+
+use std::{
+    fmt,
+    fs::{self, File, TryLockError},
+    io::{self, Write},
+    path::{Path, PathBuf},
+};
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use pombal_proto::{
+    Address,
+    archive::{FORMAT, Identity},
+};
+use prost::Message;
+
+use crate::Fault;
+
+const MAGIC: &[u8] = b"pombal\n";
+
+/// The random id of a member or a cluster.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Id(pub u64);
+
+impl Id {
+    pub(crate) fn random() -> Id {
+        Id(rand::random_range(1..=u64::MAX))
+    }
+}
+
+impl fmt::Display for Id {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:016x}", self.0)
+    }
+}
+
+pub struct Folder {
+    pub path: PathBuf,
+    identity: Mutex<Identity>,
+    _lock: File,
+}
+
+impl Folder {
+    /// Claims an empty or new folder, or checks that a used one is this provider's. A refused folder is left untouched.
+    pub fn open(path: &Path, provider: Address) -> Result<Folder, Fault> {
+        let folder = path.to_owned();
+        let failed = |cause: io::Error| Fault::Folder { folder: path.to_owned(), cause: cause.to_string() };
+        fs::create_dir_all(path).map_err(failed)?;
+        let read = || match fs::read(path.join("identity")) {
+            Ok(bytes) => check_identity(path, &bytes, provider).map(Some),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+            Err(error) => Err(failed(error)),
+        };
+        if read()?.is_none() && !is_unused(path).map_err(failed)? {
+            return Err(Fault::Foreign(folder));
+        }
+        let lock = File::create(path.join("lock")).map_err(failed)?;
+        match lock.try_lock() {
+            Ok(()) => {}
+            Err(TryLockError::WouldBlock) => return Err(Fault::InUse(folder)),
+            Err(TryLockError::Error(error)) => return Err(failed(error)),
+        }
+        let identity = match read()? {
+            Some(identity) => identity,
+            None => {
+                let provider = Bytes::copy_from_slice(&provider.0);
+                let identity = Identity { format: FORMAT, provider, member_id: Id::random().0, cluster_id: 0 };
+                write_identity(path, &identity).map_err(failed)?;
+                identity
+            }
+        };
+        // A member that has forgotten its log or vote under the same id could undo committed writes.
+        if identity.cluster_id != 0 && !path.join("log/CURRENT").exists() {
+            return Err(Fault::Incomplete { folder, part: "log" });
+        }
+        Ok(Folder { path: folder, identity: Mutex::new(identity), _lock: lock })
+    }
+
+    pub fn identity(&self) -> Identity {
+        self.identity.lock().clone()
+    }
+
+    pub fn cluster_id(&self) -> Option<Id> {
+        Some(Id(self.identity.lock().cluster_id)).filter(|id| id.0 != 0)
+    }
+
+    pub fn set_cluster_id(&self, id: Id) -> io::Result<()> {
+        let identity = Identity { cluster_id: id.0, ..self.identity() };
+        write_identity(&self.path, &identity)?;
+        *self.identity.lock() = identity;
+        Ok(())
+    }
+}
+
+fn check_identity(path: &Path, bytes: &[u8], ours: Address) -> Result<Identity, Fault> {
+    let folder = path.to_owned();
+    let Some(Ok(identity)) = bytes.strip_prefix(MAGIC).map(Identity::decode) else {
+        return Err(Fault::Foreign(folder));
+    };
+    if identity.format > FORMAT {
+        return Err(Fault::Format { folder, format: identity.format });
+    }
+    match Address::try_from(&identity.provider[..]) {
+        Ok(theirs) if theirs == ours => Ok(identity),
+        Ok(theirs) => Err(Fault::Provider { folder, theirs, ours }),
+        Err(_) => Err(Fault::Foreign(folder)),
+    }
+}
+
+/// True also for a fresh volume, and for what a first start leaves if it is killed at once.
+fn is_unused(path: &Path) -> io::Result<bool> {
+    for entry in fs::read_dir(path)? {
+        if !matches!(entry?.file_name().to_str(), Some("lost+found" | "lock" | "identity.new")) {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
+fn write_identity(path: &Path, identity: &Identity) -> io::Result<()> {
+    let draft = path.join("identity.new");
+    let mut file = File::create(&draft)?;
+    file.write_all(&[MAGIC, &identity.encode_to_vec()].concat())?;
+    file.sync_all()?;
+    fs::rename(draft, path.join("identity"))?;
+    sync_folder(path)
+}
+
+pub fn sync_folder(path: &Path) -> io::Result<()> {
+    File::open(path)?.sync_all()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const PROVIDER: Address = Address([1; 20]);
+
+    #[test]
+    fn a_member_keeps_its_id() {
+        let dir = tempfile::tempdir().unwrap();
+        fs::create_dir(dir.path().join("lost+found")).unwrap();
+        let first = Folder::open(dir.path(), PROVIDER).unwrap().identity();
+        assert_eq!(Folder::open(dir.path(), PROVIDER).unwrap().identity(), first);
+    }
+
+    #[test]
+    fn a_foreign_folder_is_refused_and_left_untouched() {
+        for name in ["notes.txt", "identity"] {
+            let dir = tempfile::tempdir().unwrap();
+            fs::write(dir.path().join(name), "mine").unwrap();
+            assert!(matches!(Folder::open(dir.path(), PROVIDER), Err(Fault::Foreign(_))));
+            assert_eq!(fs::read_dir(dir.path()).unwrap().count(), 1);
+        }
+    }
+
+    #[test]
+    fn each_kind_of_wrong_folder_is_told_apart() {
+        let dir = tempfile::tempdir().unwrap();
+        let folder = Folder::open(dir.path(), PROVIDER).unwrap();
+        assert!(matches!(Folder::open(dir.path(), PROVIDER), Err(Fault::InUse(_))));
+        assert!(matches!(Folder::open(dir.path(), Address([2; 20])), Err(Fault::Provider { theirs: PROVIDER, .. })));
+
+        folder.set_cluster_id(Id(9)).unwrap();
+        let identity = folder.identity();
+        drop(folder);
+        assert!(matches!(Folder::open(dir.path(), PROVIDER), Err(Fault::Incomplete { part: "log", .. })));
+
+        write_identity(dir.path(), &Identity { format: FORMAT + 1, ..identity }).unwrap();
+        assert!(matches!(Folder::open(dir.path(), PROVIDER), Err(Fault::Format { .. })));
+    }
+}

@@ -1,0 +1,45 @@
+//! Every bound of the crate. openraft counts entries, not bytes, so the byte bounds are ours to keep.
+
+use std::time::Duration;
+
+use pombal_proto::limits::{MESSAGE_BYTES_MAX, STREAM_ID_BYTES_MAX};
+
+/// A batch of rows is closed once it has this many bytes, so it overshoots by at most one row.
+pub const PROPOSAL_BYTES: usize = 1 << 20;
+/// A row's index repeats the publisher, which can be an ML-DSA key, and the chain id.
+pub const ROW_BYTES_MAX: usize = MESSAGE_BYTES_MAX + (16 << 10);
+pub const COMMAND_BYTES_MAX: usize = PROPOSAL_BYTES + ROW_BYTES_MAX + 1024;
+pub const CATALOG_UPDATE_STREAMS_MAX: usize = 500;
+
+/// Rows that wait to be committed on this member.
+pub const PENDING_BYTES_MAX: usize = 32 << 20;
+/// What a waiting row costs beyond its own bytes.
+pub const PENDING_ROW_OVERHEAD_BYTES: usize = 512;
+pub const PROPOSALS_IN_FLIGHT_MAX: usize = 4;
+/// Commands that the leader has accepted and not yet applied.
+pub const UNCOMMITTED_BYTES_MAX: usize = 32 << 20;
+
+/// A batch of log entries is closed once it has this many bytes, so it overshoots by at most one command.
+pub const ENTRIES_BYTES: usize = 2 << 20;
+pub const PEER_MESSAGE_BYTES_MAX: usize = 8 << 20;
+pub const SNAPSHOT_CHUNK_BYTES: usize = 1 << 20;
+
+/// A page of a scan ends after this many bytes or this many rows examined.
+pub const PAGE_BYTES: usize = 256 << 10;
+pub const PAGE_ROWS_MAX: usize = 2048;
+pub const BARRIER_WAITERS_MAX: usize = 65_536;
+
+pub const BLOCK_CACHE_BYTES: usize = 32 << 20;
+pub const MEMTABLE_BYTES: usize = 16 << 20;
+
+pub const HEARTBEAT: Duration = Duration::from_millis(250);
+pub const ELECTION_TIMEOUT_MIN: Duration = Duration::from_millis(750);
+pub const ELECTION_TIMEOUT_MAX: Duration = Duration::from_millis(1200);
+pub const CONTROL_CALL_TIMEOUT: Duration = Duration::from_secs(1);
+pub const BULK_CALL_TIMEOUT: Duration = Duration::from_secs(20);
+pub const RETRY_PAUSE: Duration = Duration::from_millis(50);
+
+// A command that cannot cross the wire would block the log for good.
+const _: () = assert!(ENTRIES_BYTES + COMMAND_BYTES_MAX < PEER_MESSAGE_BYTES_MAX);
+const _: () = assert!(CATALOG_UPDATE_STREAMS_MAX * (2 * STREAM_ID_BYTES_MAX + 128) < COMMAND_BYTES_MAX);
+const _: () = assert!(COMMAND_BYTES_MAX < UNCOMMITTED_BYTES_MAX && ROW_BYTES_MAX * 2 < PENDING_BYTES_MAX);

@@ -1,0 +1,228 @@
+//! The Raft log and vote, in a RocksDB database of their own.
+//!
+//! A write is readable when its call returns and durable when [`sync::Syncer`] says so. All writes share one
+//! write-ahead log, so they reach the disk in order, and one sync covers every write before it.
+//!
+//! Entries are keyed by their index, as eight big-endian bytes.
+
+mod sync;
+pub mod trim;
+
+use std::{
+    fmt::Debug,
+    io,
+    ops::{Bound, RangeBounds},
+    path::Path,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
+};
+
+use bytes::Bytes;
+use futures::{Stream, StreamExt, TryStreamExt, stream};
+use openraft::{
+    LogState, RaftLogReader,
+    storage::{IOFlushed, RaftLogStorage},
+};
+use pombal_proto::archive as pb;
+use prost::Message;
+use rocksdb::{ColumnFamily, DB, DBCompressionType, DBRecoveryMode, ReadOptions, WriteBatch};
+
+use self::sync::Syncer;
+use crate::{
+    error::{blocking, damaged},
+    limits::ENTRIES_BYTES,
+    raft::{self, Entry, LogId, Types, Vote},
+    rows::{base_options, decode},
+};
+
+const ENTRIES: &str = "entries";
+const VOTE: &[u8] = b"vote";
+const PURGED: &[u8] = b"purged";
+
+#[derive(Clone)]
+pub struct Log {
+    db: Arc<DB>,
+    syncer: Arc<Syncer>,
+    /// What was on disk at start, plus everything appended since.
+    bytes_written: Arc<AtomicU64>,
+}
+
+impl Log {
+    pub fn open(path: &Path) -> io::Result<Log> {
+        let mut options = base_options();
+        options.set_compression_type(DBCompressionType::None);
+        // A torn last write was never acknowledged. Damage before it would lose acknowledged entries, and is refused.
+        options.set_wal_recovery_mode(DBRecoveryMode::TolerateCorruptedTailRecords);
+        // The rarely written vote would otherwise keep old write-ahead files alive.
+        options.set_max_total_wal_size(64 << 20);
+        let db = DB::open_cf_with_opts(&options, path, [(ENTRIES, options.clone())]).map_err(io::Error::other)?;
+        let on_disk =
+            db.property_int_value_cf(entries(&db), "rocksdb.total-sst-files-size").map_err(io::Error::other)?;
+        let db = Arc::new(db);
+        let syncer = Arc::new(Syncer::start(db.clone())?);
+        Ok(Log { db, syncer, bytes_written: Arc::new(AtomicU64::new(on_disk.unwrap_or(0))) })
+    }
+
+    pub fn bytes_written(&self) -> u64 {
+        self.bytes_written.load(Ordering::Relaxed)
+    }
+
+    async fn with_db<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&DB) -> io::Result<T> + Send + 'static,
+    ) -> io::Result<T> {
+        let db = self.db.clone();
+        blocking(move || work(&db)).await
+    }
+
+    async fn write(&self, fill: impl FnOnce(&mut WriteBatch, &ColumnFamily) + Send + 'static) -> io::Result<()> {
+        self.with_db(|db| {
+            let mut batch = WriteBatch::default();
+            fill(&mut batch, entries(db));
+            db.write(batch).map_err(io::Error::other)
+        })
+        .await
+    }
+
+    /// Entries from `start` up to but excluding `end`, stopping once they have `bytes` bytes.
+    async fn read(&self, start: u64, end: u64, bytes: usize) -> io::Result<Vec<Entry>> {
+        self.with_db(move |db| {
+            let mut options = ReadOptions::default();
+            options.set_iterate_upper_bound(end.to_be_bytes());
+            options.fill_cache(false);
+            let mut cursor = db.raw_iterator_cf_opt(entries(db), options);
+            cursor.seek(start.to_be_bytes());
+            let (mut found, mut total) = (Vec::new(), 0);
+            while let Some(value) = cursor.value().filter(|_| total < bytes) {
+                total += value.len();
+                found.push(decode_entry(value)?);
+                cursor.next();
+            }
+            cursor.status().map_err(io::Error::other)?;
+            Ok(found)
+        })
+        .await
+    }
+}
+
+fn entries(db: &DB) -> &ColumnFamily {
+    db.cf_handle(ENTRIES).expect("opened with this column family")
+}
+
+fn half_open(range: &impl RangeBounds<u64>) -> (u64, u64) {
+    let start = match range.start_bound() {
+        Bound::Included(&index) => index,
+        Bound::Excluded(&index) => index.saturating_add(1),
+        Bound::Unbounded => 0,
+    };
+    let end = match range.end_bound() {
+        Bound::Included(&index) => index.saturating_add(1),
+        Bound::Excluded(&index) => index,
+        Bound::Unbounded => u64::MAX,
+    };
+    (start, end)
+}
+
+fn decode_entry(value: &[u8]) -> io::Result<Entry> {
+    raft::entry_from_pb(pb::LogEntry::decode(Bytes::copy_from_slice(value)).map_err(damaged)?)
+}
+
+impl RaftLogReader<Types> for Log {
+    async fn try_get_log_entries<R: RangeBounds<u64> + Clone + Debug + Send>(
+        &mut self,
+        range: R,
+    ) -> io::Result<Vec<Entry>> {
+        let (start, end) = half_open(&range);
+        self.read(start, end, usize::MAX).await
+    }
+
+    /// The only limit on the size of a replication message.
+    async fn limited_get_log_entries(&mut self, start: u64, end: u64) -> io::Result<Vec<Entry>> {
+        self.read(start, end, ENTRIES_BYTES).await
+    }
+
+    /// Feeds `apply`. The default would load the whole range at once, which after a restart can be most of the log.
+    async fn entries_stream<R: RangeBounds<u64> + Clone + Debug + Send>(
+        &mut self,
+        range: R,
+    ) -> impl Stream<Item = io::Result<Entry>> + Send {
+        let (start, end) = half_open(&range);
+        let batches = stream::try_unfold((self.clone(), start), move |(log, next)| async move {
+            let batch = if next < end { log.read(next, end, ENTRIES_BYTES).await? } else { Vec::new() };
+            let after = batch.last().map(|entry| entry.log_id.index + 1);
+            io::Result::Ok(after.map(|after| (stream::iter(batch).map(Ok), (log, after))))
+        });
+        batches.try_flatten().boxed()
+    }
+
+    async fn read_vote(&mut self) -> io::Result<Option<Vote>> {
+        Ok(self.with_db(|db| decode(db.get_pinned(VOTE))).await?.map(raft::vote_from_pb))
+    }
+}
+
+impl RaftLogStorage<Types> for Log {
+    type LogReader = Log;
+
+    async fn get_log_state(&mut self) -> io::Result<LogState<Types>> {
+        self.with_db(|db| {
+            let last_purged_log_id = decode(db.get_pinned(PURGED))?.map(raft::log_id_from_pb);
+            let mut cursor = db.raw_iterator_cf(entries(db));
+            cursor.seek_to_last();
+            cursor.status().map_err(io::Error::other)?;
+            let last = cursor.value().map(decode_entry).transpose()?.map(|entry| entry.log_id);
+            Ok(LogState { last_purged_log_id, last_log_id: last.or(last_purged_log_id) })
+        })
+        .await
+    }
+
+    async fn get_log_reader(&mut self) -> Log {
+        self.clone()
+    }
+
+    async fn save_vote(&mut self, vote: &Vote) -> io::Result<()> {
+        let value = raft::vote_to_pb(*vote).encode_to_vec();
+        self.write(|batch, _| batch.put(VOTE, value)).await?;
+        self.syncer.sync().await
+    }
+
+    async fn append<I>(&mut self, new: I, flushed: IOFlushed<Types>) -> io::Result<()>
+    where
+        I: IntoIterator<Item = Entry> + Send,
+        I::IntoIter: Send,
+    {
+        let new: Vec<Entry> = new.into_iter().collect();
+        let bytes_written = self.bytes_written.clone();
+        self.write(move |batch, entries| {
+            for entry in new {
+                batch.put_cf(entries, entry.log_id.index.to_be_bytes(), raft::entry_to_pb(entry).encode_to_vec());
+            }
+            bytes_written.fetch_add(batch.size_in_bytes() as u64, Ordering::Relaxed);
+        })
+        .await?;
+        self.syncer.after_sync(move |result| flushed.io_completed(result)).await
+    }
+
+    async fn truncate_after(&mut self, last: Option<LogId>) -> io::Result<()> {
+        let first = last.map_or(0, |id| id.index + 1);
+        self.write(move |batch, entries| batch.delete_range_cf(entries, first.to_be_bytes(), u64::MAX.to_be_bytes()))
+            .await?;
+        self.syncer.sync().await
+    }
+
+    async fn purge(&mut self, upto: LogId) -> io::Result<()> {
+        self.write(move |batch, entries| {
+            batch.put(PURGED, raft::log_id_to_pb(upto).encode_to_vec());
+            batch.delete_range_cf(entries, 0u64.to_be_bytes(), (upto.index + 1).to_be_bytes());
+        })
+        .await?;
+        self.syncer.sync().await?;
+        // Frees the space now. The deletion above is durable, so nothing depends on how far this gets.
+        self.with_db(move |db| {
+            db.delete_file_in_range_cf(entries(db), 0u64.to_be_bytes(), upto.index.to_be_bytes())
+                .map_err(io::Error::other)
+        })
+        .await
+    }
+}

@@ -1,0 +1,117 @@
+//! What the crate's tasks share, and the two questions that only the leader can answer.
+
+use std::sync::Arc;
+
+use openraft::{ReadPolicy, async_runtime::WatchReceiver};
+use pombal_proto::archive::{self as pb, command::Kind};
+use tokio::sync::{Mutex, Semaphore};
+
+use crate::{
+    Unavailable,
+    folder::Folder,
+    limits::{BULK_CALL_TIMEOUT, COMMAND_BYTES_MAX, CONTROL_CALL_TIMEOUT, PENDING_ROW_OVERHEAD_BYTES},
+    peer::{Lane, Peers, within},
+    raft::{Command, Raft, StoredMembership},
+    rows::Rows,
+};
+
+pub struct Member {
+    pub id: u64,
+    /// Empty for a single member.
+    pub address: String,
+    /// `cluster.peers`, sorted. Empty for a single member.
+    pub listed_peers: Vec<String>,
+    pub raft: Raft,
+    pub rows: Arc<Rows>,
+    pub peers: Arc<Peers>,
+    /// One permit a byte.
+    pub uncommitted: Arc<Semaphore>,
+    /// Raft takes one change of membership at a time.
+    pub admission: Mutex<()>,
+    pub folder: Arc<Folder>,
+}
+
+enum Leader {
+    Here,
+    Elsewhere { id: u64, address: String },
+}
+
+impl Member {
+    pub fn membership(&self) -> Arc<StoredMembership> {
+        self.raft.server_metrics().borrow_watched().membership_config.clone()
+    }
+
+    pub fn leader_id(&self) -> Option<u64> {
+        self.raft.server_metrics().borrow_watched().current_leader
+    }
+
+    /// Commits a command through the leader. After an error it may or may not have been committed.
+    pub async fn propose(&self, command: Kind) -> Result<pb::Outcome, Unavailable> {
+        self.ask_leader(async |leader| match leader {
+            Leader::Here => self.propose_as_leader(command).await,
+            Leader::Elsewhere { id, address } => {
+                let command = Some(pb::Command { kind: Some(command) });
+                let request = pb::ProposeRequest { route: self.peers.route(id), command };
+                let mut client = self.peers.client(&address, Lane::Bulk).map_err(|_| Unavailable)?;
+                within(BULK_CALL_TIMEOUT, client.propose(request)).await.map_err(|_| Unavailable)
+            }
+        })
+        .await
+    }
+
+    /// A log index that covers everything committed before this call.
+    pub async fn read_index(&self) -> Result<u64, Unavailable> {
+        self.ask_leader(async |leader| match leader {
+            Leader::Here => self.read_index_as_leader().await,
+            Leader::Elsewhere { id, address } => {
+                let request = pb::ReadIndexRequest { route: self.peers.route(id) };
+                let mut client = self.peers.client(&address, Lane::Control).map_err(|_| Unavailable)?;
+                Ok(within(CONTROL_CALL_TIMEOUT, client.read_index(request)).await.map_err(|_| Unavailable)?.index)
+            }
+        })
+        .await
+    }
+
+    /// Gives up as soon as the leader changes, rather than waiting for a dead one to time out.
+    async fn ask_leader<T, F>(&self, ask: impl FnOnce(Leader) -> F) -> Result<T, Unavailable>
+    where
+        F: Future<Output = Result<T, Unavailable>>,
+    {
+        let id = self.leader_id().ok_or(Unavailable)?;
+        let leader = match id == self.id {
+            true => Leader::Here,
+            false => {
+                Leader::Elsewhere { id, address: self.membership().get_node(&id).ok_or(Unavailable)?.addr.clone() }
+            }
+        };
+        let mut changes = self.raft.server_metrics();
+        let replaced = async { while self.leader_id() == Some(id) && changes.changed().await.is_ok() {} };
+        tokio::select! {
+            answer = ask(leader) => answer,
+            () = replaced => Err(Unavailable),
+        }
+    }
+
+    pub async fn propose_as_leader(&self, command: Kind) -> Result<pb::Outcome, Unavailable> {
+        let bytes = command.encoded_len();
+        // Until it opens, a new cluster's rows would be on fewer disks than its operator asked for.
+        let is_allowed = self.rows.applied().borrow().is_open || matches!(command, Kind::Open(_));
+        if !is_allowed || bytes > COMMAND_BYTES_MAX {
+            return Err(Unavailable);
+        }
+        let cost = (bytes + PENDING_ROW_OVERHEAD_BYTES) as u32;
+        let permit = self.uncommitted.clone().acquire_many_owned(cost).await.map_err(|_| Unavailable)?;
+        let raft = self.raft.clone();
+        // Spawned, so that the bytes stay counted until Raft is done with them, even if the caller gives up.
+        let write = tokio::spawn(async move {
+            let _permit = permit;
+            raft.client_write(Command(command)).await
+        });
+        Ok(write.await.map_err(|_| Unavailable)?.map_err(|_| Unavailable)?.data)
+    }
+
+    pub async fn read_index_as_leader(&self) -> Result<u64, Unavailable> {
+        let confirmed = tokio::time::timeout(CONTROL_CALL_TIMEOUT, self.raft.get_read_log_id(ReadPolicy::ReadIndex));
+        Ok(confirmed.await.map_err(|_| Unavailable)?.map_err(|_| Unavailable)?.0.index())
+    }
+}

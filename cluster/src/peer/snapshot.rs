@@ -1,0 +1,94 @@
+//! Moves a checkpoint's files to another member, a checksummed chunk at a time.
+
+use std::io;
+
+use bytes::Bytes;
+use pombal_proto::archive::{
+    Blank, SnapshotPart, SnapshotResponse,
+    snapshot_part::{Chunk, Part, Start},
+};
+use ring::digest::{SHA256, digest};
+use tokio::{
+    fs::{self, File},
+    io::{AsyncReadExt, AsyncWriteExt},
+    sync::mpsc,
+    time::timeout,
+};
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Status, Streaming};
+
+use super::{Client, required};
+use crate::{
+    error::damaged,
+    limits::{BULK_CALL_TIMEOUT, SNAPSHOT_CHUNK_BYTES},
+    rows::Checkpoint,
+};
+
+pub async fn send(mut client: Client, start: Start, checkpoint: &Checkpoint) -> Result<SnapshotResponse, Status> {
+    let (parts, stream) = mpsc::channel(1);
+    let read = async move {
+        match read_parts(parts, start, checkpoint).await {
+            // The receiver has hung up, and the call says why.
+            Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+            result => result.map_err(Status::from),
+        }
+    };
+    let ((), response) = tokio::try_join!(read, client.install_snapshot(ReceiverStream::new(stream)))?;
+    Ok(response.into_inner())
+}
+
+async fn read_parts(parts: mpsc::Sender<SnapshotPart>, start: Start, checkpoint: &Checkpoint) -> io::Result<()> {
+    let send = async |part| {
+        let sent = timeout(BULK_CALL_TIMEOUT, parts.send(SnapshotPart { part: Some(part) })).await?;
+        sent.map_err(|_| io::Error::from(io::ErrorKind::BrokenPipe))
+    };
+    send(Part::Start(start)).await?;
+    let mut entries = fs::read_dir(&checkpoint.path).await?;
+    while let Some(entry) = entries.next_entry().await? {
+        let name = entry.file_name().to_string_lossy().into_owned();
+        let mut file = File::open(entry.path()).await?;
+        loop {
+            let mut data = Vec::with_capacity(SNAPSHOT_CHUNK_BYTES);
+            let length = (&mut file).take(SNAPSHOT_CHUNK_BYTES as u64).read_to_end(&mut data).await?;
+            let sha256 = Bytes::copy_from_slice(digest(&SHA256, &data).as_ref());
+            send(Part::Chunk(Chunk { file: name.clone(), data: data.into(), sha256 })).await?;
+            if length < SNAPSHOT_CHUNK_BYTES {
+                break;
+            }
+        }
+    }
+    send(Part::End(Blank {})).await
+}
+
+pub async fn next_part(parts: &mut Streaming<SnapshotPart>) -> Result<Part, Status> {
+    let part = timeout(BULK_CALL_TIMEOUT, parts.message()).await.map_err(io::Error::from)??;
+    required(part.ok_or_else(|| Status::aborted("the snapshot was cut short"))?.part)
+}
+
+/// Writes everything after the start into `checkpoint`, and syncs it.
+pub async fn receive(parts: &mut Streaming<SnapshotPart>, checkpoint: &Checkpoint) -> Result<(), Status> {
+    fs::create_dir(&checkpoint.path).await?;
+    let mut part = next_part(parts).await?;
+    while let Part::Chunk(Chunk { file: name, .. }) = &part {
+        let name = name.clone();
+        if name.starts_with('.') || !name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-".contains(&byte)) {
+            return Err(damaged(format!("{name:?} is not the name of a checkpoint's file")).into());
+        }
+        let mut file = File::create_new(checkpoint.path.join(&name)).await?;
+        while let Part::Chunk(chunk) = &part
+            && chunk.file == name
+        {
+            if digest(&SHA256, &chunk.data).as_ref() != chunk.sha256 {
+                return Err(Status::data_loss(format!("a chunk of {name} arrived damaged")));
+            }
+            file.write_all(&chunk.data).await?;
+            part = next_part(parts).await?;
+        }
+        file.flush().await?;
+        file.sync_all().await?;
+    }
+    match part {
+        Part::End(_) => Ok(()),
+        _ => Err(Status::invalid_argument("a snapshot has one start")),
+    }
+}

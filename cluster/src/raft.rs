@@ -1,0 +1,147 @@
+//! openraft's types and settings, and their translation to our own protobuf, which is all that reaches a disk or a wire.
+
+use std::{collections::BTreeMap, fmt, io};
+
+use openraft::{
+    BasicNode, EntryPayload, SnapshotPolicy,
+    type_config::alias::{EntryOf, LeaderIdOf, LogIdOf, SnapshotMetaOf, StoredMembershipOf, VoteOf},
+};
+use pombal_proto::archive::{self as pb, FORMAT, command::Kind, log_entry::Payload};
+
+use crate::{
+    error::damaged,
+    limits::{ELECTION_TIMEOUT_MAX, ELECTION_TIMEOUT_MIN, HEARTBEAT},
+    rows::StateMachine,
+};
+
+openraft::declare_raft_types!(pub Types: D = Command, R = pb::Outcome);
+
+pub type Raft = openraft::Raft<Types, StateMachine>;
+pub type Entry = EntryOf<Types>;
+pub type LogId = LogIdOf<Types>;
+pub type Vote = VoteOf<Types>;
+pub type Membership = openraft::Membership<u64, BasicNode>;
+pub type StoredMembership = StoredMembershipOf<Types>;
+pub type SnapshotMeta = SnapshotMetaOf<Types>;
+
+/// Prints its kind alone, since openraft logs entries and these hold users' messages.
+#[derive(Clone)]
+pub struct Command(pub Kind);
+
+impl fmt::Display for Command {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.0 {
+            Kind::Append(append) => write!(f, "append {} rows", append.rows.len()),
+            Kind::CatalogUpdate(update) => write!(f, "update {} streams", update.streams.len()),
+            Kind::Open(open) => write!(f, "open in format {}", open.format),
+        }
+    }
+}
+
+impl fmt::Debug for Command {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+pub fn config() -> openraft::Config {
+    openraft::Config {
+        cluster_name: "pombal".into(),
+        heartbeat_interval: HEARTBEAT.as_millis() as u64,
+        election_timeout_min: ELECTION_TIMEOUT_MIN.as_millis() as u64,
+        election_timeout_max: ELECTION_TIMEOUT_MAX.as_millis() as u64,
+        enable_pre_vote: Some(true),
+        // Neither the rows nor the commit index are synced, so a restarted leader could serve a read from its past.
+        // An election tells it what was committed.
+        enable_leader_restore: Some(false),
+        // The log is trimmed by bytes instead: see `log::trim`.
+        snapshot_policy: SnapshotPolicy::Never,
+        max_in_snapshot_log_to_keep: u64::MAX / 2,
+        // Keeps a follower that is behind on the log, for as long as the log reaches back that far.
+        replication_lag_threshold: 1000,
+        ..Default::default()
+    }
+}
+
+pub fn log_id_to_pb(id: LogId) -> pb::LogId {
+    pb::LogId { term: id.leader_id.term, leader: id.leader_id.node_id, index: id.index }
+}
+
+pub fn log_id_from_pb(id: pb::LogId) -> LogId {
+    LogId::new(LeaderIdOf::<Types> { term: id.term, node_id: id.leader }, id.index)
+}
+
+pub fn vote_to_pb(vote: Vote) -> pb::Vote {
+    pb::Vote { term: vote.leader_id.term, leader: vote.leader_id.node_id, committed: vote.committed }
+}
+
+pub fn vote_from_pb(vote: pb::Vote) -> Vote {
+    Vote { leader_id: LeaderIdOf::<Types> { term: vote.term, node_id: vote.leader }, committed: vote.committed }
+}
+
+pub fn membership_to_pb(membership: &Membership) -> pb::Membership {
+    let voter_sets =
+        membership.get_joint_config().iter().map(|ids| pb::VoterSet { ids: ids.iter().copied().collect() });
+    let members = membership.nodes().map(|(&id, node)| pb::Member { id, address: node.addr.clone() });
+    pb::Membership { voter_sets: voter_sets.collect(), members: members.collect() }
+}
+
+pub fn membership_from_pb(membership: pb::Membership) -> io::Result<Membership> {
+    if membership == pb::Membership::default() {
+        return Ok(Membership::default());
+    }
+    let voter_sets = membership.voter_sets.into_iter().map(|set| set.ids.into_iter().collect()).collect();
+    let members = membership.members.into_iter().map(|member| (member.id, BasicNode { addr: member.address }));
+    Membership::new(voter_sets, members.collect::<BTreeMap<_, _>>()).map_err(damaged)
+}
+
+pub fn snapshot_meta(progress: &pb::Progress) -> io::Result<SnapshotMeta> {
+    let membership = membership_from_pb(progress.membership.clone().unwrap_or_default())?;
+    Ok(SnapshotMeta {
+        last_log_id: progress.applied.map(log_id_from_pb),
+        last_membership: StoredMembership::new(progress.membership_id.map(log_id_from_pb), membership),
+    })
+}
+
+pub fn entry_to_pb(entry: Entry) -> pb::LogEntry {
+    let payload = match entry.payload {
+        EntryPayload::Blank => Payload::Blank(pb::Blank {}),
+        EntryPayload::Normal(Command(kind)) => Payload::Command(pb::Command { kind: Some(kind) }),
+        EntryPayload::Membership(membership) => Payload::Membership(membership_to_pb(&membership)),
+    };
+    pb::LogEntry { format: FORMAT, id: Some(log_id_to_pb(entry.log_id)), payload: Some(payload) }
+}
+
+/// Refuses what this release cannot apply: skipping it would let the replicas diverge.
+pub fn entry_from_pb(entry: pb::LogEntry) -> io::Result<Entry> {
+    check_format("a log entry", entry.format)?;
+    let payload = match entry.payload {
+        Some(Payload::Blank(_)) => EntryPayload::Blank,
+        Some(Payload::Command(pb::Command { kind: Some(kind) })) => EntryPayload::Normal(Command(kind)),
+        Some(Payload::Membership(membership)) => EntryPayload::Membership(membership_from_pb(membership)?),
+        Some(Payload::Command(_)) | None => return Err(damaged("a log entry is of an unknown kind")),
+    };
+    Ok(Entry { log_id: log_id_from_pb(entry.id.ok_or_else(|| damaged("a log entry has no id"))?), payload })
+}
+
+pub fn check_format(what: &str, format: u32) -> io::Result<()> {
+    if format > FORMAT {
+        return Err(damaged(format!("{what} has format {format} and this release knows {FORMAT}: run a newer one")));
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_entry_of_a_newer_format_or_an_unknown_kind_is_refused() {
+        let id = Some(pb::LogId::default());
+        let blank = pb::LogEntry { format: FORMAT, id, payload: Some(Payload::Blank(pb::Blank {})) };
+        assert!(entry_from_pb(blank.clone()).is_ok());
+        let newer = entry_from_pb(pb::LogEntry { format: FORMAT + 1, ..blank.clone() }).unwrap_err();
+        assert!(newer.to_string().contains("run a newer one"));
+        assert!(entry_from_pb(pb::LogEntry { payload: Some(Payload::Command(Default::default())), ..blank }).is_err());
+    }
+}

@@ -1,0 +1,168 @@
+//! One RocksDB database of rows.
+//!
+//! | Column family | Key | Value |
+//! |---|---|---|
+//! | `index` | row key | `RowIndex` |
+//! | `messages` | row key | the message, as received |
+//! | `totals` | partition key | `PartitionTotals` |
+//! | `catalog` | stream id | `CatalogEntry` |
+//! | `default` | `progress` | `Progress` |
+//!
+//! It has no write-ahead log: the Raft log is that. The families are flushed together, so after a crash they all stand
+//! at one log index, and Raft applies the rest again.
+
+use std::{
+    collections::HashMap,
+    fs, io,
+    path::{Path, PathBuf},
+    sync::atomic::{AtomicBool, Ordering},
+};
+
+use parking_lot::RwLock;
+use pombal_proto::{
+    StreamId,
+    archive::{CatalogEntry, ChainCursor, Progress, StreamFacts},
+};
+use prost::Message;
+use rocksdb::{BlockBasedOptions, Cache, ColumnFamily, DB, DBCompressionType, FlushOptions, Options};
+
+use crate::{
+    error::damaged,
+    limits::{BLOCK_CACHE_BYTES, MEMTABLE_BYTES},
+    raft::check_format,
+};
+
+pub const INDEX: &str = "index";
+pub const MESSAGES: &str = "messages";
+pub const TOTALS: &str = "totals";
+pub const CATALOG: &str = "catalog";
+pub const DEFAULT: &str = "default";
+const FAMILIES: [&str; 5] = [INDEX, MESSAGES, TOTALS, CATALOG, DEFAULT];
+pub const PROGRESS: &[u8] = b"progress";
+
+/// The streams that the archive knows, as of the last applied command.
+#[derive(Default)]
+pub struct Catalog {
+    pub(crate) streams: HashMap<StreamId, CatalogEntry>,
+    pub(crate) progress: Progress,
+}
+
+impl Catalog {
+    pub fn facts(&self, stream: &str) -> Option<&StreamFacts> {
+        self.streams.get(stream)?.facts.as_ref()
+    }
+
+    pub fn streams(&self) -> impl Iterator<Item = (&StreamId, &StreamFacts)> {
+        self.streams.iter().filter_map(|(id, entry)| Some((id, entry.facts.as_ref()?)))
+    }
+
+    pub fn cursor(&self) -> Option<ChainCursor> {
+        self.progress.cursor
+    }
+}
+
+pub struct Database {
+    pub db: DB,
+    /// Mirrors the `catalog` family and the progress record, and is updated just after them.
+    pub catalog: RwLock<Catalog>,
+    /// Declared after `db`, so that the files are closed before they are removed.
+    files: Files,
+}
+
+struct Files {
+    path: PathBuf,
+    retired: AtomicBool,
+}
+
+impl Drop for Files {
+    fn drop(&mut self) {
+        if self.retired.load(Ordering::Relaxed) {
+            // Whatever is left goes at the next start.
+            let _ = fs::remove_dir_all(&self.path);
+        }
+    }
+}
+
+/// What the log and the rows have in common.
+pub fn base_options() -> Options {
+    let mut options = Options::default();
+    options.create_if_missing(true);
+    options.create_missing_column_families(true);
+    options.set_write_buffer_size(MEMTABLE_BYTES);
+    options.set_max_write_buffer_number(3);
+    options.set_max_open_files(384);
+    options.set_keep_log_file_num(2);
+    options.set_max_log_file_size(4 << 20);
+    options
+}
+
+impl Database {
+    pub fn open(path: &Path) -> io::Result<Database> {
+        let mut options = base_options();
+        options.set_atomic_flush(true);
+        options.set_compression_type(DBCompressionType::Lz4);
+        let mut tables = BlockBasedOptions::default();
+        tables.set_block_cache(&Cache::new_lru_cache(BLOCK_CACHE_BYTES));
+        // Otherwise indexes and filters stay in memory outside the cache, and grow with the history.
+        tables.set_cache_index_and_filter_blocks(true);
+        tables.set_block_size(16 << 10);
+        let families = FAMILIES.map(|name| {
+            if name == INDEX {
+                // Every new row is looked up here first, and is nearly always absent.
+                tables.set_bloom_filter(10.0, false);
+            } else {
+                tables.set_bloom_filter(0.0, false);
+            }
+            let mut options = options.clone();
+            options.set_block_based_table_factory(&tables);
+            (name, options)
+        });
+        let db = DB::open_cf_with_opts(&options, path, families).map_err(io::Error::other)?;
+
+        let mut catalog = Catalog { streams: HashMap::new(), progress: read_progress(&db)? };
+        for item in db.iterator_cf(family(&db, CATALOG), rocksdb::IteratorMode::Start) {
+            let (key, value) = item.map_err(io::Error::other)?;
+            let stream = str::from_utf8(&key).map_err(damaged)?.parse().map_err(damaged)?;
+            catalog.streams.insert(stream, CatalogEntry::decode(&*value).map_err(damaged)?);
+        }
+        let files = Files { path: path.to_owned(), retired: AtomicBool::new(false) };
+        Ok(Database { db, catalog: RwLock::new(catalog), files })
+    }
+
+    /// How far the checkpoint at `path` has got. Changes nothing in it.
+    pub fn progress_at(path: &Path) -> io::Result<Progress> {
+        read_progress(&DB::open_for_read_only(&base_options(), path, false).map_err(io::Error::other)?)
+    }
+
+    pub fn family(&self, name: &str) -> &ColumnFamily {
+        family(&self.db, name)
+    }
+
+    pub fn get<T: Message + Default>(&self, family: &str, key: &[u8]) -> io::Result<Option<T>> {
+        decode(self.db.get_pinned_cf(self.family(family), key))
+    }
+
+    pub fn flush(&self) -> io::Result<()> {
+        let families = FAMILIES.map(|name| self.family(name));
+        self.db.flush_cfs_opt(&families, &FlushOptions::default()).map_err(io::Error::other)
+    }
+
+    /// The files are removed once the last scan has let go of them.
+    pub fn retire(&self) {
+        self.files.retired.store(true, Ordering::Relaxed);
+    }
+}
+
+fn family<'a>(db: &'a DB, name: &str) -> &'a ColumnFamily {
+    db.cf_handle(name).expect("opened with every column family")
+}
+
+pub fn decode<T: Message + Default>(found: Result<Option<impl AsRef<[u8]>>, rocksdb::Error>) -> io::Result<Option<T>> {
+    found.map_err(io::Error::other)?.map(|value| T::decode(value.as_ref()).map_err(damaged)).transpose()
+}
+
+fn read_progress(db: &DB) -> io::Result<Progress> {
+    let progress: Progress = decode(db.get_pinned(PROGRESS))?.unwrap_or_default();
+    check_format("the rows database", progress.active_format)?;
+    Ok(progress)
+}

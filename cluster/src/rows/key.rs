@@ -1,0 +1,81 @@
+//! Row keys. Every field is big-endian and of fixed width, so byte order is reading order.
+//!
+//! ```text
+//! | stream number: 8 | partition: 4 | timestamp: 8 | sequence: 4 | digest: 16 |
+//! ```
+
+pub type PartitionKey = [u8; 12];
+pub type RowKey = [u8; 40];
+pub type Digest = [u8; 16];
+
+/// A place in a partition's history. Several rows can share one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Position {
+    pub timestamp: u64,
+    pub sequence: u32,
+}
+
+impl Position {
+    pub const FIRST: Position = Position { timestamp: 0, sequence: 0 };
+    pub const LAST: Position = Position { timestamp: u64::MAX, sequence: u32::MAX };
+
+    pub(super) fn of(key: &RowKey) -> Position {
+        Position {
+            timestamp: u64::from_be_bytes(std::array::from_fn(|i| key[12 + i])),
+            sequence: u32::from_be_bytes(std::array::from_fn(|i| key[20 + i])),
+        }
+    }
+}
+
+pub fn partition(stream_number: u64, partition: u32) -> PartitionKey {
+    let mut key = [0; 12];
+    key[..8].copy_from_slice(&stream_number.to_be_bytes());
+    key[8..].copy_from_slice(&partition.to_be_bytes());
+    key
+}
+
+pub fn row(partition: PartitionKey, position: Position, digest: Digest) -> RowKey {
+    let mut key = [0; 40];
+    key[..12].copy_from_slice(&partition);
+    key[12..20].copy_from_slice(&position.timestamp.to_be_bytes());
+    key[20..24].copy_from_slice(&position.sequence.to_be_bytes());
+    key[24..].copy_from_slice(&digest);
+    key
+}
+
+/// The lowest and highest keys that rows from `from` to `to` can have.
+pub fn span(partition: PartitionKey, from: Position, to: Position) -> (RowKey, RowKey) {
+    (row(partition, from, [0; 16]), row(partition, to, [0xff; 16]))
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::{Rng, SeedableRng, rngs::StdRng};
+
+    use super::*;
+
+    #[test]
+    fn keys_sort_as_their_fields_do() {
+        let seed = std::env::var("SEED").map_or(1, |seed| seed.parse().unwrap());
+        println!("SEED={seed}");
+        let mut rng = StdRng::seed_from_u64(seed);
+        // Numbers of every magnitude, with many ties, so that each field gets to decide.
+        let mut number = || if rng.random() { 0 } else { rng.random::<u64>() >> rng.random_range(0..64) };
+        let mut fields = || {
+            let position = Position { timestamp: number(), sequence: number() as u32 };
+            (number(), number() as u32, position, u128::from(number()).to_le_bytes())
+        };
+        for _ in 0..20_000 {
+            let (a, b) = (fields(), fields());
+            let [key_a, key_b] = [a, b].map(|(stream, part, at, digest)| row(partition(stream, part), at, digest));
+            assert_eq!(key_a.cmp(&key_b), a.cmp(&b));
+            assert_eq!(Position::of(&key_a), a.2);
+        }
+    }
+
+    #[test]
+    fn the_layout_is_fixed() {
+        let key = row(partition(1, 2), Position { timestamp: 3, sequence: 4 }, [5; 16]);
+        assert_eq!(key[..25], [0, 0, 0, 0, 0, 0, 0, 1, 0, 0, 0, 2, 0, 0, 0, 0, 0, 0, 0, 3, 0, 0, 0, 4, 5]);
+    }
+}

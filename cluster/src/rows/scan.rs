@@ -1,0 +1,209 @@
+//! Reading rows, a page at a time.
+//!
+//! A scan sees one RocksDB snapshot from start to end. Between pages it holds no iterator and no thread, so a slow
+//! reader costs one page of memory and pins no file.
+
+use std::{io, sync::Arc};
+
+use bytes::Bytes;
+use pombal_proto::archive::{PartitionTotals, RowIndex};
+use prost::Message;
+use rocksdb::{DBRawIterator, ReadOptions, Snapshot};
+
+use super::{
+    database::{Database, INDEX, MESSAGES, TOTALS, decode},
+    key::{self, PartitionKey, Position, RowKey},
+};
+use crate::{
+    StorageError,
+    error::damaged,
+    limits::{PAGE_BYTES, PAGE_ROWS_MAX},
+};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Query {
+    pub selection: Selection,
+    /// Without messages a scan touches only the small index.
+    pub with_messages: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Selection {
+    /// The newest rows, oldest first.
+    Last { count: usize },
+    /// Both ends are included.
+    Range { from: Position, to: Position, filter: Filter },
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Filter {
+    pub publisher: Option<Vec<u8>>,
+    pub chain_id: Option<String>,
+}
+
+impl Filter {
+    fn accepts(&self, index: &RowIndex) -> bool {
+        self.publisher.as_ref().is_none_or(|publisher| *publisher == index.publisher)
+            && self.chain_id.as_ref().is_none_or(|chain_id| *chain_id == index.chain_id)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Row {
+    pub position: Position,
+    pub index: RowIndex,
+    /// Empty unless the query asked for messages.
+    pub message: Bytes,
+}
+
+/// A partition in four numbers, all zero if it is empty.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Summary {
+    pub rows: u64,
+    pub bytes: u64,
+    pub first_timestamp: u64,
+    pub last_timestamp: u64,
+}
+
+self_cell::self_cell!(
+    struct View {
+        owner: Arc<Database>,
+        #[covariant]
+        dependent: Snapshot,
+    }
+);
+
+impl View {
+    fn of(database: Arc<Database>) -> View {
+        View::new(database, |database| database.db.snapshot())
+    }
+
+    fn cursor(&self, family: &str, (first, last): (RowKey, RowKey), fill_cache: bool) -> DBRawIterator<'_> {
+        let mut options = ReadOptions::default();
+        options.set_iterate_lower_bound(first);
+        options.set_iterate_upper_bound([&last[..], &[0]].concat());
+        options.fill_cache(fill_cache);
+        self.borrow_dependent().raw_iterator_cf_opt(self.borrow_owner().family(family), options)
+    }
+}
+
+/// The key under the cursor, or `None` at either end. A failed cursor also has no key, and must not pass for the end.
+fn key_at(cursor: &DBRawIterator<'_>) -> io::Result<Option<RowKey>> {
+    cursor.status().map_err(io::Error::other)?;
+    cursor.key().map(|key| key.try_into().map_err(damaged)).transpose()
+}
+
+pub struct Scan(Option<Unread>);
+
+struct Unread {
+    view: View,
+    span: (RowKey, RowKey),
+    /// Until the first page has found where the newest rows begin.
+    last_count: Option<usize>,
+    filter: Filter,
+    with_messages: bool,
+    /// Only the first page is cached, so that a long download does not push out what everyone else reads.
+    fill_cache: bool,
+}
+
+impl Scan {
+    pub(crate) fn empty() -> Scan {
+        Scan(None)
+    }
+
+    pub(crate) fn new(database: Arc<Database>, partition: PartitionKey, query: Query) -> Scan {
+        let (from, to, filter, last_count) = match query.selection {
+            Selection::Last { count } => (Position::FIRST, Position::LAST, Filter::default(), Some(count)),
+            Selection::Range { from, to, filter } => (from, to, filter, None),
+        };
+        if from > to || last_count == Some(0) {
+            return Scan::empty();
+        }
+        let (view, span) = (View::of(database), key::span(partition, from, to));
+        Scan(Some(Unread { view, span, last_count, filter, with_messages: query.with_messages, fill_cache: true }))
+    }
+
+    /// True once the last page has been returned.
+    pub fn is_finished(&self) -> bool {
+        self.0.is_none()
+    }
+
+    /// The next rows in ascending order: about 256 KiB of them, or none if a filter passed over all that it examined.
+    ///
+    /// This reads the disk: call it off the async threads.
+    pub fn blocking_next_page(&mut self) -> Result<Vec<Row>, StorageError> {
+        let Some(unread) = &mut self.0 else { return Ok(Vec::new()) };
+        let (rows, next) = unread.page()?;
+        match next {
+            Some(next) => (unread.span.0, unread.last_count, unread.fill_cache) = (next, None, false),
+            None => self.0 = None,
+        }
+        Ok(rows)
+    }
+}
+
+impl Unread {
+    /// The rows, and the key at which the next page starts.
+    fn page(&self) -> io::Result<(Vec<Row>, Option<RowKey>)> {
+        let mut index = self.view.cursor(INDEX, self.span, true);
+        match self.last_count {
+            Some(count) => seek_to_newest(&mut index, count)?,
+            None => index.seek_to_first(),
+        }
+        let mut messages = self.with_messages.then(|| self.view.cursor(MESSAGES, self.span, self.fill_cache));
+        let (mut rows, mut bytes) = (Vec::new(), 0);
+        for _ in 0..PAGE_ROWS_MAX {
+            let Some(key) = key_at(&index)?.filter(|_| bytes < PAGE_BYTES) else { break };
+            let value = index.value().unwrap_or_default();
+            let row_index = RowIndex::decode(value).map_err(damaged)?;
+            if self.filter.accepts(&row_index) {
+                let message = messages.as_mut().map(|cursor| message_at(cursor, &key)).transpose()?.unwrap_or_default();
+                bytes += value.len() + message.len();
+                rows.push(Row { position: Position::of(&key), index: row_index, message });
+            }
+            index.next();
+        }
+        Ok((rows, key_at(&index)?))
+    }
+}
+
+fn seek_to_newest(index: &mut DBRawIterator<'_>, count: usize) -> io::Result<()> {
+    index.seek_to_last();
+    for _ in 1..count {
+        if key_at(index)?.is_none() {
+            break;
+        }
+        index.prev();
+    }
+    if key_at(index)?.is_none() {
+        index.seek_to_first();
+    }
+    Ok(())
+}
+
+/// Rows are mostly neighbours, and a step is much cheaper than a seek.
+fn message_at(cursor: &mut DBRawIterator<'_>, key: &RowKey) -> io::Result<Bytes> {
+    if cursor.valid() {
+        cursor.next();
+    }
+    if key_at(cursor)?.as_ref() != Some(key) {
+        cursor.seek(key);
+    }
+    match (key_at(cursor)?, cursor.value()) {
+        (Some(found), Some(message)) if found == *key => Ok(Bytes::copy_from_slice(message)),
+        _ => Err(damaged("a row is in the index, but its message is missing")),
+    }
+}
+
+pub fn summarize(database: Arc<Database>, partition: PartitionKey) -> io::Result<Summary> {
+    let view = View::of(database);
+    let totals = view.borrow_dependent().get_cf(view.borrow_owner().family(TOTALS), partition);
+    let PartitionTotals { rows, bytes } = decode(totals)?.unwrap_or_default();
+    let mut index = view.cursor(INDEX, key::span(partition, Position::FIRST, Position::LAST), true);
+    let timestamp =
+        |index: &DBRawIterator<'_>| key_at(index).map(|key| key.map_or(0, |key| Position::of(&key).timestamp));
+    index.seek_to_first();
+    let first_timestamp = timestamp(&index)?;
+    index.seek_to_last();
+    Ok(Summary { rows, bytes, first_timestamp, last_timestamp: timestamp(&index)? })
+}

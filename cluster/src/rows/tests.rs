@@ -1,0 +1,161 @@
+use std::{collections::BTreeMap, sync::Arc};
+
+use bytes::Bytes;
+use openraft::{
+    EntryPayload,
+    testing::log::{StoreBuilder, Suite},
+};
+use pombal_proto::archive::{
+    self as pb, Append, CatalogUpdate, ChainCursor, ContentKind, NewRow, RowIndex, RowOutcome, StreamFacts,
+    StreamUpdate, command::Kind,
+};
+use rand::{Rng, SeedableRng, rngs::StdRng};
+use tempfile::TempDir;
+
+use super::*;
+use crate::{log::Log, raft::Entry};
+
+struct OnDisk;
+
+impl StoreBuilder<Types, Log, StateMachine, TempDir> for OnDisk {
+    async fn build(&self) -> Result<(TempDir, Log, StateMachine), openraft::StorageError<Types>> {
+        let dir = tempfile::tempdir().unwrap();
+        let (log, rows) = (Log::open(&dir.path().join("log")).unwrap(), Rows::open(dir.path()).unwrap());
+        Ok((dir, log, StateMachine(Arc::new(rows))))
+    }
+}
+
+#[tokio::test]
+async fn openrafts_storage_suite_passes() {
+    Suite::test_all(OnDisk).await.unwrap();
+}
+
+fn database() -> (TempDir, Arc<Database>) {
+    let dir = tempfile::tempdir().unwrap();
+    let database = Arc::new(Database::open(dir.path()).unwrap());
+    (dir, database)
+}
+
+fn run(database: &Database, kind: Kind) -> Vec<RowOutcome> {
+    let entry =
+        Entry { log_id: raft::log_id_from_pb(pb::LogId::default()), payload: EntryPayload::Normal(Command(kind)) };
+    apply::apply(database, vec![entry]).unwrap()[0].rows().collect()
+}
+
+fn append(database: &Database, rows: Vec<NewRow>) -> Vec<RowOutcome> {
+    run(database, Kind::Append(Append { rows }))
+}
+
+fn row(timestamp: u64, stored_at: i64, kind: ContentKind, message: impl Into<Bytes>) -> NewRow {
+    let message: Bytes = message.into();
+    let index = RowIndex {
+        stored_at: Some(stored_at),
+        message_bytes: message.len() as u32,
+        content_kind: kind as i32,
+        ..Default::default()
+    };
+    let digest = vec![0; 16].into();
+    NewRow { stream_id: "a/b".into(), partition: 1, timestamp, sequence: 0, digest, index: Some(index), message }
+}
+
+fn scan(database: &Arc<Database>, selection: Selection) -> Scan {
+    Scan::new(database.clone(), key::partition(1, 1), Query { selection, with_messages: true })
+}
+
+fn drain(mut scan: Scan) -> Vec<Row> {
+    let mut rows = Vec::new();
+    while !scan.is_finished() {
+        rows.extend(scan.blocking_next_page().unwrap());
+    }
+    rows
+}
+
+#[test]
+fn the_first_copy_fixes_the_receipt_time_and_only_plain_json_replaces_its_bytes() {
+    use {ContentKind::*, RowOutcome::*};
+    let (_dir, database) = database();
+    let copies = vec![row(5, 100, Opaque, "flipped flags"), row(5, 90, Opaque, "again")];
+    assert_eq!(append(&database, copies), [Stored, Duplicate]);
+    let copies = vec![row(5, 200, Json, "true"), row(5, 300, Json, "later"), row(5, 400, Opaque, "flipped")];
+    assert_eq!(append(&database, copies), [Replaced, Duplicate, Duplicate]);
+
+    let [row] = &drain(scan(&database, Selection::Last { count: 9 }))[..] else { panic!("expected one row") };
+    assert_eq!((row.index.stored_at, &row.message[..]), (Some(100), &b"true"[..]));
+    let summary = summarize(database, key::partition(1, 1)).unwrap();
+    assert_eq!(summary, Summary { rows: 1, bytes: 4, first_timestamp: 5, last_timestamp: 5 });
+}
+
+#[test]
+fn the_catalog_never_moves_back_and_its_cursor_skips_no_block() {
+    let (_dir, database) = database();
+    let update = |block, oldest, newest| {
+        let facts = Some(StreamFacts { block, ..Default::default() });
+        let streams = vec![StreamUpdate { stream_id: "a/b".into(), facts }];
+        run(&database, Kind::CatalogUpdate(CatalogUpdate { streams, cursor: Some(ChainCursor { oldest, newest }) }));
+        let catalog = database.catalog.read();
+        let cursor = catalog.cursor().unwrap();
+        (catalog.facts("a/b").unwrap().block, cursor.oldest, cursor.newest)
+    };
+    assert_eq!(update(20, 10, 20), (20, 10, 20));
+    assert_eq!(update(15, 5, 15), (20, 5, 20));
+    assert_eq!(update(30, 22, 30), (30, 5, 20));
+    assert_eq!(update(31, 21, 31), (31, 5, 31));
+}
+
+#[test]
+fn a_scan_does_not_see_later_writes() {
+    let (_dir, database) = database();
+    let rows =
+        |timestamps: std::ops::Range<u64>| timestamps.map(|at| row(at, 0, ContentKind::Opaque, vec![0; 100_000]));
+    append(&database, rows(0..10).collect());
+    let mut scan =
+        scan(&database, Selection::Range { from: Position::FIRST, to: Position::LAST, filter: Filter::default() });
+    let first_page = scan.blocking_next_page().unwrap().len();
+    assert_eq!(first_page, 3);
+    append(&database, rows(10..20).collect());
+    assert_eq!(first_page + drain(scan).len(), 10);
+}
+
+#[test]
+fn scans_agree_with_a_sorted_list() {
+    let seed = std::env::var("SEED").map_or(1, |seed| seed.parse().unwrap());
+    println!("SEED={seed}");
+    let mut rng = StdRng::seed_from_u64(seed);
+    let (_dir, database) = database();
+    let position =
+        |rng: &mut StdRng| Position { timestamp: rng.random_range(0..300), sequence: rng.random_range(0..4) };
+    let mut model = BTreeMap::new();
+    for batch in 0..30 {
+        let rows = (0..400).map(|_| {
+            let (at, digest, publisher) = (position(&mut rng), rng.random_range(0..8u8), rng.random_range(0..3u8));
+            let size = if rng.random_ratio(1, 200) { 100_000 } else { 8 };
+            let mut row = row(at.timestamp, 0, ContentKind::Opaque, vec![rng.random(); size]);
+            (row.sequence, row.digest, row.partition) = (at.sequence, vec![digest; 16].into(), rng.random_range(0..3));
+            row.index.as_mut().unwrap().publisher = vec![publisher].into();
+            if row.partition == 1 {
+                let (index, message) = (row.index.clone().unwrap(), row.message.clone());
+                model.entry((at, digest)).or_insert(Row { position: at, index, message });
+            }
+            row
+        });
+        append(&database, rows.collect());
+        if batch == 15 {
+            database.flush().unwrap();
+        }
+    }
+    let all: Vec<Row> = model.into_values().collect();
+    assert!(all.len() > crate::limits::PAGE_ROWS_MAX);
+    for count in [0, 1, 2, 50, all.len() - 1, all.len(), all.len() + 1] {
+        assert!(drain(scan(&database, Selection::Last { count })) == all[all.len().saturating_sub(count)..], "{count}");
+    }
+    for _ in 0..60 {
+        let (from, to) = (position(&mut rng), position(&mut rng));
+        let publisher = rng.random::<bool>().then(|| vec![rng.random_range(0..4)]);
+        let wanted = |row: &&Row| {
+            (from..=to).contains(&row.position) && publisher.as_ref().is_none_or(|id| *id == row.index.publisher)
+        };
+        let expected: Vec<Row> = all.iter().filter(wanted).cloned().collect();
+        let filter = Filter { publisher, chain_id: None };
+        assert!(drain(scan(&database, Selection::Range { from, to, filter })) == expected, "{from:?} to {to:?}");
+    }
+}
