@@ -20,7 +20,7 @@ pub fn command(program: impl AsRef<Path>) -> Command {
     let mut command = Command::new("setpriv");
     command.args(["--pdeathsig", "KILL", "--"]).arg(program.as_ref());
     command.env_clear().env("NO_COLOR", "1").stdin(std::process::Stdio::null());
-    for name in ["PATH", "RUST_LOG", "RUST_BACKTRACE", "LD_LIBRARY_PATH"] {
+    for name in ["PATH", "POMBAL_LOG", "RUST_BACKTRACE", "LD_LIBRARY_PATH"] {
         command.envs(std::env::var_os(name).map(|value| (name, value)));
     }
     // Ctrl-C then reaches only the parent, which stops its children in order.

@@ -1,0 +1,67 @@
+//! Every way in which a request can fail, and the one place that turns it into a response.
+
+use axum::{
+    Json,
+    response::{IntoResponse, Response},
+};
+use http::{HeaderValue, StatusCode, header};
+
+use super::limits::BODY_BYTES_MAX;
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum ApiError {
+    #[error("{0}")]
+    BadRequest(String),
+    /// 401 is the only status that makes a Pombo client sign.
+    #[error("Request must carry user, issuedAt, nonce and signature")]
+    Unsigned,
+    #[error("This provider does not serve private streams")]
+    Private,
+    #[error("Stream not found")]
+    NoSuchStream,
+    #[error("Not found")]
+    NoSuchRoute,
+    #[error("The request body is over the limit of {BODY_BYTES_MAX} bytes")]
+    BodyTooLarge,
+    #[error("The request headers are over the limit of {} bytes", super::limits::HEADER_BYTES_MAX)]
+    HeadersTooLarge,
+    #[error("Failed to fetch data!")]
+    Storage,
+    #[error("Cannot verify access right now")]
+    AccessUnknown,
+    #[error("The cluster has no quorum right now")]
+    NoQuorum,
+    /// Never 429: clients take any 4xx as final.
+    #[error("The server is busy")]
+    Overloaded,
+}
+
+impl IntoResponse for ApiError {
+    fn into_response(self) -> Response {
+        let status = match self {
+            ApiError::BadRequest(_) => StatusCode::BAD_REQUEST,
+            ApiError::Unsigned => StatusCode::UNAUTHORIZED,
+            ApiError::Private => StatusCode::FORBIDDEN,
+            ApiError::NoSuchStream | ApiError::NoSuchRoute => StatusCode::NOT_FOUND,
+            ApiError::BodyTooLarge => StatusCode::PAYLOAD_TOO_LARGE,
+            ApiError::HeadersTooLarge => StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE,
+            ApiError::Storage => StatusCode::INTERNAL_SERVER_ERROR,
+            ApiError::AccessUnknown | ApiError::NoQuorum | ApiError::Overloaded => StatusCode::SERVICE_UNAVAILABLE,
+        };
+        let mut response = (status, json(serde_json::json!({ "error": self.to_string() }))).into_response();
+        if status == StatusCode::SERVICE_UNAVAILABLE {
+            response.headers_mut().insert(header::RETRY_AFTER, HeaderValue::from_static("1"));
+        }
+        response
+    }
+}
+
+pub fn json(body: impl serde::Serialize) -> Response {
+    ([(header::CONTENT_TYPE, "application/json; charset=utf-8")], Json(body)).into_response()
+}
+
+pub fn storage_failed(cause: impl std::fmt::Display) -> ApiError {
+    tracing::error!("a read failed on this member's disk: {cause}");
+    metrics::counter!("pombal_api_storage_errors_total").increment(1);
+    ApiError::Storage
+}

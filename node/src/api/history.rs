@@ -1,0 +1,96 @@
+//! Streams a scan to a client.
+//!
+//! A page is read only when the connection asks for more, so a slow reader holds a page or two and no thread. Neither
+//! format has an end marker that clients check: a failure after the headers must break the transfer, never end it.
+
+use std::sync::Arc;
+
+use axum::{
+    body::Body,
+    response::{IntoResponse, Response},
+};
+use bytes::Bytes;
+use futures::{StreamExt, stream};
+use http::header;
+use pombal_cluster::Scan;
+use tokio::{
+    sync::{OwnedSemaphorePermit, Semaphore},
+    time::timeout,
+};
+use tokio_util::task::AbortOnDropHandle;
+
+use super::{
+    error::{ApiError, storage_failed},
+    format::{Encoder, Format},
+    limits::{PAGE_READS_AT_ONCE, READ_PATIENCE, UNSENT_BYTES_MAX},
+};
+
+/// What all responses together may hold.
+#[derive(Clone)]
+pub struct Budget {
+    reads: Arc<Semaphore>,
+    /// One permit a byte.
+    unsent: Arc<Semaphore>,
+}
+
+impl Default for Budget {
+    fn default() -> Budget {
+        Budget {
+            reads: Arc::new(Semaphore::new(PAGE_READS_AT_ONCE)),
+            unsent: Arc::new(Semaphore::new(UNSENT_BYTES_MAX)),
+        }
+    }
+}
+
+/// Bytes that count against the budget until the connection drops them.
+struct Page {
+    bytes: Vec<u8>,
+    _share: OwnedSemaphorePermit,
+}
+
+impl AsRef<[u8]> for Page {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+struct Download {
+    scan: Scan,
+    encoder: Encoder,
+    budget: Budget,
+}
+
+impl Download {
+    /// The next bytes, and the rest of the download if there is any.
+    async fn next(mut self) -> Result<(Bytes, Option<Download>), ApiError> {
+        let turn = self.budget.reads.clone().acquire_owned().await.map_err(|_| ApiError::Overloaded)?;
+        let read = tokio::task::spawn_blocking(move || {
+            let rows = self.scan.blocking_next_page().map_err(storage_failed)?;
+            let bytes = self.encoder.page(&rows, self.scan.is_finished()).map_err(storage_failed)?;
+            Ok((bytes, self, turn))
+        });
+        // The turn is held until the page is paid for, so pages outside the budget are few.
+        let (bytes, download, _turn) = read.await.map_err(storage_failed)??;
+        let share = download.budget.unsent.clone().acquire_many_owned(bytes.capacity() as u32).await;
+        let page = Page { bytes, _share: share.map_err(|_| ApiError::Overloaded)? };
+        Ok((Bytes::from_owner(page), Some(download).filter(|download| !download.scan.is_finished())))
+    }
+}
+
+/// The first page is read before the headers are sent, so that an early failure still gets a status.
+pub async fn respond(scan: Scan, format: Format, budget: &Budget) -> Result<Response, ApiError> {
+    let download = Download { scan, encoder: Encoder::new(format), budget: budget.clone() };
+    let (first, rest) = timeout(READ_PATIENCE, download.next()).await.map_err(|_| ApiError::Overloaded)??;
+    let body = match rest {
+        None => Body::from(first),
+        Some(rest) => {
+            let later = stream::try_unfold(Some(rest), |rest| async move {
+                let Some(download) = rest else { return Ok(None) };
+                // A task of its own, so that a client that stops reading cannot stop it while it holds a turn.
+                AbortOnDropHandle::new(tokio::spawn(download.next())).await.map_err(storage_failed)?.map(Some)
+            });
+            Body::from_stream(stream::iter([Ok::<_, ApiError>(first)]).chain(later))
+        }
+    };
+    Ok(([(header::CONTENT_TYPE, format.content_type())], body).into_response())
+}

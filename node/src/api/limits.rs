@@ -1,0 +1,27 @@
+//! Bounds on what clients can make the API hold, or wait for.
+
+use std::time::Duration;
+
+/// The URL and headers together. The longest real URL, with an ML-DSA key as `publisherId`, has about 6 KiB.
+pub const HEADER_BYTES_MAX: usize = 32 << 10;
+/// hyper's own limit is higher than ours, since its refusal is bare: no CORS headers and no reason.
+pub const HEADER_BUFFER_BYTES: usize = 2 * HEADER_BYTES_MAX;
+pub const BODY_BYTES_MAX: u64 = 64 << 10;
+/// A larger `count` is cut to this, as clients expect.
+pub const LAST_COUNT_MAX: usize = 10_000;
+
+/// Browsers and Streamr peers together.
+pub const CONNECTIONS_MAX: usize = 8192;
+pub const STREAMS_PER_CONNECTION_MAX: u32 = 128;
+pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// Longer than a Pombo client lets a paused download stand.
+pub const CONNECTION_IDLE_MAX: Duration = Duration::from_secs(180);
+/// A connection takes no new requests after this long, and is cut after as long again. That bounds how long a response
+/// can hold its snapshot.
+pub const CONNECTION_AGE_MAX: Duration = Duration::from_secs(4 * 3600);
+
+/// Pages that have been read and not yet handed to the kernel, over all responses.
+pub const UNSENT_BYTES_MAX: usize = 256 << 20;
+pub const PAGE_READS_AT_ONCE: usize = 16;
+/// Enough to ride out an election, and less than the shortest client time-out.
+pub const READ_PATIENCE: Duration = Duration::from_secs(4);

@@ -1,0 +1,34 @@
+//! Hands Streamr peers, which share the API's port, to the overlay.
+
+use axum::response::{IntoResponse, Response};
+use http::{Request, StatusCode, header};
+use hyper::body::Incoming;
+use hyper_util::rt::TokioIo;
+use pombal_overlay::Overlay;
+use tokio_tungstenite::tungstenite::handshake::derive_accept_key;
+
+use super::error::ApiError;
+
+pub fn is_wanted(request: &Request<Incoming>) -> bool {
+    request
+        .headers()
+        .get(header::UPGRADE)
+        .is_some_and(|protocol| protocol.as_bytes().eq_ignore_ascii_case(b"websocket"))
+}
+
+pub fn accept(request: Request<Incoming>, overlay: Overlay) -> Result<Response, ApiError> {
+    let headers = request.headers();
+    let is_version_13 = headers.get(header::SEC_WEBSOCKET_VERSION).is_some_and(|version| version == "13");
+    let Some(key) = headers.get(header::SEC_WEBSOCKET_KEY).filter(|_| is_version_13) else {
+        return Err(ApiError::BadRequest("A WebSocket needs Sec-WebSocket-Key, and Sec-WebSocket-Version 13".into()));
+    };
+    let proof = [(header::SEC_WEBSOCKET_ACCEPT, derive_accept_key(key.as_bytes()))];
+    let query = request.uri().query().map(str::to_owned);
+    tokio::spawn(async move {
+        if let Ok(upgraded) = hyper::upgrade::on(request).await {
+            overlay.accept(TokioIo::new(upgraded), query.as_deref()).await;
+        }
+    });
+    let upgrade = [(header::CONNECTION, "Upgrade"), (header::UPGRADE, "websocket")];
+    Ok((StatusCode::SWITCHING_PROTOCOLS, upgrade, proof, ()).into_response())
+}

@@ -1,0 +1,217 @@
+//! The real registries, through ethers-providers.
+
+use std::{
+    sync::atomic::{AtomicBool, AtomicU64, Ordering},
+    time::Duration,
+};
+
+use anyhow::bail;
+use async_trait::async_trait;
+use bytes::Bytes;
+use ethers_core::{
+    abi::Token,
+    types::{BlockNumber, Filter, H160, H256, Log, TransactionRequest},
+};
+use ethers_providers::{Middleware, Provider, ProviderError, RpcError};
+use pombal_proto::{Address, StreamId, signature::ContractCheck};
+use tokio::time::{Instant, timeout_at};
+
+use super::{Event, Head, Registry, StreamState, Subject, Unreachable, abi, rpc::Transport};
+use crate::{clock, config};
+
+/// Ample for a gate that asks a token, and too little for a hostile contract to tie up the RPC.
+const SIGNATURE_GAS_MAX: u64 = 1_000_000;
+const IS_VALID_SIGNATURE: &str = "isValidSignature(bytes32,bytes)";
+const START_CHECK_PATIENCE: Duration = Duration::from_secs(2);
+
+pub struct Contracts {
+    pub(super) rpc: Provider<Transport>,
+    pub(super) settings: config::Chain,
+    provider: Address,
+    /// While the head is too old, what the RPC calls "latest" is not believed.
+    is_stale: AtomicBool,
+    /// How many blocks the RPC has been willing to search at once, for each kind of search.
+    events_span: AtomicU64,
+    assignments_span: AtomicU64,
+}
+
+impl From<ProviderError> for Unreachable {
+    fn from(error: ProviderError) -> Unreachable {
+        Unreachable(error.to_string())
+    }
+}
+
+impl Contracts {
+    pub fn new(settings: config::Chain, provider: Address) -> anyhow::Result<Contracts> {
+        let transport = Transport::new(settings.rpc_urls.clone(), settings.chain_id, crate::tls::client(None)?);
+        Ok(Contracts {
+            rpc: Provider::new(transport),
+            settings,
+            provider,
+            is_stale: AtomicBool::new(false),
+            events_span: AtomicU64::new(u32::MAX.into()),
+            assignments_span: AtomicU64::new(u32::MAX.into()),
+        })
+    }
+
+    /// Fails if the chain contradicts the settings. Silence does not: a member must be able to start in an outage.
+    pub async fn check_settings(&self) -> anyhow::Result<()> {
+        let deadline = Instant::now() + START_CHECK_PATIENCE;
+        if let Some(failure) = self.rpc.as_ref().wrong_chain(deadline).await {
+            bail!("{failure}; correct chain.rpc_urls or chain.chain_id");
+        }
+        for (key, contract) in [
+            ("chain.stream_registry", self.settings.stream_registry),
+            ("chain.storage_registry", self.settings.storage_registry),
+            ("chain.node_registry", self.settings.node_registry),
+        ] {
+            if let Ok(Ok(code)) = timeout_at(deadline, self.rpc.get_code(H160(contract.0), None)).await
+                && code.is_empty()
+            {
+                bail!("there is no contract at {contract} on chain {}; correct {key}", self.settings.chain_id);
+            }
+        }
+        Ok(())
+    }
+
+    /// Calls a registry's view. None that we use reverts for a stream that exists.
+    pub(super) async fn view(
+        &self,
+        contract: Address,
+        function: &str,
+        arguments: &[Token],
+        block: impl Into<BlockNumber>,
+    ) -> Result<Bytes, ProviderError> {
+        let call = TransactionRequest::new().to(H160(contract.0)).data(abi::call(function, arguments));
+        Ok(self.rpc.call(&call.into(), Some(block.into().into())).await?.0)
+    }
+
+    pub(super) async fn exists(&self, stream: &StreamId, block: impl Into<BlockNumber>) -> Result<bool, Unreachable> {
+        abi::boolean(&self.view(self.settings.stream_registry, "exists(string)", &[abi::string(stream)], block).await?)
+    }
+
+    fn latest(&self) -> Result<BlockNumber, Unreachable> {
+        match self.is_stale.load(Ordering::Relaxed) {
+            true => Err(Unreachable("the RPC's newest block is older than chain.max_head_age".into())),
+            false => Ok(BlockNumber::Latest),
+        }
+    }
+
+    /// RPCs cap searches in many ways and words, so any failure halves the span, and success slowly widens it again.
+    async fn search(
+        &self,
+        filter: Filter,
+        span: &AtomicU64,
+        mut from: u64,
+        to: u64,
+    ) -> Result<Vec<Event>, Unreachable> {
+        let mut events = Vec::new();
+        while from <= to {
+            let allowed = span.load(Ordering::Relaxed);
+            let blocks = allowed.min(to - from + 1);
+            match self.rpc.get_logs(&filter.clone().from_block(from).to_block(from + blocks - 1)).await {
+                Ok(logs) => {
+                    events.extend(logs.iter().filter_map(|log| self.event(log)));
+                    from += blocks;
+                    span.fetch_max(blocks + blocks / 8 + 1, Ordering::Relaxed);
+                }
+                Err(_) if blocks > 1 => span.store(blocks / 2, Ordering::Relaxed),
+                Err(error) => return Err(error.into()),
+            }
+        }
+        Ok(events)
+    }
+
+    fn provider_topic(&self) -> H256 {
+        H160(self.provider.0).into()
+    }
+
+    fn event(&self, log: &Log) -> Option<Event> {
+        let is_about_us = log.topics.get(1) == Some(&self.provider_topic());
+        let subject = match Address(log.address.0) {
+            contract if contract == self.settings.stream_registry => Subject::Stream(abi::stream_id(&log.data)?),
+            _ if !is_about_us => return None,
+            contract if contract == self.settings.storage_registry => Subject::Assignment(abi::stream_id(&log.data)?),
+            _ => Subject::Registration,
+        };
+        Some(Event { block: log.block_number?.as_u64(), block_hash: log.block_hash?.0, subject })
+    }
+}
+
+#[async_trait]
+impl Registry for Contracts {
+    fn first_block(&self) -> u64 {
+        self.settings.from_block
+    }
+
+    async fn head(&self) -> Result<Head, Unreachable> {
+        let block = self.rpc.get_block(BlockNumber::Latest).await?.unwrap_or_default();
+        let (Some(number), Some(hash)) = (block.number, block.hash) else {
+            return Err(Unreachable("the RPC has no newest block".into()));
+        };
+        let age = Duration::from_secs(clock::now_seconds().saturating_sub(block.timestamp.low_u64()));
+        let is_stale = self.settings.max_head_age.is_some_and(|limit| age > limit);
+        self.is_stale.store(is_stale, Ordering::Relaxed);
+        self.latest().inspect_err(|_| self.rpc.as_ref().rotate())?;
+        Ok(Head { number: number.as_u64(), hash: hash.0 })
+    }
+
+    async fn events(&self, from: u64, to: u64) -> Result<Vec<Event>, Unreachable> {
+        let config::Chain { stream_registry, storage_registry, node_registry, .. } = self.settings;
+        let contracts = [stream_registry, storage_registry, node_registry].map(|contract| H160(contract.0));
+        let events =
+            [abi::ADDED, abi::REMOVED, abi::NODE_UPDATED, abi::NODE_REMOVED].into_iter().chain(abi::STREAM_EVENTS);
+        let filter = Filter::new().address(contracts.to_vec()).topic0(events.map(abi::topic).collect::<Vec<_>>());
+        self.search(filter, &self.events_span, from, to).await
+    }
+
+    async fn assignments(&self, from: u64, to: u64) -> Result<Vec<Event>, Unreachable> {
+        let filter = Filter::new()
+            .address(H160(self.settings.storage_registry.0))
+            .topic0([abi::ADDED, abi::REMOVED].map(abi::topic).to_vec())
+            .topic1(self.provider_topic());
+        self.search(filter, &self.assignments_span, from, to).await
+    }
+
+    async fn stream(&self, stream: &StreamId, block: u64) -> Result<Option<StreamState>, Unreachable> {
+        // Asked apart, because some RPCs drop the reason of the revert that would tell us.
+        if !self.exists(stream, block).await? {
+            return Ok(None);
+        }
+        let config::Chain { stream_registry, storage_registry, .. } = self.settings;
+        let id = [abi::string(stream)];
+        let with_provider = [abi::string(stream), abi::address(self.provider)];
+        let with_everyone = [abi::string(stream), Token::Bytes(vec![0; 20])];
+        let (metadata, assigned, public) = tokio::try_join!(
+            self.view(stream_registry, "getStreamMetadata(string)", &id, block),
+            self.view(storage_registry, "isStorageNodeOf(string,address)", &with_provider, block),
+            self.view(stream_registry, "getDirectPermissionsForUserId(string,bytes)", &with_everyone, block),
+        )?;
+        let (public_publish_until, public_subscribe_until) = abi::expirations(&public)?;
+        let (metadata, assigned) = (abi::text(&metadata)?, abi::boolean(&assigned)?);
+        Ok(Some(StreamState { metadata, assigned, public_publish_until, public_subscribe_until }))
+    }
+
+    async fn publish_until(&self, stream: &StreamId, user: &Bytes) -> Result<u64, Unreachable> {
+        let arguments = [abi::string(stream), Token::Bytes(user.to_vec())];
+        let function = "getPermissionsForUserId(string,bytes)";
+        match self.view(self.settings.stream_registry, function, &arguments, self.latest()?).await {
+            Ok(permission) => Ok(abi::expirations(&permission)?.0),
+            // The stream has been deleted.
+            Err(error) if error.is_error_response() => Ok(0),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    async fn accepts_signature(&self, check: &ContractCheck, signature: &Bytes) -> Result<bool, Unreachable> {
+        let arguments = [Token::FixedBytes(check.hash.to_vec()), Token::Bytes(signature.to_vec())];
+        let data = abi::call(IS_VALID_SIGNATURE, &arguments);
+        let call = TransactionRequest::new().to(H160(check.contract.0)).gas(SIGNATURE_GAS_MAX).data(data);
+        match self.rpc.call(&call.into(), Some(self.latest()?.into())).await {
+            // ERC-1271's "yes" is the function's own selector, padded. An address without code answers nothing.
+            Ok(answer) => Ok(answer.starts_with(&[&abi::selector(IS_VALID_SIGNATURE)[..], &[0; 28]].concat())),
+            Err(error) if error.is_error_response() => Ok(false),
+            Err(error) => Err(error.into()),
+        }
+    }
+}

@@ -1,0 +1,100 @@
+//! The transactions that make a key a storage provider.
+
+use std::time::Duration;
+
+use anyhow::{Context, anyhow, bail, ensure};
+use ethers_core::{
+    abi::Token,
+    types::{BlockNumber, H160, Signature, TransactionRequest, U256, transaction::eip2718::TypedTransaction},
+    utils::format_ether,
+};
+use ethers_providers::Middleware;
+use pombal_proto::{Address, SigningKey, keccak256};
+use tokio::time::Instant;
+
+use super::{ASSIGNMENTS_PATH, Contracts, abi, assignments_stream};
+
+const RECEIPT_PATIENCE: Duration = Duration::from_secs(180);
+const RECEIPT_POLL: Duration = Duration::from_millis(500);
+/// Polygon's gas price moves quickly, and an underpriced transaction waits for good.
+const MARGIN_PERCENT: u64 = 130;
+
+pub struct Step {
+    pub description: String,
+    contract: Address,
+    data: Vec<u8>,
+}
+
+/// What is still to be done. The node record comes last, since it is what lets others assign streams to us.
+pub async fn plan(contracts: &Contracts, provider: Address, urls: &[&str]) -> anyhow::Result<Vec<Step>> {
+    let (streams, nodes) = (contracts.settings.stream_registry, contracts.settings.node_registry);
+    let stream = assignments_stream(provider);
+    let mut steps = Vec::new();
+
+    let exists = contracts.exists(&stream, BlockNumber::Latest).await?;
+    if !exists {
+        let arguments = [abi::string(ASSIGNMENTS_PATH), abi::string(r#"{"partitions":1}"#)];
+        let data = abi::call("createStream(string,string)", &arguments);
+        steps.push(Step { description: format!("create the stream {stream}"), contract: streams, data });
+    }
+
+    // A deleted stream still reports its old grants, which creating it again voids.
+    let subscribe = [abi::string(&stream), Token::Uint(abi::SUBSCRIBE.into())];
+    let is_public =
+        contracts.view(streams, "hasPublicPermission(string,uint8)", &subscribe, BlockNumber::Latest).await?;
+    if !exists || !abi::boolean(&is_public)? {
+        let data = abi::call("grantPublicPermission(string,uint8)", &subscribe);
+        steps.push(Step { description: "let anyone subscribe to it".into(), contract: streams, data });
+    }
+
+    let node = contracts.view(nodes, "getNode(address)", &[abi::address(provider)], BlockNumber::Latest).await?;
+    let metadata = serde_json::json!({ "urls": urls });
+    if serde_json::from_str::<serde_json::Value>(&abi::node_metadata(&node)?).ok().as_ref() != Some(&metadata) {
+        let data = abi::call("createOrUpdateNodeSelf(string)", &[abi::string(metadata)]);
+        steps.push(Step { description: format!("publish the URLs {}", urls.join(", ")), contract: nodes, data });
+    }
+    Ok(steps)
+}
+
+/// Sends the step's transaction, waits until it is mined, and returns its hash.
+pub async fn carry_out(contracts: &Contracts, key: &SigningKey, step: &Step) -> anyhow::Result<String> {
+    let (rpc, chain_id, provider) = (&contracts.rpc, contracts.settings.chain_id, key.address());
+    let sender = H160(provider.0);
+    let request = TransactionRequest::new().from(sender).to(H160(step.contract.0)).data(step.data.clone());
+    let with_margin = |amount: U256| amount.saturating_mul(MARGIN_PERCENT.into()) / 100;
+
+    let (price, balance) = (with_margin(rpc.get_gas_price().await?), rpc.get_balance(sender, None).await?);
+    let fund = format!("send it some of the native coin of chain {chain_id} (0.1 is plenty) and run this again");
+    ensure!(!balance.is_zero() || price.is_zero(), "{provider} has no funds; {fund}");
+    let gas = with_margin(rpc.estimate_gas(&request.clone().into(), None).await.context("the chain refuses it")?);
+    let cost = gas.saturating_mul(price);
+    ensure!(
+        balance >= cost,
+        "{provider} has {} and this may cost {}; {fund}",
+        format_ether(balance),
+        format_ether(cost)
+    );
+
+    let nonce = rpc.get_transaction_count(sender, Some(BlockNumber::Pending.into())).await?;
+    let transaction: TypedTransaction = request.gas(gas).gas_price(price).nonce(nonce).chain_id(chain_id).into();
+    let signature = key.sign_hash(&transaction.sighash().0);
+    let raw = transaction.rlp_signed(&Signature {
+        r: U256::from_big_endian(&signature[..32]),
+        s: U256::from_big_endian(&signature[32..64]),
+        // EIP-155.
+        v: chain_id.saturating_mul(2).saturating_add(35 + u64::from(signature[64] - 27)),
+    });
+    let hash = keccak256(&raw);
+    let name = format!("0x{}", hex::encode(hash));
+    rpc.send_raw_transaction(raw).await.map_err(|error| anyhow!("{error}; run this again to go on from here"))?;
+
+    let deadline = Instant::now() + RECEIPT_PATIENCE;
+    while Instant::now() < deadline {
+        if let Ok(Some(receipt)) = rpc.get_transaction_receipt(hash).await {
+            ensure!(receipt.status == Some(1.into()), "transaction {name} was mined and failed; run this again");
+            return Ok(name);
+        }
+        tokio::time::sleep(RECEIPT_POLL).await;
+    }
+    bail!("transaction {name} is not mined after {RECEIPT_PATIENCE:?}; run this again once it is")
+}

@@ -1,0 +1,131 @@
+//! The command line. A command that fails prints one line and exits with 1.
+
+mod inspect;
+mod register;
+mod status;
+
+use std::{io::Write, path::PathBuf, process::ExitCode, sync::Arc, time::Duration};
+
+use clap::{Args, Parser, Subcommand};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+
+use crate::{
+    chain::Contracts,
+    config::{BaseUrl, Config},
+    dev,
+    member::Member,
+    telemetry,
+};
+
+/// A replicated storage provider for the Streamr Network.
+#[derive(Parser)]
+#[command(name = "pombal", version)]
+struct Cli {
+    /// The settings file
+    #[arg(long, short, global = true, value_name = "FILE", env = "POMBAL_CONFIG", default_value = "pombal.toml")]
+    config: PathBuf,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run a three-member provider with sample traffic on this machine alone
+    Dev {
+        /// Where it keeps its settings, certificates and data
+        #[arg(long, default_value = "pombal-dev")]
+        dir: PathBuf,
+    },
+    /// Register the provider on-chain, or change its URLs; sends only the transactions that are still needed
+    Register {
+        /// Where clients read: every member's URL, or the load balancer's [default: api.shared_url]
+        #[arg(value_name = "URL", value_delimiter = ',')]
+        urls: Vec<BaseUrl>,
+    },
+    /// Run one member
+    Serve,
+    /// Show the members and their lag, as a running member sees them
+    Status(Report),
+    /// Judge messages in the raw format offline, and print one JSON line for each
+    Inspect {
+        /// A response saved with format=raw [default: standard input]
+        file: Option<PathBuf>,
+        /// Accepted for uniformity: the output is JSON either way
+        #[arg(long, hide = true)]
+        json: bool,
+    },
+}
+
+#[derive(Args)]
+struct Report {
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn main() -> ExitCode {
+    match run(Cli::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        // Our reader, such as `head`, has seen enough.
+        Err(error)
+            if error.downcast_ref::<std::io::Error>().is_some_and(|it| it.kind() == std::io::ErrorKind::BrokenPipe) =>
+        {
+            ExitCode::SUCCESS
+        }
+        Err(error) => {
+            let _ = writeln!(std::io::stderr(), "error: {}", format!("{error:#}").replace(char::is_control, " "));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run(Cli { config, command }: Cli) -> anyhow::Result<()> {
+    match command {
+        Command::Inspect { file, .. } => inspect::run(file.as_deref()),
+        Command::Register { urls } => block_on(register::run(Config::load(&config)?, urls)),
+        Command::Status(Report { json }) => block_on(status::run(Config::load(&config)?, json)),
+        Command::Serve => block_on(serve(Config::load(&config)?)),
+        Command::Dev { dir } => block_on(async { dev::run(&dir, telemetry::start("warn")?, prepare_daemon()?).await }),
+    }
+}
+
+fn block_on(command: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
+    let runtime = tokio::runtime::Runtime::new()?;
+    let outcome = runtime.block_on(command);
+    // A DNS look-up that hangs must not hold up the exit.
+    runtime.shutdown_timeout(Duration::from_secs(5));
+    outcome
+}
+
+async fn serve(config: Config) -> anyhow::Result<()> {
+    let (stop, metrics) = (prepare_daemon()?, telemetry::start("info")?);
+    let key = config.read_key()?;
+    let contracts = Contracts::new(config.real_chain()?, key.address())?;
+    contracts.check_settings().await?;
+    let member = Member::start(&config, key, Arc::new(contracts), metrics).await?;
+    for setting in &config.inert {
+        tracing::warn!("{setting} has no effect: this release neither expires nor erases messages");
+    }
+    member.run_until(stop.cancelled()).await
+}
+
+/// Allows as many open files as the system does, and returns a token that SIGINT or SIGTERM cancels.
+fn prepare_daemon() -> anyhow::Result<CancellationToken> {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+
+    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let stop = CancellationToken::new();
+    let guard = stop.clone().drop_guard();
+    tokio::spawn(async move {
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+        tracing::info!("stopping");
+        drop(guard);
+    });
+    Ok(stop)
+}

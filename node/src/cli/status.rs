@@ -1,0 +1,58 @@
+use std::{
+    io::{self, Write},
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+    time::Duration,
+};
+
+use anyhow::anyhow;
+use bytes::Bytes;
+use http_body_util::{BodyExt, Empty, Limited};
+use hyper_util::{client::legacy::Client, rt::TokioExecutor};
+
+use crate::{admin::Report, config::Config};
+
+const PATIENCE: Duration = Duration::from_secs(5);
+const REPORT_BYTES_MAX: usize = 1 << 20;
+
+pub async fn run(config: Config, json: bool) -> anyhow::Result<()> {
+    let mut address = config.admin_listen;
+    if address.ip().is_unspecified() {
+        address.set_ip(if address.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() });
+    }
+    let report = fetch(address).await.map_err(|error| {
+        anyhow!("no member answers at {address} ({}); start `pombal serve`, or check admin.listen", error.root_cause())
+    })?;
+    let out = &mut io::stdout().lock();
+    Ok(if json { writeln!(out, "{}", serde_json::to_string(&report)?) } else { print(out, &report) }?)
+}
+
+async fn fetch(address: SocketAddr) -> anyhow::Result<Report> {
+    let client = Client::builder(TokioExecutor::new()).build_http::<Empty<Bytes>>();
+    let exchange = async {
+        let response = client.get(format!("http://{address}/status").parse()?).await?;
+        let body =
+            Limited::new(response.into_body(), REPORT_BYTES_MAX).collect().await.map_err(|error| anyhow!(error))?;
+        Ok(serde_json::from_slice(&body.to_bytes())?)
+    };
+    tokio::time::timeout(PATIENCE, exchange).await?
+}
+
+fn print(out: &mut impl Write, report: &Report) -> io::Result<()> {
+    let Report { provider, cluster_id, member_id, leader, members, streams, overlay } = report;
+    writeln!(out, "Provider  {provider}")?;
+    let state = if leader.is_some() { "" } else { " (no leader; the member's log says what it waits for)" };
+    writeln!(out, "Cluster   {}{state}", cluster_id.as_deref().unwrap_or("not formed"))?;
+    writeln!(out, "Streams   {streams} assigned")?;
+    writeln!(
+        out,
+        "Overlay   {} connections, {} of {} partitions announced",
+        overlay.connections, overlay.announced, overlay.partitions
+    )?;
+    writeln!(out, "\n  {:16}  {:11}  {:>9}  {:>6}  ADDRESS", "MEMBER", "ROLE", "APPLIED", "LAG")?;
+    for member in members {
+        let mark = if member.id == *member_id { '*' } else { ' ' };
+        let [applied, lag] = [member.applied, member.lag].map(|number| number.map_or("-".into(), |it| it.to_string()));
+        writeln!(out, "{mark} {:16}  {:11}  {applied:>9}  {lag:>6}  {}", member.id, member.role, member.address)?;
+    }
+    Ok(())
+}

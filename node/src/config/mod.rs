@@ -1,0 +1,219 @@
+//! The operator's settings: read, checked and typed. Every error is one line that names the setting and the cure.
+
+mod networks;
+mod source;
+#[cfg(test)]
+mod tests;
+mod text;
+mod values;
+
+use std::{
+    net::{Ipv4Addr, SocketAddr},
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::{anyhow, ensure};
+use bytesize::ByteSize;
+use pombal_overlay::{Endpoint, EntryPoint};
+use pombal_proto::{Address, SigningKey};
+use url::Url;
+
+use self::{
+    source::{Source, scalar},
+    values::{HostPort, HttpUrl},
+};
+pub use self::{text::read_text, values::BaseUrl};
+
+const SECRET_CHARACTERS_MIN: usize = 32;
+
+pub struct Config {
+    pub data_dir: PathBuf,
+    pub key_file: PathBuf,
+    pub api: Api,
+    /// `None` for a single member.
+    pub cluster: Option<Cluster>,
+    pub admin_listen: SocketAddr,
+    /// `None` for the built-in registry of `pombal dev`.
+    pub chain: Option<Chain>,
+    pub overlay: Overlay,
+    /// How far in the future a message may be dated.
+    pub max_ahead: Duration,
+    pub log_keep_bytes: u64,
+    /// Settings that are given and valid, but that nothing acts on.
+    pub inert: Vec<&'static str>,
+}
+
+pub struct Api {
+    pub listen: SocketAddr,
+    pub public_url: BaseUrl,
+    pub shared_url: Option<BaseUrl>,
+    pub tls: Option<TlsFiles>,
+}
+
+pub struct TlsFiles {
+    pub cert: PathBuf,
+    pub key: PathBuf,
+}
+
+pub struct Cluster {
+    pub listen: SocketAddr,
+    pub advertise: String,
+    pub peers: Vec<String>,
+    pub secret_file: Option<PathBuf>,
+}
+
+#[derive(Clone)]
+pub struct Chain {
+    pub chain_id: u64,
+    pub stream_registry: Address,
+    pub storage_registry: Address,
+    pub node_registry: Address,
+    /// These often hold an API key, so only their hosts may be shown.
+    pub rpc_urls: Vec<Url>,
+    pub from_block: u64,
+    pub max_head_age: Option<Duration>,
+}
+
+pub struct Overlay {
+    /// Where peers reach this member.
+    pub endpoint: Endpoint,
+    pub entry_points: Vec<EntryPoint>,
+    pub ca_file: Option<PathBuf>,
+}
+
+impl Config {
+    /// The file, overridden by the process's environment.
+    pub fn load(file: &Path) -> anyhow::Result<Config> {
+        let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
+        Config::load_with(file, std::env::vars_os().map(|(name, value)| (text(name), text(value))))
+    }
+
+    pub fn load_with(file: &Path, environment: impl Iterator<Item = (String, String)>) -> anyhow::Result<Config> {
+        let text = read_text(file)
+            .map_err(|error| anyhow!("cannot read the settings file {file:?}: {error}; name one with --config FILE"))?;
+        Config::from_source(Source::new(file, &text, environment)?)
+    }
+
+    fn from_source(mut source: Source) -> anyhow::Result<Config> {
+        let network: String = source.required("chain.network")?;
+        let defaults =
+            networks::defaults(&network).ok_or_else(|| source.invalid("chain.network", "no such network"))?;
+        source.fall_back_to(Source::new(Path::new(&network), defaults, std::iter::empty())?);
+        let source = &source;
+
+        let mut inert = Vec::new();
+        for key in ["retention.interval", "erasure.within"] {
+            inert.extend(duration(source, key)?.map(|_| key));
+        }
+        let api = api(source)?;
+        Ok(Config {
+            data_dir: source.path("data_dir")?.unwrap_or_else(|| source.resolve("data")),
+            key_file: source.path("provider.key_file")?.unwrap_or_else(|| source.resolve("provider.key")),
+            overlay: overlay(source, &api)?,
+            api,
+            cluster: source.has_section("cluster").then(|| cluster(source)).transpose()?,
+            admin_listen: source.get("admin.listen")?.unwrap_or((Ipv4Addr::LOCALHOST, 7401).into()),
+            chain: (network != "dev").then(|| chain(source)).transpose()?,
+            max_ahead: duration(source, "ingest.max_ahead")?.unwrap_or(Duration::from_secs(3600)),
+            log_keep_bytes: source.get("storage.log_keep")?.unwrap_or(ByteSize::mib(256)).as_u64(),
+            inert,
+        })
+    }
+
+    pub fn real_chain(&self) -> anyhow::Result<Chain> {
+        let cure = "run `pombal dev`, or set it to \"polygon\", \"amoy\" or \"custom\"";
+        self.chain.clone().ok_or_else(|| anyhow!("chain.network is \"dev\", which has no chain; {cure}"))
+    }
+
+    pub fn read_key(&self) -> anyhow::Result<SigningKey> {
+        let file = &self.key_file;
+        let text = read_text(file).map_err(|error| {
+            anyhow!(
+                "cannot read the key file {file:?}: {error}; correct provider.key_file, or make a new key with \
+                 `(umask 077; openssl rand -hex 32 > {file:?})`"
+            )
+        })?;
+        let digits: String = text.split_whitespace().collect();
+        digits.parse().map_err(|cause| anyhow!("{file:?} holds no key: {cause}; correct it, or provider.key_file"))
+    }
+
+    /// What members prove to each other that they know.
+    pub fn read_cluster_secret(&self, key: &SigningKey) -> anyhow::Result<Vec<u8>> {
+        let Some(file) = self.cluster.as_ref().and_then(|cluster| cluster.secret_file.as_ref()) else {
+            return Ok(key.secret_bytes().into());
+        };
+        let text =
+            read_text(file).map_err(|error| anyhow!("cannot read {file:?}: {error}; check cluster.secret_file"))?;
+        let secret: String = text.split_whitespace().collect();
+        ensure!(
+            secret.chars().count() >= SECRET_CHARACTERS_MIN,
+            "cluster.secret_file {file:?} has under {SECRET_CHARACTERS_MIN} characters; fill it with `openssl rand -hex 32`"
+        );
+        Ok(secret.into_bytes())
+    }
+}
+
+fn duration(source: &Source, key: &str) -> anyhow::Result<Option<Duration>> {
+    Ok(source.get::<humantime::Duration>(key)?.map(Into::into))
+}
+
+fn api(source: &Source) -> anyhow::Result<Api> {
+    if source.has("api.acme_email") {
+        return Err(
+            source.error("api.acme_email", "is not supported by this release; set api.tls_cert and api.tls_key")
+        );
+    }
+    let tls = match (source.path("api.tls_cert")?, source.path("api.tls_key")?) {
+        (None, None) => None,
+        (cert, key) => {
+            Some(TlsFiles { cert: source.require("api.tls_cert", cert)?, key: source.require("api.tls_key", key)? })
+        }
+    };
+    let public_url: BaseUrl = source.required("api.public_url")?;
+    if tls.is_some() && !public_url.is_https() {
+        return Err(source.error("api.public_url", "is http, but api.tls_cert is set; make it https"));
+    }
+    Ok(Api { listen: source.required("api.listen")?, public_url, shared_url: source.get("api.shared_url")?, tls })
+}
+
+fn overlay(source: &Source, api: &Api) -> anyhow::Result<Overlay> {
+    if !source.get("overlay.allow_plain_public")?.unwrap_or(false) && !api.public_url.suits_browsers() {
+        let problem = "is plain http on a public host, where browsers' messages would be lost; use https, or set \
+                       overlay.allow_plain_public = true";
+        return Err(source.error("api.public_url", problem));
+    }
+    let entry_points = source.list("overlay.entry_points", values::entry_point)?;
+    Ok(Overlay {
+        endpoint: api.public_url.endpoint().map_err(|cause| source.invalid("api.public_url", cause))?,
+        entry_points: source.require("overlay.entry_points", entry_points)?,
+        ca_file: source.path("overlay.ca_file")?,
+    })
+}
+
+fn cluster(source: &Source) -> anyhow::Result<Cluster> {
+    let peers = source.list("cluster.peers", |value| scalar(value).map(|HostPort(peer)| peer))?;
+    let peers = source.require("cluster.peers", peers)?;
+    if let Some(twice) = peers.iter().find(|peer| peers.iter().filter(|other| other == peer).count() > 1) {
+        return Err(source.error("cluster.peers", format!("lists {twice} twice; list each voter once")));
+    }
+    Ok(Cluster {
+        listen: source.required("cluster.listen")?,
+        advertise: source.required::<HostPort>("cluster.advertise")?.0,
+        peers,
+        secret_file: source.path("cluster.secret_file")?,
+    })
+}
+
+fn chain(source: &Source) -> anyhow::Result<Chain> {
+    let rpc_urls = source.list("chain.rpc_urls", |value| scalar(value).map(|HttpUrl(url)| url))?;
+    Ok(Chain {
+        chain_id: source.required("chain.chain_id")?,
+        stream_registry: source.required("chain.stream_registry")?,
+        storage_registry: source.required("chain.storage_registry")?,
+        node_registry: source.required("chain.node_registry")?,
+        rpc_urls: source.require("chain.rpc_urls", rpc_urls)?,
+        from_block: source.get("chain.from_block")?.unwrap_or(0),
+        max_head_age: duration(source, "chain.max_head_age")?,
+    })
+}

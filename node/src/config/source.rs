@@ -1,0 +1,190 @@
+//! The settings file and the environment, as one flat table of known keys.
+
+use std::{
+    collections::BTreeMap,
+    fmt::Display,
+    path::{Path, PathBuf},
+    str::FromStr,
+};
+
+use anyhow::{anyhow, bail};
+use toml::{Table, Value};
+
+/// Every key, with an example that error messages show.
+pub const KEYS: &[(&str, &str)] = &[
+    ("data_dir", r#""data""#),
+    ("provider.key_file", r#""provider.key""#),
+    ("api.listen", r#""0.0.0.0:443""#),
+    ("api.public_url", r#""https://a.example.org""#),
+    ("api.shared_url", r#""https://store.example.org""#),
+    ("api.tls_cert", r#""cert.pem""#),
+    ("api.tls_key", r#""key.pem""#),
+    ("api.acme_email", r#""ops@example.org""#),
+    ("cluster.listen", r#""0.0.0.0:7400""#),
+    ("cluster.advertise", r#""a.internal:7400""#),
+    ("cluster.peers", r#"["a.internal:7400", "b.internal:7400", "c.internal:7400"]"#),
+    ("cluster.secret_file", r#""cluster.secret""#),
+    ("admin.listen", r#""127.0.0.1:7401""#),
+    ("chain.network", r#""polygon", "amoy" or "custom""#),
+    ("chain.chain_id", "31337"),
+    ("chain.stream_registry", r#""0x" and 40 hex digits"#),
+    ("chain.storage_registry", r#""0x" and 40 hex digits"#),
+    ("chain.node_registry", r#""0x" and 40 hex digits"#),
+    ("chain.rpc_urls", r#"["http://127.0.0.1:8545"]"#),
+    ("chain.from_block", "0"),
+    ("chain.max_head_age", r#""60s""#),
+    ("overlay.entry_points", r#"[{ node_id = "<40 hex digits>", url = "ws://127.0.0.1:40500" }]"#),
+    ("overlay.ca_file", r#""ca.pem""#),
+    ("overlay.allow_plain_public", "true"),
+    ("ingest.max_ahead", r#""1h""#),
+    ("storage.log_keep", r#""256MiB""#),
+    ("retention.interval", r#""1h""#),
+    ("erasure.within", r#""24h""#),
+];
+
+pub struct Source {
+    file: PathBuf,
+    values: BTreeMap<String, Setting>,
+}
+
+struct Setting {
+    value: Value,
+    /// The environment variable that set it, if the file did not.
+    variable: Option<String>,
+}
+
+impl Source {
+    pub fn new(file: &Path, text: &str, environment: impl Iterator<Item = (String, String)>) -> anyhow::Result<Source> {
+        let table: Table = text.parse().map_err(|error: toml::de::Error| {
+            // The line itself is not quoted: this could be a key file given by mistake.
+            let line = 1 + error.span().map_or(0, |span| text.bytes().take(span.start).filter(|&b| b == b'\n').count());
+            anyhow!(
+                "{file:?} line {line} is not valid TOML: {}; correct that line",
+                error.message().replace('\n', ", ")
+            )
+        })?;
+        let mut source = Source { file: file.to_owned(), values: BTreeMap::new() };
+        for (name, value) in table {
+            match value {
+                Value::Table(section) if !section.is_empty() || is_section(&name) => {
+                    for (key, value) in section {
+                        source.set(format!("{name}.{key}"), value, None)?;
+                    }
+                }
+                value => source.set(name, value, None)?,
+            }
+        }
+        for (variable, value) in environment {
+            // Other POMBAL_ names are not settings: Kubernetes, for one, sets POMBAL_SERVICE_HOST.
+            if let Some(name) =
+                variable.strip_prefix("POMBAL_").filter(|name| name.contains("__") || *name == "DATA_DIR")
+            {
+                source.set(name.to_lowercase().replace("__", "."), Value::String(value), Some(variable))?;
+            }
+        }
+        Ok(source)
+    }
+
+    fn set(&mut self, key: String, value: Value, variable: Option<String>) -> anyhow::Result<()> {
+        if !KEYS.iter().any(|(known, _)| *known == key) {
+            let place = variable.unwrap_or_else(|| format!("{:?}", self.file));
+            bail!("{place}: unknown setting {key:?}; the nearest known one is {}", nearest(&key));
+        }
+        self.values.insert(key, Setting { value, variable });
+        Ok(())
+    }
+
+    pub fn fall_back_to(&mut self, mut defaults: Source) {
+        defaults.values.append(&mut self.values);
+        self.values = defaults.values;
+    }
+
+    /// A one-line error about `key`, which says where it was set.
+    pub fn error(&self, key: &str, problem: impl Display) -> anyhow::Error {
+        let variable = self.values.get(key).and_then(|setting| setting.variable.clone());
+        anyhow!("{}: {key} {problem}", variable.unwrap_or_else(|| format!("{:?}", self.file)))
+    }
+
+    pub fn invalid(&self, key: &str, cause: impl Display) -> anyhow::Error {
+        self.error(key, format!("is not valid ({cause}); write it like {}", example(key)))
+    }
+
+    pub fn require<T>(&self, key: &str, value: Option<T>) -> anyhow::Result<T> {
+        value.ok_or_else(|| self.error(key, format!("is missing; set it, for example to {}", example(key))))
+    }
+
+    pub fn has(&self, key: &str) -> bool {
+        self.values.contains_key(key)
+    }
+
+    pub fn has_section(&self, section: &str) -> bool {
+        self.values.keys().any(|key| section_of(key) == Some(section))
+    }
+
+    /// A single value. Quotes around a number or a boolean make no difference, and neither do spaces.
+    pub fn get<T: FromStr<Err: Display>>(&self, key: &str) -> anyhow::Result<Option<T>> {
+        let parsed = self.values.get(key).map(|setting| scalar(&setting.value));
+        parsed.transpose().map_err(|cause| self.invalid(key, cause))
+    }
+
+    pub fn required<T: FromStr<Err: Display>>(&self, key: &str) -> anyhow::Result<T> {
+        self.require(key, self.get(key)?)
+    }
+
+    /// A relative path starts at the settings file.
+    pub fn path(&self, key: &str) -> anyhow::Result<Option<PathBuf>> {
+        Ok(self.get::<PathBuf>(key)?.map(|path| self.resolve(path)))
+    }
+
+    pub fn resolve(&self, path: impl AsRef<Path>) -> PathBuf {
+        self.file.parent().unwrap_or(Path::new("")).join(path)
+    }
+
+    /// A list that is not empty. As text, which is all the environment has, it is a TOML array or separated by commas.
+    pub fn list<T>(&self, key: &str, item: impl Fn(&Value) -> Result<T, String>) -> anyhow::Result<Option<Vec<T>>> {
+        let Some(setting) = self.values.get(key) else { return Ok(None) };
+        let items = match &setting.value {
+            Value::Array(items) => items.clone(),
+            Value::String(text) => match text.trim().parse() {
+                Ok(Value::Array(items)) => items,
+                _ => text.split(',').filter(|item| !item.trim().is_empty()).map(Value::from).collect(),
+            },
+            _ => return Err(self.invalid(key, "it is not a list")),
+        };
+        if items.is_empty() {
+            return Err(self.invalid(key, "it is empty"));
+        }
+        let parse = |(at, value)| item(value).map_err(|cause| self.invalid(key, format!("item {}: {cause}", at + 1)));
+        items.iter().enumerate().map(parse).collect::<Result<_, _>>().map(Some)
+    }
+}
+
+pub fn scalar<T: FromStr<Err: Display>>(value: &Value) -> Result<T, String> {
+    let text = match value {
+        Value::String(text) if text.trim().is_empty() => return Err("it is empty".into()),
+        Value::String(text) => text.trim().to_owned(),
+        Value::Integer(number) => number.to_string(),
+        Value::Boolean(flag) => flag.to_string(),
+        other => return Err(format!("it is of type {}", other.type_str())),
+    };
+    text.parse().map_err(|cause: T::Err| cause.to_string().replace(char::is_control, " "))
+}
+
+fn section_of(key: &str) -> Option<&str> {
+    Some(key.split_once('.')?.0)
+}
+
+fn is_section(name: &str) -> bool {
+    KEYS.iter().any(|(key, _)| section_of(key) == Some(name))
+}
+
+fn example(key: &str) -> &'static str {
+    KEYS.iter().find(|(known, _)| *known == key).map_or("", |(_, example)| example)
+}
+
+/// A right name in the wrong section counts as nearer than any misspelling.
+fn nearest(key: &str) -> &'static str {
+    let leaf = |key: &str| key.rsplit('.').next().map(str::to_owned);
+    let distance = |known: &&str| (leaf(known) != leaf(key), strsim::damerau_levenshtein(known, key));
+    KEYS.iter().map(|(known, _)| *known).min_by_key(distance).unwrap_or_default()
+}

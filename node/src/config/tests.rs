@@ -1,0 +1,134 @@
+use super::*;
+
+const SETTINGS: &str = r#"
+data_dir = "data"
+
+[provider]
+key_file = "provider.key"
+
+[api]
+listen = "0.0.0.0:443"
+public_url = "https://a.example.org"
+tls_cert = "cert.pem"
+tls_key = "/etc/key.pem"
+
+[cluster]
+listen = "0.0.0.0:7400"
+advertise = "a.internal:7400"
+peers = ["a.internal:7400", "b.internal:7400", "c.internal:7400"]
+
+[chain]
+network = "custom"
+chain_id = 31337
+stream_registry = "0x1111111111111111111111111111111111111111"
+storage_registry = "0x2222222222222222222222222222222222222222"
+node_registry = "0x3333333333333333333333333333333333333333"
+rpc_urls = ["http://127.0.0.1:8545"]
+
+[overlay]
+entry_points = [{ node_id = "eeeeeeeeeeeeeeeeeeeeeeeeeeeeeeeeeeeeeeee", url = "ws://127.0.0.1:40500" }]
+"#;
+
+fn parse(text: &str, environment: &[(&str, &str)]) -> anyhow::Result<Config> {
+    let environment = environment.iter().map(|(name, value)| (name.to_string(), value.to_string()));
+    Config::from_source(Source::new(Path::new("/srv/pombal.toml"), text, environment)?)
+}
+
+#[test]
+fn relative_paths_start_at_the_file() {
+    let config = parse(SETTINGS, &[]).unwrap();
+    let tls = config.api.tls.unwrap();
+    assert_eq!([config.data_dir, tls.cert, tls.key], ["/srv/data", "/srv/cert.pem", "/etc/key.pem"].map(PathBuf::from));
+    assert_eq!((config.overlay.endpoint.port, config.overlay.endpoint.tls), (443, true));
+}
+
+#[test]
+fn the_environment_overrides_the_file() {
+    let entry = r#"[{ node_id = "aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa", url = "wss://e.example.org" }]"#;
+    let environment = [
+        ("POMBAL_DATA_DIR", "/var/lib/pombal"),
+        ("POMBAL_CHAIN__CHAIN_ID", " 5 "),
+        ("POMBAL_CLUSTER__PEERS", "[::1]:1, Y:2,"),
+        ("POMBAL_OVERLAY__ENTRY_POINTS", entry),
+        ("POMBAL_STORAGE__LOG_KEEP", "512MiB"),
+        ("POMBAL_INGEST__MAX_AHEAD", "7d"),
+        ("POMBAL_SERVICE_HOST", "not a setting"),
+    ];
+    let config = parse(SETTINGS, &environment).unwrap();
+    assert_eq!(config.data_dir, Path::new("/var/lib/pombal"));
+    assert_eq!(config.chain.unwrap().chain_id, 5);
+    assert_eq!(config.cluster.unwrap().peers, ["[::1]:1", "y:2"]);
+    assert_eq!(config.overlay.entry_points[0].endpoint.host, "e.example.org");
+    assert_eq!((config.log_keep_bytes, config.max_ahead.as_secs()), (512 << 20, 7 * 86_400));
+
+    let error = parse(SETTINGS, &[("POMBAL_API__LISTN", "x")]).err().unwrap().to_string();
+    assert_eq!(error, r#"POMBAL_API__LISTN: unknown setting "api.listn"; the nearest known one is api.listen"#);
+}
+
+#[test]
+fn a_named_network_fills_in_only_what_is_left_out() {
+    let api = "[api]\nlisten = '0.0.0.0:443'\npublic_url = 'https://a.example.org'\n";
+    for (network, chain_id) in [("polygon", 137), ("amoy", 80002)] {
+        let config = parse(&format!("{api}[chain]\nnetwork = '{network}'\nfrom_block = 9"), &[]).unwrap();
+        let chain = config.chain.unwrap();
+        assert_eq!(
+            (chain.chain_id, chain.from_block, chain.max_head_age),
+            (chain_id, 9, Some(Duration::from_secs(60)))
+        );
+        assert!(config.cluster.is_none() && !config.overlay.entry_points.is_empty());
+    }
+    assert!(parse(&format!("{api}[chain]\nnetwork = 'custom'"), &[]).is_err());
+}
+
+#[test]
+fn each_mistake_gets_one_line_that_names_it() {
+    let plain = "public_url = \"https://a.example.org\"\ntls_cert = \"cert.pem\"\ntls_key = \"/etc/key.pem\"";
+    for (from, to, expected) in [
+        ("key_file", "keyfile", "the nearest known one is provider.key_file"),
+        ("[cluster]", "[clutser]", "the nearest known one is cluster.advertise"),
+        ("[chain]", "[chain]\ndata_dir = 'x'", "the nearest known one is data_dir"),
+        ("[api]", "[api", "line 7 is not valid TOML"),
+        ("0.0.0.0:443", "443", "api.listen is not valid"),
+        ("https://a.example.org", "a.example.org", "must start with http:// or https://"),
+        ("https://a.example.org", "https://a.example.org/pombal", "may not have a path"),
+        ("https://a.example.org", "http://a.example.org", "api.tls_cert is set"),
+        (plain, "public_url = 'http://a.example.org'", "overlay.allow_plain_public"),
+        ("tls_key = \"/etc/key.pem\"", "", "api.tls_key is missing"),
+        ("advertise = \"a.internal:7400\"", "advertise = '0.0.0.0:7400'", "cluster.advertise is not valid"),
+        ("c.internal:7400", "c.internal", "item 3: it has no port"),
+        ("c.internal:7400", "B.internal:7400", "lists b.internal:7400 twice"),
+        ("\"custom\"", "'mainnet'", r#""polygon", "amoy" or "custom""#),
+        ("31337", "1.5", "chain.chain_id is not valid"),
+        ("0x1111", "0x11", "chain.stream_registry is not valid"),
+        ("[\"http://127.0.0.1:8545\"]", "[]", "chain.rpc_urls is not valid (it is empty)"),
+        ("node_id", "id", r#""id" is neither node_id nor url"#),
+        ("[overlay]", "[erasure]\nwithin = 24\n[overlay]", "erasure.within is not valid"),
+    ] {
+        assert!(SETTINGS.contains(from), "{from}");
+        let error = parse(&SETTINGS.replace(from, to), &[]).err().expect(to).to_string();
+        assert!(error.contains(expected) && !error.contains('\n'), "{to}: {error}");
+    }
+}
+
+#[test]
+fn a_key_file_may_be_untidy_and_is_never_quoted() {
+    let dir = tempfile::tempdir().unwrap();
+    let config = Config { key_file: dir.path().join("key"), ..parse(SETTINGS, &[]).unwrap() };
+    let read = |text: String| std::fs::write(&config.key_file, text).map(|()| config.read_key()).unwrap();
+    let digits = "ab".repeat(32);
+    for text in [digits.clone(), format!("\u{feff} 0x{digits} \r\n\r\n"), format!("0X{}\n", digits.to_uppercase())] {
+        assert_eq!(read(text).unwrap().secret_bytes(), [0xab; 32]);
+    }
+    for text in [format!("{digits}0"), digits.replacen('a', "g", 1), "0".repeat(64), String::new()] {
+        let error = read(text).unwrap_err().to_string();
+        assert!(error.contains("holds no key") && !error.contains("abab"), "{error}");
+    }
+}
+
+#[test]
+fn the_manual_lists_every_setting() {
+    let manual = include_str!("../../../docs/settings.md");
+    for (key, _) in source::KEYS {
+        assert!(manual.contains(&format!("`{key}`")), "{key}");
+    }
+}

@@ -1,0 +1,147 @@
+//! `pombal dev`: a whole provider on loopback, with nothing else installed.
+//!
+//! Its three members are what `serve` runs, from ordinary settings files; only their registry is built in. A fourth
+//! overlay peer is the network's entry point, and publishes the sample traffic.
+
+mod folder;
+mod registry;
+
+use std::{
+    io::Write,
+    net::Ipv4Addr,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::{Context, ensure};
+use futures::future::join_all;
+use metrics_exporter_prometheus::PrometheusHandle;
+use pombal_cluster::Cluster;
+use pombal_overlay::{Inbox, Overlay};
+use pombal_proto::{Address, StreamPart};
+use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
+
+use self::registry::{BuiltInRegistry, CONVERSATION, sample_key, sample_stream};
+use crate::{
+    clock,
+    config::Config,
+    jobs::listen::lone_message,
+    member::{Member, bind},
+    tls,
+};
+
+const MESSAGE_INTERVAL: Duration = Duration::from_secs(2);
+const SAMPLES: [(&str, &str); 4] = [
+    ("rock dove", "Anyone home?"),
+    ("wood pigeon", "Just landed."),
+    ("turtle dove", "Each of these is signed, and kept by three members."),
+    ("rock dove", "Stop and start again: we will still be here."),
+];
+
+pub async fn run(dir: &Path, metrics: PrometheusHandle, stop: CancellationToken) -> anyhow::Result<()> {
+    let files = folder::prepare(dir)?;
+    // Without the environment, where a setting would apply to all three members at once.
+    let configs =
+        files.iter().map(|file| Config::load_with(file, std::iter::empty())).collect::<Result<Vec<_>, _>>()?;
+    ensure!(configs.iter().all(|config| config.chain.is_none()), "chain.network must stay \"dev\" in {dir:?}");
+    let key = configs[0].read_key()?;
+
+    let entry_point = configs[0].overlay.entry_points[0].clone();
+    let setting = format!("overlay.entry_points in {dir:?}, or use another --dir");
+    let listener = bind(&setting, (Ipv4Addr::LOCALHOST, entry_point.endpoint.port).into()).await?;
+    let (publisher, inbox) = Overlay::start(pombal_overlay::Config {
+        node_id: entry_point.node_id,
+        endpoint: entry_point.endpoint.clone(),
+        entry_points: vec![entry_point],
+        serve_as_entry_point: true,
+        tls: Arc::new(tls::client(configs[0].overlay.ca_file.as_deref())?),
+    });
+    let server = publisher.clone();
+    tokio::spawn(async move { server.listen(listener).await });
+
+    let mut members = Vec::new();
+    for (config, file) in configs.iter().zip(&files) {
+        let started = Member::start(config, key.clone(), Arc::new(BuiltInRegistry), metrics.clone());
+        members.push(started.await.with_context(|| format!("{file:?}"))?);
+    }
+    let part = sample_stream(CONVERSATION).part(0);
+    let cluster = members[0].cluster.clone();
+    let started_at = clock::now_millis();
+    let announce = async {
+        until_stored_since(&cluster, &part, started_at).await;
+        let _ = write!(std::io::stdout(), "{}", greeting(dir, &files[0], &configs, key.address(), &part));
+    };
+    let show = stop.run_until_cancelled(async { tokio::join!(announce, publish(&publisher, inbox, &part)) });
+    let serve = join_all(members.into_iter().map(async |member| {
+        // One member's failure stops the others.
+        let _stop_all = stop.drop_guard_ref();
+        member.run_until(stop.cancelled()).await
+    }));
+    let (_, outcomes) = tokio::join!(show, serve);
+    publisher.shutdown().await;
+    outcomes.into_iter().collect()
+}
+
+async fn publish(publisher: &Overlay, mut inbox: Inbox, part: &StreamPart) {
+    publisher.join(part.clone());
+    for (name, text) in SAMPLES.into_iter().cycle() {
+        while publisher.neighbor_count(part) == 0 {
+            sleep(Duration::from_millis(50)).await;
+        }
+        let content = serde_json::json!({ "type": "text", "senderName": name, "text": text });
+        if let Err(cause) =
+            publisher.publish(part, lone_message(part.clone(), content.to_string()).sign(&sample_key(name)))
+        {
+            tracing::warn!("cannot publish a sample message: {cause}");
+        }
+        // Others may publish here too, and an inbox that fills up would stall their connections.
+        let _ = tokio::time::timeout(MESSAGE_INTERVAL, async { while inbox.recv().await.is_some() {} }).await;
+    }
+}
+
+/// So that the `curl` line works from the moment it is printed.
+async fn until_stored_since(cluster: &Cluster, part: &StreamPart, since: u64) {
+    loop {
+        if let Ok(reader) = cluster.reader(part.stream.as_str(), Duration::from_secs(1)).await
+            && reader.entry().is_some_and(|entry| entry.facts.is_some())
+            && reader.summary(part.partition).await.is_ok_and(|summary| summary.last_timestamp >= since)
+        {
+            return;
+        }
+        sleep(Duration::from_millis(100)).await;
+    }
+}
+
+fn greeting(dir: &Path, settings: &Path, configs: &[Config], provider: Address, part: &StreamPart) -> String {
+    let urls: Vec<&str> = configs.iter().map(|config| config.api.public_url.as_str()).collect();
+    let stream = part.stream.as_str();
+    let read = format!("{}/streams/{}/data/partitions/0/last?count=3", urls[0], stream.replace('/', "%2F"));
+    let program = std::env::current_exe().unwrap_or_else(|_| PathBuf::from("pombal"));
+    let [program, ca, settings, dir] = [&program, &dir.join(folder::CA_FILE), settings, dir].map(shell_word);
+    format!(
+        "Pombal is running: three members of provider {provider}
+
+  {}
+
+A signed message arrives in {stream} every two seconds. Read the newest:
+
+  curl --cacert {ca} '{read}'
+
+See the cluster:
+
+  {program} status --config {settings}
+
+Ctrl-C stops it. Its data stays in {dir}
+",
+        urls.join("\n  ")
+    )
+}
+
+/// An absolute path, quoted if a shell needs that.
+fn shell_word(path: &Path) -> String {
+    let path = std::path::absolute(path).unwrap_or_else(|_| path.to_owned()).to_string_lossy().into_owned();
+    let is_plain = path.chars().all(|c| c.is_ascii_alphanumeric() || "/._-".contains(c));
+    if is_plain { path } else { format!("'{}'", path.replace('\'', r"'\''")) }
+}

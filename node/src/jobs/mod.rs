@@ -1,0 +1,4 @@
+//! Work that a member does in the background for as long as it runs.
+
+pub mod follow_chain;
+pub mod listen;

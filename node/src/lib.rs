@@ -1,0 +1,26 @@
+//! Pombal, a replicated storage provider for the Streamr Network.
+//!
+//! ```text
+//! Streamr peers ─▶ overlay ─▶ ingest ─▶ cluster ◀─ api ◀─ browsers
+//!                               └─▶ policy ◀──────┘
+//!                                     ▲ facts
+//!                         jobs ◀─── chain
+//! ```
+//!
+//! `policy` decides, from facts and a time. Everything else fetches facts or carries out decisions, and `member` wires
+//! it together. The library exists for the binary: only [`cli::main`] is public.
+
+mod admin;
+mod api;
+mod chain;
+pub mod cli;
+mod clock;
+mod config;
+mod dev;
+mod ingest;
+mod jobs;
+mod member;
+mod policy;
+mod streams;
+mod telemetry;
+mod tls;

@@ -1,0 +1,130 @@
+//! One running member: starts its parts, and stops them in an order that loses nothing.
+
+use std::{io, net::SocketAddr, sync::Arc, time::Duration};
+
+use anyhow::{Context, anyhow};
+use metrics_exporter_prometheus::PrometheusHandle;
+use pombal_cluster::{Cluster, Peering};
+use pombal_overlay::{NodeId, Overlay};
+use pombal_proto::SigningKey;
+use tokio::{net::TcpListener, task::JoinSet, time::timeout};
+use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
+
+use crate::{
+    admin::{self, Admin},
+    api::{self, Api},
+    chain::Registry,
+    config::Config,
+    ingest::Ingest,
+    jobs::{follow_chain::Follower, listen},
+    streams::Streams,
+    tls,
+};
+
+/// For responses to finish and for received messages to be committed. Well inside a service manager's patience.
+const DRAIN_PATIENCE: Duration = Duration::from_secs(12);
+
+pub struct Member {
+    pub cluster: Cluster,
+    overlay: Overlay,
+    stopping: CancellationToken,
+    api: AbortOnDropHandle<()>,
+    ingest: AbortOnDropHandle<()>,
+    background: JoinSet<()>,
+}
+
+pub async fn bind(setting: &str, address: SocketAddr) -> anyhow::Result<TcpListener> {
+    TcpListener::bind(address).await.map_err(|error| {
+        let cure = match error.kind() {
+            io::ErrorKind::AddrInUse => "stop what is using that port, or change",
+            io::ErrorKind::PermissionDenied => "grant CAP_NET_BIND_SERVICE, or use a port above 1023 in",
+            _ => "give an address of this machine in",
+        };
+        anyhow!("cannot listen on {address}: {error}; {cure} {setting}")
+    })
+}
+
+impl Member {
+    /// Everything that can be wrong with the settings is found before the data folder is touched.
+    pub async fn start(
+        config: &Config,
+        key: SigningKey,
+        registry: Arc<dyn Registry>,
+        metrics: PrometheusHandle,
+    ) -> anyhow::Result<Member> {
+        let provider = key.address();
+        let secret = config.read_cluster_secret(&key)?;
+        let server_tls = config.api.tls.as_ref().map(tls::server).transpose()?;
+        let client_tls = Arc::new(tls::client(config.overlay.ca_file.as_deref())?);
+        let api_listener = bind("api.listen", config.api.listen).await?;
+        let admin_listener = bind("admin.listen", config.admin_listen).await?;
+        let peering = match &config.cluster {
+            Some(cluster) => Some(Peering {
+                listener: bind("cluster.listen", cluster.listen).await?,
+                advertise: cluster.advertise.clone(),
+                peers: cluster.peers.clone(),
+            }),
+            None => None,
+        };
+        let (data_dir, log_keep_bytes) = (config.data_dir.clone(), config.log_keep_bytes);
+        let cluster =
+            Cluster::start(pombal_cluster::Settings { data_dir, provider, secret, peering, log_keep_bytes }).await?;
+
+        let (overlay, inbox) = Overlay::start(pombal_overlay::Config {
+            // Peers that still hold a dead connection to an old id would refuse us under it.
+            node_id: NodeId::random(),
+            endpoint: config.overlay.endpoint.clone(),
+            entry_points: config.overlay.entry_points.clone(),
+            serve_as_entry_point: false,
+            tls: client_tls,
+        });
+        let (streams, stopping) = (Streams::default(), CancellationToken::new());
+        let follower = cluster.with_catalog(|catalog| Follower::new(registry.clone(), streams.clone(), catalog));
+        let mut background = JoinSet::new();
+        background.spawn(listen::start(&streams, overlay.clone(), key));
+        background.spawn(follower.run(cluster.clone()));
+
+        let ingest = Ingest::new(cluster.clone(), streams.clone(), registry, config.max_ahead).run(inbox);
+        let api = Arc::new(Api::new(cluster.clone(), streams.clone(), overlay.clone()));
+        let api = api::server::serve(api_listener, server_tls.map(Into::into), api, stopping.clone());
+        let admin = Admin {
+            provider,
+            cluster: cluster.clone(),
+            overlay: overlay.clone(),
+            streams,
+            metrics,
+            stopping: stopping.clone(),
+        };
+        background.spawn(async { _ = axum::serve(admin_listener, admin::router(admin)).await });
+
+        tracing::info!(%provider, url = config.api.public_url.as_str(), "serving");
+        let (api, ingest) = (AbortOnDropHandle::new(tokio::spawn(api)), AbortOnDropHandle::new(tokio::spawn(ingest)));
+        Ok(Member { cluster, overlay, stopping, api, ingest, background })
+    }
+
+    /// Runs until `stop` resolves or a part fails. A member that has lost a part must not go on looking healthy.
+    pub async fn run_until(self, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
+        let Member { cluster, overlay, stopping, mut api, mut ingest, mut background } = self;
+        let ended = |part: &str| Err(anyhow!("{part} ended unexpectedly, which is a bug; restart this member"));
+        let outcome = tokio::select! {
+            () = stop => Ok(()),
+            fault = cluster.fault() => Err(fault.into()),
+            _ = &mut api => ended("the API"),
+            _ = &mut ingest => ended("ingest"),
+            _ = background.join_next() => ended("a background job"),
+        };
+
+        stopping.cancel();
+        overlay.shutdown().await;
+        if outcome.is_ok() {
+            let (_, ingested) = tokio::join!(timeout(DRAIN_PATIENCE, api), timeout(DRAIN_PATIENCE, ingest));
+            if ingested.is_err() {
+                tracing::error!("stopping with received messages that could not be committed; this member loses them");
+            }
+        }
+        background.shutdown().await;
+        let flushed =
+            cluster.shutdown().await.context("cannot flush the rows; the next start recovers them from the log");
+        outcome.and(flushed)
+    }
+}

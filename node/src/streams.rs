@@ -1,0 +1,39 @@
+//! What this member knows about the streams that have ever been assigned to its provider.
+//!
+//! It is the replicated catalog, overlaid with whatever newer this member has read from the chain itself. So a member
+//! starts listening to a new stream at once, with or without a quorum.
+
+use std::collections::HashMap;
+
+use pombal_proto::{StreamId, archive::StreamFacts};
+use tokio::sync::watch;
+
+pub type Known = HashMap<StreamId, StreamFacts>;
+
+#[derive(Clone, Default)]
+pub struct Streams(watch::Sender<Known>);
+
+impl Streams {
+    pub fn facts(&self, stream: &str) -> Option<StreamFacts> {
+        self.0.borrow().get(stream).cloned()
+    }
+
+    pub fn with_all<T>(&self, look: impl FnOnce(&Known) -> T) -> T {
+        look(&self.0.borrow())
+    }
+
+    pub fn subscribe(&self) -> watch::Receiver<Known> {
+        self.0.subscribe()
+    }
+
+    /// Facts from an older block than those held are ignored.
+    pub fn learn(&self, stream: StreamId, facts: StreamFacts) {
+        self.0.send_if_modified(|known| {
+            let is_news = known.get(&stream).is_none_or(|held| held.block <= facts.block && *held != facts);
+            if is_news {
+                known.insert(stream, facts);
+            }
+            is_news
+        });
+    }
+}

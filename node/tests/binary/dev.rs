@@ -1,0 +1,53 @@
+use rustix::process::Signal;
+use serde_json::Value;
+
+use crate::{Dev, pombal, refusal, shell};
+
+fn rows(line: &str) -> Vec<Value> {
+    serde_json::from_slice(&shell(line)).unwrap()
+}
+
+#[test]
+fn its_printed_lines_work_and_its_data_outlives_ctrl_c() {
+    let (_turn, parent) = (Dev::turn(), tempfile::tempdir().unwrap());
+    let dir = parent.path().join("it's got spaces");
+    let dev = Dev::start(&dir);
+    let curl = dev.line("curl ").to_owned();
+    assert!(rows(&curl)[0]["content"]["text"].is_string());
+
+    let oldest = curl.replace("last?count=3", "from?fromTimestamp=0");
+    let urls = dev.urls();
+    let first = rows(&oldest).remove(0);
+    assert_eq!(urls.len(), 3);
+    for url in &urls {
+        assert_eq!(rows(&oldest.replace(urls[0], url))[0], first);
+    }
+
+    let status = dev.line(" status ");
+    assert_eq!(String::from_utf8(shell(status)).unwrap().matches(" follower ").count(), 2);
+    let report: Value = serde_json::from_slice(&shell(&format!("{status} --json"))).unwrap();
+    assert_eq!(report["streams"], 3);
+    assert!(report["members"].as_array().unwrap().iter().any(|member| member["id"] == report["leader"]));
+
+    let raw = curl.replace("count=3", "count=1&format=raw");
+    let verdict = shell(&format!("{raw} | '{}' inspect", env!("CARGO_BIN_EXE_pombal")));
+    assert_eq!(serde_json::from_slice::<Value>(&verdict).unwrap()["verdict"], "valid");
+
+    assert!(refusal(pombal().args(["dev", "--dir"]).arg(&dir)).contains("stop what is using that port"));
+    let count = rows(&oldest).len();
+    dev.process.stop(Signal::INT);
+
+    let dev = Dev::start(&dir);
+    assert_eq!(dev.line("curl "), curl);
+    let after = rows(&oldest);
+    assert!(after[0] == first && after.len() > count);
+    dev.process.stop(Signal::TERM);
+}
+
+#[test]
+fn it_leaves_someone_elses_folder_alone() {
+    let dir = tempfile::tempdir().unwrap();
+    std::fs::write(dir.path().join("provider.key"), "precious").unwrap();
+    assert!(refusal(pombal().args(["dev", "--dir"]).arg(dir.path())).contains("name an empty or new folder"));
+    assert_eq!(std::fs::read_dir(dir.path()).unwrap().count(), 1);
+}
