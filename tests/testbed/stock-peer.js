@@ -120,6 +120,8 @@ const operations = {
         await clients[client].client.subscribe({ id: stream, partition }, (it) => clients[client].received.push(it))
     },
 
+    destroy: ({ client }) => clients[client].client.destroy(),
+
     delivered: async ({ client }) => clients[client].received,
 
     async sign({ stream, partition, content }) {

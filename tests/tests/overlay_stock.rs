@@ -134,6 +134,8 @@ impl Stock {
             }
         }
         println!("{partitions} first messages took {:?}", started.elapsed());
+        // Left running, it would keep the next client busy with WebRTC attempts that cannot succeed.
+        self.call::<()>("destroy", json!({ "client": client })).await;
     }
 
     async fn ask<T: DeserializeOwned>(&mut self, op: &str, node: usize) -> T {
