@@ -170,7 +170,8 @@ mod tests {
             assert_eq!(Format::Raw.content_type(), case["raw"]["contentType"]);
 
             let ours = String::from_utf8(encode(Format::Object, &rows)).unwrap();
-            let value = |text: &str| as_javascript(serde_json::from_str(text).unwrap());
+            // A Rust string cannot hold a lone surrogate, so that one escape is compared as text.
+            let value = |text: &str| as_javascript(serde_json::from_str(&text.replace(r"\ud800", "<ud800>")).unwrap());
             match case["object"]["bodyText"].as_str() {
                 Some(theirs) if name == "evm-json-unnormalised" => assert_eq!(value(&ours), value(theirs)),
                 Some(theirs) => assert_eq!(ours, theirs, "{name}"),
