@@ -28,10 +28,10 @@ use crate::{
     rpc::{self, Body, PROTOCOL_VERSION, STREAM_MESSAGE_TYPE, service},
 };
 
-/// Prints the seed. `POMBAL_TEST_SEED` repeats a run's inputs.
+/// Prints the seed. `SEED` repeats a run's inputs.
 fn seeded() -> StdRng {
-    let seed = std::env::var("POMBAL_TEST_SEED").map_or_else(|_| rand::random(), |seed| seed.parse().unwrap());
-    println!("POMBAL_TEST_SEED={seed}");
+    let seed = std::env::var("SEED").map_or_else(|_| rand::random(), |seed| seed.parse().unwrap());
+    println!("SEED={seed}");
     StdRng::seed_from_u64(seed)
 }
 
