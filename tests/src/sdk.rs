@@ -1,6 +1,6 @@
 //! The unmodified Streamr SDK, in a Node.js process that runs `testbed/driver.js`.
 
-use std::{os::fd::OwnedFd, path::Path, sync::Arc};
+use std::{os::fd::OwnedFd, path::Path, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
@@ -147,6 +147,36 @@ impl Sdk {
     /// The address of a new ERC-1271 account that accepts `signer` and nobody else.
     pub async fn deploy_contract_account(&self, signer: &str) -> String {
         self.call("deployContractAccount", json!({ "signer": signer })).await
+    }
+
+    /// The address of a new contract of `testbed/Gate.sol`.
+    pub(crate) async fn deploy(&self, sender: &Account, name: &str, args: Value) -> String {
+        self.call("deploy", json!({ "key": sender.key, "name": name, "args": args })).await
+    }
+
+    /// Returns once the transaction is in a block. `signature` is like `mint(address,uint256)`.
+    pub(crate) async fn transact(&self, sender: &Account, to: &str, signature: &str, args: Value) {
+        self.call("transact", json!({ "key": sender.key, "to": to, "signature": signature, "args": args })).await
+    }
+
+    async fn rpc(&self, method: &str, params: Value) -> Value {
+        self.call("rpc", json!({ "method": method, "params": params })).await
+    }
+
+    /// Adds empty blocks.
+    pub async fn mine(&self, blocks: u64) {
+        self.rpc("anvil_mine", json!([blocks])).await;
+    }
+
+    /// Adds a block every second from now on. Otherwise the chain grows only by transactions, and its head ages.
+    pub async fn keep_mining(&self) {
+        self.call("keepMining", json!({})).await
+    }
+
+    /// Moves the chain's clock ahead, and adds a block that shows it.
+    pub async fn skip_time(&self, time: Duration) {
+        self.rpc("evm_increaseTime", json!([time.as_secs()])).await;
+        self.mine(1).await;
     }
 
     pub async fn client(&self, identity: Identity<'_>, server: Server) -> Client {

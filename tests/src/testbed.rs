@@ -37,16 +37,16 @@ pub struct Testbed {
     pub rpc_url: String,
     pub entry_point_id: String,
     pub entry_point_url: String,
-    registries: Registries,
+    pub(crate) registries: Registries,
     _anvil: Process,
     folder: Folder,
     _turn: MutexGuard<'static, ()>,
 }
 
 #[derive(Deserialize)]
-struct Registries {
-    streams: String,
-    storage: String,
+pub(crate) struct Registries {
+    pub(crate) streams: String,
+    pub(crate) storage: String,
     nodes: String,
 }
 

@@ -1,8 +1,9 @@
-// The local chain: Streamr's real registries, funded accounts and a contract account.
+// The local chain: Streamr's real registries, funded accounts, a contract account and gates.
 'use strict'
 
 const contracts = require('contracts-bytecode')
 const { Contract, ContractFactory, JsonRpcProvider, Wallet, ZeroAddress, id, parseEther, toQuantity } = require('ethers')
+const { compiled } = require('./compile')
 
 class Chain {
     #accounts = 0
@@ -40,7 +41,7 @@ class Chain {
     }
 
     /**
-     * Deploys an ERC-1271 account that accepts one signer. It is assembled here, which spares us a compiler.
+     * Deploys an ERC-1271 account that accepts one signer.
      * @param {string} signer
      */
     async deployContractAccount(signer) {
@@ -56,6 +57,30 @@ class Chain {
         ].join('')
         const returnRuntime = `60${(runtime.length / 2).toString(16)}80600b6000396000f3`
         return this.#deploy(await this.newAccount(), `0x${returnRuntime}${runtime}`)
+    }
+
+    /**
+     * Deploys a contract of Gate.sol.
+     * @param {string} key
+     * @param {string} name
+     * @param {unknown[]} args
+     */
+    async deployCompiled(key, name, args) {
+        const { abi, evm } = await compiled(name)
+        const { data } = await new ContractFactory(abi, evm.bytecode).getDeployTransaction(...args)
+        return this.#deploy(new Wallet(key, this.rpc), data)
+    }
+
+    /**
+     * Returns once the transaction is in a block.
+     * @param {string} key
+     * @param {string} to
+     * @param {string} signature Such as `mint(address,uint256)`.
+     * @param {unknown[]} args
+     */
+    async transact(key, to, signature, args) {
+        const contract = new Contract(to, [`function ${signature}`], new Wallet(key, this.rpc))
+        await (await contract.getFunction(signature)(...args)).wait()
     }
 
     /**

@@ -74,6 +74,16 @@ const operations = {
 
     deployContractAccount: ({ signer }) => chain.deployContractAccount(signer),
 
+    deploy: ({ key, name, args }) => chain.deployCompiled(key, name, args),
+
+    transact: ({ key, to, signature, args }) => chain.transact(key, to, signature, args),
+
+    rpc: ({ method, params }) => chain.rpc.send(method, params),
+
+    async keepMining() {
+        setInterval(() => chain.rpc.send('evm_mine', []).catch(console.error), 1000)
+    },
+
     async newClient({ identity: { kind, key }, port }) {
         const identity =
             kind === 'MlDsa87' ? sdk.MLDSAKeyPairIdentity.generate()
