@@ -1,22 +1,18 @@
 //! Histories too large for the SDK to publish in good time, or for a test to hold in memory.
 
-use std::{
-    sync::Arc,
-    time::{SystemTime, UNIX_EPOCH},
-};
-
 use anyhow::ensure;
 use bytes::{Buf, Bytes, BytesMut};
 use http::StatusCode;
 use http_body_util::BodyExt;
 use hyper::body::Incoming;
-use pombal_overlay::{Config, Endpoint, EntryPoint, NodeId, Overlay};
-use pombal_proto::{Draft, SigningKey, StreamId, keccak256, wire::ContentType};
+use pombal_proto::keccak256;
 use rand::RngCore;
 use serde::de::IgnoredAny;
-use tokio::net::TcpListener;
 
-use crate::{Member, PATIENCE, Protocol, Provider, Server, Testbed, data_path, eventually, free_port};
+use crate::{
+    Client, Member, PATIENCE, Protocol, Provider, Server, Testbed, data_path, eventually,
+    publisher::{Note, Publisher, now},
+};
 
 /// As large as Pombo's file chunks.
 const CONTENT_BYTES: usize = 240 << 10;
@@ -27,6 +23,7 @@ const WINDOW: usize = 32;
 /// Partition 0 of a public stream, filled with binary messages.
 pub struct Bulk {
     pub stream: String,
+    pub owner: Client,
     /// The hash of each encoded message, in order.
     pub hashes: Vec<[u8; 32]>,
     first_timestamp: u64,
@@ -41,53 +38,38 @@ pub struct Download {
 impl Bulk {
     /// Publishes at least `bytes` of content from a native peer, and returns once all of it is readable.
     pub async fn publish(testbed: &Testbed, provider: &Provider, bytes: usize) -> Bulk {
+        Bulk::publish_from(testbed, provider, bytes, now()).await
+    }
+
+    /// The same, with the first message dated `first_timestamp`.
+    pub async fn publish_from(testbed: &Testbed, provider: &Provider, bytes: usize, first_timestamp: u64) -> Bulk {
         let (account, owner) = testbed.sdk.user(Server::Own).await;
         let stream = owner.create_public_stream("/files").await;
         owner.assign(&stream, provider.address()).await;
-        let key: SigningKey = account.key.parse().expect("the driver makes valid keys");
-        let part = stream.parse::<StreamId>().expect("the registry makes valid ids").part(0);
-
-        let overlay = native_peer(testbed).await.expect("cannot start a native peer");
-        overlay.join(part.clone());
-        eventually("the publisher has a neighbour", async || {
-            ensure!(overlay.neighbor_count(&part) > 0, "it has none");
-            Ok(())
-        })
-        .await;
+        let (key, publisher) = (account.signing_key(), Publisher::start(testbed).await);
 
         // Random, so that it takes its full size on disk.
         let mut content = vec![0; CONTENT_BYTES];
         rand::rng().fill_bytes(&mut content);
         let content = Bytes::from(content);
-        let now = SystemTime::now().duration_since(UNIX_EPOCH).expect("the clock is set");
-        let mut bulk = Bulk { stream, hashes: Vec::new(), first_timestamp: now.as_millis() as u64 };
+        let mut bulk = Bulk { stream, owner, hashes: Vec::new(), first_timestamp };
         let count = bytes.div_ceil(CONTENT_BYTES);
         let member = provider.running().next().expect("no member runs");
         while bulk.hashes.len() < count {
             let (start, window) = (bulk.next_timestamp(), WINDOW.min(count - bulk.hashes.len()));
             for _ in 0..window {
-                let draft = Draft {
-                    part: part.clone(),
-                    timestamp: bulk.next_timestamp(),
-                    sequence: 0,
-                    chain_id: "bulk".to_owned(),
-                    content_type: ContentType::Binary,
-                    content: content.clone(),
-                };
-                let message = draft.sign(&key);
-                bulk.hashes.push(keccak256(&message));
-                overlay.publish(&part, message).expect("cannot publish");
-                tokio::task::yield_now().await;
+                let note = Note { timestamp: bulk.next_timestamp(), ..Note::binary(&bulk.stream, 0, content.clone()) };
+                bulk.hashes.push(keccak256(&publisher.publish(&note, &key).await));
             }
             let path = data_path(&bulk.stream, 0, &format!("from?fromTimestamp={start}&format=metadata"));
             eventually(&format!("the first {} messages are readable", bulk.hashes.len()), async || {
-                let rows: Vec<IgnoredAny> = serde_json::from_slice(&member.get(Protocol::Http1, &path).await?.ok()?)?;
+                let rows: Vec<IgnoredAny> = member.get(Protocol::Http1, &path).await?.json()?;
                 ensure!(rows.len() == window, "{} of the last {window} are", rows.len());
                 Ok(())
             })
             .await;
         }
-        overlay.shutdown().await;
+        publisher.stop().await;
         bulk
     }
 
@@ -123,22 +105,4 @@ impl Download {
             }
         }
     }
-}
-
-async fn native_peer(testbed: &Testbed) -> anyhow::Result<Overlay> {
-    let port = free_port();
-    let listener = TcpListener::bind(("127.0.0.1", port)).await?;
-    let entry_point =
-        EntryPoint { node_id: testbed.entry_point_id.parse()?, endpoint: testbed.entry_point_url.parse()? };
-    let (overlay, mut inbox) = Overlay::start(Config {
-        node_id: NodeId::random(),
-        endpoint: Endpoint { host: "127.0.0.1".to_owned(), port, tls: false },
-        entry_points: vec![entry_point],
-        serve_as_entry_point: false,
-        tls: Arc::new(testbed.ca.client_config()),
-    });
-    let server = overlay.clone();
-    tokio::spawn(async move { server.listen(listener).await });
-    tokio::spawn(async move { while inbox.recv().await.is_some() {} });
-    Ok(overlay)
 }

@@ -3,15 +3,16 @@
 use std::sync::Arc;
 
 use anyhow::{Context, ensure};
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 use http::{HeaderMap, Request, Response, StatusCode, Uri, header::HOST};
-use http_body_util::{BodyExt, Empty};
+use http_body_util::{BodyExt, Full};
 use hyper::{
     body::Incoming,
     client::conn::{http1, http2},
 };
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use rustls::ClientConfig;
+use serde::de::DeserializeOwned;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::TcpStream,
@@ -56,6 +57,23 @@ impl Reply {
         ensure!(self.status == StatusCode::OK, "{}: {}", self.status, String::from_utf8_lossy(&self.body));
         Ok(self.body)
     }
+
+    /// The body of a 200, parsed.
+    pub fn json<T: DeserializeOwned>(self) -> anyhow::Result<T> {
+        Ok(serde_json::from_slice(&self.ok()?)?)
+    }
+
+    /// The messages of a 200 in the `raw` format. Written apart from Pombal's own framing, so that a fault there cannot
+    /// cancel out.
+    pub fn messages(self) -> anyhow::Result<Vec<Bytes>> {
+        let (mut body, mut messages) = (self.ok()?, Vec::new());
+        while !body.is_empty() {
+            let length = body.try_get_u32()? as usize;
+            ensure!(length <= body.len(), "the body ends inside a frame");
+            messages.push(body.split_to(length));
+        }
+        Ok(messages)
+    }
 }
 
 impl Http {
@@ -64,48 +82,58 @@ impl Http {
     }
 
     pub async fn get(&self, protocol: Protocol, url: &str) -> anyhow::Result<Reply> {
+        self.send(protocol, Request::get(url).body(Bytes::new())?).await
+    }
+
+    pub async fn send(&self, protocol: Protocol, request: Request<Bytes>) -> anyhow::Result<Reply> {
+        let line = format!("{} {}", request.method(), request.uri());
         let exchange = async {
-            let (head, body) = self.open(protocol, url).await?.into_parts();
+            let (head, body) = self.begin(protocol, request).await?.into_parts();
             anyhow::Ok(Reply { status: head.status, headers: head.headers, body: body.collect().await?.to_bytes() })
         };
-        tokio::time::timeout(PATIENCE, exchange).await?.with_context(|| format!("GET {url}"))
+        tokio::time::timeout(PATIENCE, exchange).await?.context(line)
     }
 
     /// Returns once the headers are in. The body arrives as fast as the caller reads it.
     pub async fn open(&self, protocol: Protocol, url: &str) -> anyhow::Result<Response<Incoming>> {
-        let uri: Uri = url.parse()?;
+        self.begin(protocol, Request::get(url).body(Bytes::new())?).await
+    }
+
+    async fn begin(&self, protocol: Protocol, request: Request<Bytes>) -> anyhow::Result<Response<Incoming>> {
+        let uri = request.uri().clone();
         let authority = uri.authority().context("the URL has no host")?;
         let tcp = TcpStream::connect(authority.as_str()).await?;
         tcp.set_nodelay(true)?;
         if uri.scheme_str() == Some("http") {
-            return send(protocol, &uri, tcp).await;
+            return send(protocol, request, tcp).await;
         }
         let mut config = self.tls.clone();
         config.alpn_protocols = vec![protocol.alpn().to_vec()];
         let tls = TlsConnector::from(Arc::new(config)).connect(authority.host().to_owned().try_into()?, tcp).await?;
         ensure!(tls.get_ref().1.alpn_protocol() == Some(protocol.alpn()), "the server did not agree to {protocol:?}");
-        send(protocol, &uri, tls).await
+        send(protocol, request, tls).await
     }
 }
 
 async fn send(
     protocol: Protocol,
-    uri: &Uri,
+    request: Request<Bytes>,
     io: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
 ) -> anyhow::Result<Response<Incoming>> {
-    let (io, body) = (TokioIo::new(io), Empty::<Bytes>::new());
+    let (io, mut request) = (TokioIo::new(io), request.map(Full::new));
     match protocol {
         Protocol::Http1 => {
             let (mut sender, connection) = http1::handshake(io).await?;
             tokio::spawn(connection);
-            let target = uri.path_and_query().context("the URL has no path")?.as_str();
-            let host = uri.authority().context("the URL has no host")?.as_str();
-            Ok(sender.send_request(Request::get(target).header(HOST, host).body(body)?).await?)
+            let uri = std::mem::take(request.uri_mut()).into_parts();
+            *request.uri_mut() = Uri::from(uri.path_and_query.context("the URL has no path")?);
+            request.headers_mut().insert(HOST, uri.authority.context("the URL has no host")?.as_str().parse()?);
+            Ok(sender.send_request(request).await?)
         }
         Protocol::Http2 => {
             let (mut sender, connection) = http2::handshake(TokioExecutor::new(), io).await?;
             tokio::spawn(connection);
-            Ok(sender.send_request(Request::get(uri).body(body)?).await?)
+            Ok(sender.send_request(request).await?)
         }
     }
 }

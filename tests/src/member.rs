@@ -1,10 +1,14 @@
 //! One `pombal serve` process, seen through its ports and its command line.
 
-use std::{path::PathBuf, process::Command};
+use std::{
+    collections::BTreeMap,
+    path::PathBuf,
+    process::{Command, Output},
+};
 
 use anyhow::{Context, ensure};
-use bytes::{Buf, Bytes};
-use http::Response;
+use bytes::Bytes;
+use http::{Request, Response};
 use hyper::body::Incoming;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use rustix::process::Signal;
@@ -20,6 +24,7 @@ pub struct Member {
     pub url: String,
     pub admin_url: String,
     pub cluster_address: String,
+    pub(crate) variables: BTreeMap<String, String>,
     folder: PathBuf,
     http: Http,
     process: Option<Process>,
@@ -66,7 +71,7 @@ pub fn data_path(stream: &str, partition: u32, query: &str) -> String {
 
 impl Member {
     pub(crate) fn new(folder: PathBuf, url: String, admin_url: String, cluster_address: String, http: Http) -> Member {
-        Member { url, admin_url, cluster_address, folder, http, process: None }
+        Member { url, admin_url, cluster_address, variables: BTreeMap::new(), folder, http, process: None }
     }
 
     pub fn settings_file(&self) -> PathBuf {
@@ -80,14 +85,19 @@ impl Member {
     fn pombal(&self, subcommand: &str) -> Command {
         let binary = std::env::var_os("POMBAL_BIN").expect("POMBAL_BIN must name the binary; `make test` sets it");
         let mut pombal = command(binary);
-        pombal.arg(subcommand).arg("--config").arg(self.settings_file());
+        pombal.arg(subcommand).arg("--config").arg(self.settings_file()).envs(&self.variables);
         pombal
+    }
+
+    /// Runs a subcommand with this member's settings, whether or not it succeeds.
+    pub async fn output(&self, subcommand: &str, args: &[&str]) -> anyhow::Result<Output> {
+        let mut pombal = tokio::process::Command::from(self.pombal(subcommand));
+        Ok(tokio::time::timeout(PATIENCE, pombal.args(args).kill_on_drop(true).output()).await??)
     }
 
     /// Runs a subcommand with this member's settings, and returns what it printed.
     pub async fn run(&self, subcommand: &str, args: &[&str]) -> anyhow::Result<String> {
-        let mut pombal = tokio::process::Command::from(self.pombal(subcommand));
-        let output = tokio::time::timeout(PATIENCE, pombal.args(args).kill_on_drop(true).output()).await??;
+        let output = self.output(subcommand, args).await?;
         let errors = String::from_utf8_lossy(&output.stderr);
         ensure!(output.status.success(), "pombal {subcommand}: {}: {errors}", output.status);
         Ok(String::from_utf8(output.stdout)?)
@@ -161,6 +171,13 @@ impl Member {
         self.http.get(protocol, &format!("{}{path}", self.url)).await
     }
 
+    /// The request's URI is a path, so one request can go to any member.
+    pub async fn send(&self, protocol: Protocol, request: &Request<Bytes>) -> anyhow::Result<Reply> {
+        let mut request = request.clone();
+        *request.uri_mut() = format!("{}{}", self.url, request.uri()).parse()?;
+        self.http.send(protocol, request).await
+    }
+
     /// Returns once the headers are in.
     pub async fn open(&self, protocol: Protocol, path: &str) -> anyhow::Result<Response<Incoming>> {
         tokio::time::timeout(PATIENCE, self.http.open(protocol, &format!("{}{path}", self.url))).await?
@@ -180,10 +197,10 @@ impl Member {
 
         let read = async |format| {
             let path = data_path(stream, partition, &format!("from?fromTimestamp=0&format={format}"));
-            self.get(Protocol::Http1, &path).await?.ok()
+            self.get(Protocol::Http1, &path).await
         };
-        let messages = split_frames(read("raw").await?)?;
-        let rows: Vec<Row> = serde_json::from_slice(&read("metadata").await?)?;
+        let messages = read("raw").await?.messages()?;
+        let rows: Vec<Row> = read("metadata").await?.json()?;
         ensure!(rows.len() == messages.len(), "{} raw rows, then {} as metadata", messages.len(), rows.len());
         Ok(History { messages, stored_at: rows.iter().map(|row| row.stored_at).collect() })
     }
@@ -199,20 +216,16 @@ impl Member {
             .sum()
     }
 
+    /// The value of a series without labels.
+    pub async fn gauge(&self, name: &str) -> anyhow::Result<f64> {
+        let page = self.admin("/metrics").await?;
+        let value = std::str::from_utf8(&page)?.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' '));
+        Ok(value.with_context(|| format!("there is no {name}"))?.parse()?)
+    }
+
     pub fn resident_bytes(&self) -> anyhow::Result<u64> {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.process().id()))?;
         let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).context("the member has exited")?;
         Ok(line.trim_end_matches("kB").trim().parse::<u64>()? * 1024)
     }
-}
-
-/// Written apart from Pombal's own framing, so that a fault there cannot cancel out.
-fn split_frames(mut body: Bytes) -> anyhow::Result<Vec<Bytes>> {
-    let mut messages = Vec::new();
-    while !body.is_empty() {
-        let length = body.try_get_u32()? as usize;
-        ensure!(length <= body.len(), "the body ends inside a frame");
-        messages.push(body.split_to(length));
-    }
-    Ok(messages)
 }

@@ -74,6 +74,13 @@ public_url = "{url}"
         Provider { members: members.expect("cannot write a member's files"), account }
     }
 
+    /// Gives every member a `POMBAL_…` variable, from its next start.
+    pub fn set(&mut self, variable: &str, value: &str) {
+        for member in &mut self.members {
+            member.variables.insert(variable.to_owned(), value.to_owned());
+        }
+    }
+
     pub fn address(&self) -> &str {
         &self.account.address
     }

@@ -1,9 +1,13 @@
 //! What was published comes back, to those who may have it.
 
-use std::time::{SystemTime, UNIX_EPOCH};
-
 use http::StatusCode;
-use pombal_tests::{Permission, Protocol, Provider, Server, Testbed, Transport, Who, data_path, stream_path};
+use pombal_proto::{Draft, StreamId, wire::ContentType};
+use pombal_tests::{
+    Member, Permission, Protocol, Provider, Server, Testbed, Transport, Who, data_path,
+    publisher::{Note, Publisher, now},
+    signed::throwaway_key,
+    stream_path,
+};
 use serde_json::{Value, json};
 
 use crate::{bytes_of, publish_many};
@@ -26,7 +30,7 @@ async fn stock_publishers_messages_come_back_alike_from_each_of_three_members() 
     let history = provider.agreed_history(&stream, 0, sent.len()).await;
     assert_eq!(history.messages, bytes_of(&sent));
     assert_eq!(provider.agreed_history(&stream, 1, 1).await.messages, [aside.bytes()]);
-    let now = SystemTime::now().duration_since(UNIX_EPOCH).unwrap().as_millis() as u64;
+    let now = now();
     for (message, stored_at) in sent.iter().zip(&history.stored_at) {
         assert!((message.timestamp..=now).contains(stored_at), "{stored_at} is no time of arrival for {message:?}");
     }
@@ -85,7 +89,7 @@ async fn private_stream_is_stored_but_never_served_unsigned() {
     let testbed = Testbed::start().await;
     let provider = Provider::launch(&testbed, 1, Transport::Tls).await;
     let member = &provider.members[0];
-    let (_, owner) = testbed.sdk.user(Server::Own).await;
+    let (account, owner) = testbed.sdk.user(Server::Own).await;
     let private = owner.create_stream("/room-1", json!({ "partitions": 1 })).await;
     // A Pombo channel's `-3` stream is open to everyone by design.
     let open = owner.create_stream("/room-3", json!({ "partitions": 1 })).await;
@@ -115,6 +119,95 @@ async fn private_stream_is_stored_but_never_served_unsigned() {
     }
 
     // The row was there all along.
+    let signed = member.signed_get(&account.signing_key(), &private, 0, "last?format=raw").await.unwrap();
+    assert_eq!(signed.messages().unwrap(), [secret.bytes()]);
     owner.grant(&private, Who::Everyone, Permission::Subscribe).await;
     assert_eq!(member.wait_for_rows(&private, 0, 1).await.messages, [secret.bytes()]);
+}
+
+#[tokio::test]
+async fn private_stream_is_open_while_signed_reads_are_off() {
+    let testbed = Testbed::start().await;
+    let mut provider = Provider::configure(&testbed, 3, Transport::Tls).await;
+    provider.set("POMBAL_API__SIGNED_READS", "false");
+    provider.register(&provider.urls()).await;
+    provider.start().await;
+    let (account, owner) = testbed.sdk.user(Server::None).await;
+    let stream = owner.create_stream("/room-1", json!({ "partitions": 1 })).await;
+    owner.assign(&stream, provider.address()).await;
+    let note = Note::json(&stream, 0, json!({ "text": "hello" }));
+    let message = Publisher::start(&testbed).await.publish(&note, &account.signing_key()).await;
+    let features = async |member: &Member| {
+        let capabilities: Value = member.get(Protocol::Http1, "/capabilities").await.unwrap().json().unwrap();
+        let mut features: Vec<String> = serde_json::from_value(capabilities["features"].clone()).unwrap();
+        features.sort();
+        features
+    };
+
+    assert_eq!(provider.agreed_history(&stream, 0, 1).await.messages, [message]);
+    for member in &provider.members {
+        assert_eq!(features(member).await, ["lastBefore", "metadata", "purge", "stored", "storedAt"]);
+        let totals = member.get(Protocol::Http1, &stream_path(&stream, "metadata", 0)).await.unwrap();
+        assert_eq!(totals.json::<Value>().unwrap()["totalMessages"], 1);
+        // Erasing takes the same rights as ever.
+        let purge = member.purge(&throwaway_key(), &stream, 0, &[note.target()]).await.unwrap();
+        assert_eq!(purge.results(), ["forbidden"]);
+    }
+
+    provider.kill();
+    provider.set("POMBAL_API__SIGNED_READS", "true");
+    provider.start().await;
+    for member in &provider.members {
+        assert_eq!(features(member).await, ["lastBefore", "metadata", "purge", "signedReads", "stored", "storedAt"]);
+        let reply = member.get(Protocol::Http1, &data_path(&stream, 0, "last")).await.unwrap();
+        assert_eq!(reply.status, StatusCode::UNAUTHORIZED);
+    }
+}
+
+#[tokio::test]
+async fn last_with_an_upper_bound_pages_back_through_the_whole_history() {
+    let testbed = Testbed::start().await;
+    let provider = Provider::launch(&testbed, 3, Transport::Tls).await;
+    let (account, owner) = testbed.sdk.user(Server::None).await;
+    let stream = owner.create_public_stream("/chat").await;
+    owner.assign(&stream, provider.address()).await;
+
+    // Three to a millisecond, so that pages end inside one.
+    let (publisher, start) = (Publisher::start(&testbed).await, now());
+    let mut sent = Vec::new();
+    for number in 0..23 {
+        let draft = Draft {
+            part: stream.parse::<StreamId>().unwrap().part(0),
+            timestamp: start + u64::from(number / 3) * 10,
+            sequence: number % 3,
+            chain_id: number.to_string(),
+            content_type: ContentType::Json,
+            content: number.to_string().into(),
+        };
+        let message = draft.sign(&account.signing_key());
+        publisher.send(&stream, 0, message.clone()).await;
+        sent.push(message);
+    }
+    assert_eq!(provider.agreed_history(&stream, 0, sent.len()).await.messages, sent);
+
+    let mut members = provider.members.iter().cycle();
+    let mut last = async |query: String| {
+        let path = data_path(&stream, 0, &format!("last?{query}"));
+        members.next().unwrap().get(Protocol::Http1, &path).await.unwrap()
+    };
+    // The bound is included, so each page ends with the oldest row of the page before.
+    let mut bound = String::new();
+    for expected in [18..23, 14..19, 10..15, 6..11, 2..7, 0..3, 0..1] {
+        let page = last(format!("count=5&format=raw{bound}")).await.messages().unwrap();
+        assert_eq!(page, sent[expected.clone()], "{bound}");
+        let rows: Vec<Value> = last(format!("count=5{bound}")).await.json().unwrap();
+        assert_eq!(rows.iter().map(|row| row["content"].clone()).collect::<Value>(), expected.collect::<Value>());
+        bound = format!("&toTimestamp={}&toSequenceNumber={}", rows[0]["timestamp"], rows[0]["sequenceNumber"]);
+    }
+
+    for (to, expected) in [(start + 10, 2..6), (start + 19, 2..6), (start - 1, 0..0), (start + 1000, 19..23)] {
+        let page = last(format!("count=4&format=raw&toTimestamp={to}")).await.messages().unwrap();
+        assert_eq!(page, sent[expected], "up to {to}, from {start}");
+    }
+    assert_eq!(last("toTimestamp=yesterday".to_owned()).await.status, StatusCode::BAD_REQUEST);
 }
