@@ -15,11 +15,11 @@ TESTBED = POMBAL_BIN="$(BIN_DIR)/pombal" scripts/with-testbed
 # Cargo stays outside the namespace, where it can download; each test binary gets a namespace of its own.
 ISOLATED = --config 'target."cfg(unix)".runner = ["$(CURDIR)/scripts/isolated"]'
 
-.PHONY: help run build dist sandbox test test-long test-install lint test-tools
+.PHONY: help run build dist sandbox test test-long test-install test-pombo-vectors lint test-tools
 .NOTPARALLEL:
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-13s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "  make %-19s %s\n", $$1, $$2 }' Makefile
 
 run: ## Build and start `pombal dev`; ARGS passes flags
 	@scripts/install-packages build
@@ -48,13 +48,17 @@ test-long: test-tools ## Run the tests that move gigabytes
 test-install: test-tools build ## Install from the archive and from git, and try both binaries
 	archive=$$(scripts/dist "$(RELEASE_BINARY)") && scripts/with-rocksdb scripts/test-install "$$archive"
 
+test-pombo-vectors: ## Check signatures against the Pombo app's own test data; DIR is its docs folder
+	@test -d "$(DIR)" || { echo "set DIR to the folder that holds Pombo's *-vectors.json" >&2; exit 1; }
+	POMBO_VECTORS="$(abspath $(DIR))" $(CARGO) test $(WORKSPACE) --test pombo_app
+
 lint: ## Check formatting, and lint the Rust, JavaScript and shell code
 	@scripts/install-packages build testbed lint
 	cargo fmt --all --check
 	shellcheck --external-sources --source-path=SCRIPTDIR scripts/* .ci/run
 	cd tests/testbed && ../../scripts/with-testbed sh -c 'node_modules/.bin/eslint --max-warnings 0 . && node_modules/.bin/tsc'
 	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
-	$(CARGO) clippy --locked --workspace --test long -- -D warnings
+	$(CARGO) clippy --locked --workspace --test long --test pombo_app -- -D warnings
 
 # Fails before the long build if tests could not run.
 test-tools:

@@ -5,8 +5,9 @@ use std::{io, path::PathBuf, sync::Arc, time::Duration};
 use openraft::async_runtime::WatchReceiver;
 use pombal_proto::{
     Address,
-    archive::{CatalogEntry, CatalogUpdate, NewRow, RowOutcome, command::Kind},
+    archive::{CatalogEntry, CatalogUpdate, NewRow, Nonce, RowIndex, RowOutcome, command::Kind},
 };
+use prost::Message;
 use tokio::{
     net::TcpListener,
     sync::{Mutex, Semaphore, watch},
@@ -14,12 +15,12 @@ use tokio::{
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use crate::{
-    Catalog, Fault, Query, Scan, Status, StorageError, Summary, Unavailable,
+    Catalog, Fault, Position, Query, Scan, Status, StorageError, Summary, Unavailable,
     barrier::Barrier,
     error::blocking,
     folder::Folder,
     formation,
-    limits::UNCOMMITTED_BYTES_MAX,
+    limits::{ROW_BYTES_MAX, UNCOMMITTED_BYTES_MAX},
     log::{Log, trim},
     member::Member,
     peer::{self, Network, Peers},
@@ -53,12 +54,13 @@ pub struct Peering {
 
 /// One member of the replicated archive. Clones share it.
 #[derive(Clone)]
-pub struct Cluster(Arc<Running>);
+pub struct Cluster(pub(crate) Arc<Running>);
 
-struct Running {
-    member: Arc<Member>,
+pub(crate) struct Running {
+    pub member: Arc<Member>,
+    pub nonces: Writer<Nonce>,
     barrier: Barrier,
-    writer: Writer,
+    writer: Writer<NewRow>,
     fault: watch::Receiver<Option<Fault>>,
     stop: CancellationToken,
     tasks: TaskTracker,
@@ -99,17 +101,22 @@ impl Cluster {
         let (report, fault) = watch::channel(None);
         let (barrier, barrier_task) = Barrier::new(member.clone());
         let (writer, writer_task) = Writer::new(member.clone());
+        let (nonces, nonces_task) = Writer::new(member.clone());
+        tasks.spawn(stop.clone().run_until_cancelled_owned(nonces_task));
         tasks.spawn(stop.clone().run_until_cancelled_owned(barrier_task));
         tasks.spawn(stop.clone().run_until_cancelled_owned(writer_task));
-        tasks.spawn(stop.clone().run_until_cancelled_owned(trim::run(member.raft.clone(), log, log_keep_bytes)));
+        tasks.spawn(stop.clone().run_until_cancelled_owned(trim::run(member.clone(), log, log_keep_bytes)));
         tasks.spawn(supervise(member.clone(), listener.map(|listener| (listener, server_tls)), stop.clone(), report));
         tasks.close();
-        Ok(Cluster(Arc::new(Running { member, barrier, writer, fault, stop, tasks })))
+        Ok(Cluster(Arc::new(Running { member, nonces, barrier, writer, fault, stop, tasks })))
     }
 
     /// Resolves once the row is synced on a majority, however long that takes. Fails only if this member stops first.
     pub async fn append(&self, row: NewRow) -> Result<RowOutcome, Unavailable> {
-        self.0.writer.append(row).await
+        if row.encoded_len() > ROW_BYTES_MAX {
+            return Ok(RowOutcome::Invalid);
+        }
+        self.0.writer.write(row).await
     }
 
     /// One attempt, for at most [`crate::CATALOG_UPDATE_STREAMS_MAX`] streams.
@@ -125,9 +132,13 @@ impl Cluster {
     /// Passes the barrier, which is the only way to the rows.
     pub async fn reader(&self, stream: &str, patience: Duration) -> Result<Reader, Unavailable> {
         self.barrier(patience).await?;
+        Ok(self.current_reader(stream))
+    }
+
+    pub(crate) fn current_reader(&self, stream: &str) -> Reader {
         let database = self.0.member.rows.database();
         let entry = database.catalog.read().streams.get(stream).cloned();
-        Ok(Reader { database, entry })
+        Reader { database, entry }
     }
 
     /// This replica's catalog, which may be behind. Commands wait while `look` runs.
@@ -225,6 +236,18 @@ impl Reader {
             Some(entry) => Scan::new(self.database, key::partition(entry.number, partition), query),
             None => Scan::empty(),
         }
+    }
+
+    /// For each position, whether it has a row that `counts`. Only the index is read.
+    pub async fn find(
+        self,
+        partition: u32,
+        positions: Vec<Position>,
+        counts: impl Fn(&RowIndex) -> bool + Send + 'static,
+    ) -> Result<Vec<bool>, StorageError> {
+        let Some(entry) = self.entry else { return Ok(vec![false; positions.len()]) };
+        Ok(blocking(move || rows::find(self.database, key::partition(entry.number, partition), &positions, counts))
+            .await?)
     }
 
     pub async fn summary(self, partition: u32) -> Result<Summary, StorageError> {

@@ -11,6 +11,7 @@
 
 mod barrier;
 mod cluster;
+mod commands;
 mod error;
 mod folder;
 mod formation;
@@ -24,6 +25,7 @@ mod status;
 mod writer;
 
 pub use cluster::{Cluster, Peering, Reader, Settings};
+pub use commands::{Replayed, Scope};
 pub use error::{Fault, StorageError, Unavailable};
 pub use folder::Id;
 pub use limits::CATALOG_UPDATE_STREAMS_MAX;

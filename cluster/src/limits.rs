@@ -29,6 +29,13 @@ pub const PAGE_BYTES: usize = 256 << 10;
 pub const PAGE_ROWS_MAX: usize = 2048;
 pub const BARRIER_WAITERS_MAX: usize = 65_536;
 
+/// Part of the format: replicas that stopped at different points would diverge.
+pub const REMOVALS_PER_COMMAND_MAX: usize = 20_000;
+/// For each stream. This one travels in the command, so it can be changed.
+pub const UNMATCHED_TOMBSTONES_MAX: u32 = 10_000;
+/// Less expired data than this in a partition is left to RocksDB's own compactions.
+pub const RECLAIM_BYTES_MIN: u64 = 1 << 20;
+
 pub const BLOCK_CACHE_BYTES: usize = 32 << 20;
 pub const MEMTABLE_BYTES: usize = 16 << 20;
 

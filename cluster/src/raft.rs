@@ -33,6 +33,12 @@ impl fmt::Display for Command {
         match &self.0 {
             Kind::Append(append) => write!(f, "append {} rows", append.rows.len()),
             Kind::CatalogUpdate(update) => write!(f, "update {} streams", update.streams.len()),
+            Kind::SpendNonces(spend) => write!(f, "spend {} nonces", spend.nonces.len()),
+            Kind::ForgetNonces(_) => f.write_str("forget nonces"),
+            Kind::Purge(purge) => write!(f, "purge {} targets", purge.targets.len()),
+            Kind::Expire(_) => f.write_str("expire rows"),
+            Kind::NoteMissing(_) => f.write_str("note a deleted stream"),
+            Kind::Resolve(_) => f.write_str("resolve unverified rows"),
             Kind::Open(open) => write!(f, "open in format {}", open.format),
         }
     }

@@ -1,58 +1,84 @@
-//! Gathers rows into commands, and sends each until it is committed.
+//! Gathers small things, rows or nonces, into commands, and sends each until it is committed.
 //!
-//! There is no timer: a lone row goes at once, and rows that arrive while earlier commands are under way share the next.
+//! There is no timer: a lone item goes at once, and those that arrive while earlier commands are under way share the next.
 
 use std::sync::Arc;
 
 use futures::{StreamExt, stream::FuturesUnordered};
-use pombal_proto::archive::{Append, NewRow, RowOutcome, command::Kind};
+use pombal_proto::archive::{Append, NewRow, Nonce, Outcome, RowOutcome, SpendNonces, command::Kind};
 use prost::Message;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 
 use crate::{
     Unavailable,
-    limits::{
-        PENDING_BYTES_MAX, PENDING_ROW_OVERHEAD_BYTES, PROPOSAL_BYTES, PROPOSALS_IN_FLIGHT_MAX, RETRY_PAUSE,
-        ROW_BYTES_MAX,
-    },
+    limits::{PENDING_BYTES_MAX, PENDING_ROW_OVERHEAD_BYTES, PROPOSAL_BYTES, PROPOSALS_IN_FLIGHT_MAX, RETRY_PAUSE},
     member::Member,
 };
 
-struct Pending {
-    row: NewRow,
-    outcome: oneshot::Sender<RowOutcome>,
+pub trait Item: Message + Clone {
+    type Result;
+
+    fn command(items: Vec<Self>) -> Kind;
+
+    fn results(outcome: Outcome) -> Vec<Self::Result>;
+}
+
+impl Item for NewRow {
+    type Result = RowOutcome;
+
+    fn command(rows: Vec<NewRow>) -> Kind {
+        Kind::Append(Append { rows })
+    }
+
+    fn results(outcome: Outcome) -> Vec<RowOutcome> {
+        outcome.rows().collect()
+    }
+}
+
+impl Item for Nonce {
+    /// The log index at which it was spent, if it was new.
+    type Result = Option<u64>;
+
+    fn command(nonces: Vec<Nonce>) -> Kind {
+        Kind::SpendNonces(SpendNonces { nonces })
+    }
+
+    fn results(outcome: Outcome) -> Vec<Option<u64>> {
+        outcome.fresh.iter().map(|fresh| fresh.then_some(outcome.index)).collect()
+    }
+}
+
+struct Pending<T: Item> {
+    item: T,
+    result: oneshot::Sender<T::Result>,
     cost: OwnedSemaphorePermit,
 }
 
-pub struct Writer {
+pub struct Writer<T: Item> {
     /// Bounded by `budget`.
-    queue: mpsc::UnboundedSender<Pending>,
+    queue: mpsc::UnboundedSender<Pending<T>>,
     budget: Arc<Semaphore>,
 }
 
-impl Writer {
+impl<T: Item> Writer<T> {
     /// The handle, and the task that serves it.
-    pub fn new(member: Arc<Member>) -> (Writer, impl Future<Output = ()>) {
+    pub fn new(member: Arc<Member>) -> (Writer<T>, impl Future<Output = ()>) {
         let (queue, pending) = mpsc::unbounded_channel();
         (Writer { queue, budget: Arc::new(Semaphore::new(PENDING_BYTES_MAX)) }, run(member, pending))
     }
 
-    /// Fails only once the member has stopped.
-    pub async fn append(&self, row: NewRow) -> Result<RowOutcome, Unavailable> {
-        let bytes = row.encoded_len();
-        if bytes > ROW_BYTES_MAX {
-            return Ok(RowOutcome::Invalid);
-        }
-        let cost = self.budget.clone().acquire_many_owned((bytes + PENDING_ROW_OVERHEAD_BYTES) as u32);
-        let (outcome, committed) = oneshot::channel();
+    /// Fails only once the member has stopped. An item whose caller gives up may or may not be committed.
+    pub async fn write(&self, item: T) -> Result<T::Result, Unavailable> {
+        let cost = self.budget.clone().acquire_many_owned((item.encoded_len() + PENDING_ROW_OVERHEAD_BYTES) as u32);
+        let (result, committed) = oneshot::channel();
         self.queue
-            .send(Pending { row, outcome, cost: cost.await.map_err(|_| Unavailable)? })
+            .send(Pending { item, result, cost: cost.await.map_err(|_| Unavailable)? })
             .map_err(|_| Unavailable)?;
         committed.await.map_err(|_| Unavailable)
     }
 }
 
-async fn run(member: Arc<Member>, mut queue: mpsc::UnboundedReceiver<Pending>) {
+async fn run<T: Item>(member: Arc<Member>, mut queue: mpsc::UnboundedReceiver<Pending<T>>) {
     let mut in_flight = FuturesUnordered::new();
     loop {
         tokio::select! {
@@ -71,15 +97,16 @@ async fn run(member: Arc<Member>, mut queue: mpsc::UnboundedReceiver<Pending>) {
     }
 }
 
-async fn commit(member: &Member, batch: Vec<Pending>) {
-    let outcome = loop {
-        let rows = batch.iter().map(|pending| pending.row.clone()).collect();
-        match member.propose(Kind::Append(Append { rows })).await {
-            Ok(outcome) => break outcome,
-            Err(Unavailable) => tokio::time::sleep(RETRY_PAUSE).await,
+async fn commit<T: Item>(member: &Member, mut batch: Vec<Pending<T>>) {
+    while !batch.is_empty() {
+        match member.propose(T::command(batch.iter().map(|pending| pending.item.clone()).collect())).await {
+            Ok(outcome) => {
+                batch.drain(..).zip(T::results(outcome)).for_each(|(pending, result)| _ = pending.result.send(result));
+            }
+            Err(Unavailable) => {
+                tokio::time::sleep(RETRY_PAUSE).await;
+                batch.retain(|pending| !pending.result.is_closed());
+            }
         }
-    };
-    for (pending, outcome) in batch.into_iter().zip(outcome.rows()) {
-        let _ = pending.outcome.send(outcome);
     }
 }

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use pombal_cluster::{Cluster, Fault, Peering, Query, Role, Selection, Settings, Unavailable};
+use pombal_cluster::{Cluster, Fault, Peering, Position, Query, Role, Selection, Settings, Unavailable};
 use pombal_proto::{
     Address,
     archive::{NewRow, RowIndex, RowOutcome},
@@ -101,7 +101,8 @@ impl Running {
 
     fn try_timestamps(&self, patience: Duration) -> Result<Vec<u64>, Unavailable> {
         let reader = self.runtime.block_on(self.cluster.reader("a/b", patience))?;
-        let mut scan = reader.scan(0, Query { selection: Selection::Last { count: 10_000 }, with_messages: true });
+        let mut scan = reader
+            .scan(0, Query { selection: Selection::Last { count: 10_000, to: Position::LAST }, with_messages: true });
         let mut timestamps = Vec::new();
         while !scan.is_finished() {
             timestamps.extend(scan.blocking_next_page().unwrap().iter().map(|row| row.position.timestamp));

@@ -5,6 +5,7 @@ pub mod frame;
 pub mod limits;
 mod message;
 pub mod overlay;
+pub mod request;
 pub mod signature;
 mod stream;
 

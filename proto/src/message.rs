@@ -6,7 +6,7 @@ use bytes::Bytes;
 use prost::Message as _;
 
 use crate::{
-    InvalidStream, SigningKey, StreamId, StreamPart,
+    Address, InvalidStream, SigningKey, StreamId, StreamPart,
     account::personal_hash,
     archive::ContentKind,
     limits::{CHAIN_ID_BYTES_MAX, MESSAGE_BYTES_MAX, TIMESTAMP_MAX},
@@ -135,6 +135,15 @@ pub struct Draft {
 impl Draft {
     /// The encoded message, published and signed by `key`.
     pub fn sign(self, key: &SigningKey) -> Bytes {
+        self.sign_with(key, key.address(), SignatureScheme::Evm)
+    }
+
+    /// The encoded message, published by an ERC-1271 contract and signed by `key`.
+    pub fn sign_for(self, contract: Address, key: &SigningKey) -> Bytes {
+        self.sign_with(key, contract, SignatureScheme::Erc1271)
+    }
+
+    fn sign_with(self, key: &SigningKey, publisher: Address, scheme: SignatureScheme) -> Bytes {
         let content =
             wire::Content { data: self.content, content_type: self.content_type as i32, ..Default::default() };
         let message = Message {
@@ -142,11 +151,11 @@ impl Draft {
             part: self.part,
             timestamp: self.timestamp,
             sequence: self.sequence,
-            publisher: Bytes::copy_from_slice(&key.address().0),
+            publisher: Bytes::copy_from_slice(&publisher.0),
             chain_id: self.chain_id,
             previous: None,
             signature: Bytes::new(),
-            scheme: Some(SignatureScheme::Evm),
+            scheme: Some(scheme),
             body: Body::Content(content),
         };
         let signature = key.sign_hash(&personal_hash(&Payload::of(&message).pieces()));
@@ -162,7 +171,7 @@ impl Draft {
             id: Some(id),
             previous: None,
             signature: Bytes::copy_from_slice(&signature),
-            scheme: SignatureScheme::Evm as i32,
+            scheme: scheme as i32,
             body: Some(message.body),
         };
         wire.encode_to_vec().into()

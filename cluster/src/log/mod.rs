@@ -34,7 +34,7 @@ use crate::{
     error::{blocking, damaged},
     limits::ENTRIES_BYTES,
     raft::{self, Entry, LogId, Types, Vote},
-    rows::{base_options, decode},
+    rows::{base_options, decode, upkeep},
 };
 
 const ENTRIES: &str = "entries";
@@ -58,15 +58,28 @@ impl Log {
         // The rarely written vote would otherwise keep old write-ahead files alive.
         options.set_max_total_wal_size(64 << 20);
         let db = DB::open_cf_with_opts(&options, path, [(ENTRIES, options.clone())]).map_err(io::Error::other)?;
-        let on_disk =
-            db.property_int_value_cf(entries(&db), "rocksdb.total-sst-files-size").map_err(io::Error::other)?;
+        let on_disk = upkeep::table_bytes(&db, entries(&db))?;
         let db = Arc::new(db);
         let syncer = Arc::new(Syncer::start(db.clone())?);
-        Ok(Log { db, syncer, bytes_written: Arc::new(AtomicU64::new(on_disk.unwrap_or(0))) })
+        Ok(Log { db, syncer, bytes_written: Arc::new(AtomicU64::new(on_disk)) })
     }
 
     pub fn bytes_written(&self) -> u64 {
         self.bytes_written.load(Ordering::Relaxed)
+    }
+
+    pub async fn table_bytes(&self) -> io::Result<u64> {
+        self.with_db(|db| upkeep::table_bytes(db, entries(db))).await
+    }
+
+    /// Frees the space of purged entries that share a file with live ones.
+    pub async fn compact(&self) -> io::Result<()> {
+        self.with_db(|db| {
+            db.flush().map_err(io::Error::other)?;
+            upkeep::compact(db, entries(db), &0u64.to_be_bytes(), &u64::MAX.to_be_bytes());
+            Ok(())
+        })
+        .await
     }
 
     async fn with_db<T: Send + 'static>(

@@ -5,6 +5,11 @@
 //! | `index` | row key | `RowIndex` |
 //! | `messages` | row key | the message, as received |
 //! | `totals` | partition key | `PartitionTotals` |
+//! | `tombstones` | tombstone key | `Tombstone` |
+//! | `unmatched` | stream number, serial | the key of an unmatched tombstone |
+//! | `unverified` | row key | nothing |
+//! | `nonces` | nonce digest | the attempt that spent it |
+//! | `nonce_ages` | issue time, nonce digest | nothing |
 //! | `catalog` | stream id | `CatalogEntry` |
 //! | `default` | `progress` | `Progress` |
 //!
@@ -24,8 +29,9 @@ use pombal_proto::{
     archive::{CatalogEntry, ChainCursor, Progress, StreamFacts},
 };
 use prost::Message;
-use rocksdb::{BlockBasedOptions, Cache, ColumnFamily, DB, DBCompressionType, FlushOptions, Options};
+use rocksdb::{BlockBasedOptions, Cache, ColumnFamily, DB, DBCompressionType, FlushOptions, Options, ReadOptions};
 
+use super::key::PartitionKey;
 use crate::{
     error::damaged,
     limits::{BLOCK_CACHE_BYTES, MEMTABLE_BYTES},
@@ -37,8 +43,16 @@ pub const MESSAGES: &str = "messages";
 pub const TOTALS: &str = "totals";
 pub const CATALOG: &str = "catalog";
 pub const DEFAULT: &str = "default";
-const FAMILIES: [&str; 5] = [INDEX, MESSAGES, TOTALS, CATALOG, DEFAULT];
+pub const TOMBSTONES: &str = "tombstones";
+pub const UNMATCHED: &str = "unmatched";
+pub const UNVERIFIED: &str = "unverified";
+pub const NONCES: &str = "nonces";
+pub const NONCE_AGES: &str = "nonce_ages";
+const FAMILIES: [&str; 10] =
+    [INDEX, MESSAGES, TOTALS, TOMBSTONES, UNMATCHED, UNVERIFIED, NONCES, NONCE_AGES, CATALOG, DEFAULT];
 pub const PROGRESS: &[u8] = b"progress";
+
+type Pair = (Box<[u8]>, Box<[u8]>);
 
 /// The streams that the archive knows, as of the last applied command.
 #[derive(Default)]
@@ -48,6 +62,14 @@ pub struct Catalog {
 }
 
 impl Catalog {
+    pub fn entry(&self, stream: &str) -> Option<&CatalogEntry> {
+        self.streams.get(stream)
+    }
+
+    pub fn ids(&self) -> impl Iterator<Item = &StreamId> {
+        self.streams.keys()
+    }
+
     pub fn facts(&self, stream: &str) -> Option<&StreamFacts> {
         self.streams.get(stream)?.facts.as_ref()
     }
@@ -65,6 +87,8 @@ pub struct Database {
     pub db: DB,
     /// Mirrors the `catalog` family and the progress record, and is updated just after them.
     pub catalog: RwLock<Catalog>,
+    /// The catalog has changed since the last flush.
+    pub has_new_catalog: AtomicBool,
     /// Declared after `db`, so that the files are closed before they are removed.
     files: Files,
 }
@@ -107,8 +131,8 @@ impl Database {
         tables.set_cache_index_and_filter_blocks(true);
         tables.set_block_size(16 << 10);
         let families = FAMILIES.map(|name| {
-            if name == INDEX {
-                // Every new row is looked up here first, and is nearly always absent.
+            if [INDEX, TOMBSTONES, NONCES].contains(&name) {
+                // Every new row or nonce is looked up here first, and is nearly always absent.
                 tables.set_bloom_filter(10.0, false);
             } else {
                 tables.set_bloom_filter(0.0, false);
@@ -126,7 +150,7 @@ impl Database {
             catalog.streams.insert(stream, CatalogEntry::decode(&*value).map_err(damaged)?);
         }
         let files = Files { path: path.to_owned(), retired: AtomicBool::new(false) };
-        Ok(Database { db, catalog: RwLock::new(catalog), files })
+        Ok(Database { db, catalog: RwLock::new(catalog), has_new_catalog: AtomicBool::new(false), files })
     }
 
     /// How far the checkpoint at `path` has got. Changes nothing in it.
@@ -142,7 +166,22 @@ impl Database {
         decode(self.db.get_pinned_cf(self.family(family), key))
     }
 
+    /// The keys from `start` up to but excluding `end`, with their values.
+    pub fn walk(&self, family: &str, start: &[u8], end: &[u8]) -> impl Iterator<Item = io::Result<Pair>> + use<'_> {
+        let mut options = ReadOptions::default();
+        options.set_iterate_range(start..end);
+        let pairs = self.db.iterator_cf_opt(self.family(family), options, rocksdb::IteratorMode::Start);
+        pairs.map(|pair| pair.map_err(io::Error::other))
+    }
+
+    /// The stream's partitions that have ever held a row or a tombstone.
+    pub fn partitions(&self, stream_number: u64) -> io::Result<Vec<PartitionKey>> {
+        let totals = self.walk(TOTALS, &stream_number.to_be_bytes(), &(stream_number + 1).to_be_bytes());
+        totals.map(|pair| pair?.0[..].try_into().map_err(damaged)).collect()
+    }
+
     pub fn flush(&self) -> io::Result<()> {
+        self.has_new_catalog.store(false, Ordering::Relaxed);
         let families = FAMILIES.map(|name| self.family(name));
         self.db.flush_cfs_opt(&families, &FlushOptions::default()).map_err(io::Error::other)
     }

@@ -3,6 +3,12 @@
 //! ```text
 //! | stream number: 8 | partition: 4 | timestamp: 8 | sequence: 4 | digest: 16 |
 //! ```
+//!
+//! A tombstone's key has its signer, or nothing if it covers every signer, in place of the digest.
+
+use std::io;
+
+use crate::error::damaged;
 
 pub type PartitionKey = [u8; 12];
 pub type RowKey = [u8; 40];
@@ -46,6 +52,33 @@ pub fn row(partition: PartitionKey, position: Position, digest: Digest) -> RowKe
 /// The lowest and highest keys that rows from `from` to `to` can have.
 pub fn span(partition: PartitionKey, from: Position, to: Position) -> (RowKey, RowKey) {
     (row(partition, from, [0; 16]), row(partition, to, [0xff; 16]))
+}
+
+pub fn tombstone(partition: PartitionKey, position: Position, signer: &[u8]) -> Vec<u8> {
+    [&moment(partition, position.timestamp)[..], &position.sequence.to_be_bytes(), signer].concat()
+}
+
+/// Sorts after every row and tombstone of the partition that is dated before `timestamp`, and before all others.
+pub fn moment(partition: PartitionKey, timestamp: u64) -> Vec<u8> {
+    [&partition[..], &timestamp.to_be_bytes()].concat()
+}
+
+/// The lowest key above `key`, to make a range include it.
+pub fn after(key: &[u8]) -> Vec<u8> {
+    [key, &[0]].concat()
+}
+
+pub fn parse(key: &[u8]) -> io::Result<RowKey> {
+    key.try_into().map_err(damaged)
+}
+
+pub fn partition_of(key: &RowKey) -> PartitionKey {
+    std::array::from_fn(|i| key[i])
+}
+
+/// Of a row or a tombstone.
+pub fn timestamp_of(key: &[u8]) -> io::Result<u64> {
+    Ok(u64::from_be_bytes(key.get(12..20).unwrap_or_default().try_into().map_err(damaged)?))
 }
 
 #[cfg(test)]

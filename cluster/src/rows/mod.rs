@@ -9,6 +9,7 @@ pub mod key;
 mod scan;
 #[cfg(test)]
 mod tests;
+pub mod upkeep;
 
 use std::{
     fs, io,
@@ -29,7 +30,7 @@ use tokio::sync::watch;
 pub use self::{
     database::{Catalog, Database, base_options, decode},
     key::Position,
-    scan::{Filter, Query, Row, Scan, Selection, Summary, summarize},
+    scan::{Filter, Query, Row, Scan, Selection, Summary, find, summarize},
 };
 use crate::{
     Id,

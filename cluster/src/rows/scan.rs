@@ -29,8 +29,8 @@ pub struct Query {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Selection {
-    /// The newest rows, oldest first.
-    Last { count: usize },
+    /// The newest rows up to and including `to`, oldest first.
+    Last { count: usize, to: Position },
     /// Both ends are included.
     Range { from: Position, to: Position, filter: Filter },
 }
@@ -81,7 +81,7 @@ impl View {
     fn cursor(&self, family: &str, (first, last): (RowKey, RowKey), fill_cache: bool) -> DBRawIterator<'_> {
         let mut options = ReadOptions::default();
         options.set_iterate_lower_bound(first);
-        options.set_iterate_upper_bound([&last[..], &[0]].concat());
+        options.set_iterate_upper_bound(key::after(&last));
         options.fill_cache(fill_cache);
         self.borrow_dependent().raw_iterator_cf_opt(self.borrow_owner().family(family), options)
     }
@@ -90,7 +90,7 @@ impl View {
 /// The key under the cursor, or `None` at either end. A failed cursor also has no key, and must not pass for the end.
 fn key_at(cursor: &DBRawIterator<'_>) -> io::Result<Option<RowKey>> {
     cursor.status().map_err(io::Error::other)?;
-    cursor.key().map(|key| key.try_into().map_err(damaged)).transpose()
+    cursor.key().map(key::parse).transpose()
 }
 
 pub struct Scan(Option<Unread>);
@@ -113,7 +113,7 @@ impl Scan {
 
     pub(crate) fn new(database: Arc<Database>, partition: PartitionKey, query: Query) -> Scan {
         let (from, to, filter, last_count) = match query.selection {
-            Selection::Last { count } => (Position::FIRST, Position::LAST, Filter::default(), Some(count)),
+            Selection::Last { count, to } => (Position::FIRST, to, Filter::default(), Some(count)),
             Selection::Range { from, to, filter } => (from, to, filter, None),
         };
         if from > to || last_count == Some(0) {
@@ -193,6 +193,25 @@ fn message_at(cursor: &mut DBRawIterator<'_>, key: &RowKey) -> io::Result<Bytes>
         (Some(found), Some(message)) if found == *key => Ok(Bytes::copy_from_slice(message)),
         _ => Err(damaged("a row is in the index, but its message is missing")),
     }
+}
+
+/// For each position, whether it has a row that `counts`.
+pub fn find(
+    database: Arc<Database>,
+    partition: PartitionKey,
+    positions: &[Position],
+    counts: impl Fn(&RowIndex) -> bool,
+) -> io::Result<Vec<bool>> {
+    let has_row = |&position: &Position| {
+        let (first, last) = key::span(partition, position, position);
+        for item in database.walk(INDEX, &first, &key::after(&last)) {
+            if counts(&RowIndex::decode(&*item?.1).map_err(damaged)?) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    };
+    positions.iter().map(has_row).collect()
 }
 
 pub fn summarize(database: Arc<Database>, partition: PartitionKey) -> io::Result<Summary> {

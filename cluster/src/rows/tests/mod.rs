@@ -1,3 +1,5 @@
+mod removal;
+
 use std::{collections::BTreeMap, sync::Arc};
 
 use bytes::Bytes;
@@ -36,14 +38,16 @@ fn database() -> (TempDir, Arc<Database>) {
     (dir, database)
 }
 
-fn run(database: &Database, kind: Kind) -> Vec<RowOutcome> {
-    let entry =
-        Entry { log_id: raft::log_id_from_pb(pb::LogId::default()), payload: EntryPayload::Normal(Command(kind)) };
-    apply::apply(database, vec![entry]).unwrap()[0].rows().collect()
+fn run(database: &Database, kind: Kind) -> pb::Outcome {
+    apply::apply(database, vec![entry(kind)]).unwrap().remove(0)
+}
+
+fn entry(kind: Kind) -> Entry {
+    Entry { log_id: raft::log_id_from_pb(pb::LogId::default()), payload: EntryPayload::Normal(Command(kind)) }
 }
 
 fn append(database: &Database, rows: Vec<NewRow>) -> Vec<RowOutcome> {
-    run(database, Kind::Append(Append { rows }))
+    run(database, Kind::Append(Append { rows })).rows().collect()
 }
 
 fn row(timestamp: u64, stored_at: i64, kind: ContentKind, message: impl Into<Bytes>) -> NewRow {
@@ -79,10 +83,26 @@ fn the_first_copy_fixes_the_receipt_time_and_only_plain_json_replaces_its_bytes(
     let copies = vec![row(5, 200, Json, "true"), row(5, 300, Json, "later"), row(5, 400, Opaque, "flipped")];
     assert_eq!(append(&database, copies), [Replaced, Duplicate, Duplicate]);
 
-    let [row] = &drain(scan(&database, Selection::Last { count: 9 }))[..] else { panic!("expected one row") };
+    let [row] = &drain(scan(&database, Selection::Last { count: 9, to: Position::LAST }))[..] else {
+        panic!("expected one row")
+    };
     assert_eq!((row.index.stored_at, &row.message[..]), (Some(100), &b"true"[..]));
     let summary = summarize(database, key::partition(1, 1)).unwrap();
     assert_eq!(summary, Summary { rows: 1, bytes: 4, first_timestamp: 5, last_timestamp: 5 });
+}
+
+#[test]
+fn the_last_digit_of_a_message_cannot_take_its_place() {
+    let (_dir, database) = database();
+    let cut = |kind, chain_id: &str, content: &'static str| {
+        let mut row = row(5, 0, kind, content);
+        let index = row.index.as_mut().unwrap();
+        (index.chain_id, index.content_bytes) = (chain_id.into(), content.len() as u32);
+        index.is_bare_json = content.parse::<u32>().is_ok();
+        row
+    };
+    let (real, shifted) = (cut(ContentKind::Opaque, "c", "t=21"), cut(ContentKind::Json, "ct=", "21"));
+    assert_eq!(append(&database, vec![real, shifted]), [RowOutcome::Stored, RowOutcome::Duplicate]);
 }
 
 #[test]
@@ -146,7 +166,11 @@ fn scans_agree_with_a_sorted_list() {
     let all: Vec<Row> = model.into_values().collect();
     assert!(all.len() > crate::limits::PAGE_ROWS_MAX);
     for count in [0, 1, 2, 50, all.len() - 1, all.len(), all.len() + 1] {
-        assert!(drain(scan(&database, Selection::Last { count })) == all[all.len().saturating_sub(count)..], "{count}");
+        assert!(
+            drain(scan(&database, Selection::Last { count, to: Position::LAST }))
+                == all[all.len().saturating_sub(count)..],
+            "{count}"
+        );
     }
     for _ in 0..60 {
         let (from, to) = (position(&mut rng), position(&mut rng));

@@ -1,0 +1,70 @@
+use std::io;
+
+use pombal_proto::archive::{Blank, ContentKind, NewRow, RowIndex, RowOutcome, Tombstone};
+
+use super::Changes;
+use crate::rows::{
+    database::{INDEX, MESSAGES, TOMBSTONES, UNVERIFIED},
+    key::{self, Position},
+};
+
+impl Changes<'_> {
+    pub(super) fn append(&mut self, row: NewRow) -> io::Result<RowOutcome> {
+        let (Ok(id), Ok(digest), Some(mut index)) = (row.stream_id.parse(), row.digest[..].try_into(), row.index)
+        else {
+            return Ok(RowOutcome::Invalid);
+        };
+        let entry = self.stream(id);
+        if row.timestamp < entry.expired_before {
+            return Ok(RowOutcome::Expired);
+        }
+        let partition = key::partition(entry.number, row.partition);
+        let position = Position { timestamp: row.timestamp, sequence: row.sequence };
+        for signer in [&[][..], &index.signer] {
+            let tombstone = key::tombstone(partition, position, signer);
+            if let Some(Tombstone { unmatched_serial }) = self.get(TOMBSTONES, &tombstone)? {
+                if unmatched_serial.is_some() {
+                    self.put(TOMBSTONES, &tombstone, &Tombstone::default());
+                }
+                return Ok(RowOutcome::Erased);
+            }
+        }
+
+        let key = key::row(partition, position, digest);
+        let outcome = match self.get::<RowIndex>(INDEX, &key)? {
+            None => {
+                self.add_to_totals(partition, 1, index.message_bytes.into())?;
+                if index.unverified {
+                    self.put(UNVERIFIED, &key, &Blank {});
+                }
+                RowOutcome::Stored
+            }
+            Some(stored) if replaces(&index, &stored) => {
+                self.add_to_totals(partition, 0, i64::from(index.message_bytes) - i64::from(stored.message_bytes))?;
+                index.stored_at = stored.stored_at;
+                index.unverified &= stored.unverified;
+                if stored.unverified && !index.unverified {
+                    self.delete(UNVERIFIED, &key);
+                }
+                RowOutcome::Replaced
+            }
+            Some(_) => return Ok(RowOutcome::Duplicate),
+        };
+        self.put(INDEX, &key, &index);
+        self.batch.put_cf(self.database.family(MESSAGES), key, &row.message);
+        Ok(outcome)
+    }
+}
+
+/// A relay could hide a message by racing it with a copy whose unsigned fields are flipped: JSON marked as binary or, in
+/// an outage, a form of the signature that the chain will later refuse. So the better copy wins.
+///
+/// Where one field ends and the next begins is not signed either, and a copy must not win by moving content out of sight.
+fn replaces(copy: &RowIndex, stored: &RowIndex) -> bool {
+    let is_cut_alike = (&copy.chain_id, copy.content_bytes) == (&stored.chain_id, stored.content_bytes);
+    match [copy, stored].map(|index| index.content_kind() == ContentKind::Json) {
+        [true, false] => is_cut_alike || !copy.is_bare_json,
+        [false, true] => false,
+        _ => is_cut_alike && stored.unverified && !copy.unverified,
+    }
+}

@@ -1,0 +1,52 @@
+use pombal_proto::{
+    StreamId,
+    archive::{CatalogEntry, CatalogUpdate, ChainCursor, NoteMissing},
+};
+
+use super::Changes;
+
+impl Changes<'_> {
+    /// The stream's entry, numbered now if it is new. A row may well arrive before the leader has seen its assignment.
+    pub(super) fn stream(&mut self, id: StreamId) -> &mut CatalogEntry {
+        self.streams.entry(id).or_insert_with_key(|id| {
+            self.database.catalog.read().streams.get(id).cloned().unwrap_or_else(|| {
+                self.progress.streams_numbered += 1;
+                CatalogEntry { number: self.progress.streams_numbered, ..CatalogEntry::default() }
+            })
+        })
+    }
+
+    /// Neither facts nor the cursor move back, whatever a new leader with a lagging RPC proposes.
+    pub(super) fn update_catalog(&mut self, update: CatalogUpdate) {
+        for stream in update.streams {
+            let (Ok(id), Some(facts)) = (stream.stream_id.parse(), stream.facts) else { continue };
+            let entry = self.stream(id);
+            if entry.facts.as_ref().is_none_or(|known| known.block <= facts.block) {
+                if facts.exists {
+                    entry.missing_since = 0;
+                }
+                entry.facts = Some(facts);
+            }
+        }
+        self.progress.cursor = match (self.progress.cursor, update.cursor) {
+            (Some(old), Some(new)) if touch(old, new) => {
+                Some(ChainCursor { oldest: old.oldest.min(new.oldest), newest: old.newest.max(new.newest) })
+            }
+            (old, new) => old.or(new),
+        };
+    }
+
+    /// Only if the catalog agrees that the stream is gone, so that its return is sure to clear the note.
+    pub(super) fn note_missing(&mut self, note: &NoteMissing) {
+        let Ok(id) = note.stream_id.parse() else { return };
+        let entry = self.stream(id);
+        if entry.missing_since == 0 && entry.facts.as_ref().is_none_or(|facts| !facts.exists) {
+            entry.missing_since = note.since;
+        }
+    }
+}
+
+/// Whether two runs of blocks form one, with none left out between them.
+fn touch(a: ChainCursor, b: ChainCursor) -> bool {
+    a.oldest <= b.newest.saturating_add(1) && b.oldest <= a.newest.saturating_add(1)
+}

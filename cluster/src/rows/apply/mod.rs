@@ -1,0 +1,165 @@
+//! What each command does to the rows.
+//!
+//! Nothing here reads a clock, the chain or a setting, so every replica reaches the same state and the same outcomes.
+//! An `Err` means that this disk failed.
+
+mod append;
+mod catalog;
+mod nonces;
+mod removal;
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    io,
+    sync::atomic::Ordering,
+};
+
+use openraft::EntryPayload;
+use pombal_proto::{
+    StreamId,
+    archive::{CatalogEntry, Outcome, PartitionTotals, Progress, command::Kind},
+};
+use prost::Message;
+use rocksdb::{WriteBatch, WriteOptions};
+
+use super::{
+    database::{CATALOG, Database, PROGRESS, TOTALS, decode},
+    key::PartitionKey,
+};
+use crate::raft::{self, Command, Entry};
+
+/// Applies `entries`. Each write is atomic, and carries the index of its last entry.
+pub fn apply(database: &Database, entries: Vec<Entry>) -> io::Result<Vec<Outcome>> {
+    let mut changes = Changes::new(database);
+    let mut outcomes = Vec::new();
+    for entry in entries {
+        // These walk or delete ranges of keys, which sees only what has been written.
+        let stands_alone = matches!(
+            entry.payload,
+            EntryPayload::Normal(Command(Kind::Purge(_) | Kind::Expire(_) | Kind::ForgetNonces(_)))
+        );
+        if stands_alone {
+            changes.commit()?;
+        }
+        outcomes.push(changes.entry(entry)?);
+        if stands_alone {
+            changes.commit()?;
+        }
+    }
+    changes.commit()?;
+    Ok(outcomes)
+}
+
+/// A write in the making.
+struct Changes<'a> {
+    database: &'a Database,
+    /// What nothing reads back before the commit: messages, and deletions of ranges.
+    batch: WriteBatch,
+    /// Everything else, by family and key, so that later commands see what earlier ones did. `None` deletes.
+    pending: HashMap<&'static str, BTreeMap<Vec<u8>, Option<Vec<u8>>>>,
+    progress: Progress,
+    streams: HashMap<StreamId, CatalogEntry>,
+}
+
+impl Changes<'_> {
+    fn new(database: &Database) -> Changes<'_> {
+        let progress = database.catalog.read().progress.clone();
+        Changes { database, batch: WriteBatch::default(), pending: HashMap::new(), progress, streams: HashMap::new() }
+    }
+
+    fn entry(&mut self, entry: Entry) -> io::Result<Outcome> {
+        let mut outcome = Outcome { index: entry.log_id.index, ..Outcome::default() };
+        self.progress.applied = Some(raft::log_id_to_pb(entry.log_id));
+        let command = match entry.payload {
+            EntryPayload::Normal(Command(command)) => command,
+            EntryPayload::Blank => return Ok(outcome),
+            EntryPayload::Membership(membership) => {
+                self.progress.membership_id = self.progress.applied;
+                self.progress.membership = Some(raft::membership_to_pb(&membership));
+                return Ok(outcome);
+            }
+        };
+        match command {
+            Kind::Open(open) => {
+                raft::check_format("the cluster", open.format)?;
+                self.progress.active_format = self.progress.active_format.max(open.format);
+            }
+            Kind::CatalogUpdate(update) => self.update_catalog(update),
+            Kind::NoteMissing(note) => self.note_missing(&note),
+            Kind::Append(append) => {
+                for row in append.rows {
+                    outcome.push_rows(self.append(row)?);
+                }
+            }
+            Kind::SpendNonces(spend) => {
+                outcome.fresh = spend.nonces.iter().map(|nonce| self.spend(nonce)).collect::<io::Result<_>>()?;
+            }
+            Kind::ForgetNonces(forget) => outcome.has_more = self.forget_nonces(forget.issued_before)?,
+            Kind::Purge(purge) => {
+                outcome.fresh = vec![self.spend(&purge.nonce.clone().unwrap_or_default())?];
+                for target in purge.targets.iter().filter(|_| outcome.fresh[0]).collect::<Vec<_>>() {
+                    outcome.push_targets(self.purge(&purge, target)?);
+                }
+            }
+            Kind::Expire(expire) => outcome.has_more = self.expire(&expire)?,
+            Kind::Resolve(resolve) => self.resolve(&resolve)?,
+        }
+        Ok(outcome)
+    }
+
+    fn get<T: Message + Default>(&self, family: &'static str, key: &[u8]) -> io::Result<Option<T>> {
+        match self.pending.get(family).and_then(|keys| keys.get(key)) {
+            Some(value) => decode(Ok(value.as_ref())),
+            None => self.database.get(family, key),
+        }
+    }
+
+    fn put(&mut self, family: &'static str, key: &[u8], value: &impl Message) {
+        self.pending.entry(family).or_default().insert(key.into(), Some(value.encode_to_vec()));
+    }
+
+    fn delete(&mut self, family: &'static str, key: &[u8]) {
+        self.pending.entry(family).or_default().insert(key.into(), None);
+    }
+
+    /// A partition keeps its totals once it is empty, since they are also the list of partitions that have been used.
+    fn add_to_totals(&mut self, partition: PartitionKey, rows: i64, bytes: i64) -> io::Result<()> {
+        let old: PartitionTotals = self.get(TOTALS, &partition)?.unwrap_or_default();
+        let new = PartitionTotals {
+            rows: old.rows.saturating_add_signed(rows),
+            bytes: old.bytes.saturating_add_signed(bytes),
+        };
+        self.put(TOTALS, &partition, &new);
+        Ok(())
+    }
+
+    fn commit(&mut self) -> io::Result<()> {
+        let (database, mut batch) = (self.database, std::mem::take(&mut self.batch));
+        {
+            let catalog = database.catalog.read();
+            self.streams.retain(|id, entry| catalog.streams.get(id) != Some(entry));
+        }
+        for (id, entry) in &self.streams {
+            batch.put_cf(database.family(CATALOG), id.as_str(), entry.encode_to_vec());
+        }
+        for (family, keys) in self.pending.drain() {
+            let family = database.family(family);
+            for (key, value) in keys {
+                match value {
+                    Some(value) => batch.put_cf(family, key, value),
+                    None => batch.delete_cf(family, key),
+                }
+            }
+        }
+        batch.put(PROGRESS, self.progress.encode_to_vec());
+        let mut options = WriteOptions::default();
+        options.disable_wal(true);
+        database.db.write_opt(batch, &options).map_err(io::Error::other)?;
+
+        database.has_new_catalog.fetch_or(!self.streams.is_empty(), Ordering::Relaxed);
+        let mut catalog = database.catalog.write();
+        catalog.streams.extend(self.streams.drain());
+        catalog.progress = self.progress.clone();
+        Ok(())
+    }
+}

@@ -1,0 +1,164 @@
+//! The three ways in which a row goes: a purge, expiry, and the chain's late refusal.
+
+use std::io;
+
+use pombal_proto::{
+    StreamId,
+    archive::{Expire, Purge, PurgeOutcome, Resolve, RowIndex, Target, Tombstone, purge::Right},
+};
+use prost::Message;
+
+use super::Changes;
+use crate::{
+    error::damaged,
+    limits::REMOVALS_PER_COMMAND_MAX,
+    rows::{
+        database::{INDEX, MESSAGES, TOMBSTONES, UNMATCHED, UNVERIFIED},
+        key::{self, PartitionKey, Position, RowKey},
+    },
+};
+
+impl Changes<'_> {
+    fn remove_row(&mut self, key: &RowKey, index: &RowIndex) -> io::Result<()> {
+        self.delete(INDEX, key);
+        self.batch.delete_cf(self.database.family(MESSAGES), key);
+        if index.unverified {
+            self.delete(UNVERIFIED, key);
+        }
+        self.add_to_totals(key::partition_of(key), -1, -i64::from(index.message_bytes))
+    }
+
+    pub(super) fn purge(&mut self, purge: &Purge, target: &Target) -> io::Result<PurgeOutcome> {
+        let Ok(id) = purge.stream_id.parse::<StreamId>() else { return Ok(PurgeOutcome::NotFound) };
+        let entry = self.stream(id.clone());
+        let can_return = target.timestamp >= entry.expired_before;
+        let partition = key::partition(entry.number, purge.partition);
+        let position = Position { timestamp: target.timestamp, sequence: target.sequence };
+        // Empty stands for every signer.
+        let scope = match &purge.right {
+            Some(Right::Everything(_)) => Some(&[][..]),
+            Some(Right::SignedBy(signer)) => Some(&signer[..]).filter(|signer| !signer.is_empty()),
+            None => None,
+        };
+
+        let (mut has_erased, mut has_others) = (false, false);
+        let (first, last) = key::span(partition, position, position);
+        let database = self.database;
+        for item in database.walk(INDEX, &first, &key::after(&last)) {
+            let key = key::parse(&item?.0)?;
+            // An earlier target of this purge may have taken it.
+            let Some(index) = self.get::<RowIndex>(INDEX, &key)? else { continue };
+            if scope.is_some_and(|signer| signer.is_empty() || signer == index.signer) {
+                self.remove_row(&key, &index)?;
+                has_erased = true;
+            } else {
+                has_others = true;
+            }
+        }
+
+        // Even if nothing matched: the message may still be on its way.
+        let mut had_erased = false;
+        if let Some(signer) = scope.filter(|_| can_return) {
+            let tombstone = key::tombstone(partition, position, signer);
+            let old = self.get::<Tombstone>(TOMBSTONES, &tombstone)?;
+            had_erased = old.is_some_and(|old| old.unmatched_serial.is_none());
+            if has_erased || signer.is_empty() {
+                self.put(TOMBSTONES, &tombstone, &Tombstone::default());
+            } else if old.is_none() {
+                self.add_unmatched(id, tombstone, purge.unmatched_max.into())?;
+            }
+            self.add_to_totals(partition, 0, 0)?;
+        }
+        Ok(match (has_erased, has_others && !had_erased) {
+            (true, _) => PurgeOutcome::Deleted,
+            (false, true) => PurgeOutcome::Forbidden,
+            (false, false) => PurgeOutcome::NotFound,
+        })
+    }
+
+    /// Any key can ask to erase what it never wrote, so these are capped for each stream, oldest out first.
+    fn add_unmatched(&mut self, id: StreamId, tombstone: Vec<u8>, max: u64) -> io::Result<()> {
+        let entry = self.stream(id);
+        let (number, serial) = (entry.number, entry.unmatched_next);
+        entry.unmatched_next += 1;
+        let evicted = entry.unmatched_first..entry.unmatched_next.saturating_sub(max);
+        entry.unmatched_first = evicted.start.max(evicted.end);
+
+        let slot = |serial: u64| [number.to_be_bytes(), serial.to_be_bytes()].concat();
+        self.put(TOMBSTONES, &tombstone, &Tombstone { unmatched_serial: Some(serial) });
+        self.put(UNMATCHED, &slot(serial), &tombstone);
+        for serial in evicted {
+            let Some(oldest) = self.get::<Vec<u8>>(UNMATCHED, &slot(serial))? else { continue };
+            if self.get(TOMBSTONES, &oldest)? == Some(Tombstone { unmatched_serial: Some(serial) }) {
+                self.delete(TOMBSTONES, &oldest);
+            }
+            self.delete(UNMATCHED, &slot(serial));
+        }
+        Ok(())
+    }
+
+    /// Returns whether there is more.
+    pub(super) fn expire(&mut self, expire: &Expire) -> io::Result<bool> {
+        let Ok(id) = expire.stream_id.parse::<StreamId>() else { return Ok(false) };
+        let number = self.stream(id.clone()).number;
+        let (mut budget, mut mark) = (REMOVALS_PER_COMMAND_MAX, 0);
+        for partition in self.database.partitions(number)? {
+            mark = mark.max(self.expire_partition(partition, expire.before, &mut budget)?);
+        }
+        // Just past what was removed, and no further: so nothing removed can come back, and nothing else is shut out.
+        let entry = self.stream(id);
+        entry.expired_before = entry.expired_before.max(mark);
+        Ok(budget == 0)
+    }
+
+    /// Returns the timestamp after the newest that was removed, or zero.
+    fn expire_partition(&mut self, partition: PartitionKey, before: u64, budget: &mut usize) -> io::Result<u64> {
+        let database = self.database;
+        let end = key::moment(partition, before);
+        let (mut rows, mut bytes, mut last) = (0, 0, None);
+        for item in database.walk(INDEX, &partition, &end).take(*budget) {
+            let (key, value) = item?;
+            let index = RowIndex::decode(&*value).map_err(damaged)?;
+            if index.unverified {
+                self.delete(UNVERIFIED, &key);
+            }
+            (rows, bytes, last) = (rows + 1, bytes + i64::from(index.message_bytes), Some(key));
+            *budget -= 1;
+        }
+        let mut mark = 0;
+        if let Some(last) = last {
+            for family in [INDEX, MESSAGES] {
+                self.batch.delete_range_cf(database.family(family), &partition[..], &key::after(&last));
+            }
+            self.add_to_totals(partition, -rows, -bytes)?;
+            mark = key::timestamp_of(&last)? + 1;
+        }
+        for item in database.walk(TOMBSTONES, &partition, &end).take(*budget) {
+            let (key, _) = item?;
+            self.delete(TOMBSTONES, &key);
+            // Not when a stream is dropped whole: a tombstone may name any time, and would shut out a new stream for good.
+            if before != u64::MAX {
+                mark = mark.max(key::timestamp_of(&key)? + 1);
+            }
+            *budget -= 1;
+        }
+        Ok(mark)
+    }
+
+    /// A refused row leaves no tombstone: nobody asked for it to be erased.
+    pub(super) fn resolve(&mut self, resolve: &Resolve) -> io::Result<()> {
+        for (keys, is_confirmed) in [(&resolve.confirmed, true), (&resolve.refused, false)] {
+            for key in keys.iter().filter_map(|key| key::parse(key).ok()) {
+                match self.get::<RowIndex>(INDEX, &key)?.filter(|index| index.unverified) {
+                    Some(index) if is_confirmed => {
+                        self.put(INDEX, &key, &RowIndex { unverified: false, ..index });
+                        self.delete(UNVERIFIED, &key);
+                    }
+                    Some(index) => self.remove_row(&key, &index)?,
+                    None => {}
+                }
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,153 @@
+use pombal_proto::archive::{
+    Blank, Expire, ForgetNonces, Nonce, Purge, PurgeOutcome, Resolve, SpendNonces, Target, purge::Right,
+};
+
+use super::*;
+use crate::limits::REMOVALS_PER_COMMAND_MAX;
+
+fn by(signer: u8, timestamp: u64) -> NewRow {
+    let mut row = row(timestamp, 0, ContentKind::Opaque, "ten bytes.");
+    row.digest = vec![signer; 16].into();
+    row.index.as_mut().unwrap().signer = vec![signer; 20].into();
+    row
+}
+
+fn author(signer: u8) -> Option<Right> {
+    Some(Right::SignedBy(vec![signer; 20].into()))
+}
+
+fn nonce(digest: u64, issued_at: u64, attempt: u64) -> Nonce {
+    Nonce { digest: digest.to_be_bytes().to_vec().into(), issued_at, attempt }
+}
+
+fn purge_command(right: Option<Right>, timestamps: &[u64]) -> Purge {
+    let targets = timestamps.iter().map(|&timestamp| Target { timestamp, sequence: 0 }).collect();
+    let nonce = Some(nonce(rand::random(), 0, 0));
+    Purge { stream_id: "a/b".into(), partition: 1, targets, nonce, right, unmatched_max: 2 }
+}
+
+fn purge(database: &Database, right: Option<Right>, timestamps: &[u64]) -> Vec<PurgeOutcome> {
+    run(database, Kind::Purge(purge_command(right, timestamps))).targets().collect()
+}
+
+fn expire(database: &Database, before: u64) -> bool {
+    run(database, Kind::Expire(Expire { stream_id: "a/b".into(), before })).has_more
+}
+
+/// Each row's timestamp and signer. Checks the totals on the way.
+fn held(database: &Arc<Database>) -> Vec<(u64, u8)> {
+    let rows = drain(scan(database, Selection::Last { count: usize::MAX, to: Position::LAST }));
+    let summary = summarize(database.clone(), key::partition(1, 1)).unwrap();
+    assert_eq!((summary.rows, summary.bytes), (rows.len() as u64, 10 * rows.len() as u64));
+    rows.iter().map(|row| (row.position.timestamp, row.index.signer[0])).collect()
+}
+
+#[test]
+fn an_author_erases_only_their_own_and_an_admin_everything() {
+    use {PurgeOutcome::*, RowOutcome::*};
+    let (_dir, database) = database();
+    append(&database, vec![by(1, 5), by(2, 5), by(2, 6)]);
+    assert_eq!(purge(&database, None, &[5, 7]), [Forbidden, NotFound]);
+    assert_eq!(purge(&database, author(1), &[5, 5, 6, 7]), [Deleted, NotFound, Forbidden, NotFound]);
+    assert_eq!(held(&database), [(5, 2), (6, 2)]);
+    assert_eq!(append(&database, vec![by(1, 5), by(1, 7), by(3, 5), by(3, 7)]), [Erased, Erased, Stored, Stored]);
+
+    assert_eq!(purge(&database, Some(Right::Everything(Blank {})), &[5, 8]), [Deleted, NotFound]);
+    assert_eq!(append(&database, vec![by(4, 5), by(4, 8)]), [Erased, Erased]);
+    assert_eq!(held(&database), [(6, 2), (7, 3)]);
+}
+
+#[test]
+fn how_entries_are_batched_makes_no_difference() {
+    let (_dir, database) = database();
+    let append = || entry(Kind::Append(Append { rows: vec![by(1, 5)] }));
+    let outcomes =
+        apply::apply(&database, vec![append(), entry(Kind::Purge(purge_command(author(1), &[5]))), append()]);
+    let [_, purged, again] = &outcomes.unwrap()[..] else { panic!("expected three outcomes") };
+    assert!(purged.targets().eq([PurgeOutcome::Deleted]) && again.rows().eq([RowOutcome::Erased]));
+}
+
+#[test]
+fn only_tombstones_that_never_matched_are_evicted() {
+    use RowOutcome::*;
+    let (_dir, database) = database();
+    append(&database, vec![by(1, 1)]);
+    purge(&database, author(1), &[1, 2, 3]);
+    assert_eq!(append(&database, vec![by(1, 2)]), [Erased]);
+    purge(&database, author(1), &[4, 5, 6]);
+    assert_eq!(
+        append(&database, (1..=6).map(|at| by(1, at)).collect()),
+        [Erased, Erased, Stored, Stored, Erased, Erased]
+    );
+}
+
+#[test]
+fn the_expiry_mark_sits_just_past_what_was_removed() {
+    use RowOutcome::*;
+    let (_dir, database) = database();
+    append(&database, vec![by(1, 10), by(1, 20), by(1, 50)]);
+    purge(&database, author(1), &[20, u64::MAX - 1]);
+    assert!(database.has_older(1, 11).unwrap() && !database.has_older(1, 10).unwrap());
+    assert!(!expire(&database, 50));
+    assert!(!database.has_older(1, 50).unwrap());
+    assert_eq!(append(&database, vec![by(1, 10), by(1, 20), by(1, 21)]), [Expired, Expired, Stored]);
+    assert_eq!(held(&database), [(21, 1), (50, 1)]);
+
+    expire(&database, u64::MAX);
+    assert_eq!(append(&database, vec![by(1, 50), by(1, 51)]), [Expired, Stored]);
+}
+
+#[test]
+fn a_large_expiry_goes_in_steps() {
+    let (_dir, database) = database();
+    let count = REMOVALS_PER_COMMAND_MAX as u64 + 3;
+    append(&database, (0..count).map(|at| by(1, at)).collect());
+    assert!(expire(&database, count - 1));
+    assert_eq!(held(&database).len(), 3);
+    assert!(!expire(&database, count - 1));
+    assert_eq!(held(&database), [(count - 1, 1)]);
+}
+
+#[test]
+fn expired_rows_give_their_space_back() {
+    let (_dir, database) = database();
+    let noise = || Bytes::from_iter(StdRng::seed_from_u64(1).random_iter::<u8>().take(1 << 20));
+    append(&database, (0..4).map(|at| row(at, 0, ContentKind::Opaque, noise())).collect());
+    database.flush().unwrap();
+    assert!(database.stored_bytes().unwrap() > 4 << 20);
+    expire(&database, 3);
+    database.reclaim().unwrap();
+    assert_eq!(database.stored_bytes().unwrap() >> 20, 1);
+}
+
+#[test]
+fn a_nonce_is_good_once_until_it_is_forgotten() {
+    let (_dir, database) = database();
+    let spend = |nonces: &[Nonce]| run(&database, Kind::SpendNonces(SpendNonces { nonces: nonces.into() })).fresh;
+    assert_eq!(spend(&[nonce(1, 10, 7), nonce(2, 20, 7), nonce(1, 10, 8)]), [true, true, false]);
+    assert_eq!(spend(&[nonce(1, 10, 7), nonce(1, 30, 9)]), [true, false]);
+
+    append(&database, vec![by(1, 5)]);
+    let replay = Purge { nonce: Some(nonce(2, 20, 9)), ..purge_command(author(1), &[5]) };
+    assert_eq!((run(&database, Kind::Purge(replay)).fresh, held(&database)), (vec![false], vec![(5, 1)]));
+
+    run(&database, Kind::ForgetNonces(ForgetNonces { issued_before: 20 }));
+    assert_eq!(spend(&[nonce(1, 10, 9), nonce(2, 20, 9)]), [true, false]);
+}
+
+#[test]
+fn unverified_rows_are_confirmed_or_removed() {
+    let (_dir, database) = database();
+    let unverified = |at| {
+        let mut row = by(1, at);
+        row.index.as_mut().unwrap().unverified = true;
+        row
+    };
+    append(&database, (1..=4).map(unverified).collect());
+    let keys: Vec<Bytes> = database.unverified(&[]).unwrap().into_iter().map(|(key, _)| key).collect();
+    assert_eq!(database.unverified(&keys[0]).unwrap().len(), 3);
+    assert_eq!(append(&database, vec![by(1, 3)]), [RowOutcome::Replaced]);
+    run(&database, Kind::Resolve(Resolve { confirmed: keys[..1].into(), refused: keys[..3].into() }));
+    assert_eq!(held(&database), [(1, 1), (3, 1), (4, 1)]);
+    assert_eq!(database.unverified(&[]).unwrap().iter().map(|(key, _)| key).collect::<Vec<_>>(), [&keys[3]]);
+}

@@ -1,0 +1,96 @@
+//! What background jobs ask of the rows, and the return of disk space. Everything here blocks.
+
+use std::{io, sync::atomic::Ordering};
+
+use bytes::Bytes;
+use pombal_proto::archive::RowIndex;
+use rocksdb::{BottommostLevelCompaction, CompactOptions, DB, Range};
+
+use super::{
+    database::{Database, INDEX, MESSAGES, NONCE_AGES, TOMBSTONES, UNVERIFIED},
+    key::{self, Position},
+    scan::Row,
+};
+use crate::limits::{PAGE_BYTES, PAGE_ROWS_MAX, RECLAIM_BYTES_MIN};
+
+/// Rewrites the files that hold keys from `start` to `end`, leaving out what has been deleted.
+pub fn compact(db: &DB, family: &rocksdb::ColumnFamily, start: &[u8], end: &[u8]) {
+    let mut options = CompactOptions::default();
+    options.set_bottommost_level_compaction(BottommostLevelCompaction::ForceOptimized);
+    options.set_exclusive_manual_compaction(false);
+    db.compact_range_cf_opt(family, Some(start), Some(end), &options);
+}
+
+pub fn table_bytes(db: &DB, family: &rocksdb::ColumnFamily) -> io::Result<u64> {
+    Ok(db.property_int_value_cf(family, "rocksdb.live-sst-files-size").map_err(io::Error::other)?.unwrap_or(0))
+}
+
+impl Database {
+    fn has_any(&self, family: &str, start: &[u8], end: &[u8]) -> io::Result<bool> {
+        Ok(self.walk(family, start, end).next().transpose()?.is_some())
+    }
+
+    pub fn has_older(&self, stream_number: u64, before: u64) -> io::Result<bool> {
+        for partition in self.partitions(stream_number)? {
+            let end = key::moment(partition, before);
+            if self.has_any(INDEX, &partition, &end)? || self.has_any(TOMBSTONES, &partition, &end)? {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    pub fn has_nonces(&self, issued_before: u64) -> io::Result<bool> {
+        self.has_any(NONCE_AGES, &[], &issued_before.to_be_bytes())
+    }
+
+    /// A page of the unverified rows whose keys come after `after`.
+    pub fn unverified(&self, after: &[u8]) -> io::Result<Vec<(Bytes, Row)>> {
+        let (mut rows, mut bytes) = (Vec::new(), 0);
+        for item in self.walk(UNVERIFIED, &key::after(after), &[0xff]) {
+            let key = key::parse(&item?.0)?;
+            let message = self.db.get_cf(self.family(MESSAGES), key).map_err(io::Error::other)?;
+            // It may have been removed since the walk began.
+            let (Some(index), Some(message)) = (self.get::<RowIndex>(INDEX, &key)?, message) else { continue };
+            bytes += message.len();
+            rows.push((
+                Bytes::copy_from_slice(&key),
+                Row { position: Position::of(&key), index, message: message.into() },
+            ));
+            if bytes >= PAGE_BYTES || rows.len() >= PAGE_ROWS_MAX {
+                break;
+            }
+        }
+        Ok(rows)
+    }
+
+    /// Compacts wherever expired rows still take up space. RocksDB alone would wait for further writes.
+    pub fn reclaim(&self) -> io::Result<()> {
+        // So that a member that is killed still knows, before there is a quorum again, which streams to listen to.
+        if self.has_new_catalog.load(Ordering::Relaxed) {
+            self.flush()?;
+        }
+        let marks: Vec<_> = self.catalog.read().streams.values().map(|it| (it.number, it.expired_before)).collect();
+        let mut is_flushed = false;
+        for (number, before) in marks.into_iter().filter(|&(_, before)| before > 0) {
+            for partition in self.partitions(number)? {
+                let end = key::moment(partition, before);
+                for family in [MESSAGES, INDEX].map(|name| self.family(name)) {
+                    let sizes = self.db.get_approximate_sizes_cf(family, &[Range::new(&partition, &end)]);
+                    if sizes.iter().sum::<u64>() >= RECLAIM_BYTES_MIN {
+                        if !std::mem::replace(&mut is_flushed, true) {
+                            self.flush()?;
+                        }
+                        compact(&self.db, family, &partition, &end);
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// About what a snapshot would have to move.
+    pub fn stored_bytes(&self) -> io::Result<u64> {
+        Ok(table_bytes(&self.db, self.family(MESSAGES))? + table_bytes(&self.db, self.family(INDEX))?)
+    }
+}
