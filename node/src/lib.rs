@@ -12,8 +12,10 @@
 
 mod admin;
 mod api;
+mod authority;
 mod chain;
 pub mod cli;
+mod client;
 mod clock;
 mod config;
 mod dev;

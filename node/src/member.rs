@@ -13,10 +13,11 @@ use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 use crate::{
     admin::{self, Admin},
     api::{self, Api},
+    authority::Authority,
     chain::Registry,
     config::Config,
     ingest::Ingest,
-    jobs::{follow_chain::Follower, listen},
+    jobs::{follow_chain::Follower, listen, recheck, retention},
     streams::Streams,
     tls,
 };
@@ -55,7 +56,7 @@ impl Member {
         let provider = key.address();
         let secret = config.read_cluster_secret(&key)?;
         let server_tls = config.api.tls.as_ref().map(tls::server).transpose()?;
-        let client_tls = Arc::new(tls::client(config.overlay.ca_file.as_deref())?);
+        let client_tls = Arc::new(config.overlay.tls()?);
         let api_listener = bind("api.listen", config.api.listen).await?;
         let admin_listener = bind("admin.listen", config.admin_listen).await?;
         let peering = match &config.cluster {
@@ -84,8 +85,13 @@ impl Member {
         background.spawn(listen::start(&streams, overlay.clone(), key));
         background.spawn(follower.run(cluster.clone()));
 
-        let ingest = Ingest::new(cluster.clone(), streams.clone(), registry, config.max_ahead).run(inbox);
-        let api = Arc::new(Api::new(cluster.clone(), streams.clone(), overlay.clone()));
+        let authority = Arc::new(Authority::new(registry.clone(), streams.clone(), config.access_ttl));
+        background.spawn(recheck::run(cluster.clone(), registry.clone(), authority.clone()));
+        background.spawn(retention::run(cluster.clone(), registry, config.window.retention, config.retention_interval));
+
+        let ingest = Ingest::new(cluster.clone(), streams.clone(), authority.clone(), config.window).run(inbox);
+        let api =
+            Arc::new(Api::new(cluster.clone(), streams.clone(), authority, overlay.clone(), config.api.signed_reads));
         let api = api::server::serve(api_listener, server_tls.map(Into::into), api, stopping.clone());
         let admin = Admin {
             provider,

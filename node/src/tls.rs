@@ -3,6 +3,13 @@
 use std::{path::Path, sync::Arc};
 
 use anyhow::{Context, anyhow, ensure};
+use bytes::Bytes;
+use http_body_util::Full;
+use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
+use hyper_util::{
+    client::legacy::{Client, connect::HttpConnector},
+    rt::{TokioExecutor, TokioTimer},
+};
 use rustls::{
     ClientConfig, RootCertStore, ServerConfig,
     crypto::CryptoProvider,
@@ -41,20 +48,26 @@ pub fn server(files: &TlsFiles) -> anyhow::Result<Arc<ServerConfig>> {
     Ok(Arc::new(config))
 }
 
-/// Trusts the system's authorities, or Mozilla's where the system has none, and those in `overlay.ca_file`.
-pub fn client(ca_file: Option<&Path>) -> anyhow::Result<ClientConfig> {
+/// Trusts the system's authorities, or Mozilla's where the system has none, and those in a file that a setting names.
+pub fn client(ca_file: Option<(&str, &Path)>) -> anyhow::Result<ClientConfig> {
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
     if roots.is_empty() {
         roots.extend(webpki_roots::TLS_SERVER_ROOTS.iter().cloned());
     }
-    if let Some(path) = ca_file {
-        for certificate in certificates("overlay.ca_file", path)? {
-            roots
-                .add(certificate)
-                .with_context(|| format!("{path:?} holds a bad certificate; check overlay.ca_file"))?;
+    if let Some((setting, path)) = ca_file {
+        for certificate in certificates(setting, path)? {
+            roots.add(certificate).with_context(|| format!("{path:?} holds a bad certificate; check {setting}"))?;
         }
     }
     let builder = ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions()?;
     Ok(builder.with_root_certificates(roots).with_no_client_auth())
+}
+
+pub type HttpClient = Client<HttpsConnector<HttpConnector>, Full<Bytes>>;
+
+/// It follows no redirect.
+pub fn http_client(tls: ClientConfig) -> HttpClient {
+    let connector = HttpsConnectorBuilder::new().with_tls_config(tls).https_or_http().enable_all_versions().build();
+    Client::builder(TokioExecutor::new()).pool_timer(TokioTimer::new()).build(connector)
 }

@@ -5,6 +5,8 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use http::{HeaderValue, StatusCode, header};
+use pombal_cluster::{Replayed, Unavailable};
+use pombal_proto::request::Rejection;
 
 use super::limits::BODY_BYTES_MAX;
 
@@ -13,10 +15,10 @@ pub enum ApiError {
     #[error("{0}")]
     BadRequest(String),
     /// 401 is the only status that makes a Pombo client sign.
-    #[error("Request must carry user, issuedAt, nonce and signature")]
-    Unsigned,
-    #[error("This provider does not serve private streams")]
-    Private,
+    #[error(transparent)]
+    Unproven(#[from] Rejection),
+    #[error("No access to this stream")]
+    Forbidden,
     #[error("Stream not found")]
     NoSuchStream,
     #[error("Not found")]
@@ -36,12 +38,28 @@ pub enum ApiError {
     Overloaded,
 }
 
+impl From<Replayed> for ApiError {
+    fn from(Replayed: Replayed) -> ApiError {
+        Rejection::Replayed.into()
+    }
+}
+
+impl From<Unavailable> for ApiError {
+    fn from(Unavailable: Unavailable) -> ApiError {
+        ApiError::NoQuorum
+    }
+}
+
+pub fn bad(text: impl Into<String>) -> ApiError {
+    ApiError::BadRequest(text.into())
+}
+
 impl IntoResponse for ApiError {
     fn into_response(self) -> Response {
         let status = match self {
             ApiError::BadRequest(_) => StatusCode::BAD_REQUEST,
-            ApiError::Unsigned => StatusCode::UNAUTHORIZED,
-            ApiError::Private => StatusCode::FORBIDDEN,
+            ApiError::Unproven(_) => StatusCode::UNAUTHORIZED,
+            ApiError::Forbidden => StatusCode::FORBIDDEN,
             ApiError::NoSuchStream | ApiError::NoSuchRoute => StatusCode::NOT_FOUND,
             ApiError::BodyTooLarge => StatusCode::PAYLOAD_TOO_LARGE,
             ApiError::HeadersTooLarge => StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE,

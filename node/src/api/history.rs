@@ -23,6 +23,7 @@ use super::{
     error::{ApiError, storage_failed},
     format::{Encoder, Format},
     limits::{PAGE_READS_AT_ONCE, READ_PATIENCE, UNSENT_BYTES_MAX},
+    socket::{Claim, Signals},
 };
 
 /// What all responses together may hold.
@@ -42,10 +43,17 @@ impl Default for Budget {
     }
 }
 
+impl Budget {
+    pub fn is_scarce(&self) -> bool {
+        self.unsent.available_permits() < UNSENT_BYTES_MAX / 4
+    }
+}
+
 /// Bytes that count against the budget until the connection drops them.
 struct Page {
     bytes: Vec<u8>,
     _share: OwnedSemaphorePermit,
+    _claim: Claim,
 }
 
 impl AsRef<[u8]> for Page {
@@ -58,6 +66,7 @@ struct Download {
     scan: Scan,
     encoder: Encoder,
     budget: Budget,
+    connection: Arc<Signals>,
 }
 
 impl Download {
@@ -67,19 +76,25 @@ impl Download {
         let read = tokio::task::spawn_blocking(move || {
             let rows = self.scan.blocking_next_page().map_err(storage_failed)?;
             let bytes = self.encoder.page(&rows, self.scan.is_finished()).map_err(storage_failed)?;
-            Ok((bytes, self, turn))
+            Ok::<_, ApiError>((bytes, self, turn))
         });
         // The turn is held until the page is paid for, so pages outside the budget are few.
         let (bytes, download, _turn) = read.await.map_err(storage_failed)??;
         let share = download.budget.unsent.clone().acquire_many_owned(bytes.capacity() as u32).await;
-        let page = Page { bytes, _share: share.map_err(|_| ApiError::Overloaded)? };
+        let page =
+            Page { bytes, _share: share.map_err(|_| ApiError::Overloaded)?, _claim: download.connection.claim() };
         Ok((Bytes::from_owner(page), Some(download).filter(|download| !download.scan.is_finished())))
     }
 }
 
 /// The first page is read before the headers are sent, so that an early failure still gets a status.
-pub async fn respond(scan: Scan, format: Format, budget: &Budget) -> Result<Response, ApiError> {
-    let download = Download { scan, encoder: Encoder::new(format), budget: budget.clone() };
+pub async fn respond(
+    scan: Scan,
+    format: Format,
+    budget: &Budget,
+    connection: Arc<Signals>,
+) -> Result<Response, ApiError> {
+    let download = Download { scan, encoder: Encoder::new(format), budget: budget.clone(), connection };
     let (first, rest) = timeout(READ_PATIENCE, download.next()).await.map_err(|_| ApiError::Overloaded)??;
     let body = match rest {
         None => Body::from(first),

@@ -22,6 +22,13 @@ pub const CONNECTION_AGE_MAX: Duration = Duration::from_secs(4 * 3600);
 
 /// Pages that have been read and not yet handed to the kernel, over all responses.
 pub const UNSENT_BYTES_MAX: usize = 256 << 20;
+/// While that is scarce, a connection that takes none of its pages for this long is cut.
+pub const HOARDING_MAX: Duration = Duration::from_secs(2);
 pub const PAGE_READS_AT_ONCE: usize = 16;
 /// Enough to ride out an election, and less than the shortest client time-out.
 pub const READ_PATIENCE: Duration = Duration::from_secs(4);
+/// Clients do not retry `purge` or `stored`, and wait 30 s for them.
+pub const TARGETS_PATIENCE: Duration = Duration::from_secs(25);
+pub const BODY_TIMEOUT: Duration = Duration::from_secs(10);
+/// `purge` and `stored` requests under way, each with a body.
+pub const BODIES_AT_ONCE: usize = 1024;

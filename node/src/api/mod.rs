@@ -4,69 +4,67 @@
 //! on every member; anything less is a 503 or a broken transfer. Who read what is never logged.
 
 mod cors;
+mod envelope;
 mod error;
 mod format;
 mod history;
 mod limits;
+mod reads;
 mod request;
 pub mod server;
 mod socket;
+mod targets;
 mod websocket;
+
+use std::sync::Arc;
 
 use axum::{
     body::Body,
     response::{IntoResponse, Response},
 };
-use http::{HeaderMap, HeaderValue, Method, Request, StatusCode, header};
+use http::{HeaderValue, Method, Request, StatusCode, header};
 use http_body::Body as _;
 use hyper::body::Incoming;
-use pombal_cluster::{Cluster, Query, Reader};
+use pombal_cluster::Cluster;
 use pombal_overlay::Overlay;
 use pombal_proto::StreamId;
 use serde::Serialize;
+use tokio::sync::Semaphore;
 
 use self::{
-    error::{ApiError, json, storage_failed},
-    format::Format,
-    limits::{BODY_BYTES_MAX, HEADER_BYTES_MAX, READ_PATIENCE},
+    error::{ApiError, json},
+    limits::{BODIES_AT_ONCE, BODY_BYTES_MAX, HEADER_BYTES_MAX, READ_PATIENCE},
     request::{Route, Target},
 };
-use crate::{
-    clock,
-    policy::read::{self, Access},
-    streams::Streams,
-};
+use crate::{authority::Authority, streams::Streams};
 
 pub struct Api {
     cluster: Cluster,
     streams: Streams,
+    authority: Arc<Authority>,
     overlay: Overlay,
+    signed_reads: bool,
     budget: history::Budget,
+    bodies: Semaphore,
 }
 
 #[derive(Serialize)]
 struct Capabilities {
     name: &'static str,
     version: &'static str,
-    features: &'static [&'static str],
-}
-
-/// Clients act on this list, so it names only what works.
-const CAPABILITIES: Capabilities =
-    Capabilities { name: "pombal", version: env!("CARGO_PKG_VERSION"), features: &["metadata", "storedAt"] };
-
-#[derive(Serialize)]
-#[serde(rename_all = "camelCase")]
-struct PartitionSummary {
-    total_bytes: u64,
-    total_messages: u64,
-    first_message: u64,
-    last_message: u64,
+    features: Vec<&'static str>,
 }
 
 impl Api {
-    pub fn new(cluster: Cluster, streams: Streams, overlay: Overlay) -> Api {
-        Api { cluster, streams, overlay, budget: history::Budget::default() }
+    pub fn new(
+        cluster: Cluster,
+        streams: Streams,
+        authority: Arc<Authority>,
+        overlay: Overlay,
+        signed_reads: bool,
+    ) -> Api {
+        let (budget, bodies) = (history::Budget::default(), Semaphore::new(BODIES_AT_ONCE));
+        Api { cluster, streams, authority, overlay, signed_reads, budget, bodies }
     }
 
     async fn answer(&self, request: Request<Incoming>) -> Response {
@@ -91,55 +89,36 @@ impl Api {
         match *request.method() {
             Method::OPTIONS => return Ok(cors::preflight(request.headers())),
             Method::GET if websocket::is_wanted(&request) => return websocket::accept(request, self.overlay.clone()),
-            Method::GET | Method::HEAD => {}
+            Method::GET | Method::HEAD | Method::POST => {}
             _ => return Err(ApiError::NoSuchRoute),
         }
-        match request::route(request.uri().path())? {
-            Route::Capabilities => Ok(json(CAPABILITIES)),
-            Route::Storage(target) => Ok(self.storage(&target)),
-            Route::Summary(Target { stream, partition }) => {
-                let reader = self.admit(&stream, request.headers()).await?;
-                let summary = reader.summary(partition).await.map_err(storage_failed)?;
-                Ok(json(PartitionSummary {
-                    total_bytes: summary.bytes,
-                    total_messages: summary.rows,
-                    first_message: summary.first_timestamp,
-                    last_message: summary.last_timestamp,
-                }))
-            }
-            Route::History { target: Target { stream, partition }, kind } => {
-                let reader = self.admit(&stream, request.headers()).await?;
-                let (format, selection) = request::history(&kind, request.uri().query().unwrap_or_default())?;
-                let scan = reader.scan(partition, Query { selection, with_messages: format != Format::Metadata });
-                history::respond(scan, format, &self.budget).await
-            }
+        let (head, body) = request.into_parts();
+        match (head.method == Method::POST, request::route(head.uri.path())?) {
+            (false, Route::Capabilities) => Ok(json(self.capabilities())),
+            (false, Route::Storage(target)) => self.storage(&target).await,
+            (false, Route::Summary(target)) => self.summary(&target, &head).await,
+            (false, Route::History { target, kind }) => self.history(&target, &kind, &head).await,
+            (true, Route::History { target, kind }) => self.post(&target, &kind, &head.headers, body).await,
+            (true, _) => Err(ApiError::NoSuchRoute),
         }
+    }
+
+    /// Clients act on this list, so it names only what works.
+    fn capabilities(&self) -> Capabilities {
+        let mut features = vec!["metadata", "storedAt", "purge", "stored"];
+        features.extend(self.signed_reads.then_some("signedReads"));
+        features.push("lastBefore");
+        Capabilities { name: "pombal", version: env!("CARGO_PKG_VERSION"), features }
     }
 
     /// Whether the partition is assigned to this provider.
-    fn storage(&self, target: &Target) -> Response {
-        let facts = target.stream.parse::<StreamId>().ok().and_then(|id| self.streams.facts(id.canonical().as_str()));
-        match facts.is_some_and(|facts| facts.assigned && target.partition < facts.partitions) {
+    async fn storage(&self, target: &Target) -> Result<Response, ApiError> {
+        let stream = target.stream.parse::<StreamId>().map(|id| id.canonical().to_string()).unwrap_or_default();
+        let facts = self.look_up(&stream, READ_PATIENCE).await?.1.map(|known| known.facts);
+        Ok(match facts.is_some_and(|facts| facts.assigned && target.stored_partition() < facts.partitions) {
             true => json(serde_json::json!({})),
             false => StatusCode::NOT_FOUND.into_response(),
-        }
-    }
-
-    /// Passes the read barrier, and then judges access by the newest facts that this member has.
-    async fn admit(&self, stream: &str, headers: &HeaderMap) -> Result<Reader, ApiError> {
-        let reader = self.cluster.reader(stream, READ_PATIENCE).await.map_err(|_| ApiError::NoQuorum)?;
-        let replicated = reader.entry().and_then(|entry| entry.facts.clone());
-        let Some(facts) = self.streams.facts(stream).into_iter().chain(replicated).max_by_key(|facts| facts.block)
-        else {
-            // A stream that is not in the catalog reads as empty. One that only rows have named cannot be judged yet.
-            return if reader.entry().is_some() { Err(ApiError::AccessUnknown) } else { Ok(reader) };
-        };
-        match read::access(stream, &facts, clock::now_seconds()) {
-            Access::Anyone => Ok(reader),
-            Access::Gone => Err(ApiError::NoSuchStream),
-            Access::Private if headers.contains_key("x-pombo-signature") => Err(ApiError::Private),
-            Access::Private => Err(ApiError::Unsigned),
-        }
+        })
     }
 }
 
@@ -149,7 +128,7 @@ fn check_size(request: &Request<Incoming>) -> Result<(), ApiError> {
     if url_bytes + header_bytes > HEADER_BYTES_MAX {
         return Err(ApiError::HeadersTooLarge);
     }
-    // No route reads a body, so one of undeclared length costs nothing.
+    // A body of undeclared length is held to the limit as it is read.
     if request.body().size_hint().lower() > BODY_BYTES_MAX {
         return Err(ApiError::BodyTooLarge);
     }

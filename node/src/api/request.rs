@@ -5,7 +5,11 @@ use std::borrow::Cow;
 use percent_encoding::percent_decode_str;
 use pombal_cluster::{Filter, Position, Selection};
 
-use super::{error::ApiError, format::Format, limits::LAST_COUNT_MAX};
+use super::{
+    error::{ApiError, bad},
+    format::Format,
+    limits::LAST_COUNT_MAX,
+};
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Route {
@@ -23,12 +27,15 @@ pub enum Route {
 pub struct Target {
     /// Exactly as sent, and not necessarily a valid id.
     pub stream: String,
-    /// A number that no partition can have stands as `u32::MAX`, which is empty.
-    pub partition: u32,
+    /// As sent and as signed, and not necessarily one that a stream can have.
+    pub partition: i64,
 }
 
-fn bad(text: impl Into<String>) -> ApiError {
-    ApiError::BadRequest(text.into())
+impl Target {
+    /// An impossible number stands as `u32::MAX`, which is always empty.
+    pub fn stored_partition(&self) -> u32 {
+        self.partition.try_into().unwrap_or(u32::MAX)
+    }
 }
 
 pub fn route(path: &str) -> Result<Route, ApiError> {
@@ -47,7 +54,7 @@ pub fn route(path: &str) -> Result<Route, ApiError> {
     let target = |complaint: &str, parse: fn(&str) -> Option<i64>| {
         let (stream, text) = (decode_segment(stream)?, decode_segment(partition)?);
         let partition = parse(&text).ok_or_else(|| bad(format!("{complaint}: {text}")))?;
-        Ok(Target { stream, partition: partition.try_into().unwrap_or(u32::MAX) })
+        Ok(Target { stream, partition })
     };
     let complaint = r#"Path parameter "partition" not a number"#;
     match rest {
@@ -104,9 +111,7 @@ pub fn history(kind: &str, query: &str) -> Result<(Format, Selection), ApiError>
         Some(other) => return Err(bad(format!(r#"Query parameter "format" is invalid: {other}"#))),
     };
     let selection = match kind {
-        "last" => {
-            Selection::Last { count: parameters.number("count")?.unwrap_or(1).clamp(0, LAST_COUNT_MAX as i64) as usize }
-        }
+        "last" => last(&parameters)?,
         "from" | "range" => range(&parameters, kind == "range")?,
         _ => return Err(bad("Unknown resend type")),
     };
@@ -132,11 +137,29 @@ fn range(parameters: &Parameters<'_>, has_end: bool) -> Result<Selection, ApiErr
     let filter = Filter { publisher: publisher.as_deref().map(publisher_id).transpose()?, chain_id };
 
     let from_sequence = parameters.number("fromSequenceNumber")?.unwrap_or(0);
-    let to_sequence = if has_end { parameters.number("toSequenceNumber")? } else { None }.unwrap_or(i64::MAX);
-    // Rows have no negative numbers, so a bound that has one moves inwards to the nearest place where a row can be.
+    let to_sequence = if has_end { parameters.number("toSequenceNumber")? } else { None };
     let from = position(from, from_sequence).unwrap_or(Position::FIRST);
-    let to = if to_sequence < 0 { position(to.saturating_sub(1), i64::MAX) } else { position(to, to_sequence) };
-    Ok(to.map_or(Selection::Last { count: 0 }, |to| Selection::Range { from, to, filter }))
+    Ok(end(to, to_sequence).map_or(NOTHING, |to| Selection::Range { from, to, filter }))
+}
+
+fn last(parameters: &Parameters<'_>) -> Result<Selection, ApiError> {
+    let count = parameters.number("count")?.unwrap_or(1).clamp(0, LAST_COUNT_MAX as i64) as usize;
+    let to = match (parameters.number("toTimestamp")?, parameters.number("toSequenceNumber")?) {
+        (Some(timestamp), sequence) => end(timestamp, sequence),
+        (None, None) => Some(Position::LAST),
+        (None, Some(_)) => return Err(bad(r#"Query parameter "toSequenceNumber" needs "toTimestamp""#)),
+    };
+    Ok(to.map_or(NOTHING, |to| Selection::Last { count, to }))
+}
+
+const NOTHING: Selection = Selection::Last { count: 0, to: Position::FIRST };
+
+/// Rows have no negative numbers, so a bound that has one moves inwards to the nearest place where a row can be.
+fn end(timestamp: i64, sequence: Option<i64>) -> Option<Position> {
+    match sequence.unwrap_or(i64::MAX) {
+        ..0 => position(timestamp.saturating_sub(1), i64::MAX),
+        sequence => position(timestamp, sequence),
+    }
 }
 
 fn position(timestamp: i64, sequence: i64) -> Option<Position> {
@@ -175,7 +198,7 @@ mod tests {
         let target = |partition| Target { stream: "0xAB/a+b".into(), partition };
         let last = |partition| Ok(Route::History { target: target(partition), kind: "last".into() });
         assert_eq!(route("/streams/0xAB%2Fa+b/data/partitions/007/last"), last(7));
-        assert_eq!(route("//Streams/0xAB%2fa+b/DATA/Partitions/-1/last/"), last(u32::MAX));
+        assert_eq!(route("//Streams/0xAB%2fa+b/DATA/Partitions/-1/last/"), last(-1));
         assert_eq!(route("/streams/0xAB%2Fa+b/metadata/partitions/1x"), Ok(Route::Summary(target(1))));
         assert_eq!(route("/streams/0xAB%2Fa+b/storage/partitions/1"), Ok(Route::Storage(target(1))));
         assert_eq!(route("/Capabilities/"), Ok(Route::Capabilities));
@@ -223,8 +246,10 @@ mod tests {
     #[test]
     fn counts_and_filters() {
         for (query, count) in [("", 1), ("count=5&count=9", 5), ("count=-1", 0), ("count=10001", 10_000)] {
-            assert_eq!(history("last", query), Ok((Format::Object, Selection::Last { count })));
+            assert_eq!(history("last", query), Ok((Format::Object, Selection::Last { count, to: Position::LAST })));
         }
+        let before = Selection::Last { count: 2, to: Position { timestamp: 9, sequence: 3 } };
+        assert_eq!(history("last", "count=2&toTimestamp=9&toSequenceNumber=3"), Ok((Format::Object, before)));
         let filter = |kind, query: &str| match history(kind, &format!("fromTimestamp=1&toTimestamp=2&{query}")) {
             Ok((_, Selection::Range { filter, .. })) => (filter.publisher, filter.chain_id),
             other => panic!("{other:?}"),
@@ -256,7 +281,7 @@ mod tests {
             );
             let is_selected = match history("range", &query).unwrap().1 {
                 Selection::Range { from, to, .. } => (from..=to).contains(&position(row.0, row.1).unwrap()),
-                Selection::Last { count } => count > 0,
+                Selection::Last { count, .. } => count > 0,
             };
             assert_eq!(is_selected, (from..=to).contains(&row), "{query} {row:?}");
         }

@@ -59,21 +59,23 @@ where
     builder.http1().timer(TokioTimer::new()).max_buf_size(HEADER_BUFFER_BYTES);
     builder.http2().timer(TokioTimer::new()).max_concurrent_streams(STREAMS_PER_CONNECTION_MAX);
     builder.http2().max_header_list_size(HEADER_BUFFER_BYTES as u32);
-    let service = service_fn(|request: http::Request<_>| {
+    let service = service_fn(|mut request: http::Request<_>| {
+        request.extensions_mut().insert(signals.clone());
         if request.version() == Version::HTTP_10 {
             signals.reset_unless_completed();
         }
         let api = api.clone();
         async move { Ok::<_, Infallible>(api.answer(request).await) }
     });
+    let stalled = || signals.stalled(|| api.budget.is_scarce());
     let mut connection = pin!(builder.serve_connection_with_upgrades(TokioIo::new(stream), service));
     tokio::select! {
         _ = &mut connection => return,
-        () = signals.idle() => return,
+        () = stalled() => return,
         _ = timeout(CONNECTION_AGE_MAX, stop.cancelled()) => connection.as_mut().graceful_shutdown(),
     }
     tokio::select! {
         _ = connection => {}
-        _ = timeout(CONNECTION_AGE_MAX, signals.idle()) => {}
+        _ = timeout(CONNECTION_AGE_MAX, stalled()) => {}
     }
 }

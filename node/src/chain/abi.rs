@@ -72,14 +72,39 @@ pub fn stream_id(event_data: &[u8]) -> Option<StreamId> {
     text(event_data).ok()?.parse().ok()
 }
 
-/// The ends of PUBLISH and SUBSCRIBE in a `Permission`.
-pub fn expirations(permission: &[u8]) -> Result<(u64, u64), Unreachable> {
-    Ok((number(permission, 2)?, number(permission, 3)?))
+#[derive(Default)]
+pub struct Permission {
+    pub can_delete: bool,
+    pub publish_until: u64,
+    pub subscribe_until: u64,
+}
+
+pub fn permission(data: &[u8]) -> Result<Permission, Unreachable> {
+    Ok(Permission {
+        can_delete: number(data, 1)? != 0,
+        publish_until: number(data, 2)?,
+        subscribe_until: number(data, 3)?,
+    })
+}
+
+fn node_layout() -> ParamType {
+    ParamType::Tuple(vec![ParamType::Address, ParamType::String, ParamType::Uint(256)])
+}
+
+fn node_fields(node: Token) -> Option<(Address, String)> {
+    let mut fields = node.into_tuple()?.into_iter();
+    Some((Address(fields.next()?.into_address()?.0), fields.next()?.into_string()?))
 }
 
 /// The metadata in a `Node`, which is empty for an unknown one.
-pub fn node_metadata(node: &[u8]) -> Result<String, Unreachable> {
-    let layout = ParamType::Tuple(vec![ParamType::Address, ParamType::String, ParamType::Uint(256)]);
-    let fields = abi::decode(&[layout], node).ok().and_then(|mut tokens| tokens.pop()?.into_tuple());
-    fields.and_then(|fields| fields.into_iter().nth(1)?.into_string()).ok_or_else(undecodable)
+pub fn node_metadata(data: &[u8]) -> Result<String, Unreachable> {
+    let node = abi::decode(&[node_layout()], data).ok().and_then(|mut tokens| node_fields(tokens.pop()?));
+    Ok(node.ok_or_else(undecodable)?.1)
+}
+
+/// The address and metadata of each in a list of `Node`s.
+pub fn nodes(data: &[u8]) -> Result<Vec<(Address, String)>, Unreachable> {
+    let list =
+        abi::decode(&[ParamType::Array(node_layout().into())], data).ok().and_then(|mut it| it.pop()?.into_array());
+    Ok(list.ok_or_else(undecodable)?.into_iter().filter_map(node_fields).collect())
 }

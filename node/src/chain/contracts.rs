@@ -13,14 +13,16 @@ use ethers_core::{
     types::{BlockNumber, Filter, H160, H256, Log, TransactionRequest},
 };
 use ethers_providers::{Middleware, Provider, ProviderError, RpcError};
-use pombal_proto::{Address, StreamId, signature::ContractCheck};
+use pombal_proto::{Address, StreamId};
 use tokio::time::{Instant, timeout_at};
 
-use super::{Event, Head, Registry, StreamState, Subject, Unreachable, abi, rpc::Transport};
-use crate::{clock, config};
+use super::{
+    At, Event, Head, Question, Registry, StreamState, Subject, Unreachable, Until, abi, forever_if, rpc::Transport,
+};
+use crate::{clock, config, policy::model::Gate};
 
 /// Ample for a gate that asks a token, and too little for a hostile contract to tie up the RPC.
-const SIGNATURE_GAS_MAX: u64 = 1_000_000;
+const STRANGERS_GAS_MAX: u64 = 1_000_000;
 const IS_VALID_SIGNATURE: &str = "isValidSignature(bytes32,bytes)";
 const START_CHECK_PATIENCE: Duration = Duration::from_secs(2);
 
@@ -30,6 +32,7 @@ pub struct Contracts {
     provider: Address,
     /// While the head is too old, what the RPC calls "latest" is not believed.
     is_stale: AtomicBool,
+    highest_block: AtomicU64,
     /// How many blocks the RPC has been willing to search at once, for each kind of search.
     events_span: AtomicU64,
     assignments_span: AtomicU64,
@@ -49,6 +52,7 @@ impl Contracts {
             settings,
             provider,
             is_stale: AtomicBool::new(false),
+            highest_block: AtomicU64::new(0),
             events_span: AtomicU64::new(u32::MAX.into()),
             assignments_span: AtomicU64::new(u32::MAX.into()),
         })
@@ -88,6 +92,35 @@ impl Contracts {
 
     pub(super) async fn exists(&self, stream: &StreamId, block: impl Into<BlockNumber>) -> Result<bool, Unreachable> {
         abi::boolean(&self.view(self.settings.stream_registry, "exists(string)", &[abi::string(stream)], block).await?)
+    }
+
+    pub(super) async fn is_stored_by(
+        &self,
+        stream: &StreamId,
+        provider: Address,
+        block: impl Into<BlockNumber>,
+    ) -> Result<bool, Unreachable> {
+        let arguments = [abi::string(stream), abi::address(provider)];
+        abi::boolean(
+            &self.view(self.settings.storage_registry, "isStorageNodeOf(string,address)", &arguments, block).await?,
+        )
+    }
+
+    /// The first word that a stranger's contract answers. `None` if it fails, or has no code.
+    async fn word(
+        &self,
+        contract: Address,
+        function: &str,
+        arguments: &[Token],
+        block: BlockNumber,
+    ) -> Result<Option<H256>, Unreachable> {
+        let call =
+            TransactionRequest::new().to(H160(contract.0)).gas(STRANGERS_GAS_MAX).data(abi::call(function, arguments));
+        match self.rpc.call(&call.into(), Some(block.into())).await {
+            Ok(answer) => Ok(answer.first_chunk().copied().map(H256)),
+            Err(error) if error.is_error_response() => Ok(None),
+            Err(error) => Err(error.into()),
+        }
     }
 
     fn latest(&self) -> Result<BlockNumber, Unreachable> {
@@ -153,7 +186,11 @@ impl Registry for Contracts {
         let is_stale = self.settings.max_head_age.is_some_and(|limit| age > limit);
         self.is_stale.store(is_stale, Ordering::Relaxed);
         self.latest().inspect_err(|_| self.rpc.as_ref().rotate())?;
-        Ok(Head { number: number.as_u64(), hash: hash.0 })
+        if self.highest_block.fetch_max(number.as_u64(), Ordering::Relaxed) > number.as_u64() {
+            // It lags behind one that we have used before.
+            self.rpc.as_ref().rotate();
+        }
+        Ok(Head { number: number.as_u64(), hash: hash.0, timestamp: block.timestamp.low_u64() })
     }
 
     async fn events(&self, from: u64, to: u64) -> Result<Vec<Event>, Unreachable> {
@@ -174,44 +211,79 @@ impl Registry for Contracts {
     }
 
     async fn stream(&self, stream: &StreamId, block: u64) -> Result<Option<StreamState>, Unreachable> {
+        let Some(metadata) = self.metadata(stream, block).await? else { return Ok(None) };
+        let with_everyone = [abi::string(stream), Token::Bytes(vec![0; 20])];
+        let function = "getDirectPermissionsForUserId(string,bytes)";
+        let public = async {
+            abi::permission(&self.view(self.settings.stream_registry, function, &with_everyone, block).await?)
+        };
+        let (assigned, public) = tokio::try_join!(self.is_stored_by(stream, self.provider, block), public)?;
+        let (public_publish_until, public_subscribe_until) = (public.publish_until, public.subscribe_until);
+        Ok(Some(StreamState { metadata, assigned, public_publish_until, public_subscribe_until }))
+    }
+
+    async fn metadata(&self, stream: &StreamId, block: u64) -> Result<Option<String>, Unreachable> {
         // Asked apart, because some RPCs drop the reason of the revert that would tell us.
         if !self.exists(stream, block).await? {
             return Ok(None);
         }
-        let config::Chain { stream_registry, storage_registry, .. } = self.settings;
         let id = [abi::string(stream)];
-        let with_provider = [abi::string(stream), abi::address(self.provider)];
-        let with_everyone = [abi::string(stream), Token::Bytes(vec![0; 20])];
-        let (metadata, assigned, public) = tokio::try_join!(
-            self.view(stream_registry, "getStreamMetadata(string)", &id, block),
-            self.view(storage_registry, "isStorageNodeOf(string,address)", &with_provider, block),
-            self.view(stream_registry, "getDirectPermissionsForUserId(string,bytes)", &with_everyone, block),
-        )?;
-        let (public_publish_until, public_subscribe_until) = abi::expirations(&public)?;
-        let (metadata, assigned) = (abi::text(&metadata)?, abi::boolean(&assigned)?);
-        Ok(Some(StreamState { metadata, assigned, public_publish_until, public_subscribe_until }))
+        abi::text(&self.view(self.settings.stream_registry, "getStreamMetadata(string)", &id, block).await?).map(Some)
     }
 
-    async fn publish_until(&self, stream: &StreamId, user: &Bytes) -> Result<u64, Unreachable> {
-        let arguments = [abi::string(stream), Token::Bytes(user.to_vec())];
-        let function = "getPermissionsForUserId(string,bytes)";
-        match self.view(self.settings.stream_registry, function, &arguments, self.latest()?).await {
-            Ok(permission) => Ok(abi::expirations(&permission)?.0),
-            // The stream has been deleted.
-            Err(error) if error.is_error_response() => Ok(0),
-            Err(error) => Err(error.into()),
+    async fn block_time(&self, block: u64) -> Result<u64, Unreachable> {
+        let found = self.rpc.get_block(block).await?;
+        Ok(found.ok_or_else(|| Unreachable(format!("the RPC does not have block {block}")))?.timestamp.low_u64())
+    }
+
+    async fn ask(&self, question: &Question, at: At) -> Result<Until, Unreachable> {
+        const OWN: &str = "getDirectPermissionsForUserId(string,bytes)";
+        let block = match at {
+            At::Latest => self.latest()?,
+            At::Block(number) => number.into(),
+        };
+        let permission = async |function, stream: &StreamId, user: &[u8]| {
+            let arguments = [abi::string(stream), Token::Bytes(user.to_vec())];
+            match self.view(self.settings.stream_registry, function, &arguments, block).await {
+                Ok(permission) => abi::permission(&permission),
+                // The stream has been deleted.
+                Err(error) if error.is_error_response() => Ok(abi::Permission::default()),
+                Err(error) => Err(error.into()),
+            }
+        };
+        let flag = async |gate: &Address, function, user: &Address| {
+            let answer = self.word(*gate, function, &[abi::address(*user)], block).await?;
+            Ok(forever_if(answer == Some(H256::from_low_u64_be(1))))
+        };
+        match question {
+            Question::Publish { stream, user } => {
+                Ok(permission("getPermissionsForUserId(string,bytes)", stream, user).await?.publish_until)
+            }
+            Question::Subscribe { stream, user } => Ok(permission(OWN, stream, &user.0).await?.subscribe_until),
+            Question::Delete { stream, user } => Ok(forever_if(permission(OWN, stream, &user.0).await?.can_delete)),
+            Question::Access { gate, user } => flag(gate, "checkAccess(address)", user).await,
+            Question::Moderator { gate, user } => flag(gate, "moderators(address)", user).await,
+            Question::Banned { gate, user } => flag(gate, "banned(address)", user).await,
+            Question::Signature { check, signature } => {
+                let arguments = [Token::FixedBytes(check.hash.to_vec()), Token::Bytes(signature.to_vec())];
+                let answer = self.word(check.contract, IS_VALID_SIGNATURE, &arguments, block).await?;
+                // ERC-1271's "yes" is the function's own selector, padded.
+                let yes = [&abi::selector(IS_VALID_SIGNATURE)[..], &[0; 28]].concat();
+                Ok(forever_if(answer.is_some_and(|word| word.as_bytes() == yes)))
+            }
         }
     }
 
-    async fn accepts_signature(&self, check: &ContractCheck, signature: &Bytes) -> Result<bool, Unreachable> {
-        let arguments = [Token::FixedBytes(check.hash.to_vec()), Token::Bytes(signature.to_vec())];
-        let data = abi::call(IS_VALID_SIGNATURE, &arguments);
-        let call = TransactionRequest::new().to(H160(check.contract.0)).gas(SIGNATURE_GAS_MAX).data(data);
-        match self.rpc.call(&call.into(), Some(self.latest()?.into())).await {
-            // ERC-1271's "yes" is the function's own selector, padded. An address without code answers nothing.
-            Ok(answer) => Ok(answer.starts_with(&[&abi::selector(IS_VALID_SIGNATURE)[..], &[0; 28]].concat())),
-            Err(error) if error.is_error_response() => Ok(false),
-            Err(error) => Err(error.into()),
-        }
+    async fn gate(&self, gate: Address) -> Result<Option<Gate>, Unreachable> {
+        let block = self.latest()?;
+        let view = |function| self.word(gate, function, &[], block);
+        Ok(match tokio::try_join!(view("owner()"), view("readOnly()"), view("wireIdentity()"))? {
+            (Some(owner), Some(read_only), Some(identity)) => Some(Gate {
+                owner: Address(H160::from(owner).0),
+                read_only: !read_only.is_zero(),
+                sealed: !identity.is_zero(),
+            }),
+            _ => None,
+        })
     }
 }

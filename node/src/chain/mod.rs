@@ -2,6 +2,7 @@
 
 mod abi;
 mod contracts;
+pub mod providers;
 pub mod register;
 mod rpc;
 
@@ -10,6 +11,7 @@ use bytes::Bytes;
 use pombal_proto::{Address, StreamId, signature::ContractCheck};
 
 pub use self::contracts::Contracts;
+use crate::policy::model::Gate;
 
 /// No RPC gave an answer. Never a "no": a revert is an answer, and a rate limit is not.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -20,6 +22,8 @@ pub struct Unreachable(pub String);
 pub struct Head {
     pub number: u64,
     pub hash: [u8; 32],
+    /// Seconds since the epoch.
+    pub timestamp: u64,
 }
 
 /// A sign that something should be read again. What an event itself says is never believed.
@@ -51,6 +55,55 @@ pub struct StreamState {
     pub public_subscribe_until: u64,
 }
 
+/// The state of the chain that a question is about.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum At {
+    Latest,
+    Block(u64),
+}
+
+#[derive(Clone, Debug)]
+pub enum Question {
+    /// PUBLISH, the user's own or the public's.
+    Publish {
+        stream: StreamId,
+        user: Bytes,
+    },
+    /// The user's own SUBSCRIBE.
+    Subscribe {
+        stream: StreamId,
+        user: Address,
+    },
+    Delete {
+        stream: StreamId,
+        user: Address,
+    },
+    Signature {
+        check: ContractCheck,
+        signature: Bytes,
+    },
+    /// The gate's whole rule: owner, ban, moderator and membership.
+    Access {
+        gate: Address,
+        user: Address,
+    },
+    Moderator {
+        gate: Address,
+        user: Address,
+    },
+    Banned {
+        gate: Address,
+        user: Address,
+    },
+}
+
+/// The second at which a yes runs out. Zero is a no.
+pub type Until = u64;
+
+pub fn forever_if(yes: bool) -> Until {
+    if yes { Until::MAX } else { 0 }
+}
+
 /// The Streamr registries, as one provider sees them. Block ranges include both ends.
 #[async_trait]
 pub trait Registry: Send + Sync {
@@ -66,10 +119,17 @@ pub trait Registry: Send + Sync {
 
     async fn stream(&self, stream: &StreamId, block: u64) -> Result<Option<StreamState>, Unreachable>;
 
-    /// The second at which the user's PUBLISH ends, or zero.
-    async fn publish_until(&self, stream: &StreamId, user: &Bytes) -> Result<u64, Unreachable>;
+    /// `None` if the stream does not exist.
+    async fn metadata(&self, stream: &StreamId, block: u64) -> Result<Option<String>, Unreachable>;
 
-    async fn accepts_signature(&self, check: &ContractCheck, signature: &Bytes) -> Result<bool, Unreachable>;
+    /// When the block was made, in seconds since the epoch.
+    async fn block_time(&self, block: u64) -> Result<u64, Unreachable>;
+
+    /// A revert, an address without code and running out of gas are each a no.
+    async fn ask(&self, question: &Question, at: At) -> Result<Until, Unreachable>;
+
+    /// `None` if the contract does not answer as a gate does.
+    async fn gate(&self, gate: Address) -> Result<Option<Gate>, Unreachable>;
 }
 
 /// Where a provider acknowledges the partitions that it has begun to store.

@@ -10,20 +10,16 @@ use std::{
 };
 
 use async_trait::async_trait;
-use bytes::Bytes;
 use ethers_core::types::U64;
 use ethers_providers::{JsonRpcClient, JsonRpcError, ProviderError, RpcError};
 use http::{Request, header};
 use http_body_util::{BodyExt, Full, Limited};
-use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
-use hyper_util::{
-    client::legacy::{Client, connect::HttpConnector},
-    rt::{TokioExecutor, TokioTimer},
-};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 use tokio::time::{Instant, timeout_at};
 use url::Url;
+
+use crate::tls::{HttpClient, http_client};
 
 /// The time for one call, over all URLs.
 const CALL_TIMEOUT: Duration = Duration::from_secs(5);
@@ -84,7 +80,7 @@ fn is_execution_failure(error: &JsonRpcError) -> bool {
 }
 
 pub struct Transport {
-    client: Client<HttpsConnector<HttpConnector>, Full<Bytes>>,
+    client: HttpClient,
     servers: Vec<Server>,
     preferred: AtomicUsize,
     chain_id: u64,
@@ -121,8 +117,7 @@ struct Reply {
 
 impl Transport {
     pub fn new(urls: Vec<Url>, chain_id: u64, tls: rustls::ClientConfig) -> Transport {
-        let connector = HttpsConnectorBuilder::new().with_tls_config(tls).https_or_http().enable_all_versions().build();
-        let client = Client::builder(TokioExecutor::new()).pool_timer(TokioTimer::new()).build(connector);
+        let client = http_client(tls);
         let servers = urls.into_iter().map(|url| Server { url, is_on_our_chain: AtomicBool::new(false) }).collect();
         Transport { client, servers, preferred: AtomicUsize::new(0), chain_id }
     }

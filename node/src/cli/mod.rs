@@ -1,5 +1,6 @@
 //! The command line. A command that fails prints one line and exits with 1.
 
+mod client;
 mod inspect;
 mod register;
 mod status;
@@ -48,6 +49,10 @@ enum Command {
     Serve,
     /// Show the members and their lag, as a running member sees them
     Status(Report),
+    /// Read a stream's history from its providers
+    Read(client::Read),
+    /// Erase messages at every provider of a stream
+    Purge(client::Purge),
     /// Judge messages in the raw format offline, and print one JSON line for each
     Inspect {
         /// A response saved with format=raw [default: standard input]
@@ -86,6 +91,8 @@ fn run(Cli { config, command }: Cli) -> anyhow::Result<()> {
         Command::Inspect { file, .. } => inspect::run(file.as_deref()),
         Command::Register { urls } => block_on(register::run(Config::load(&config)?, urls)),
         Command::Status(Report { json }) => block_on(status::run(Config::load(&config)?, json)),
+        Command::Read(read) => block_on(read.run(&config)),
+        Command::Purge(purge) => block_on(purge.run(&config)),
         Command::Serve => block_on(serve(Config::load(&config)?)),
         Command::Dev { dir } => block_on(async { dev::run(&dir, telemetry::start("warn")?, prepare_daemon()?).await }),
     }
@@ -105,8 +112,11 @@ async fn serve(config: Config) -> anyhow::Result<()> {
     let contracts = Contracts::new(config.real_chain()?, key.address())?;
     contracts.check_settings().await?;
     let member = Member::start(&config, key, Arc::new(contracts), metrics).await?;
-    for setting in &config.inert {
-        tracing::warn!("{setting} has no effect: this release neither expires nor erases messages");
+    if config.has_erasure_deadline {
+        tracing::warn!("erasure.within has no effect: purged bytes leave the disk only as RocksDB compacts");
+    }
+    if !config.api.signed_reads {
+        tracing::warn!("api.signed_reads is off: private streams are served to anyone");
     }
     member.run_until(stop.cancelled()).await
 }

@@ -9,6 +9,7 @@ mod values;
 
 use std::{
     net::{Ipv4Addr, SocketAddr},
+    num::NonZeroU32,
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -24,8 +25,10 @@ use self::{
     values::{HostPort, HttpUrl},
 };
 pub use self::{text::read_text, values::BaseUrl};
+use crate::policy::{ingest::Window, retention::Retention};
 
 const SECRET_CHARACTERS_MIN: usize = 32;
+const NETWORK_VARIABLE: &str = "POMBAL_CHAIN__NETWORK";
 
 pub struct Config {
     pub data_dir: PathBuf,
@@ -37,11 +40,13 @@ pub struct Config {
     /// `None` for the built-in registry of `pombal dev`.
     pub chain: Option<Chain>,
     pub overlay: Overlay,
-    /// How far in the future a message may be dated.
-    pub max_ahead: Duration,
+    /// How long the chain's word on a reader is kept.
+    pub access_ttl: Duration,
+    pub window: Window,
+    pub retention_interval: Duration,
     pub log_keep_bytes: u64,
-    /// Settings that are given and valid, but that nothing acts on.
-    pub inert: Vec<&'static str>,
+    /// Whether `erasure.within` is set. Nothing acts on it.
+    pub has_erasure_deadline: bool,
 }
 
 pub struct Api {
@@ -49,6 +54,7 @@ pub struct Api {
     pub public_url: BaseUrl,
     pub shared_url: Option<BaseUrl>,
     pub tls: Option<TlsFiles>,
+    pub signed_reads: bool,
 }
 
 pub struct TlsFiles {
@@ -85,27 +91,16 @@ pub struct Overlay {
 impl Config {
     /// The file, overridden by the process's environment.
     pub fn load(file: &Path) -> anyhow::Result<Config> {
-        let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
-        Config::load_with(file, std::env::vars_os().map(|(name, value)| (text(name), text(value))))
+        Config::load_with(file, environment())
     }
 
     pub fn load_with(file: &Path, environment: impl Iterator<Item = (String, String)>) -> anyhow::Result<Config> {
-        let text = read_text(file)
-            .map_err(|error| anyhow!("cannot read the settings file {file:?}: {error}; name one with --config FILE"))?;
-        Config::from_source(Source::new(file, &text, environment)?)
+        Config::from_source(Source::new(file, &read_settings(file)?, environment)?)
     }
 
     fn from_source(mut source: Source) -> anyhow::Result<Config> {
-        let network: String = source.required("chain.network")?;
-        let defaults =
-            networks::defaults(&network).ok_or_else(|| source.invalid("chain.network", "no such network"))?;
-        source.fall_back_to(Source::new(Path::new(&network), defaults, std::iter::empty())?);
+        let chain = chain(&mut source)?;
         let source = &source;
-
-        let mut inert = Vec::new();
-        for key in ["retention.interval", "erasure.within"] {
-            inert.extend(duration(source, key)?.map(|_| key));
-        }
         let api = api(source)?;
         Ok(Config {
             data_dir: source.path("data_dir")?.unwrap_or_else(|| source.resolve("data")),
@@ -114,28 +109,29 @@ impl Config {
             api,
             cluster: source.has_section("cluster").then(|| cluster(source)).transpose()?,
             admin_listen: source.get("admin.listen")?.unwrap_or((Ipv4Addr::LOCALHOST, 7401).into()),
-            chain: (network != "dev").then(|| chain(source)).transpose()?,
-            max_ahead: duration(source, "ingest.max_ahead")?.unwrap_or(Duration::from_secs(3600)),
+            chain,
+            access_ttl: duration(source, "chain.access_ttl")?.unwrap_or(Duration::from_secs(5)),
+            window: Window {
+                max_ahead: duration(source, "ingest.max_ahead")?.unwrap_or(Duration::from_secs(3600)),
+                retention: Retention {
+                    default_days: source.get("retention.default_days")?.map_or(180, NonZeroU32::get),
+                    max_days: source.get("retention.max_days")?.map_or(365, NonZeroU32::get),
+                    deleted_grace: duration(source, "retention.deleted_grace")?
+                        .unwrap_or(Duration::from_secs(7 * 86_400)),
+                },
+            },
+            retention_interval: duration(source, "retention.interval")?.unwrap_or(Duration::from_secs(3600)),
             log_keep_bytes: source.get("storage.log_keep")?.unwrap_or(ByteSize::mib(256)).as_u64(),
-            inert,
+            has_erasure_deadline: duration(source, "erasure.within")?.is_some(),
         })
     }
 
     pub fn real_chain(&self) -> anyhow::Result<Chain> {
-        let cure = "run `pombal dev`, or set it to \"polygon\", \"amoy\" or \"custom\"";
-        self.chain.clone().ok_or_else(|| anyhow!("chain.network is \"dev\", which has no chain; {cure}"))
+        real(self.chain.clone())
     }
 
     pub fn read_key(&self) -> anyhow::Result<SigningKey> {
-        let file = &self.key_file;
-        let text = read_text(file).map_err(|error| {
-            anyhow!(
-                "cannot read the key file {file:?}: {error}; correct provider.key_file, or make a new key with \
-                 `(umask 077; openssl rand -hex 32 > {file:?})`"
-            )
-        })?;
-        let digits: String = text.split_whitespace().collect();
-        digits.parse().map_err(|cause| anyhow!("{file:?} holds no key: {cause}; correct it, or provider.key_file"))
+        read_key(&self.key_file, "provider.key_file")
     }
 
     /// What members prove to each other that they know.
@@ -152,6 +148,49 @@ impl Config {
         );
         Ok(secret.into_bytes())
     }
+}
+
+impl Overlay {
+    pub fn tls(&self) -> anyhow::Result<rustls::ClientConfig> {
+        crate::tls::client(self.ca_file.as_deref().map(|file| ("overlay.ca_file", file)))
+    }
+}
+
+impl Chain {
+    /// The `[chain]` section alone, for a client. If the network is named, no file is needed.
+    pub fn load(file: &Path, network: Option<String>) -> anyhow::Result<Chain> {
+        let is_named = network.is_some() || environment().any(|(name, _)| name == NETWORK_VARIABLE);
+        let text = if is_named && !file.exists() { String::new() } else { read_settings(file)? };
+        let named = network.map(|network| (NETWORK_VARIABLE.to_owned(), network));
+        real(chain(&mut Source::new(file, &text, environment().chain(named))?)?)
+    }
+}
+
+fn real(chain: Option<Chain>) -> anyhow::Result<Chain> {
+    let cure = "run `pombal dev`, or set it to \"polygon\", \"amoy\" or \"custom\"";
+    chain.ok_or_else(|| anyhow!("chain.network is \"dev\", which has no chain; {cure}"))
+}
+
+fn environment() -> impl Iterator<Item = (String, String)> {
+    let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
+    std::env::vars_os().map(move |(name, value)| (text(name), text(value)))
+}
+
+fn read_settings(file: &Path) -> anyhow::Result<String> {
+    read_text(file)
+        .map_err(|error| anyhow!("cannot read the settings file {file:?}: {error}; name one with --config FILE"))
+}
+
+/// `setting` is what named the file.
+pub fn read_key(file: &Path, setting: &str) -> anyhow::Result<SigningKey> {
+    let text = read_text(file).map_err(|error| {
+        anyhow!(
+            "cannot read the key file {file:?}: {error}; correct {setting}, or make a new key with \
+             `(umask 077; openssl rand -hex 32 > {file:?})`"
+        )
+    })?;
+    let digits: String = text.split_whitespace().collect();
+    digits.parse().map_err(|cause| anyhow!("{file:?} holds no key: {cause}; correct it, or {setting}"))
 }
 
 fn duration(source: &Source, key: &str) -> anyhow::Result<Option<Duration>> {
@@ -174,7 +213,13 @@ fn api(source: &Source) -> anyhow::Result<Api> {
     if tls.is_some() && !public_url.is_https() {
         return Err(source.error("api.public_url", "is http, but api.tls_cert is set; make it https"));
     }
-    Ok(Api { listen: source.required("api.listen")?, public_url, shared_url: source.get("api.shared_url")?, tls })
+    Ok(Api {
+        listen: source.required("api.listen")?,
+        public_url,
+        shared_url: source.get("api.shared_url")?,
+        tls,
+        signed_reads: source.get("api.signed_reads")?.unwrap_or(true),
+    })
 }
 
 fn overlay(source: &Source, api: &Api) -> anyhow::Result<Overlay> {
@@ -205,9 +250,16 @@ fn cluster(source: &Source) -> anyhow::Result<Cluster> {
     })
 }
 
-fn chain(source: &Source) -> anyhow::Result<Chain> {
+/// Also fills in what the network's name stands for.
+fn chain(source: &mut Source) -> anyhow::Result<Option<Chain>> {
+    let network: String = source.required("chain.network")?;
+    let defaults = networks::defaults(&network).ok_or_else(|| source.invalid("chain.network", "no such network"))?;
+    source.fall_back_to(Source::new(Path::new(&network), defaults, std::iter::empty())?);
+    if network == "dev" {
+        return Ok(None);
+    }
     let rpc_urls = source.list("chain.rpc_urls", |value| scalar(value).map(|HttpUrl(url)| url))?;
-    Ok(Chain {
+    Ok(Some(Chain {
         chain_id: source.required("chain.chain_id")?,
         stream_registry: source.required("chain.stream_registry")?,
         storage_registry: source.required("chain.storage_registry")?,
@@ -215,5 +267,5 @@ fn chain(source: &Source) -> anyhow::Result<Chain> {
         rpc_urls: source.require("chain.rpc_urls", rpc_urls)?,
         from_block: source.get("chain.from_block")?.unwrap_or(0),
         max_head_age: duration(source, "chain.max_head_age")?,
-    })
+    }))
 }

@@ -59,7 +59,7 @@ fn the_environment_overrides_the_file() {
     assert_eq!(config.chain.unwrap().chain_id, 5);
     assert_eq!(config.cluster.unwrap().peers, ["[::1]:1", "y:2"]);
     assert_eq!(config.overlay.entry_points[0].endpoint.host, "e.example.org");
-    assert_eq!((config.log_keep_bytes, config.max_ahead.as_secs()), (512 << 20, 7 * 86_400));
+    assert_eq!((config.log_keep_bytes, config.window.max_ahead.as_secs()), (512 << 20, 7 * 86_400));
 
     let error = parse(SETTINGS, &[("POMBAL_API__LISTN", "x")]).err().unwrap().to_string();
     assert_eq!(error, r#"POMBAL_API__LISTN: unknown setting "api.listn"; the nearest known one is api.listen"#);

@@ -88,6 +88,18 @@ impl BaseUrl {
         self.is_https() || is_near
     }
 
+    /// Pombo's apps read only from such URLs.
+    pub fn is_https_on_a_real_hostname(&self) -> bool {
+        self.is_https() && matches!(self.0.host(), Some(Host::Domain(_))) && !self.is_loopback()
+    }
+
+    pub fn is_loopback(&self) -> bool {
+        match self.0.host() {
+            Some(Host::Domain(name)) => name.trim_end_matches('.').rsplit('.').next() == Some("localhost"),
+            host => host.as_ref().and_then(ip_of).is_some_and(|ip| ip.is_loopback()),
+        }
+    }
+
     pub fn endpoint(&self) -> Result<Endpoint, String> {
         match self.0.path() {
             "/" => self.as_str().parse::<Endpoint>().map_err(|cause| cause.to_string()),

@@ -15,6 +15,8 @@ use rcgen::{
     KeyUsagePurpose,
 };
 
+use super::registry::{MEMBER, OWNER, sample_key};
+
 pub const CA_FILE: &str = "ca.pem";
 const MEMBERS: [u16; 3] = [1, 2, 3];
 /// Written first, to claim the folder.
@@ -40,11 +42,18 @@ pub fn prepare(dir: &Path) -> anyhow::Result<[PathBuf; 3]> {
     Ok(files)
 }
 
+pub fn key_file(dir: &Path, name: &str) -> PathBuf {
+    dir.join(format!("{name}.key"))
+}
+
 fn populate(dir: &Path, files: &[PathBuf; 3]) -> anyhow::Result<()> {
     fs::write(dir.join(MARKER), "")?;
     // Data may already belong to this key, if only a settings file has gone missing.
     if !dir.join("provider.key").exists() {
         write_secret(&dir.join("provider.key"), &hex::encode(rand::random::<[u8; 32]>()))?;
+    }
+    for name in [OWNER, MEMBER] {
+        write_secret(&key_file(dir, name), &hex::encode(sample_key(name).secret_bytes()))?;
     }
     write_certificates(dir)?;
     let is_free = |port| TcpListener::bind((Ipv4Addr::LOCALHOST, port)).is_ok();

@@ -23,13 +23,14 @@ use pombal_proto::{Address, StreamPart};
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
-use self::registry::{BuiltInRegistry, CONVERSATION, sample_key, sample_stream};
+pub use self::registry::BuiltInRegistry;
+use self::registry::{GATE, MEMBER, OWNER, Sample, sample_key};
 use crate::{
     clock,
     config::Config,
     jobs::listen::lone_message,
     member::{Member, bind},
-    tls,
+    policy::model::Role,
 };
 
 const MESSAGE_INTERVAL: Duration = Duration::from_secs(2);
@@ -56,7 +57,7 @@ pub async fn run(dir: &Path, metrics: PrometheusHandle, stop: CancellationToken)
         endpoint: entry_point.endpoint.clone(),
         entry_points: vec![entry_point],
         serve_as_entry_point: true,
-        tls: Arc::new(tls::client(configs[0].overlay.ca_file.as_deref())?),
+        tls: Arc::new(configs[0].overlay.tls()?),
     });
     let server = publisher.clone();
     tokio::spawn(async move { server.listen(listener).await });
@@ -66,14 +67,17 @@ pub async fn run(dir: &Path, metrics: PrometheusHandle, stop: CancellationToken)
         let started = Member::start(config, key.clone(), Arc::new(BuiltInRegistry), metrics.clone());
         members.push(started.await.with_context(|| format!("{file:?}"))?);
     }
-    let part = sample_stream(CONVERSATION).part(0);
     let cluster = members[0].cluster.clone();
     let started_at = clock::now_millis();
     let announce = async {
-        until_stored_since(&cluster, &part, started_at).await;
-        let _ = write!(std::io::stdout(), "{}", greeting(dir, &files[0], &configs, key.address(), &part));
+        for sample in Sample::ALL {
+            until_stored_since(&cluster, &conversation(sample), started_at).await;
+        }
+        let _ = write!(std::io::stdout(), "{}", greeting(dir, &files[0], &configs, key.address()));
     };
-    let show = stop.run_until_cancelled(async { tokio::join!(announce, publish(&publisher, inbox, &part)) });
+    let show = stop.run_until_cancelled(async {
+        tokio::join!(announce, drain(inbox), join_all(Sample::ALL.map(|sample| publish(&publisher, sample))))
+    });
     let serve = join_all(members.into_iter().map(async |member| {
         // One member's failure stops the others.
         let _stop_all = stop.drop_guard_ref();
@@ -84,21 +88,35 @@ pub async fn run(dir: &Path, metrics: PrometheusHandle, stop: CancellationToken)
     outcomes.into_iter().collect()
 }
 
-async fn publish(publisher: &Overlay, mut inbox: Inbox, part: &StreamPart) {
+fn conversation(sample: Sample) -> StreamPart {
+    sample.stream(Role::Conversation).part(0)
+}
+
+async fn publish(publisher: &Overlay, sample: Sample) {
+    let part = conversation(sample);
     publisher.join(part.clone());
     for (name, text) in SAMPLES.into_iter().cycle() {
-        while publisher.neighbor_count(part) == 0 {
+        while publisher.neighbor_count(&part) == 0 {
             sleep(Duration::from_millis(50)).await;
         }
-        let content = serde_json::json!({ "type": "text", "senderName": name, "text": text });
-        if let Err(cause) =
-            publisher.publish(part, lone_message(part.clone(), content.to_string()).sign(&sample_key(name)))
-        {
+        let draft = lone_message(
+            part.clone(),
+            serde_json::json!({ "type": "text", "senderName": name, "text": text }).to_string(),
+        );
+        let message = match sample {
+            Sample::Gated => draft.sign_for(GATE, &sample_key(MEMBER)),
+            Sample::Open | Sample::Inbox => draft.sign(&sample_key(name)),
+        };
+        if let Err(cause) = publisher.publish(&part, message) {
             tracing::warn!("cannot publish a sample message: {cause}");
         }
-        // Others may publish here too, and an inbox that fills up would stall their connections.
-        let _ = tokio::time::timeout(MESSAGE_INTERVAL, async { while inbox.recv().await.is_some() {} }).await;
+        sleep(MESSAGE_INTERVAL).await;
     }
+}
+
+/// Others may publish here too, and an inbox that fills up would stall their connections.
+async fn drain(mut inbox: Inbox) {
+    while inbox.recv().await.is_some() {}
 }
 
 /// So that the `curl` line works from the moment it is printed.
@@ -114,12 +132,14 @@ async fn until_stored_since(cluster: &Cluster, part: &StreamPart, since: u64) {
     }
 }
 
-fn greeting(dir: &Path, settings: &Path, configs: &[Config], provider: Address, part: &StreamPart) -> String {
+fn greeting(dir: &Path, settings: &Path, configs: &[Config], provider: Address) -> String {
     let urls: Vec<&str> = configs.iter().map(|config| config.api.public_url.as_str()).collect();
-    let stream = part.stream.as_str();
+    let [stream, gated, inbox] = Sample::ALL.map(|sample| sample.stream(Role::Conversation).to_string());
+    let [member_key, owner_key] = [MEMBER, OWNER].map(|name| shell_word(&folder::key_file(dir, name)));
     let read = format!("{}/streams/{}/data/partitions/0/last?count=3", urls[0], stream.replace('/', "%2F"));
     let program = std::env::current_exe().unwrap_or_else(|_| PathBuf::from("pombal"));
     let [program, ca, settings, dir] = [&program, &dir.join(folder::CA_FILE), settings, dir].map(shell_word);
+    let client = format!("{program} read --url {} --allow-loopback --ca-file {ca} --last 3", urls[0]);
     format!(
         "Pombal is running: three members of provider {provider}
 
@@ -128,6 +148,11 @@ fn greeting(dir: &Path, settings: &Path, configs: &[Config], provider: Address, 
 A signed message arrives in {stream} every two seconds. Read the newest:
 
   curl --cacert {ca} '{read}'
+
+A gated channel is served only to its members, and an inbox only to its owner:
+
+  {client} --key-file {member_key} {gated}
+  {client} --key-file {owner_key} {inbox}
 
 See the cluster:
 

@@ -1,37 +1,86 @@
-//! A chain that holds one open channel, assigned to us in its only block.
+//! A chain that holds an open channel, a gated one and an inbox, all assigned to us in its only block.
+
+use std::sync::LazyLock;
 
 use async_trait::async_trait;
-use bytes::Bytes;
-use pombal_proto::{SigningKey, StreamId, keccak256, signature::ContractCheck};
+use pombal_proto::{Address, SigningKey, StreamId, keccak256};
+use serde_json::json;
 
-use crate::chain::{Event, Head, Registry, StreamState, Subject, Unreachable};
+use crate::{
+    chain::{At, Event, Head, Question, Registry, StreamState, Subject, Unreachable, Until, forever_if},
+    clock,
+    policy::model::{Base, Gate, Role},
+};
 
-const HEAD: Head = Head { number: 1, hash: [0; 32] };
+const BLOCK: u64 = 1;
+pub const GATE: Address = Address([0x9a; 20]);
+/// Owns all three.
+pub const OWNER: &str = "owner";
+/// The one member of the gated channel.
+pub const MEMBER: &str = "member";
 
-/// The suffixes and partition counts of the stored streams of a Pombo channel.
-const STREAMS: [(&str, u32); 3] = [(CONVERSATION, 12), (ADMIN, 3), ("-5", 3)];
-pub const CONVERSATION: &str = "-1";
-const ADMIN: &str = "-3";
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Sample {
+    Open,
+    Gated,
+    Inbox,
+}
+
+impl Sample {
+    pub const ALL: [Sample; 3] = [Sample::Open, Sample::Gated, Sample::Inbox];
+
+    fn base(self) -> Base {
+        let owner = sample_key(OWNER).address();
+        match self {
+            Sample::Open => Base::Channel { owner, name: "sample".into() },
+            Sample::Gated => Base::Channel { owner, name: "gated".into() },
+            Sample::Inbox => Base::Inbox { owner },
+        }
+    }
+
+    pub fn stream(self, role: Role) -> StreamId {
+        self.base().stream(role).expect("a short id is valid")
+    }
+
+    /// `None` for a stream that Pombo's apps would not have stored.
+    fn state(self, role: Role) -> Option<StreamState> {
+        let is_stored = role != Role::Ephemeral && (role != Role::Keys || self == Sample::Gated);
+        let partitions = self.base().partitions(role).filter(|_| is_stored)?;
+        let description = match (self, role) {
+            (Sample::Gated, Role::Conversation) => json!({ "g": GATE.to_string() }),
+            (_, Role::Conversation) => json!({}),
+            _ => json!({ "ln": self.stream(Role::Conversation).as_str() }),
+        };
+        Some(StreamState {
+            metadata: json!({ "partitions": partitions, "description": description.to_string() }).to_string(),
+            assigned: true,
+            public_publish_until: forever_if(self != Sample::Gated && role != Role::Admin),
+            public_subscribe_until: forever_if(self == Sample::Open),
+        })
+    }
+}
 
 /// A key that anyone can work out, and so good for nothing but samples.
 pub fn sample_key(name: &str) -> SigningKey {
     SigningKey::from_bytes(keccak256(format!("pombal dev {name}").as_bytes())).expect("a hash is a valid key")
 }
 
-pub fn sample_stream(suffix: &str) -> StreamId {
-    format!("{}/sample{suffix}", sample_key("owner").address()).parse().expect("a short id is valid")
-}
+static STREAMS: LazyLock<Vec<(StreamId, StreamState)>> = LazyLock::new(|| {
+    let streams =
+        |sample: Sample| Role::ALL.into_iter().filter_map(move |role| Some((sample.stream(role), sample.state(role)?)));
+    Sample::ALL.into_iter().flat_map(streams).collect()
+});
 
 pub struct BuiltInRegistry;
 
 #[async_trait]
 impl Registry for BuiltInRegistry {
     fn first_block(&self) -> u64 {
-        HEAD.number
+        BLOCK
     }
 
     async fn head(&self) -> Result<Head, Unreachable> {
-        Ok(HEAD)
+        Ok(Head { number: BLOCK, hash: [0; 32], timestamp: clock::now_seconds() })
     }
 
     async fn events(&self, from: u64, to: u64) -> Result<Vec<Event>, Unreachable> {
@@ -39,31 +88,44 @@ impl Registry for BuiltInRegistry {
     }
 
     async fn assignments(&self, from: u64, to: u64) -> Result<Vec<Event>, Unreachable> {
-        let event = |(suffix, _)| Event {
-            block: HEAD.number,
-            block_hash: HEAD.hash,
-            subject: Subject::Assignment(sample_stream(suffix)),
+        let event = |(id, _): &(StreamId, _)| Event {
+            block: BLOCK,
+            block_hash: [0; 32],
+            subject: Subject::Assignment(id.clone()),
         };
-        Ok(STREAMS.into_iter().map(event).filter(|event| (from..=to).contains(&event.block)).collect())
+        Ok(STREAMS.iter().map(event).filter(|event| (from..=to).contains(&event.block)).collect())
     }
 
     async fn stream(&self, stream: &StreamId, _: u64) -> Result<Option<StreamState>, Unreachable> {
-        Ok(STREAMS.into_iter().find(|(suffix, _)| sample_stream(suffix) == *stream).map(|(suffix, partitions)| {
-            StreamState {
-                metadata: serde_json::json!({ "partitions": partitions }).to_string(),
-                assigned: true,
-                public_publish_until: if suffix == ADMIN { 0 } else { u64::MAX },
-                public_subscribe_until: u64::MAX,
+        Ok(STREAMS.iter().find(|(id, _)| id == stream).map(|(_, state)| state.clone()))
+    }
+
+    async fn metadata(&self, stream: &StreamId, block: u64) -> Result<Option<String>, Unreachable> {
+        Ok(self.stream(stream, block).await?.map(|state| state.metadata))
+    }
+
+    async fn block_time(&self, _: u64) -> Result<u64, Unreachable> {
+        Ok(0)
+    }
+
+    async fn ask(&self, question: &Question, _: At) -> Result<Until, Unreachable> {
+        let owner = sample_key(OWNER).address();
+        let is_in_gate =
+            |gate: &Address, user: &Address| *gate == GATE && [owner, sample_key(MEMBER).address()].contains(user);
+        Ok(forever_if(match question {
+            Question::Publish { stream, user } => {
+                let gate_publishes =
+                    [Role::Conversation, Role::Keys, Role::Interactions].map(|role| Sample::Gated.stream(role));
+                *user == owner.0[..] || (*user == GATE.0[..] && gate_publishes.contains(stream))
             }
+            Question::Subscribe { user, .. } | Question::Delete { user, .. } => *user == owner,
+            Question::Signature { check, .. } => check.canonical && is_in_gate(&check.contract, &check.signer),
+            Question::Access { gate, user } => is_in_gate(gate, user),
+            Question::Moderator { .. } | Question::Banned { .. } => false,
         }))
     }
 
-    async fn publish_until(&self, _: &StreamId, user: &Bytes) -> Result<u64, Unreachable> {
-        Ok(if *user == sample_key("owner").address().0[..] { u64::MAX } else { 0 })
-    }
-
-    /// There are no contracts here.
-    async fn accepts_signature(&self, _: &ContractCheck, _: &Bytes) -> Result<bool, Unreachable> {
-        Ok(false)
+    async fn gate(&self, gate: Address) -> Result<Option<Gate>, Unreachable> {
+        Ok((gate == GATE).then(|| Gate { owner: sample_key(OWNER).address(), read_only: false, sealed: false }))
     }
 }

@@ -2,3 +2,5 @@
 
 pub mod follow_chain;
 pub mod listen;
+pub mod recheck;
+pub mod retention;

@@ -7,11 +7,24 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use pombal_proto::{
-    Message,
+    Address, Message,
     archive::{ContentKind, NewRow, RowIndex, StreamFacts},
     signature::{self, Signed},
     wire::{ContentType, Encryption},
 };
+
+use super::{
+    ChainAnswer,
+    model::{Gate, Role, gate_of},
+    retention::Retention,
+};
+
+/// The times between which a message may be dated.
+#[derive(Clone, Copy, Debug)]
+pub struct Window {
+    pub max_ahead: Duration,
+    pub retention: Retention,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Refusal {
@@ -23,7 +36,9 @@ pub enum Refusal {
     InvalidSignature,
     InvalidContent,
     DatedAhead,
+    Expired,
     MissingPermission,
+    ReadOnly,
 }
 
 impl Refusal {
@@ -37,6 +52,8 @@ impl Refusal {
             Refusal::InvalidContent => "invalid_content",
             Refusal::DatedAhead => "dated_ahead",
             Refusal::MissingPermission => "missing_permission",
+            Refusal::Expired => "expired",
+            Refusal::ReadOnly => "read_only",
         }
     }
 }
@@ -54,7 +71,7 @@ pub fn check_locally(
     message: Message,
     facts: Option<&StreamFacts>,
     arrived_at: u64,
-    max_ahead: Duration,
+    window: &Window,
 ) -> Result<Candidate, Refusal> {
     let content = message.content().ok_or(Refusal::NotContent)?;
     let facts = facts.filter(|facts| facts.assigned).ok_or(Refusal::NotAssigned)?;
@@ -66,11 +83,17 @@ pub fn check_locally(
     // No client can read such a copy, and it would take the place of the real one: these fields are not signed.
     let is_known =
         ContentType::try_from(content.content_type).is_ok() && Encryption::try_from(content.encryption).is_ok();
-    if kind == ContentKind::BrokenJson || !is_known {
+    // Only encrypted messages carry a next key. In a plain one it is a place to hide the real content, so that a few
+    // digits of the header pass for JSON and replace the real message.
+    let is_decoy = kind == ContentKind::Json && content.next_key.is_some();
+    if kind == ContentKind::BrokenJson || !is_known || is_decoy {
         return Err(Refusal::InvalidContent);
     }
-    if Duration::from_millis(message.timestamp.saturating_sub(arrived_at)) > max_ahead {
+    if Duration::from_millis(message.timestamp.saturating_sub(arrived_at)) > window.max_ahead {
         return Err(Refusal::DatedAhead);
+    }
+    if message.timestamp < window.retention.cutoff(message.part.stream.as_str(), facts.storage_days, arrived_at) {
+        return Err(Refusal::Expired);
     }
     Ok(Candidate { message, signed, kind, arrived_at })
 }
@@ -84,6 +107,8 @@ impl Candidate {
             message_bytes: message.bytes.len() as u32,
             content_bytes: message.content().map_or(0, |content| content.data.len() as u32),
             content_kind: kind as i32,
+            is_bare_json: kind == ContentKind::Json
+                && message.content().is_some_and(|content| !content.text().trim_start().starts_with(['{', '[', '"'])),
             publisher: message.publisher,
             chain_id: message.chain_id,
             unverified,
@@ -101,13 +126,6 @@ impl Candidate {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum ChainAnswer {
-    Yes,
-    No,
-    Unreachable,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Verdict {
     Store,
     /// An outage must not erase history, so ingest gives the benefit of the doubt.
@@ -115,28 +133,53 @@ pub enum Verdict {
     Refuse(Refusal),
 }
 
-/// `contract` is the answer of an ERC-1271 publisher about the signature, and `Yes` for any other message.
-pub fn judge(publish: ChainAnswer, contract: ChainAnswer) -> Verdict {
-    match (publish, contract) {
-        (ChainAnswer::No, _) => Verdict::Refuse(Refusal::MissingPermission),
-        (_, ChainAnswer::No) => Verdict::Refuse(Refusal::InvalidSignature),
-        (ChainAnswer::Yes, ChainAnswer::Yes) => Verdict::Store,
-        (ChainAnswer::Unreachable, _) | (_, ChainAnswer::Unreachable) => Verdict::StoreUnverified,
+/// What the chain says about a message. A question that does not apply to it counts as `Yes`.
+#[derive(Clone, Copy, Debug)]
+pub struct Answers {
+    pub may_publish: ChainAnswer,
+    /// An ERC-1271 publisher, about the signature.
+    pub contract_accepts: ChainAnswer,
+    /// The read-only rule.
+    pub may_speak: ChainAnswer,
+}
+
+pub fn judge(Answers { may_publish, contract_accepts, may_speak }: Answers) -> Verdict {
+    match [may_publish, contract_accepts, may_speak] {
+        [ChainAnswer::No, _, _] => Verdict::Refuse(Refusal::MissingPermission),
+        [_, ChainAnswer::No, _] => Verdict::Refuse(Refusal::InvalidSignature),
+        [_, _, ChainAnswer::No] => Verdict::Refuse(Refusal::ReadOnly),
+        [ChainAnswer::Yes, ChainAnswer::Yes, ChainAnswer::Yes] => Verdict::Store,
+        _ => Verdict::StoreUnverified,
     }
+}
+
+/// The gate that may reserve this stream for its staff. Only a conversation can be: members still react and ask for keys.
+pub fn reserving_gate(stream: &str, facts: &StreamFacts) -> Option<Address> {
+    gate_of(facts).filter(|_| Role::of(stream) == Some(Role::Conversation))
+}
+
+/// Under a Sealed gate the signer tells nothing, and holding the shared key is what restricts publishing.
+pub fn reserves_for_staff(gate: &Gate) -> bool {
+    gate.read_only && !gate.sealed
 }
 
 #[cfg(test)]
 mod tests {
-    use pombal_proto::{Draft, SigningKey, wire::stream_message::Body};
+    use pombal_proto::{
+        Draft, SigningKey,
+        wire::{EncryptedKey, stream_message::Body},
+    };
 
     use super::*;
+
+    const DAY: u64 = 86_400_000;
 
     #[test]
     fn local_checks() {
         let check = |alter_draft: fn(&mut Draft), alter_message: fn(&mut Message), assigned| {
             let mut draft = Draft {
                 part: "a/b#1".parse().unwrap(),
-                timestamp: 1060,
+                timestamp: DAY + 1060,
                 sequence: 0,
                 chain_id: "c".into(),
                 content_type: ContentType::Json,
@@ -145,11 +188,19 @@ mod tests {
             alter_draft(&mut draft);
             let mut message = Message::parse(draft.sign(&SigningKey::from_bytes([7; 32]).unwrap())).unwrap();
             alter_message(&mut message);
-            let facts = StreamFacts { assigned, partitions: 2, ..Default::default() };
-            check_locally(message, Some(&facts), 1000, Duration::from_millis(60)).err()
+            let facts = StreamFacts { assigned, partitions: 2, storage_days: Some(1.0), ..Default::default() };
+            let retention = Retention { default_days: 180, max_days: 365, deleted_grace: Duration::ZERO };
+            check_locally(
+                message,
+                Some(&facts),
+                DAY + 1000,
+                &Window { max_ahead: Duration::from_millis(60), retention },
+            )
+            .err()
         };
         assert_eq!(check(|_| {}, |_| {}, true), None);
-        assert_eq!(check(|it| it.timestamp = 0, |_| {}, true), None);
+        assert_eq!(check(|it| it.timestamp = 1000, |_| {}, true), None);
+        assert_eq!(check(|it| it.timestamp = 999, |_| {}, true), Some(Refusal::Expired));
         assert_eq!(check(|it| (it.content_type, it.content) = (ContentType::Binary, "{".into()), |_| {}, true), None);
         assert_eq!(check(|_| {}, |_| {}, false), Some(Refusal::NotAssigned));
         assert_eq!(check(|it| it.part.partition = 2, |_| {}, true), Some(Refusal::InvalidPartition));
@@ -163,15 +214,41 @@ mod tests {
             }
         };
         assert_eq!(check(|_| {}, unknown_type, true), Some(Refusal::InvalidContent));
+        let decoy = |message: &mut Message| {
+            if let Body::Content(content) = &mut message.body {
+                content.next_key = Some(EncryptedKey { id: String::new(), data: content.data.clone() });
+                content.data = message.chain_id.split_off(1).into();
+            }
+        };
+        assert_eq!(check(|it| it.chain_id.push('7'), decoy, true), Some(Refusal::InvalidContent));
     }
 
     #[test]
     fn a_no_refuses_and_silence_does_not() {
         use ChainAnswer::*;
-        assert_eq!(judge(Yes, Yes), Verdict::Store);
-        assert_eq!(judge(Yes, Unreachable), Verdict::StoreUnverified);
-        assert_eq!(judge(Unreachable, Yes), Verdict::StoreUnverified);
-        assert_eq!(judge(Unreachable, No), Verdict::Refuse(Refusal::InvalidSignature));
-        assert_eq!(judge(No, Unreachable), Verdict::Refuse(Refusal::MissingPermission));
+        for ([may_publish, contract_accepts, may_speak], verdict) in [
+            ([Yes, Yes, Yes], Verdict::Store),
+            ([Unreachable, Yes, Yes], Verdict::StoreUnverified),
+            ([Yes, Unreachable, Yes], Verdict::StoreUnverified),
+            ([Yes, Yes, Unreachable], Verdict::StoreUnverified),
+            ([No, Unreachable, Yes], Verdict::Refuse(Refusal::MissingPermission)),
+            ([Unreachable, No, Yes], Verdict::Refuse(Refusal::InvalidSignature)),
+            ([Unreachable, Unreachable, No], Verdict::Refuse(Refusal::ReadOnly)),
+        ] {
+            assert_eq!(judge(Answers { may_publish, contract_accepts, may_speak }), verdict);
+        }
+    }
+
+    #[test]
+    fn only_a_visible_read_only_gate_reserves_and_only_the_conversation() {
+        let (owner, facts) = (Address([1; 20]), StreamFacts { gate: vec![2; 20].into(), ..Default::default() });
+        assert_eq!(
+            ["a/b-1", "a/b-4", "a/b-5"].map(|id| reserving_gate(id, &facts)),
+            [Some(Address([2; 20])), None, None]
+        );
+        assert_eq!(reserving_gate("a/b-1", &StreamFacts::default()), None);
+        let gates =
+            [(true, false), (true, true), (false, false)].map(|(read_only, sealed)| Gate { owner, read_only, sealed });
+        assert_eq!(gates.each_ref().map(reserves_for_staff), [true, false, false]);
     }
 }

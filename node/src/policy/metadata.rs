@@ -5,10 +5,11 @@ use std::collections::HashMap;
 use pombal_proto::{Address, StreamId, limits::PARTITIONS_MAX};
 use serde_json::value::RawValue;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Metadata {
     /// Zero if the count is invalid, so that such a stream costs nothing.
     pub partitions: u32,
+    pub storage_days: Option<f64>,
     pub gate: Option<Address>,
     /// The stream whose gate also guards this one.
     pub link: Option<StreamId>,
@@ -41,7 +42,8 @@ impl Metadata {
         let inner = members(&description);
         let gate = string(inner.get("g")).and_then(|gate| gate.parse().ok());
         let link = string(inner.get("ln")).and_then(|link| Some(link.parse::<StreamId>().ok()?.canonical()));
-        Metadata { partitions, gate, link }
+        let storage_days = outer.get("storageDays").and_then(|days| days.get().parse().ok());
+        Metadata { partitions, storage_days, gate, link }
     }
 }
 
@@ -65,6 +67,15 @@ mod tests {
             (r#"{"partitions":null}"#, 0),
         ] {
             assert_eq!(Metadata::parse(text).partitions, partitions, "{text}");
+        }
+    }
+
+    #[test]
+    fn only_a_number_is_a_retention_period() {
+        for (days, expected) in
+            [("30", Some(30.0)), ("0.5", Some(0.5)), ("\"30\"", None), ("null", None), ("[1]", None)]
+        {
+            assert_eq!(Metadata::parse(&format!(r#"{{"storageDays":{days}}}"#)).storage_days, expected, "{days}");
         }
     }
 

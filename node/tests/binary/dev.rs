@@ -23,10 +23,15 @@ fn its_printed_lines_work_and_its_data_outlives_ctrl_c() {
         assert_eq!(rows(&oldest.replace(urls[0], url))[0], first);
     }
 
+    let [gated, inbox] = ["/gated-1", "/Pombo-DM-1"].map(|stream| dev.line(stream));
+    assert!([gated, inbox].iter().all(|line| rows(line)[0]["content"]["text"].is_string()));
+    let trespass = format!("{} 2>&1; test $? = 1", inbox.replace("owner.key", "member.key"));
+    assert!(String::from_utf8(shell(&trespass)).unwrap().contains("403 Forbidden"));
+
     let status = dev.line(" status ");
     assert_eq!(String::from_utf8(shell(status)).unwrap().matches(" follower ").count(), 2);
     let report: Value = serde_json::from_slice(&shell(&format!("{status} --json"))).unwrap();
-    assert_eq!(report["streams"], 3);
+    assert_eq!(report["streams"], 8);
     assert!(report["members"].as_array().unwrap().iter().any(|member| member["id"] == report["leader"]));
 
     let raw = curl.replace("count=3", "count=1&format=raw");

@@ -75,7 +75,10 @@ fn every_kind_of_answer_over_each_protocol() {
 
 fn answers(client: &Client, stream: &str) {
     let data = format!("/streams/{stream}/data/partitions");
-    assert_eq!(client.json("/capabilities")["features"], json!(["metadata", "storedAt"]));
+    assert_eq!(
+        client.json("/capabilities")["features"],
+        json!(["metadata", "storedAt", "purge", "stored", "signedReads", "lastBefore"])
+    );
 
     let first = client.json(&format!("/{data}/0/from/?fromTimestamp=0"))[0].clone();
     let at = &first["timestamp"];
@@ -115,7 +118,7 @@ fn errors(client: &Client, stream: &str) {
     let expected = r#"Query parameter "count" not a number: <b>"#;
     assert_eq!(client.error(&format!("{data}/last?count=%3Cb%3E"), &[]), (400, expected.to_owned()));
     assert_eq!(client.error("/nowhere", &[]).0, 404);
-    assert_eq!(client.error(&format!("{data}/purge"), &["--data", "{}"]).0, 404);
+    assert_eq!(client.error(&format!("{data}/purge"), &["--data", "{}"]).0, 400);
     assert_eq!(client.error(&format!("{data}/purge"), &["--data", &"x".repeat(65_537)]).0, 413);
     assert_eq!(client.error("/capabilities", &["-H", &format!("X-Padding: {}", "x".repeat(33 << 10))]).0, 431);
 }

@@ -5,7 +5,7 @@
 //!
 //! - `follow` reads the newest blocks, and refreshes stale streams;
 //! - `backfill` searches older blocks for assignments, newest first;
-//! - `share` takes newer facts from the catalog and, on the leader, commits ours together with the cursor.
+//! - `share` takes newer facts from the catalog and, normally on the leader, commits ours together with the cursor.
 
 #[cfg(test)]
 mod tests;
@@ -42,6 +42,8 @@ const REFRESHES_PER_POLL_MAX: usize = 64;
 const REFRESHES_AT_ONCE: usize = 8;
 /// A cursor that has moved with no news is committed this rarely, to keep an idle log quiet.
 const CURSOR_COMMIT_INTERVAL: Duration = Duration::from_secs(60);
+/// News that the leader has not committed by then is committed by us: its RPC may be down while ours is not.
+const LEADER_PATIENCE: Duration = Duration::from_secs(3);
 const COMMIT_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct Follower {
@@ -148,7 +150,7 @@ impl Follower {
             }
         });
         state.seen = events;
-        state.scanned = state.scanned.map(|scanned| ChainCursor { newest: to, ..scanned });
+        state.scanned = state.scanned.map(|scanned| ChainCursor { newest: scanned.newest.max(to), ..scanned });
         Ok(())
     }
 
@@ -177,18 +179,19 @@ impl Follower {
         let Some(state) = self.registry.stream(id, block).await? else {
             return Ok(StreamFacts { block, ..StreamFacts::default() });
         };
-        let Metadata { partitions, gate, link } = Metadata::parse(&state.metadata);
+        let Metadata { partitions, storage_days, gate, link } = Metadata::parse(&state.metadata);
         let link = link.filter(|link| gate.is_none() && link != id);
         let linked = match &link {
-            Some(link) => self.registry.stream(link, block).await?,
+            Some(link) => self.registry.metadata(link, block).await?,
             None => None,
         };
-        let gate = gate.or_else(|| Metadata::parse(&linked.as_ref()?.metadata).gate);
+        let gate = gate.or_else(|| Metadata::parse(linked.as_ref()?).gate);
         Ok(StreamFacts {
             block,
             exists: true,
             assigned: state.assigned,
             partitions,
+            storage_days,
             public_publish_until: state.public_publish_until,
             public_subscribe_until: state.public_subscribe_until,
             gate: gate.map(|gate| gate.0.to_vec().into()).unwrap_or_default(),
@@ -199,11 +202,17 @@ impl Follower {
 
     async fn backfill(&self) {
         let mut has_warned = false;
+        // A step that fails is lost whole, so under a rate limit it has to shrink to what one burst allows.
+        let mut blocks = BACKFILL_BLOCKS_MAX;
         loop {
-            match self.search_older().await {
+            match self.search_older(blocks).await {
                 Ok(true) => return,
-                Ok(false) => sleep(POLL_INTERVAL).await,
+                Ok(false) => {
+                    blocks = (blocks + blocks / 4 + 1).min(BACKFILL_BLOCKS_MAX);
+                    sleep(POLL_INTERVAL).await;
+                }
                 Err(cause) => {
+                    blocks = blocks.div_ceil(4);
                     if !std::mem::replace(&mut has_warned, true) {
                         tracing::warn!("cannot search older blocks for assignments, and will keep trying: {cause}");
                     }
@@ -214,13 +223,13 @@ impl Follower {
     }
 
     /// Returns whether it has reached the first block.
-    async fn search_older(&self) -> Result<bool, Unreachable> {
+    async fn search_older(&self, blocks: u64) -> Result<bool, Unreachable> {
         let first = self.registry.first_block();
         let Some(ChainCursor { oldest, .. }) = self.state.lock().scanned else { return Ok(false) };
         if oldest <= first {
             return Ok(true);
         }
-        let from = oldest.saturating_sub(BACKFILL_BLOCKS_MAX).max(first);
+        let from = oldest.saturating_sub(blocks).max(first);
         let events = self.registry.assignments(from, oldest - 1).await?;
         let mut state = self.state.lock();
         for event in events {
@@ -234,7 +243,7 @@ impl Follower {
 
     async fn share(&self, cluster: Cluster) {
         let mut changes = self.streams.subscribe();
-        let mut committed_at = Instant::now();
+        let (mut committed_at, mut agreed_at) = (Instant::now(), Instant::now());
         loop {
             let _ = timeout(POLL_INTERVAL, changes.changed()).await;
             let (update, committed) = cluster.with_catalog(|catalog| (self.reconcile(catalog), catalog.cursor()));
@@ -242,8 +251,13 @@ impl Follower {
                 committed.is_none_or(|theirs| ours.newest > theirs.newest || ours.oldest < theirs.oldest)
                     && (committed.is_none() || committed_at.elapsed() > CURSOR_COMMIT_INTERVAL)
             });
-            if cluster.is_leader()
-                && (is_cursor_due || !update.streams.is_empty())
+            let has_news = !update.streams.is_empty();
+            if !has_news {
+                agreed_at = Instant::now();
+            }
+            let is_our_turn = cluster.is_leader() || agreed_at.elapsed() > LEADER_PATIENCE;
+            if is_our_turn
+                && (is_cursor_due || has_news)
                 && let Ok(Ok(())) = timeout(COMMIT_TIMEOUT, cluster.update_catalog(update)).await
             {
                 committed_at = Instant::now();
@@ -268,6 +282,10 @@ impl Follower {
             && ours.oldest <= theirs.newest + 1
         {
             ours.oldest = ours.oldest.min(theirs.oldest);
+            // After a crash we start from an old catalog. What happened since has just been taken over with its facts.
+            if theirs.oldest <= ours.newest {
+                ours.newest = ours.newest.max(theirs.newest.saturating_sub(MARGIN_BLOCKS));
+            }
         }
         let mut streams: Vec<StreamUpdate> = self.streams.with_all(|known| {
             let news = known.iter().filter(|(id, ours)| catalog.facts(id.as_str()) != Some(ours));

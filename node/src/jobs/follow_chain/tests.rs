@@ -3,11 +3,13 @@
 use std::collections::HashMap;
 
 use async_trait::async_trait;
-use bytes::Bytes;
-use pombal_proto::{Address, signature::ContractCheck};
+use pombal_proto::Address;
 
 use super::*;
-use crate::chain::StreamState;
+use crate::{
+    chain::{At, Question, StreamState, Until},
+    policy::model::Gate,
+};
 
 #[derive(Default)]
 struct Ledger {
@@ -43,7 +45,7 @@ impl Registry for FakeChain {
 
     async fn head(&self) -> Result<Head, Unreachable> {
         let ledger = self.0.lock();
-        Ok(Head { number: ledger.head, hash: [ledger.fork; 32] })
+        Ok(Head { number: ledger.head, hash: [ledger.fork; 32], timestamp: 0 })
     }
 
     async fn events(&self, from: u64, to: u64) -> Result<Vec<Event>, Unreachable> {
@@ -59,12 +61,20 @@ impl Registry for FakeChain {
         if ledger.calls_fail { Err(Unreachable("rate limit".into())) } else { Ok(ledger.streams.get(stream).cloned()) }
     }
 
-    async fn publish_until(&self, _: &StreamId, _: &Bytes) -> Result<u64, Unreachable> {
-        unreachable!("the follower asks about no publisher")
+    async fn metadata(&self, stream: &StreamId, block: u64) -> Result<Option<String>, Unreachable> {
+        Ok(self.stream(stream, block).await?.map(|state| state.metadata))
     }
 
-    async fn accepts_signature(&self, _: &ContractCheck, _: &Bytes) -> Result<bool, Unreachable> {
-        unreachable!("the follower asks about no signature")
+    async fn block_time(&self, _: u64) -> Result<u64, Unreachable> {
+        unreachable!("the follower goes by block numbers")
+    }
+
+    async fn ask(&self, _: &Question, _: At) -> Result<Until, Unreachable> {
+        unreachable!("the follower asks about no user")
+    }
+
+    async fn gate(&self, _: Address) -> Result<Option<Gate>, Unreachable> {
+        unreachable!("the follower calls no gate")
     }
 }
 
@@ -121,7 +131,7 @@ async fn assignments_from_long_before_the_first_start_are_found() {
     chain.mine("a/b", "{}", true);
     chain.0.lock().head = 3 * BACKFILL_BLOCKS_MAX;
     assert_eq!(facts_after_poll(&follower, "a/b").await, None);
-    while !follower.search_older().await.unwrap() {}
+    while !follower.search_older(BACKFILL_BLOCKS_MAX).await.unwrap() {}
     assert!(facts_after_poll(&follower, "a/b").await.is_some());
 }
 

@@ -4,8 +4,6 @@
 //! into the log, so a slow answer about one holds up no other. When too many bytes are under way we stop reading the
 //! overlay, which slows the senders; being busy is never a reason to drop a message or to skip a check.
 
-mod permissions;
-
 use std::{num::NonZero, sync::Arc, time::Duration};
 
 use pombal_cluster::Cluster;
@@ -14,11 +12,10 @@ use pombal_proto::{Message, archive::RowOutcome};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_util::task::TaskTracker;
 
-use self::permissions::{NO_LIFETIME, Permissions};
 use crate::{
-    chain::Registry,
+    authority::{Authority, REFUSAL_LIFETIME},
     clock,
-    policy::ingest::{Candidate, Refusal, Verdict, check_locally},
+    policy::ingest::{Candidate, Refusal, Verdict, Window, check_locally},
     streams::Streams,
 };
 
@@ -31,13 +28,13 @@ const BATCH_BYTES: usize = 256 << 10;
 /// Our RPC may be a block behind the publisher's, so a no is asked once more after this long.
 const SECOND_ASKING_DELAY: Duration = Duration::from_secs(5);
 
-const _: () = assert!(NO_LIFETIME.as_millis() < SECOND_ASKING_DELAY.as_millis());
+const _: () = assert!(REFUSAL_LIFETIME.as_millis() < SECOND_ASKING_DELAY.as_millis());
 
 pub struct Ingest {
     cluster: Cluster,
     streams: Streams,
-    permissions: Permissions,
-    max_ahead: Duration,
+    authority: Arc<Authority>,
+    window: Window,
     doubted: Semaphore,
     tasks: TaskTracker,
 }
@@ -51,10 +48,9 @@ fn count(outcome: &'static str) {
 }
 
 impl Ingest {
-    pub fn new(cluster: Cluster, streams: Streams, registry: Arc<dyn Registry>, max_ahead: Duration) -> Ingest {
-        let permissions = Permissions::new(registry, streams.clone());
+    pub fn new(cluster: Cluster, streams: Streams, authority: Arc<Authority>, window: Window) -> Ingest {
         let doubted = Semaphore::new(DOUBTED_BYTES_MAX);
-        Ingest { cluster, streams, permissions, max_ahead, doubted, tasks: TaskTracker::new() }
+        Ingest { cluster, streams, authority, window, doubted, tasks: TaskTracker::new() }
     }
 
     /// Returns once the overlay has shut down and everything it delivered has been dealt with.
@@ -89,7 +85,7 @@ impl Ingest {
             let share = budget.split(cost(&bytes) as usize);
             let checked = Message::parse(bytes).map_err(|_| Refusal::Malformed).and_then(|message| {
                 let facts = self.streams.facts(message.part.stream.as_str());
-                check_locally(message, facts.as_ref(), clock::millis(arrived_at), self.max_ahead)
+                check_locally(message, facts.as_ref(), clock::millis(arrived_at), &self.window)
             });
             match checked {
                 Ok(candidate) => drop(self.tasks.spawn(self.clone().admit(candidate, share))),
@@ -99,7 +95,7 @@ impl Ingest {
     }
 
     async fn admit(self: Arc<Self>, candidate: Candidate, mut share: Option<OwnedSemaphorePermit>) {
-        let mut verdict = self.permissions.judge(&candidate).await;
+        let mut verdict = self.authority.judge_arrival(&candidate.message, &candidate.signed).await;
         let mut _doubt = None;
         if matches!(verdict, Verdict::Refuse(_))
             && let Ok(permit) = self.doubted.try_acquire_many(cost(&candidate.message.bytes))
@@ -107,7 +103,7 @@ impl Ingest {
             _doubt = Some(permit);
             share.take();
             tokio::time::sleep(SECOND_ASKING_DELAY).await;
-            verdict = self.permissions.judge(&candidate).await;
+            verdict = self.authority.judge_arrival(&candidate.message, &candidate.signed).await;
         }
         let unverified = match verdict {
             Verdict::Store => false,
@@ -118,6 +114,8 @@ impl Ingest {
             Ok(RowOutcome::Stored | RowOutcome::Replaced) if unverified => "stored_unverified",
             Ok(RowOutcome::Stored | RowOutcome::Replaced) => "stored",
             Ok(RowOutcome::Duplicate) => "duplicate",
+            Ok(RowOutcome::Erased) => "erased",
+            Ok(RowOutcome::Expired) => Refusal::Expired.label(),
             Ok(RowOutcome::Invalid) => Refusal::Malformed.label(),
             Err(_) => "stopped",
         });

@@ -1,0 +1,151 @@
+//! `purge` and `stored`: signed questions about up to a hundred places in one partition.
+
+use axum::response::Response;
+use http::{HeaderMap, header};
+use http_body_util::{BodyExt, LengthLimitError, Limited};
+use hyper::body::Incoming;
+use pombal_cluster::Position;
+use pombal_proto::{
+    archive::PurgeOutcome,
+    limits::PARTITIONS_MAX,
+    request::{Asker, Subject},
+};
+use tokio::time::timeout;
+
+use super::{
+    Api,
+    envelope::{self, TargetList, no_targets},
+    error::{ApiError, bad, json, storage_failed},
+    limits::{BODY_BYTES_MAX, BODY_TIMEOUT, TARGETS_PATIENCE},
+    reads::Known,
+    request::Target,
+};
+use crate::{
+    clock,
+    policy::{ChainAnswer, read},
+};
+
+#[derive(Clone, Copy)]
+enum Purpose {
+    Purge,
+    Stored,
+}
+
+impl Purpose {
+    fn name(self) -> &'static str {
+        match self {
+            Purpose::Purge => "purge",
+            Purpose::Stored => "stored",
+        }
+    }
+
+    fn nothing_there(self) -> &'static str {
+        match self {
+            Purpose::Purge => "not_found",
+            Purpose::Stored => "absent",
+        }
+    }
+}
+
+/// `None` for a place where no row can be.
+fn position(target: &Target, &(timestamp, sequence): &(i64, i64)) -> Option<Position> {
+    let position = Position { timestamp: timestamp.try_into().ok()?, sequence: sequence.try_into().ok()? };
+    (target.stored_partition() < PARTITIONS_MAX).then_some(position)
+}
+
+impl Api {
+    pub(super) async fn post(
+        &self,
+        target: &Target,
+        kind: &str,
+        headers: &HeaderMap,
+        body: Incoming,
+    ) -> Result<Response, ApiError> {
+        let purposes = [Purpose::Purge, Purpose::Stored];
+        let purpose =
+            purposes.into_iter().find(|it| kind.eq_ignore_ascii_case(it.name())).ok_or(ApiError::NoSuchRoute)?;
+        let _place = self.bodies.try_acquire().map_err(|_| ApiError::Overloaded)?;
+        let TargetList { numbers, mut objects, envelope } = read_list(headers, body).await?;
+        let subject = Subject::targets(purpose.name(), &target.stream, target.partition, &numbers);
+        let asker = envelope?.verify(&subject, clock::now_millis())?;
+
+        let places: Vec<Option<Position>> = numbers.iter().map(|numbers| position(target, numbers)).collect();
+        let answer = self.answer_about(purpose, target, &asker, places.iter().flatten().copied().collect());
+        let mut results = timeout(TARGETS_PATIENCE, answer).await.map_err(|_| ApiError::NoQuorum)??.into_iter();
+        for (object, place) in objects.iter_mut().zip(places) {
+            let result = place.and_then(|_| results.next()).unwrap_or(purpose.nothing_there());
+            object.insert("result".into(), result.into());
+        }
+        Ok(json(serde_json::json!({ "results": objects })))
+    }
+
+    /// A result for each position, or none at all for a stream that we have never held: that costs no call and no write.
+    async fn answer_about(
+        &self,
+        purpose: Purpose,
+        target: &Target,
+        asker: &Asker,
+        positions: Vec<Position>,
+    ) -> Result<Vec<&'static str>, ApiError> {
+        let Some(stream) = self.look_up(&target.stream, TARGETS_PATIENCE).await?.1 else { return Ok(Vec::new()) };
+        if !stream.facts.exists {
+            return Err(ApiError::NoSuchStream);
+        }
+        match purpose {
+            Purpose::Purge => self.purge(stream, target.stored_partition(), asker, &positions).await,
+            Purpose::Stored => self.stored(stream, target.stored_partition(), asker, positions).await,
+        }
+    }
+
+    async fn purge(
+        &self,
+        stream: Known,
+        partition: u32,
+        asker: &Asker,
+        positions: &[Position],
+    ) -> Result<Vec<&'static str>, ApiError> {
+        let scope =
+            self.authority.may_erase(&stream.id, &stream.facts, asker.user).await.ok_or(ApiError::AccessUnknown)?;
+        let outcomes =
+            self.cluster.purge(asker, &stream.id.part(partition), positions, scope, TARGETS_PATIENCE).await??;
+        let result = |outcome| match outcome {
+            PurgeOutcome::Deleted => "deleted",
+            PurgeOutcome::Forbidden => "forbidden",
+            PurgeOutcome::NotFound => Purpose::Purge.nothing_there(),
+        };
+        Ok(outcomes.into_iter().map(result).collect())
+    }
+
+    /// Goes by the chain alone: neither an admin stream nor `api.signed_reads` opens it.
+    async fn stored(
+        &self,
+        stream: Known,
+        partition: u32,
+        asker: &Asker,
+        positions: Vec<Position>,
+    ) -> Result<Vec<&'static str>, ApiError> {
+        let (user, audience) = (asker.user, read::audience(&stream.facts, clock::now_seconds()));
+        let may_read = match self.authority.may_read(&stream.id, &stream.facts, audience, user).await {
+            ChainAnswer::Unreachable => return Err(ApiError::AccessUnknown),
+            answer => answer == ChainAnswer::Yes,
+        };
+        let reader = self.cluster.signed_reader(asker, stream.id.as_str(), TARGETS_PATIENCE).await??;
+        let found = reader.find(partition, positions, move |row| read::may_know_of(row, user, may_read)).await;
+        let result = |is_there| if is_there { "present" } else { Purpose::Stored.nothing_there() };
+        Ok(found.map_err(storage_failed)?.into_iter().map(result).collect())
+    }
+}
+
+async fn read_list(headers: &HeaderMap, body: Incoming) -> Result<TargetList, ApiError> {
+    let collected = timeout(BODY_TIMEOUT, Limited::new(body, BODY_BYTES_MAX as usize).collect()).await;
+    let bytes = match collected {
+        Ok(Ok(collected)) => collected.to_bytes(),
+        Ok(Err(cause)) if cause.is::<LengthLimitError>() => return Err(ApiError::BodyTooLarge),
+        _ => return Err(bad("The request body did not arrive whole")),
+    };
+    let media_type = headers.get(header::CONTENT_TYPE).and_then(|value| value.to_str().ok()?.split(';').next());
+    if !media_type.is_some_and(|media_type| media_type.trim().eq_ignore_ascii_case("application/json")) {
+        return Err(no_targets());
+    }
+    envelope::from_body(&bytes)
+}

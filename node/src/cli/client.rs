@@ -1,0 +1,179 @@
+//! `pombal read` and `pombal purge`.
+
+use std::{
+    io::{self, Write},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, anyhow, ensure};
+use clap::Args;
+use futures::future::join_all;
+use pombal_proto::{
+    Address, StreamId, StreamPart,
+    limits::{PARTITIONS_MAX, TIMESTAMP_MAX},
+};
+
+use crate::{
+    chain::{Contracts, providers},
+    client::{self, Rotation},
+    config::{self, BaseUrl, read_key},
+    tls::{self, HttpClient},
+};
+
+#[derive(Args)]
+struct Destination {
+    /// The stream's id
+    stream: StreamId,
+    #[arg(long, short, default_value_t = 0, value_parser = clap::value_parser!(u32).range(..i64::from(PARTITIONS_MAX)))]
+    partition: u32,
+    /// Look the providers up on this network, with no settings file
+    #[arg(long, value_parser = ["polygon", "amoy"])]
+    network: Option<String>,
+    /// Use these URLs of one provider instead of asking the chain
+    #[arg(long = "url", value_name = "URL", conflicts_with = "network")]
+    urls: Vec<String>,
+    /// Also accept providers on this machine, and plain http there
+    #[arg(long)]
+    allow_loopback: bool,
+    /// Also trust the certificates in this PEM file
+    #[arg(long, value_name = "FILE")]
+    ca_file: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct Read {
+    #[command(flatten)]
+    destination: Destination,
+    /// The newest N messages, or with --to the newest up to that point
+    #[arg(long, value_name = "N", default_value_t = 10, conflicts_with = "from", value_parser = clap::value_parser!(u32).range(1..=10_000))]
+    last: u32,
+    /// Every message from this point on: a timestamp in milliseconds, and optionally a sequence number
+    #[arg(long, value_name = "TS[:SEQ]", value_parser = point)]
+    from: Option<Point>,
+    /// No message after this point
+    #[arg(long, value_name = "TS[:SEQ]", value_parser = point)]
+    to: Option<Point>,
+    #[arg(long, default_value = "object", value_parser = ["object", "raw", "metadata"])]
+    format: String,
+    /// The account that signs, if the stream is private
+    #[arg(long, value_name = "FILE")]
+    key_file: Option<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct Purge {
+    #[command(flatten)]
+    destination: Destination,
+    /// The messages: each a timestamp in milliseconds, and a sequence number unless it is 0
+    #[arg(required = true, value_name = "TS[:SEQ]", value_parser = point)]
+    targets: Vec<Point>,
+    /// The account that signs: the messages' author, or an admin of the stream
+    #[arg(long, value_name = "FILE")]
+    key_file: PathBuf,
+}
+
+#[derive(Clone, Copy)]
+struct Point {
+    timestamp: i64,
+    sequence: Option<u32>,
+}
+
+fn point(text: &str) -> Result<Point, &'static str> {
+    let (timestamp, sequence) = text.split_once(':').map_or((text, None), |(first, second)| (first, Some(second)));
+    let timestamp = timestamp.trim().parse().ok().filter(|it| (0..=TIMESTAMP_MAX).contains(it));
+    match (timestamp, sequence.map(|it| it.trim().parse()).transpose()) {
+        (Some(timestamp), Ok(sequence)) => Ok(Point { timestamp, sequence }),
+        _ => Err("write milliseconds since 1970, as in 1789000000000 or 1789000000000:2"),
+    }
+}
+
+impl Destination {
+    fn part(&self) -> StreamPart {
+        self.stream.canonical().part(self.partition)
+    }
+
+    fn http(&self) -> anyhow::Result<HttpClient> {
+        Ok(tls::http_client(tls::client(self.ca_file.as_deref().map(|file| ("--ca-file", file)))?))
+    }
+
+    /// Each provider's name, and those of its URLs that may be used.
+    async fn providers(&self, settings: &Path) -> anyhow::Result<Vec<(String, Vec<BaseUrl>)>> {
+        if !self.urls.is_empty() {
+            return Ok(vec![("the provider at --url".into(), client::usable(&self.urls, self.allow_loopback))]);
+        }
+        let chain = config::Chain::load(settings, self.network.clone())
+            .context("name a chain, with --network or --config, or give --url")?;
+        // A client is no provider, and asks nothing about one in particular.
+        let contracts = Contracts::new(chain, Address([0; 20]))?;
+        let stream = self.part().stream;
+        let listings =
+            providers::of(&contracts, &stream).await.context("cannot read the chain; check chain.rpc_urls")?;
+        let listings = listings.ok_or_else(|| anyhow!("there is no stream {:?} on this chain", stream.as_str()))?;
+        ensure!(!listings.is_empty(), "no provider stores {:?}; its owner has to assign one", stream.as_str());
+        Ok(listings.iter().map(|it| (it.provider.to_string(), client::usable(&it.urls, self.allow_loopback))).collect())
+    }
+}
+
+impl Read {
+    pub async fn run(self, settings: &Path) -> anyhow::Result<()> {
+        let key = self.key_file.as_deref().map(|file| read_key(file, "--key-file")).transpose()?;
+        let (kind, needs) = match (self.from, self.to) {
+            (None, to) => ("last", to.map(|_| "lastBefore")),
+            (Some(_), None) => ("from", None),
+            (Some(_), Some(_)) => ("range", None),
+        };
+        let needs = needs.into_iter().chain((self.format == "metadata").then_some("metadata")).collect();
+        let mut query = vec![("format".to_owned(), self.format.clone())];
+        query.extend(self.from.is_none().then(|| ("count".to_owned(), self.last.to_string())));
+        for (end, point) in [("from", self.from), ("to", self.to)] {
+            query.extend(point.map(|point| (format!("{end}Timestamp"), point.timestamp.to_string())));
+            query.extend(point.and_then(|point| Some((format!("{end}SequenceNumber"), point.sequence?.to_string()))));
+        }
+
+        let http = self.destination.http()?;
+        let urls = self.destination.providers(settings).await?.into_iter().flat_map(|(_, urls)| urls).collect();
+        let read = client::Read { part: self.destination.part(), kind, query, needs };
+        let mut body = Rotation::new(urls, &http).read(&read, key.as_ref()).await?;
+        let out = &mut io::stdout().lock();
+        io::copy(&mut body, out)?;
+        if self.format != "raw" {
+            writeln!(out)?;
+        }
+        Ok(out.flush()?)
+    }
+}
+
+impl Purge {
+    pub async fn run(self, settings: &Path) -> anyhow::Result<()> {
+        let (key, http, part) =
+            (read_key(&self.key_file, "--key-file")?, self.destination.http()?, self.destination.part());
+        let targets: Vec<_> = self.targets.iter().map(|it| (it.timestamp, it.sequence.unwrap_or(0).into())).collect();
+        let providers = self.destination.providers(settings).await?;
+        let purge = async |(_, urls): &(String, Vec<BaseUrl>)| {
+            Rotation::new(urls.clone(), &http).purge(&part, &targets, &key).await
+        };
+        let outcomes = join_all(providers.iter().map(purge)).await;
+
+        // A closed pipe must not hide a failure from the exit code.
+        let say = |line: String| _ = writeln!(io::stdout(), "{}", line.replace(char::is_control, " "));
+        let mut erased = 0;
+        for ((provider, _), outcome) in providers.iter().zip(outcomes) {
+            match outcome {
+                Ok(results) => {
+                    let [deleted, not_found] =
+                        ["deleted", "not_found"].map(|wanted| results.iter().filter(|it| *it == wanted).count());
+                    let forbidden = results.len() - deleted - not_found;
+                    erased += usize::from(forbidden == 0);
+                    say(format!("{provider}: {deleted} deleted, {not_found} not found, {forbidden} forbidden"));
+                }
+                Err(cause) => say(format!("{provider}: {cause}")),
+            }
+        }
+        say(format!("erased on {erased} of {} providers", providers.len()));
+        ensure!(
+            erased == providers.len(),
+            "the messages may remain at the other providers; it is safe to run this again"
+        );
+        Ok(())
+    }
+}

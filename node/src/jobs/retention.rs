@@ -1,0 +1,113 @@
+//! On the leader: expires rows, drops deleted streams, and forgets old nonces.
+//!
+//! Nothing is removed on the strength of the catalog. A stream's period, or its absence, is read from the chain in the
+//! same run, so an outage removes nothing.
+
+use std::{sync::Arc, time::Duration};
+
+use pombal_cluster::Cluster;
+use pombal_proto::{StreamId, request::AGE_MILLIS_MAX};
+use tokio::time::{sleep, timeout};
+
+use crate::{
+    chain::{Head, Registry},
+    clock,
+    policy::{
+        metadata::Metadata,
+        retention::{Retention, cautious_now},
+    },
+};
+
+/// The longest wait before a new leader's first run, or before a run that fell short is tried again.
+const RETRY_INTERVAL: Duration = Duration::from_secs(60);
+const NONCE_INTERVAL: Duration = Duration::from_secs(60);
+/// Twice the time for which a request is accepted, which leaves room for members' clocks to differ.
+const NONCE_MEMORY_MILLIS: u64 = 2 * AGE_MILLIS_MAX;
+/// For one stream. What is left over goes in the next run.
+const STREAM_PATIENCE: Duration = Duration::from_secs(600);
+
+pub async fn run(cluster: Cluster, registry: Arc<dyn Registry>, retention: Retention, interval: Duration) {
+    let job = Job { cluster, registry, retention };
+    tokio::join!(job.expire_rows(interval), job.forget_nonces());
+}
+
+struct Job {
+    cluster: Cluster,
+    registry: Arc<dyn Registry>,
+    retention: Retention,
+}
+
+fn now(head: Head) -> u64 {
+    cautious_now(clock::now_millis(), head.timestamp)
+}
+
+impl Job {
+    async fn forget_nonces(&self) {
+        loop {
+            sleep(NONCE_INTERVAL).await;
+            if self.cluster.is_leader()
+                && let Ok(head) = self.registry.head().await
+            {
+                // What is not forgotten now will be next time.
+                let _ = self.cluster.forget_nonces(now(head).saturating_sub(NONCE_MEMORY_MILLIS)).await;
+            }
+        }
+    }
+
+    async fn expire_rows(&self, interval: Duration) {
+        let mut is_complete = false;
+        loop {
+            sleep(if is_complete { interval } else { interval.min(RETRY_INTERVAL) }).await;
+            is_complete = false;
+            if self.cluster.is_leader() {
+                let outcome = self.sweep().await;
+                is_complete =
+                    outcome.inspect_err(|cause| tracing::warn!("a retention run fell short: {cause}")).is_ok();
+                let outcome = if is_complete { "complete" } else { "incomplete" };
+                metrics::counter!("pombal_retention_runs_total", "outcome" => outcome).increment(1);
+            }
+        }
+    }
+
+    /// One stream's failure does not stop the others, unless the chain as a whole is gone.
+    async fn sweep(&self) -> anyhow::Result<()> {
+        let mut head = self.registry.head().await?;
+        let mut outcome = Ok(());
+        for stream in self.cluster.with_catalog(|catalog| catalog.ids().cloned().collect::<Vec<_>>()) {
+            let attempt = async |head| timeout(STREAM_PATIENCE, self.sweep_stream(&stream, head)).await?;
+            if attempt(head).await.is_err() {
+                anyhow::ensure!(self.cluster.is_leader(), "this member no longer leads");
+                // In a long run the RPC may have let go of the block.
+                head = self.registry.head().await?;
+                outcome = outcome.and(attempt(head).await);
+            }
+        }
+        outcome
+    }
+
+    async fn sweep_stream(&self, stream: &StreamId, head: Head) -> anyhow::Result<()> {
+        let entry = self.cluster.with_catalog(|catalog| catalog.entry(stream.as_str()).cloned()).unwrap_or_default();
+        let facts = entry.facts.unwrap_or_default();
+        let cutoff = |days| self.retention.cutoff(stream.as_str(), days, now(head));
+        // The catalog spares us the calls for a stream with nothing due. If it knows a later block, our RPC lags.
+        let due = if facts.exists { cutoff(facts.storage_days) } else { u64::MAX };
+        if !self.cluster.has_older(stream, due).await? {
+            return Ok(());
+        }
+        anyhow::ensure!(facts.block <= head.number, "the RPC is behind block {}", facts.block);
+        match self.registry.metadata(stream, head.number).await? {
+            Some(metadata) => self.cluster.expire(stream, cutoff(Metadata::parse(&metadata).storage_days)).await?,
+            // The later of the two times is the cautious one for the start of a grace period.
+            None if entry.missing_since == 0 => {
+                let since = clock::now_millis().max(head.timestamp.saturating_mul(1000));
+                self.cluster.note_missing(stream, since).await?;
+            }
+            None if self.retention.has_grace_ended(entry.missing_since, now(head)) => {
+                tracing::info!(stream = ?stream.as_str(), "dropping the rows of a deleted stream");
+                self.cluster.expire(stream, u64::MAX).await?;
+            }
+            None => {}
+        }
+        Ok(())
+    }
+}
