@@ -7,6 +7,9 @@ pub const HEADER_BYTES_MAX: usize = 32 << 10;
 /// hyper's own limit is higher than ours, since its refusal is bare: no CORS headers and no reason.
 pub const HEADER_BUFFER_BYTES: usize = 2 * HEADER_BYTES_MAX;
 pub const BODY_BYTES_MAX: u64 = 64 << 10;
+/// How much of a refused body is still read and thrown away, and for how long.
+pub const DISCARD_BYTES_MAX: usize = 1 << 20;
+pub const DISCARD_TIMEOUT: Duration = Duration::from_secs(1);
 /// A larger `count` is cut to this, as clients expect.
 pub const LAST_COUNT_MAX: usize = 10_000;
 

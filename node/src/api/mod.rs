@@ -24,16 +24,17 @@ use axum::{
 };
 use http::{HeaderValue, Method, Request, StatusCode, header};
 use http_body::Body as _;
+use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
 use pombal_cluster::Cluster;
 use pombal_overlay::Overlay;
 use pombal_proto::StreamId;
 use serde::Serialize;
-use tokio::sync::Semaphore;
+use tokio::{sync::Semaphore, time::timeout};
 
 use self::{
     error::{ApiError, json},
-    limits::{BODIES_AT_ONCE, BODY_BYTES_MAX, HEADER_BYTES_MAX, READ_PATIENCE},
+    limits::{BODIES_AT_ONCE, BODY_BYTES_MAX, DISCARD_BYTES_MAX, DISCARD_TIMEOUT, HEADER_BYTES_MAX, READ_PATIENCE},
     request::{Route, Target},
 };
 use crate::{authority::Authority, streams::Streams};
@@ -85,7 +86,10 @@ impl Api {
     }
 
     async fn dispatch(&self, request: Request<Incoming>) -> Result<Response, ApiError> {
-        check_size(&request)?;
+        if let Err(refusal) = check_size(&request) {
+            tokio::spawn(timeout(DISCARD_TIMEOUT, discard(request.into_body())));
+            return Err(refusal);
+        }
         match *request.method() {
             Method::OPTIONS => return Ok(cors::preflight(request.headers())),
             Method::GET if websocket::is_wanted(&request) => return websocket::accept(request, self.overlay.clone()),
@@ -120,6 +124,12 @@ impl Api {
             false => StatusCode::NOT_FOUND.into_response(),
         })
     }
+}
+
+/// The refusal goes out at once. But a client that is cut off while it is still sending may never show it.
+async fn discard(body: Incoming) {
+    let mut body = Limited::new(body, DISCARD_BYTES_MAX);
+    while let Some(Ok(_)) = body.frame().await {}
 }
 
 fn check_size(request: &Request<Incoming>) -> Result<(), ApiError> {
