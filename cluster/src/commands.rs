@@ -44,6 +44,11 @@ impl Cluster {
         patience: Duration,
     ) -> Result<Result<Reader, Replayed>, Unavailable> {
         let spend = async {
+            // So that a replay costs no write.
+            let (database, digest) = (self.0.member.rows.database(), asker.nonce_digest);
+            if let Ok(true) = blocking(move || database.has_nonce(&digest)).await {
+                return Ok(Err(Replayed));
+            }
             let Some(index) = self.0.nonces.write(nonce(asker)).await? else { return Ok(Err(Replayed)) };
             self.0.member.rows.applied().wait_for(|applied| applied.index >= index).await.map_err(|_| Unavailable)?;
             Ok(Ok(self.current_reader(stream)))
@@ -93,8 +98,8 @@ impl Cluster {
     }
 
     /// Removes the stream's rows and tombstones that are dated before `before`. `u64::MAX` drops them all.
-    pub async fn expire(&self, stream: &StreamId, before: u64) -> Result<(), Unavailable> {
-        self.repeat(Kind::Expire(Expire { stream_id: stream.to_string(), before })).await
+    pub async fn expire(&self, stream: &StreamId, before: u64, now: u64) -> Result<(), Unavailable> {
+        self.repeat(Kind::Expire(Expire { stream_id: stream.to_string(), before, now })).await
     }
 
     pub async fn note_missing(&self, stream: &StreamId, since: u64) -> Result<(), Unavailable> {

@@ -86,7 +86,8 @@ impl Member {
         background.spawn(follower.run(cluster.clone()));
 
         let authority = Arc::new(Authority::new(registry.clone(), streams.clone(), config.access_ttl));
-        background.spawn(recheck::run(cluster.clone(), registry.clone(), authority.clone()));
+        let head_lag = config.chain.as_ref().and_then(|chain| chain.max_head_age).unwrap_or_default();
+        background.spawn(recheck::run(cluster.clone(), registry.clone(), authority.clone(), head_lag));
         background.spawn(retention::run(cluster.clone(), registry, config.window.retention, config.retention_interval));
 
         let ingest = Ingest::new(cluster.clone(), streams.clone(), authority.clone(), config.window).run(inbox);

@@ -90,6 +90,10 @@ impl Envelope {
         if !self.issued_at.is_finite() || !NONCE_LENGTHS.contains(&self.nonce.encode_utf16().count()) {
             return Err(Rejection::Incomplete);
         }
+        // With a line break the nonce could swallow the first target: a new nonce, under the same signature.
+        if self.nonce.contains('\n') {
+            return Err(Rejection::Incomplete);
+        }
         if (self.issued_at - now_millis as f64).abs() > AGE_MILLIS_MAX as f64 {
             return Err(Rejection::Untimely);
         }
@@ -165,7 +169,9 @@ mod tests {
         assert_eq!(good.verify(&subject, NOW + AGE_MILLIS_MAX + 1), Err(Rejection::Untimely));
         assert_eq!(good.verify(&subject, NOW - AGE_MILLIS_MAX - 1), Err(Rejection::Untimely));
         assert_eq!(good.verify(&Subject::targets("stored", "s", 1, &[(5, 0)]), NOW), Err(Rejection::WrongUser));
+        let both = Envelope::sign(&Subject::targets("purge", "s", 1, &[(4, 0), (5, 0)]), &key, NOW, good.nonce.clone());
         for (bad, rejection) in [
+            (Envelope { nonce: "12345678\n4:0".into(), ..both }, Rejection::Incomplete),
             (Envelope { issued_at: f64::NAN, ..good.clone() }, Rejection::Incomplete),
             (Envelope { nonce: "1234567".into(), ..good.clone() }, Rejection::Incomplete),
             (Envelope { nonce: "😀".repeat(65), ..good.clone() }, Rejection::Incomplete),

@@ -7,7 +7,7 @@ use pombal_proto::archive::RowIndex;
 use rocksdb::{BottommostLevelCompaction, CompactOptions, DB, Range};
 
 use super::{
-    database::{Database, INDEX, MESSAGES, NONCE_AGES, TOMBSTONES, UNVERIFIED},
+    database::{Database, INDEX, MESSAGES, NONCE_AGES, NONCES, TOMBSTONES, UNVERIFIED},
     key::{self, Position},
     scan::Row,
 };
@@ -38,6 +38,10 @@ impl Database {
             }
         }
         Ok(false)
+    }
+
+    pub fn has_nonce(&self, digest: &[u8]) -> io::Result<bool> {
+        Ok(self.get::<u64>(NONCES, digest)?.is_some())
     }
 
     pub fn has_nonces(&self, issued_before: u64) -> io::Result<bool> {

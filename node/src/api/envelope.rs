@@ -2,7 +2,7 @@
 
 use http::HeaderMap;
 use pombal_proto::request::{Envelope, HEADERS, Rejection, TARGETS_MAX};
-use serde_json::{Map, Value};
+use serde_json::Value;
 
 use super::error::{ApiError, bad};
 
@@ -22,8 +22,8 @@ pub fn from_headers(headers: &HeaderMap) -> Result<Envelope, Rejection> {
 pub struct TargetList {
     /// Each timestamp and sequence number.
     pub numbers: Vec<(i64, i64)>,
-    /// Each target as sent. Its other keys are not signed, and are echoed.
-    pub objects: Vec<Map<String, Value>>,
+    /// Each target as sent. Its other keys are not signed, and are echoed. As text, which can be a hundredth the size.
+    pub objects: Vec<String>,
     /// A fault here is reported after any in the targets.
     pub envelope: Result<Envelope, Rejection>,
 }
@@ -41,7 +41,7 @@ pub fn from_body(bytes: &[u8]) -> Result<TargetList, ApiError> {
         |value: &Value| value.as_f64().filter(|it| it.fract() == 0.0 && it.abs() <= INTEGER_MAX).map(|it| it as i64);
     let target = |target: &Value| {
         let numbers = (integer(&target["timestamp"])?, integer(&target["sequenceNumber"]).filter(|it| *it >= 0)?);
-        Some((numbers, target.as_object()?.clone()))
+        Some((numbers, target.to_string()))
     };
     let targets = body["targets"].as_array().filter(|targets| (1..=TARGETS_MAX).contains(&targets.len()));
     let (numbers, objects) = targets.and_then(|targets| targets.iter().map(target).collect()).ok_or_else(no_targets)?;
@@ -63,7 +63,8 @@ mod tests {
     fn targets_are_whole_numbers() {
         let parse = |targets: &str| from_body(format!(r#"{{"issuedAt":"1","targets":{targets}}}"#).as_bytes());
         let list = parse(r#"[{"timestamp":-5.0,"sequenceNumber":1e1,"id":"x"}]"#).unwrap();
-        assert_eq!((list.numbers, &list.objects[0]["id"]), (vec![(-5, 10)], &Value::from("x")));
+        assert_eq!(list.numbers, [(-5, 10)]);
+        assert!(list.objects[0].contains(r#""id":"x""#));
         assert_eq!(list.envelope.unwrap_err(), Rejection::Incomplete);
 
         let many = |count| format!("[{}]", vec![r#"{"timestamp":1,"sequenceNumber":0}"#; count].join(","));

@@ -10,6 +10,7 @@ use pombal_proto::{
     limits::PARTITIONS_MAX,
     request::{Asker, Subject},
 };
+use serde_json::{Map, Value};
 use tokio::time::timeout;
 
 use super::{
@@ -65,18 +66,20 @@ impl Api {
         let purpose =
             purposes.into_iter().find(|it| kind.eq_ignore_ascii_case(it.name())).ok_or(ApiError::NoSuchRoute)?;
         let _place = self.bodies.try_acquire().map_err(|_| ApiError::Overloaded)?;
-        let TargetList { numbers, mut objects, envelope } = read_list(headers, body).await?;
+        let TargetList { numbers, objects, envelope } = read_list(headers, body).await?;
         let subject = Subject::targets(purpose.name(), &target.stream, target.partition, &numbers);
         let asker = envelope?.verify(&subject, clock::now_millis())?;
 
         let places: Vec<Option<Position>> = numbers.iter().map(|numbers| position(target, numbers)).collect();
         let answer = self.answer_about(purpose, target, &asker, places.iter().flatten().copied().collect());
         let mut results = timeout(TARGETS_PATIENCE, answer).await.map_err(|_| ApiError::NoQuorum)??.into_iter();
-        for (object, place) in objects.iter_mut().zip(places) {
-            let result = place.and_then(|_| results.next()).unwrap_or(purpose.nothing_there());
-            object.insert("result".into(), result.into());
-        }
-        Ok(json(serde_json::json!({ "results": objects })))
+        let echo = |(text, place): (String, Option<Position>)| {
+            let mut object: Map<String, Value> = serde_json::from_str(&text).unwrap_or_default();
+            object
+                .insert("result".into(), place.and_then(|_| results.next()).unwrap_or(purpose.nothing_there()).into());
+            object
+        };
+        Ok(json(serde_json::json!({ "results": objects.into_iter().zip(places).map(echo).collect::<Vec<_>>() })))
     }
 
     /// A result for each position, or none at all for a stream that we have never held: that costs no call and no write.

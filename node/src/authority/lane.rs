@@ -1,7 +1,7 @@
 //! A budget of chain calls, shared fairly between stream owners.
 //!
-//! Anyone can assign a stream to us and name any contract as its gate. Without a budget, one such owner could make us
-//! exceed the RPC's rate limit, and so manufacture an outage for everyone.
+//! Anyone can assign a stream to us and name any contract as its gate. Without a budget, one such owner could take all
+//! of the RPC's attention, and so manufacture an outage for everyone. It bounds the calls under way, not their rate.
 
 use std::{
     hash::{BuildHasher, RandomState},

@@ -1,7 +1,7 @@
 //! Fetches from the chain what `policy` needs to judge a publisher, a reader or a purge.
 //!
-//! Answers are cached briefly, and concurrent askers share one call. Silence is never cached. Readers and publishers
-//! have separate budgets of calls, so a flood of one kind cannot starve the other.
+//! Answers are cached briefly, and concurrent askers share one call. Silence is never cached. Publishers, readers and
+//! purgers have separate budgets of calls, so a flood of one kind cannot starve the others.
 
 mod lane;
 
@@ -56,7 +56,8 @@ pub struct Authority {
     answers: Cache<[u8; 32], Dated<Until>>,
     gates: Cache<Address, Dated<Option<Gate>>>,
     publishers: Lane,
-    clients: Lane,
+    readers: Lane,
+    purgers: Lane,
 }
 
 /// On whose behalf, and about which moment, questions are asked.
@@ -76,7 +77,8 @@ impl Authority {
             answers: Cache::builder().max_capacity(CACHE_ENTRIES_MAX).expire_after(AtItsDate).build(),
             gates: Cache::builder().max_capacity(CACHE_ENTRIES_MAX).expire_after(AtItsDate).build(),
             publishers: Lane::new(registry.clone()),
-            clients: Lane::new(registry.clone()),
+            readers: Lane::new(registry.clone()),
+            purgers: Lane::new(registry.clone()),
             registry,
             streams,
             access_ttl,
@@ -136,13 +138,13 @@ impl Authority {
             Access::Gate(gate) => Question::Access { gate, user },
             Access::Subscribers => Question::Subscribe { stream: stream.clone(), user },
         };
-        let answer = self.ask(present(stream, facts, &self.clients), question);
+        let answer = self.ask(present(stream, facts, &self.readers), question);
         timeout(CLIENT_PATIENCE, answer).await.unwrap_or(ChainAnswer::Unreachable)
     }
 
     /// `None` if it cannot be established. An erasure is for good, so it rests on no cached right.
     pub async fn may_erase(&self, stream: &StreamId, facts: &StreamFacts, user: Address) -> Option<Scope> {
-        let inquiry = Inquiry { may_use_cache: false, ..present(stream, facts, &self.clients) };
+        let inquiry = Inquiry { may_use_cache: false, ..present(stream, facts, &self.purgers) };
         let in_gate = async {
             let Some(address) = gate_of(facts) else { return (ChainAnswer::No, (!facts.link_missing).into()) };
             match self.gate(inquiry, address).await {

@@ -1,7 +1,7 @@
 //! The real registries, through ethers-providers.
 
 use std::{
-    sync::atomic::{AtomicBool, AtomicU64, Ordering},
+    sync::atomic::{AtomicU64, Ordering},
     time::Duration,
 };
 
@@ -19,7 +19,7 @@ use tokio::time::{Instant, timeout_at};
 use super::{
     At, Event, Head, Question, Registry, StreamState, Subject, Unreachable, Until, abi, forever_if, rpc::Transport,
 };
-use crate::{clock, config, policy::model::Gate};
+use crate::{config, policy::model::Gate};
 
 /// Ample for a gate that asks a token, and too little for a hostile contract to tie up the RPC.
 const STRANGERS_GAS_MAX: u64 = 1_000_000;
@@ -30,8 +30,6 @@ pub struct Contracts {
     pub(super) rpc: Provider<Transport>,
     pub(super) settings: config::Chain,
     provider: Address,
-    /// While the head is too old, what the RPC calls "latest" is not believed.
-    is_stale: AtomicBool,
     highest_block: AtomicU64,
     /// How many blocks the RPC has been willing to search at once, for each kind of search.
     events_span: AtomicU64,
@@ -46,12 +44,16 @@ impl From<ProviderError> for Unreachable {
 
 impl Contracts {
     pub fn new(settings: config::Chain, provider: Address) -> anyhow::Result<Contracts> {
-        let transport = Transport::new(settings.rpc_urls.clone(), settings.chain_id, crate::tls::client(None)?);
+        let transport = Transport::new(
+            settings.rpc_urls.clone(),
+            settings.chain_id,
+            settings.max_head_age,
+            crate::tls::client(None)?,
+        );
         Ok(Contracts {
             rpc: Provider::new(transport),
             settings,
             provider,
-            is_stale: AtomicBool::new(false),
             highest_block: AtomicU64::new(0),
             events_span: AtomicU64::new(u32::MAX.into()),
             assignments_span: AtomicU64::new(u32::MAX.into()),
@@ -123,13 +125,6 @@ impl Contracts {
         }
     }
 
-    fn latest(&self) -> Result<BlockNumber, Unreachable> {
-        match self.is_stale.load(Ordering::Relaxed) {
-            true => Err(Unreachable("the RPC's newest block is older than chain.max_head_age".into())),
-            false => Ok(BlockNumber::Latest),
-        }
-    }
-
     /// RPCs cap searches in many ways and words, so any failure halves the span, and success slowly widens it again.
     async fn search(
         &self,
@@ -182,10 +177,10 @@ impl Registry for Contracts {
         let (Some(number), Some(hash)) = (block.number, block.hash) else {
             return Err(Unreachable("the RPC has no newest block".into()));
         };
-        let age = Duration::from_secs(clock::now_seconds().saturating_sub(block.timestamp.low_u64()));
-        let is_stale = self.settings.max_head_age.is_some_and(|limit| age > limit);
-        self.is_stale.store(is_stale, Ordering::Relaxed);
-        self.latest().inspect_err(|_| self.rpc.as_ref().rotate())?;
+        if self.rpc.as_ref().is_too_old(block.timestamp.low_u64()) {
+            self.rpc.as_ref().doubt_heads();
+            return Err(Unreachable("the RPC's newest block is older than chain.max_head_age".into()));
+        }
         if self.highest_block.fetch_max(number.as_u64(), Ordering::Relaxed) > number.as_u64() {
             // It lags behind one that we have used before.
             self.rpc.as_ref().rotate();
@@ -239,7 +234,7 @@ impl Registry for Contracts {
     async fn ask(&self, question: &Question, at: At) -> Result<Until, Unreachable> {
         const OWN: &str = "getDirectPermissionsForUserId(string,bytes)";
         let block = match at {
-            At::Latest => self.latest()?,
+            At::Latest => BlockNumber::Latest,
             At::Block(number) => number.into(),
         };
         let permission = async |function, stream: &StreamId, user: &[u8]| {
@@ -275,8 +270,7 @@ impl Registry for Contracts {
     }
 
     async fn gate(&self, gate: Address) -> Result<Option<Gate>, Unreachable> {
-        let block = self.latest()?;
-        let view = |function| self.word(gate, function, &[], block);
+        let view = |function| self.word(gate, function, &[], BlockNumber::Latest);
         Ok(match tokio::try_join!(view("owner()"), view("readOnly()"), view("wireIdentity()"))? {
             (Some(owner), Some(read_only), Some(identity)) => Some(Gate {
                 owner: Address(H160::from(owner).0),

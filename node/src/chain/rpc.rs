@@ -5,7 +5,7 @@
 
 use std::{
     fmt,
-    sync::atomic::{AtomicBool, AtomicUsize, Ordering},
+    sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering},
     time::Duration,
 };
 
@@ -19,7 +19,10 @@ use serde_json::{Value, json};
 use tokio::time::{Instant, timeout_at};
 use url::Url;
 
-use crate::tls::{HttpClient, http_client};
+use crate::{
+    clock,
+    tls::{HttpClient, http_client},
+};
 
 /// The time for one call, over all URLs.
 const CALL_TIMEOUT: Duration = Duration::from_secs(5);
@@ -84,9 +87,12 @@ pub struct Transport {
     servers: Vec<Server>,
     preferred: AtomicUsize,
     chain_id: u64,
+    max_head_age: Option<Duration>,
 }
 
 struct Server {
+    /// When the newest block that it has shown us was made, in seconds since the epoch.
+    head_time: AtomicU64,
     url: Url,
     is_on_our_chain: AtomicBool,
 }
@@ -116,10 +122,13 @@ struct Reply {
 }
 
 impl Transport {
-    pub fn new(urls: Vec<Url>, chain_id: u64, tls: rustls::ClientConfig) -> Transport {
+    pub fn new(urls: Vec<Url>, chain_id: u64, max_head_age: Option<Duration>, tls: rustls::ClientConfig) -> Transport {
         let client = http_client(tls);
-        let servers = urls.into_iter().map(|url| Server { url, is_on_our_chain: AtomicBool::new(false) }).collect();
-        Transport { client, servers, preferred: AtomicUsize::new(0), chain_id }
+        let servers = urls
+            .into_iter()
+            .map(|url| Server { url, head_time: AtomicU64::new(0), is_on_our_chain: AtomicBool::new(false) })
+            .collect();
+        Transport { client, servers, preferred: AtomicUsize::new(0), chain_id, max_head_age }
     }
 
     /// Prefers the next URL, when this one answers but cannot be believed.
@@ -141,6 +150,32 @@ impl Transport {
                 return Err(Failure::WrongChain { host: server.host().to_owned(), theirs, ours: self.chain_id });
             }
             server.is_on_our_chain.store(true, Ordering::Relaxed);
+        }
+        Ok(())
+    }
+
+    pub fn is_too_old(&self, head_time: u64) -> bool {
+        self.max_head_age
+            .is_some_and(|limit| Duration::from_secs(clock::now_seconds().saturating_sub(head_time)) > limit)
+    }
+
+    /// Makes every URL show a recent block before it is believed again.
+    pub fn doubt_heads(&self) {
+        self.servers.iter().for_each(|server| server.head_time.store(0, Ordering::Relaxed));
+    }
+
+    /// A URL that has fallen behind would answer for a past in which a banned reader was still a member.
+    async fn check_head(&self, server: &Server) -> Result<(), Failure> {
+        #[derive(Deserialize)]
+        struct Block {
+            timestamp: U64,
+        }
+        if self.is_too_old(server.head_time.load(Ordering::Relaxed)) {
+            let Block { timestamp } = self.post(server, "eth_getBlockByNumber", &json!(["latest", false])).await?;
+            if self.is_too_old(timestamp.as_u64()) {
+                return Err(server.no_answer("its newest block is older than chain.max_head_age"));
+            }
+            server.head_time.store(timestamp.as_u64(), Ordering::Relaxed);
         }
         Ok(())
     }
@@ -189,6 +224,7 @@ impl JsonRpcClient for Transport {
             let limit = if tried + 1 == count { deadline } else { now + deadline.saturating_duration_since(now) / 2 };
             let attempt = async {
                 self.check_chain(server).await?;
+                self.check_head(server).await?;
                 self.post(server, method, &params).await
             };
             match timeout_at(limit, attempt).await.unwrap_or_else(|_| Err(server.no_answer("no answer in time"))) {
@@ -212,13 +248,20 @@ mod tests {
 
     use super::*;
 
-    /// A server on `chain_id` that gives `reply` to every other call.
     async fn server(chain_id: u64, status: StatusCode, reply: Value) -> Url {
+        server_at(clock::now_seconds(), chain_id, status, reply).await
+    }
+
+    /// A server on `chain_id`, whose head is from `head_time`, that gives `reply` to every other call.
+    async fn server_at(head_time: u64, chain_id: u64, status: StatusCode, reply: Value) -> Url {
         let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
         let url = format!("http://{}/secret-key", listener.local_addr().unwrap()).parse().unwrap();
         let answer = move |Json(call): Json<Value>| async move {
             match call["method"].as_str() {
                 Some("eth_chainId") => (StatusCode::OK, Json(json!({ "result": U64::from(chain_id) }))),
+                Some("eth_getBlockByNumber") => {
+                    (StatusCode::OK, Json(json!({ "result": { "timestamp": U64::from(head_time) } })))
+                }
                 _ => (status, Json(reply)),
             }
         };
@@ -228,7 +271,9 @@ mod tests {
 
     async fn call(urls: &[&Url]) -> Result<String, Failure> {
         let urls = urls.iter().map(|&url| url.clone()).collect();
-        Transport::new(urls, 1, crate::tls::client(None).unwrap()).request("eth_call", ()).await
+        Transport::new(urls, 1, Some(Duration::from_secs(600)), crate::tls::client(None).unwrap())
+            .request("eth_call", ())
+            .await
     }
 
     #[tokio::test]
@@ -246,6 +291,8 @@ mod tests {
             assert!(matches!(call(&[&bad]).await, Err(Failure::NoAnswer(cause)) if !cause.contains("secret-key")));
             assert_eq!(call(&[&bad, &good]).await.unwrap(), "good");
         }
+        let stale = server_at(clock::now_seconds() - 700, 1, StatusCode::OK, json!({ "result": "bad" })).await;
+        assert_eq!(call(&[&stale, &good]).await.unwrap(), "good");
         for reply in [error(3, "execution reverted"), error(-32000, "out of gas"), error(-32603, "EVM error OutOfGas")]
         {
             let failing = server(1, StatusCode::OK, reply).await;

@@ -157,10 +157,10 @@ impl Overlay {
 }
 
 impl Chain {
-    /// The `[chain]` section alone, for a client. If the network is named, no file is needed.
+    /// The `[chain]` section alone, for a client. With `network`, or one named by the environment, no file is needed.
     pub fn load(file: &Path, network: Option<String>) -> anyhow::Result<Chain> {
-        let is_named = network.is_some() || environment().any(|(name, _)| name == NETWORK_VARIABLE);
-        let text = if is_named && !file.exists() { String::new() } else { read_settings(file)? };
+        let is_in_environment = !file.exists() && environment().any(|(name, _)| name == NETWORK_VARIABLE);
+        let text = if network.is_some() || is_in_environment { String::new() } else { read_settings(file)? };
         let named = network.map(|network| (NETWORK_VARIABLE.to_owned(), network));
         real(chain(&mut Source::new(file, &text, environment().chain(named))?)?)
     }

@@ -26,10 +26,17 @@ const UNDECIDED_PAUSE: Duration = Duration::from_secs(600);
 const UNDECIDED_REMEMBERED_MAX: u64 = 50_000;
 const BLOCK_TIMES_REMEMBERED_MAX: usize = 4096;
 
-pub async fn run(cluster: Cluster, registry: Arc<dyn Registry>, authority: Arc<Authority>) {
+/// `head_lag` is how far behind the present a head may be and still be believed.
+pub async fn run(cluster: Cluster, registry: Arc<dyn Registry>, authority: Arc<Authority>, head_lag: Duration) {
     let undecided = Cache::builder().max_capacity(UNDECIDED_REMEMBERED_MAX).time_to_live(UNDECIDED_PAUSE).build();
-    let mut job =
-        Job { cluster, blocks: Blocks { registry, times: BTreeMap::new() }, authority, undecided, after: Bytes::new() };
+    let mut job = Job {
+        cluster,
+        blocks: Blocks { registry, times: BTreeMap::new() },
+        authority,
+        undecided,
+        after: Bytes::new(),
+        head_lag,
+    };
     loop {
         // Whatever stopped it, the rows keep their marks and are met again.
         if !(job.cluster.is_leader() && job.next_page().await.unwrap_or(false)) {
@@ -45,6 +52,7 @@ struct Job {
     undecided: Cache<Bytes, ()>,
     /// The key of the last row looked at.
     after: Bytes,
+    head_lag: Duration,
 }
 
 impl Job {
@@ -55,13 +63,15 @@ impl Job {
             self.after.clear();
             return Ok(false);
         };
-        // Read before the head, so that the head is known to be later than every row judged.
         let now = clock::now_millis();
         let head = self.blocks.registry.head().await?;
+        // An RPC that is catching up would judge a new member's row by a block from before they joined.
+        let seen_until =
+            now.min(head.timestamp.saturating_mul(1000).max(now.saturating_sub(self.head_lag.as_millis() as u64)));
         let mut verdicts = Resolve::default();
         for (key, row) in rows {
             let stored_at = row.index.stored_at.map_or(row.position.timestamp, i64::cast_unsigned);
-            if stored_at + GRACE_MILLIS > now || self.undecided.contains_key(&key) {
+            if stored_at + GRACE_MILLIS > seen_until || self.undecided.contains_key(&key) {
                 continue;
             }
             match self.judge(row, stored_at, head).await {

@@ -96,7 +96,9 @@ impl Job {
         }
         anyhow::ensure!(facts.block <= head.number, "the RPC is behind block {}", facts.block);
         match self.registry.metadata(stream, head.number).await? {
-            Some(metadata) => self.cluster.expire(stream, cutoff(Metadata::parse(&metadata).storage_days)).await?,
+            Some(metadata) => {
+                self.cluster.expire(stream, cutoff(Metadata::parse(&metadata).storage_days), now(head)).await?
+            }
             // The later of the two times is the cautious one for the start of a grace period.
             None if entry.missing_since == 0 => {
                 let since = clock::now_millis().max(head.timestamp.saturating_mul(1000));
@@ -104,7 +106,7 @@ impl Job {
             }
             None if self.retention.has_grace_ended(entry.missing_since, now(head)) => {
                 tracing::info!(stream = ?stream.as_str(), "dropping the rows of a deleted stream");
-                self.cluster.expire(stream, u64::MAX).await?;
+                self.cluster.expire(stream, u64::MAX, now(head)).await?;
             }
             None => {}
         }

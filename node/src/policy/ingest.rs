@@ -19,6 +19,10 @@ use super::{
     retention::Retention,
 };
 
+/// September 2001. A digit moved out of a timestamp leaves the signature valid and makes a copy that is older than this,
+/// which no tombstone would catch.
+const TIMESTAMP_MIN: u64 = 1_000_000_000_000;
+
 /// The times between which a message may be dated.
 #[derive(Clone, Copy, Debug)]
 pub struct Window {
@@ -92,7 +96,9 @@ pub fn check_locally(
     if Duration::from_millis(message.timestamp.saturating_sub(arrived_at)) > window.max_ahead {
         return Err(Refusal::DatedAhead);
     }
-    if message.timestamp < window.retention.cutoff(message.part.stream.as_str(), facts.storage_days, arrived_at) {
+    if message.timestamp
+        < window.retention.cutoff(message.part.stream.as_str(), facts.storage_days, arrived_at).max(TIMESTAMP_MIN)
+    {
         return Err(Refusal::Expired);
     }
     Ok(Candidate { message, signed, kind, arrived_at })
@@ -109,6 +115,7 @@ impl Candidate {
             content_kind: kind as i32,
             is_bare_json: kind == ContentKind::Json
                 && message.content().is_some_and(|content| !content.text().trim_start().starts_with(['{', '[', '"'])),
+            is_derivable: signed.contract_check.is_some_and(|check| !check.canonical || check.contract == check.signer),
             publisher: message.publisher,
             chain_id: message.chain_id,
             unverified,
@@ -173,13 +180,14 @@ mod tests {
     use super::*;
 
     const DAY: u64 = 86_400_000;
+    const NOW: u64 = 1_789_000_000_000;
 
     #[test]
     fn local_checks() {
         let check = |alter_draft: fn(&mut Draft), alter_message: fn(&mut Message), assigned| {
             let mut draft = Draft {
                 part: "a/b#1".parse().unwrap(),
-                timestamp: DAY + 1060,
+                timestamp: NOW + 60,
                 sequence: 0,
                 chain_id: "c".into(),
                 content_type: ContentType::Json,
@@ -190,17 +198,11 @@ mod tests {
             alter_message(&mut message);
             let facts = StreamFacts { assigned, partitions: 2, storage_days: Some(1.0), ..Default::default() };
             let retention = Retention { default_days: 180, max_days: 365, deleted_grace: Duration::ZERO };
-            check_locally(
-                message,
-                Some(&facts),
-                DAY + 1000,
-                &Window { max_ahead: Duration::from_millis(60), retention },
-            )
-            .err()
+            check_locally(message, Some(&facts), NOW, &Window { max_ahead: Duration::from_millis(60), retention }).err()
         };
         assert_eq!(check(|_| {}, |_| {}, true), None);
-        assert_eq!(check(|it| it.timestamp = 1000, |_| {}, true), None);
-        assert_eq!(check(|it| it.timestamp = 999, |_| {}, true), Some(Refusal::Expired));
+        assert_eq!(check(|it| it.timestamp = NOW - DAY, |_| {}, true), None);
+        assert_eq!(check(|it| it.timestamp = NOW - DAY - 1, |_| {}, true), Some(Refusal::Expired));
         assert_eq!(check(|it| (it.content_type, it.content) = (ContentType::Binary, "{".into()), |_| {}, true), None);
         assert_eq!(check(|_| {}, |_| {}, false), Some(Refusal::NotAssigned));
         assert_eq!(check(|it| it.part.partition = 2, |_| {}, true), Some(Refusal::InvalidPartition));

@@ -65,6 +65,6 @@ fn replaces(copy: &RowIndex, stored: &RowIndex) -> bool {
     match [copy, stored].map(|index| index.content_kind() == ContentKind::Json) {
         [true, false] => is_cut_alike || !copy.is_bare_json,
         [false, true] => false,
-        _ => is_cut_alike && stored.unverified && !copy.unverified,
+        _ => is_cut_alike && stored.unverified && (!copy.unverified || (stored.is_derivable && !copy.is_derivable)),
     }
 }

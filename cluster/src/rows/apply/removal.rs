@@ -103,7 +103,7 @@ impl Changes<'_> {
         let number = self.stream(id.clone()).number;
         let (mut budget, mut mark) = (REMOVALS_PER_COMMAND_MAX, 0);
         for partition in self.database.partitions(number)? {
-            mark = mark.max(self.expire_partition(partition, expire.before, &mut budget)?);
+            mark = mark.max(self.expire_partition(partition, expire, &mut budget)?);
         }
         // Just past what was removed, and no further: so nothing removed can come back, and nothing else is shut out.
         let entry = self.stream(id);
@@ -112,9 +112,9 @@ impl Changes<'_> {
     }
 
     /// Returns the timestamp after the newest that was removed, or zero.
-    fn expire_partition(&mut self, partition: PartitionKey, before: u64, budget: &mut usize) -> io::Result<u64> {
+    fn expire_partition(&mut self, partition: PartitionKey, expire: &Expire, budget: &mut usize) -> io::Result<u64> {
         let database = self.database;
-        let end = key::moment(partition, before);
+        let end = key::moment(partition, expire.before);
         let (mut rows, mut bytes, mut last) = (0, 0, None);
         for item in database.walk(INDEX, &partition, &end).take(*budget) {
             let (key, value) = item?;
@@ -136,9 +136,9 @@ impl Changes<'_> {
         for item in database.walk(TOMBSTONES, &partition, &end).take(*budget) {
             let (key, _) = item?;
             self.delete(TOMBSTONES, &key);
-            // Not when a stream is dropped whole: a tombstone may name any time, and would shut out a new stream for good.
-            if before != u64::MAX {
-                mark = mark.max(key::timestamp_of(&key)? + 1);
+            let timestamp = key::timestamp_of(&key)?;
+            if timestamp < expire.now {
+                mark = mark.max(timestamp + 1);
             }
             *budget -= 1;
         }

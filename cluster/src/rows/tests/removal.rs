@@ -31,7 +31,7 @@ fn purge(database: &Database, right: Option<Right>, timestamps: &[u64]) -> Vec<P
 }
 
 fn expire(database: &Database, before: u64) -> bool {
-    run(database, Kind::Expire(Expire { stream_id: "a/b".into(), before })).has_more
+    run(database, Kind::Expire(Expire { stream_id: "a/b".into(), before, now: 1_000_000 })).has_more
 }
 
 /// Each row's timestamp and signer. Checks the totals on the way.
@@ -93,8 +93,9 @@ fn the_expiry_mark_sits_just_past_what_was_removed() {
     assert_eq!(append(&database, vec![by(1, 10), by(1, 20), by(1, 21)]), [Expired, Expired, Stored]);
     assert_eq!(held(&database), [(21, 1), (50, 1)]);
 
+    purge(&database, author(1), &[60]);
     expire(&database, u64::MAX);
-    assert_eq!(append(&database, vec![by(1, 50), by(1, 51)]), [Expired, Stored]);
+    assert_eq!(append(&database, vec![by(1, 60), by(1, 61)]), [Expired, Stored]);
 }
 
 #[test]
@@ -133,6 +134,17 @@ fn a_nonce_is_good_once_until_it_is_forgotten() {
 
     run(&database, Kind::ForgetNonces(ForgetNonces { issued_before: 20 }));
     assert_eq!(spend(&[nonce(1, 10, 9), nonce(2, 20, 9)]), [true, false]);
+}
+
+#[test]
+fn in_an_outage_the_real_signature_replaces_its_derived_twin() {
+    use RowOutcome::*;
+    let (_dir, database) = database();
+    let copy = |is_derivable| {
+        let row = by(1, 5);
+        NewRow { index: row.index.clone().map(|index| RowIndex { unverified: true, is_derivable, ..index }), ..row }
+    };
+    assert_eq!(append(&database, [true, true, false, true].map(copy).into()), [Stored, Duplicate, Replaced, Duplicate]);
 }
 
 #[test]
