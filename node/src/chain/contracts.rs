@@ -143,7 +143,11 @@ impl Contracts {
                     from += blocks;
                     span.fetch_max(blocks + blocks / 8 + 1, Ordering::Relaxed);
                 }
-                Err(_) if blocks > 1 => span.store(blocks / 2, Ordering::Relaxed),
+                Err(_) if blocks > 1 => {
+                    // Unless nothing is answered at all: an outage is not to be waited out once for each halving.
+                    self.head().await?;
+                    span.store(blocks / 2, Ordering::Relaxed);
+                }
                 Err(error) => return Err(error.into()),
             }
         }

@@ -21,7 +21,9 @@ use crate::{
 const INTERVAL: Duration = Duration::from_secs(3);
 /// A grant that is mined this soon after the message still counts, as it would have at ingest.
 const GRACE_MILLIS: u64 = 5000;
-/// A row that could not be judged is left alone for this long.
+/// A row that could not be judged this many times, though the chain answered otherwise, is left alone for a while.
+/// Fewer failures may have been the edge of an outage, or a rate limit.
+const ATTEMPTS_MAX: u32 = 4;
 const UNDECIDED_PAUSE: Duration = Duration::from_secs(600);
 const UNDECIDED_REMEMBERED_MAX: u64 = 50_000;
 const BLOCK_TIMES_REMEMBERED_MAX: usize = 4096;
@@ -49,7 +51,8 @@ struct Job {
     cluster: Cluster,
     blocks: Blocks,
     authority: Arc<Authority>,
-    undecided: Cache<Bytes, ()>,
+    /// Failed attempts, by row key.
+    undecided: Cache<Bytes, u32>,
     /// The key of the last row looked at.
     after: Bytes,
     head_lag: Duration,
@@ -71,7 +74,8 @@ impl Job {
         let mut verdicts = Resolve::default();
         for (key, row) in rows {
             let stored_at = row.index.stored_at.map_or(row.position.timestamp, i64::cast_unsigned);
-            if stored_at + GRACE_MILLIS > seen_until || self.undecided.contains_key(&key) {
+            let attempts = self.undecided.get(&key).await.unwrap_or(0);
+            if stored_at + GRACE_MILLIS > seen_until || attempts >= ATTEMPTS_MAX {
                 continue;
             }
             match self.judge(row, stored_at, head).await {
@@ -80,8 +84,8 @@ impl Job {
                 // Only if the chain answers otherwise is it this row's block that is missing.
                 _ if self.blocks.registry.head().await.is_err() => break,
                 _ => {
-                    count("undecided", 1);
-                    self.undecided.insert(key, ()).await;
+                    count("undecided", usize::from(attempts + 1 == ATTEMPTS_MAX));
+                    self.undecided.insert(key, attempts + 1).await;
                 }
             }
         }
