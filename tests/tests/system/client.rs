@@ -112,10 +112,11 @@ async fn read_outlasts_dying_endpoints_and_purge_erases_at_both_providers() {
     assert_eq!(cli.with(&["--last", "2", "--to", &times[3]]).contents(settings).await, json!([2, 3]));
     assert_eq!(cli.with(&["--from", &times[3]]).contents(settings).await, json!([3, 4, 5]));
     assert_eq!(cli.with(&["--from", &times[1], "--to", &times[2]]).contents(settings).await, json!([1, 2]));
-    for format in ["raw", "metadata"] {
+    for (format, ending) in [("raw", &b""[..]), ("metadata", b"\n")] {
         let (member, query) = (&providers[1].members[2], format!("from?fromTimestamp=0&format={format}"));
         let direct = member.signed_get(&key, &stream, 1, &query).await.unwrap().ok().unwrap();
-        assert_eq!(everything.with(&["--format", format, "--url", &member.url]).read(settings).await, direct);
+        let printed = everything.with(&["--format", format, "--url", &member.url]).read(settings).await;
+        assert_eq!(printed, [&direct[..], ending].concat(), "{format}");
     }
 
     anonymous.assert_read_fails(settings).await;

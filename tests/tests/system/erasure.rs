@@ -193,8 +193,6 @@ async fn purged_message_stays_gone_in_every_encoding_and_after_killing_all() {
             room.assert_kept_out(&provider, "an unknown field", padded, &["erased"]).await;
             room.assert_kept_out(&provider, "a high s", reencode(&message, with_high_s), &["erased"]).await;
             room.assert_kept_out(&provider, "another content type", reencode(&message, as_binary), &["erased"]).await;
-            let shifted = reencode(&message, with_shifted_digit);
-            room.assert_kept_out(&provider, "a shifted digit", shifted, &["erased", "expired"]).await;
             messages.push(message);
         }
         purged.push(messages);
@@ -203,10 +201,17 @@ async fn purged_message_stays_gone_in_every_encoding_and_after_killing_all() {
     // Until a restart, the overlay remembers the very same bytes and drops them before ingest sees them.
     provider.kill();
     provider.start().await;
-    for (room, messages) in rooms.iter_mut().zip(purged) {
+    for (room, messages) in rooms.iter_mut().zip(&purged) {
         std::mem::replace(&mut room.publisher, Publisher::start(&testbed).await).stop().await;
         for message in messages {
-            room.assert_kept_out(&provider, "the same bytes", message, &["erased"]).await;
+            room.assert_kept_out(&provider, "the same bytes", message.clone(), &["erased"]).await;
+        }
+    }
+
+    for (room, messages) in rooms.iter_mut().zip(&purged) {
+        for message in messages {
+            let shifted = reencode(message, with_shifted_digit);
+            room.assert_kept_out(&provider, "a shifted digit", shifted, &["erased", "expired"]).await;
         }
     }
 }

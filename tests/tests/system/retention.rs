@@ -39,8 +39,17 @@ impl World {
     async fn stream(&self, path: &str, storage_days: Option<u64>) -> String {
         let stream = self.owner.create_stream(path, metadata(storage_days)).await;
         self.owner.grant(&stream, Who::Everyone, Permission::Subscribe).await;
-        self.owner.assign(&stream, self.provider.address()).await;
+        self.assign(&stream).await;
         stream
+    }
+
+    /// Returns once every member serves the stream.
+    async fn assign(&self, stream: &str) {
+        self.owner.assign_without_waiting(stream, self.provider.address()).await;
+        for member in &self.provider.members {
+            member.wait_until_assigned(stream, 0).await;
+            member.wait_for_rows(stream, 0, 0).await;
+        }
     }
 
     async fn publish(&self, stream: &str, partition: u32, age: u64) -> Bytes {
@@ -176,14 +185,7 @@ async fn deleted_stream_is_not_found_and_is_dropped_only_after_the_grace_period(
     // Older than the grace period, which must run from the deletion.
     let survivors = world.fill(&revived, 0, &[30 * DAY]).await;
     // Only a stream of the same id can show which rows are left.
-    let create_again = async |path| {
-        let stream = world.owner.create_public_stream(path).await;
-        world.owner.assign_without_waiting(&stream, world.provider.address()).await;
-        for member in &world.provider.members {
-            member.wait_until_assigned(&stream, 0).await;
-            member.wait_for_rows(&stream, 0, 0).await;
-        }
-    };
+    let create_again = async |path| world.assign(&world.owner.create_public_stream(path).await).await;
 
     world.account.delete_stream(&testbed, &revived).await;
     world.wait_until_not_found(&revived).await;
