@@ -126,9 +126,16 @@ async fn an_outage_loses_nothing_opens_nothing_and_is_made_good_afterwards() {
 
     // In each outage a stranger got two messages in.
     let World { provider, owner, open, gated, .. } = &world;
-    let removed = 2 * OUTAGES.len() as u64;
-    wait_for_count(provider, "pombal_recheck_rows_total", "removed", removed).await;
-    wait_for_count(provider, "pombal_recheck_rows_total", "confirmed", OUTAGES.len() as u64).await;
+    let rechecked = async |outcome| counted(provider, "pombal_recheck_rows_total", outcome).await;
+    let unverified = provider.outcomes("stored_unverified").await.unwrap();
+    eventually("every unverified row is judged again", async || {
+        assert_eq!(rechecked("undecided").await, 0, "rows were given up on, though the chain has every block");
+        let judged = rechecked("confirmed").await + rechecked("removed").await;
+        ensure!(judged >= unverified, "{judged} of {unverified} are");
+        Ok(())
+    })
+    .await;
+    assert_eq!(rechecked("removed").await, 2 * OUTAGES.len() as u64);
     wait_for_exactly(provider, owner, &gated.stream(Role::Messages), &world.private_rows).await;
     wait_for_exactly(provider, owner, &gated.stream(Role::Admin), &world.admin_rows).await;
     wait_for_exactly(provider, owner, &open.stream(Role::Messages), &world.public_rows).await;
