@@ -9,9 +9,13 @@ mod ca;
 mod http;
 mod member;
 mod net;
+pub mod pombo;
 mod process;
 mod provider;
+pub mod publisher;
+pub mod rpc_proxy;
 mod sdk;
+pub mod signed;
 mod testbed;
 mod wait;
 

@@ -4,9 +4,17 @@
 
 mod admission;
 mod assignment;
+mod client;
 mod crashes;
 mod damage;
+mod erasure;
+mod files;
+mod nonces;
+mod openapi;
+mod outage;
 mod reading;
+mod retention;
+mod rights;
 
 use bytes::Bytes;
 use pombal_tests::{Client, Published};
