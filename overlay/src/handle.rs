@@ -146,6 +146,11 @@ impl Overlay {
         self.shared.with_peer(|peer| peer.publish(part, message))
     }
 
+    /// Like [`Overlay::publish`], but every neighbour that links in the next ten seconds gets it too, however many have.
+    pub fn post_notice(&self, part: &StreamPart, message: Bytes) -> Result<(), PublishError> {
+        self.shared.with_peer(|peer| peer.post_notice(part, message))
+    }
+
     pub fn neighbor_count(&self, part: &StreamPart) -> usize {
         self.shared.peer.lock().neighbor_count(part)
     }

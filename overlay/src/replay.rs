@@ -1,6 +1,6 @@
 //! One partition's recent messages that too few neighbours have had, kept for those who arrive next.
 //!
-//! A message stays until two neighbours have taken it, for ten seconds and among the last 150 at most.
+//! A message stays for ten seconds and among the last 150 at most, and an ordinary one only until two neighbours have it.
 
 use std::{collections::VecDeque, time::Instant};
 
@@ -21,7 +21,8 @@ pub struct ReplayBudget(usize);
 struct Kept {
     frame: Bytes,
     sender: Option<NodeId>,
-    takers: Vec<NodeId>,
+    /// `None` for a notice, which every new neighbour gets.
+    takers: Option<Vec<NodeId>>,
     expires: Instant,
 }
 
@@ -32,10 +33,10 @@ impl Replay {
         budget: &mut ReplayBudget,
         frame: Bytes,
         sender: Option<NodeId>,
-        takers: Vec<NodeId>,
+        takers: Option<Vec<NodeId>>,
         now: Instant,
     ) -> bool {
-        if takers.len() >= REPLAY_COPIES {
+        if has_enough(&takers) {
             return false;
         }
         self.expire(budget, now);
@@ -56,10 +57,14 @@ impl Replay {
     pub fn offer(&mut self, budget: &mut ReplayBudget, to: NodeId, now: Instant, mut send: impl FnMut(Bytes) -> bool) {
         self.expire(budget, now);
         self.0.retain_mut(|kept| {
-            if kept.sender != Some(to) && !kept.takers.contains(&to) && send(kept.frame.clone()) {
-                kept.takers.push(to);
+            let has_it = kept.sender == Some(to) || kept.takers.iter().flatten().any(|&taker| taker == to);
+            if !has_it
+                && send(kept.frame.clone())
+                && let Some(takers) = &mut kept.takers
+            {
+                takers.push(to);
             }
-            let done = kept.takers.len() >= REPLAY_COPIES;
+            let done = has_enough(&kept.takers);
             budget.0 -= if done { cost(&kept.frame) } else { 0 };
             !done
         });
@@ -84,6 +89,10 @@ impl Replay {
     }
 }
 
+fn has_enough(takers: &Option<Vec<NodeId>>) -> bool {
+    takers.as_ref().is_some_and(|takers| takers.len() >= REPLAY_COPIES)
+}
+
 fn cost(frame: &Bytes) -> usize {
     frame.len() + ITEM_BYTES
 }
@@ -105,16 +114,25 @@ mod tests {
     fn a_message_goes_to_two_neighbours_other_than_its_sender() {
         let (mut replay, mut budget, now) = (Replay::default(), ReplayBudget::default(), Instant::now());
         let [sender, a, b, c] = [(); 4].map(|()| NodeId::random());
-        assert!(replay.keep(&mut budget, "m".into(), Some(sender), Vec::new(), now));
+        assert!(replay.keep(&mut budget, "m".into(), Some(sender), Some(Vec::new()), now));
         assert_eq!([sender, a, a, b, c].map(|to| offered(&mut replay, &mut budget, to, now).len()), [0, 1, 0, 1, 0]);
         assert_eq!(budget.0, 0);
+    }
+
+    #[test]
+    fn a_notice_goes_to_every_newcomer_and_to_one_that_comes_back() {
+        let (mut replay, mut budget, now) = (Replay::default(), ReplayBudget::default(), Instant::now());
+        let [a, b, c] = [(); 3].map(|()| NodeId::random());
+        assert!(replay.keep(&mut budget, "m".into(), None, None, now));
+        assert_eq!([a, b, c, a].map(|to| offered(&mut replay, &mut budget, to, now).len()), [1; 4]);
+        assert!(offered(&mut replay, &mut budget, a, now + REPLAY_LIFE).is_empty());
     }
 
     #[test]
     fn the_last_150_are_kept_for_ten_seconds() {
         let (mut replay, mut budget, now) = (Replay::default(), ReplayBudget::default(), Instant::now());
         for number in 0..200 {
-            replay.keep(&mut budget, vec![number].into(), None, Vec::new(), now);
+            replay.keep(&mut budget, vec![number].into(), None, Some(Vec::new()), now);
         }
         assert_eq!(offered(&mut replay, &mut budget, NodeId::random(), now).concat(), (50..200).collect::<Vec<u8>>());
         assert!(offered(&mut replay, &mut budget, NodeId::random(), now + REPLAY_LIFE).is_empty());
@@ -125,9 +143,9 @@ mod tests {
     fn messages_of_others_leave_room_for_ours() {
         let (mut replay, mut budget, now) = (Replay::default(), ReplayBudget::default(), Instant::now());
         let frame = Bytes::from(vec![0; 1 << 20]);
-        while replay.keep(&mut budget, frame.clone(), Some(NodeId::random()), Vec::new(), now) {}
-        assert!(replay.keep(&mut budget, frame.clone(), None, Vec::new(), now));
-        while replay.keep(&mut budget, frame.clone(), None, Vec::new(), now) {}
+        while replay.keep(&mut budget, frame.clone(), Some(NodeId::random()), Some(Vec::new()), now) {}
+        assert!(replay.keep(&mut budget, frame.clone(), None, Some(Vec::new()), now));
+        while replay.keep(&mut budget, frame.clone(), None, Some(Vec::new()), now) {}
         assert!(budget.0 <= REPLAY_BYTES_MAX);
         replay.clear(&mut budget);
         assert_eq!(budget.0, 0);

@@ -71,7 +71,8 @@ async fn acknowledge(overlay: &Overlay, key: &SigningKey, outlet: &StreamPart, p
         return;
     }
     let content = serde_json::json!({ "streamPart": part.to_string() }).to_string();
-    if let Err(cause) = overlay.publish(outlet, lone_message(outlet.clone(), content).sign(key)) {
+    // The client subscribes just before its transaction, and may link to us only after our fellow members have this.
+    if let Err(cause) = overlay.post_notice(outlet, lone_message(outlet.clone(), content).sign(key)) {
         tracing::warn!(part = ?part.to_string(), "cannot acknowledge an assignment: {cause}");
     }
 }

@@ -34,6 +34,12 @@ pub enum PublishError {
     Congested,
 }
 
+#[derive(PartialEq)]
+enum Keep {
+    UntilTaken,
+    ForEveryNewcomer,
+}
+
 fn belongs_to(part: &StreamPart, message: &Bytes) -> bool {
     let place = MessageHead::decode(message.clone()).ok().and_then(|head| head.id);
     place.is_some_and(|it| it.stream_id == part.stream.as_str() && u32::try_from(it.partition) == Ok(part.partition))
@@ -41,6 +47,14 @@ fn belongs_to(part: &StreamPart, message: &Bytes) -> bool {
 
 impl Peer {
     pub fn publish(&mut self, part: &StreamPart, message: Bytes) -> Result<(), PublishError> {
+        self.originate(part, message, Keep::UntilTaken)
+    }
+
+    pub fn post_notice(&mut self, part: &StreamPart, message: Bytes) -> Result<(), PublishError> {
+        self.originate(part, message, Keep::ForEveryNewcomer)
+    }
+
+    fn originate(&mut self, part: &StreamPart, message: Bytes, keep: Keep) -> Result<(), PublishError> {
         let name = self.partition_named(&part.to_string(), "").ok_or(PublishError::NotJoined)?;
         let frame = self.message_frame(&name, message.clone());
         if frame.len() > FRAME_BYTES_MAX {
@@ -49,7 +63,7 @@ impl Peer {
         if !belongs_to(part, &message) {
             return Err(PublishError::WrongPartition);
         }
-        if !self.spread(&name, frame, None) {
+        if !self.spread(&name, frame, None, keep) {
             return Err(PublishError::Congested);
         }
         self.seen_messages.insert(&message);
@@ -73,7 +87,7 @@ impl Peer {
         // A copy, so that what the inbox counts is all the memory that the message holds.
         let bytes = Bytes::copy_from_slice(&body.value);
         let frame = self.message_frame(name, body.value);
-        self.spread(name, frame, Some(from));
+        self.spread(name, frame, Some(from), Keep::UntilTaken);
         Some(Received { part, bytes, arrived_at: self.wall })
     }
 
@@ -84,7 +98,7 @@ impl Peer {
     }
 
     /// Whether a neighbour took the frame or, there being none to ask, it was kept for the next.
-    fn spread(&mut self, name: &Name, frame: Bytes, sender: Option<NodeId>) -> bool {
+    fn spread(&mut self, name: &Name, frame: Bytes, sender: Option<NodeId>, keep: Keep) -> bool {
         let Some(partition) = self.partitions.get_mut(name) else { return false };
         let others = partition.neighbors.iter().map(|neighbor| neighbor.id).filter(|&id| Some(id) != sender);
         let has_others = others.clone().next().is_some();
@@ -93,6 +107,7 @@ impl Peer {
         if has_others && !is_taken {
             return false;
         }
+        let takers = (keep == Keep::UntilTaken).then_some(takers);
         let is_kept = partition.replay.keep(&mut self.replay_budget, frame, sender, takers, self.now);
         if is_kept {
             self.tend_later(name);

@@ -45,3 +45,16 @@ async fn assignment_made_before_the_first_start_is_found() {
     let sent = publish_many(&owner, &stream, 2).await;
     assert_eq!(provider.agreed_history(&stream, 0, sent.len()).await.messages, bytes_of(&sent));
 }
+
+/// The SDK leaves the acknowledgements' partition after each wait, and sends the next transaction before it is back in.
+#[tokio::test]
+async fn one_assignment_after_another_is_acknowledged() {
+    let testbed = Testbed::start().await;
+    let provider = Provider::launch(&testbed, 3, Transport::Tls).await;
+    let (_, owner) = testbed.sdk.user(Server::None).await;
+    for number in 0..8 {
+        let stream = owner.create_stream(&format!("/{number}"), serde_json::json!({ "partitions": 2 })).await;
+        // Fails unless both partitions are acknowledged within the SDK's 30 s.
+        owner.assign(&stream, provider.address()).await;
+    }
+}
