@@ -1,31 +1,39 @@
 //! The crate's handle: starting a member, using it, and stopping it.
 
-use std::{io, path::PathBuf, sync::Arc, time::Duration};
+use std::{io, net::Ipv4Addr, path::PathBuf, sync::Arc, time::Duration};
 
+use bytes::Bytes;
+use futures::FutureExt;
 use openraft::async_runtime::WatchReceiver;
 use pombal_proto::{
-    Address,
+    Address, Message,
     archive::{CatalogEntry, CatalogUpdate, NewRow, Nonce, RowIndex, RowOutcome, command::Kind},
+    memory::{Memory, Share},
 };
-use prost::Message;
+use prost::Message as _;
 use tokio::{
     net::TcpListener,
     sync::{Mutex, Semaphore, watch},
 };
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use tonic::transport::ServerTlsConfig;
 
 use crate::{
-    Catalog, Fault, Position, Query, Scan, Status, StorageError, Summary, Unavailable,
+    Appended, Catalog, Fault, Fellow, LogKeep, Position, Query, Scan, Status, StorageError, Summary, Unavailable,
     barrier::Barrier,
-    error::blocking,
-    folder::Folder,
+    erasure,
+    error::{Alarm, blocking},
+    folder::{Folder, LOG, OPERATOR, SPOOL},
     formation,
-    limits::{ROW_BYTES_MAX, UNCOMMITTED_BYTES_MAX},
+    limits::ROW_BYTES_MAX,
     log::{Log, trim},
     member::Member,
-    peer::{self, Network, Peers},
+    membership,
+    peer::{self, Dialler, Network, Peers},
+    presence,
     raft::{self, Raft},
     rows::{self, Database, Rows, StateMachine, key},
+    spool::{self, Spool},
     status,
     writer::Writer,
 };
@@ -41,7 +49,11 @@ pub struct Settings {
     /// `None` for a single member.
     pub peering: Option<Peering>,
     /// A member that is further behind than this much log is sent a snapshot.
-    pub log_keep_bytes: u64,
+    pub log_keep: LogKeep,
+    pub spool_bytes_max: u64,
+    /// How long erased rows may stay on disk.
+    pub erase_within: Duration,
+    pub memory: Memory,
 }
 
 pub struct Peering {
@@ -60,8 +72,7 @@ pub(crate) struct Running {
     pub member: Arc<Member>,
     pub nonces: Writer<Nonce>,
     barrier: Barrier,
-    writer: Writer<NewRow>,
-    fault: watch::Receiver<Option<Fault>>,
+    writer: Arc<Writer<NewRow>>,
     stop: CancellationToken,
     tasks: TaskTracker,
 }
@@ -69,54 +80,93 @@ pub(crate) struct Running {
 impl Cluster {
     /// Opens the data folder and returns. Founding or joining a cluster goes on in the background.
     pub async fn start(settings: Settings) -> Result<Cluster, Fault> {
-        let Settings { data_dir, provider, secret, peering, log_keep_bytes } = settings;
-        let (server_tls, client_tls) = peer::tls::configs(&secret).map_err(|error| Fault::Tls(error.to_string()))?;
-        let opened = tokio::task::spawn_blocking(move || open_folder(data_dir, provider)).await;
-        let (folder, log, rows) = opened.map_err(|error| Fault::Stopped(error.to_string()))??;
+        let Settings { data_dir, provider, secret, peering, log_keep, spool_bytes_max, erase_within, memory } =
+            settings;
+        let (server_tls, client_tls) = peer::tls::configs(&secret)?;
+        let alarm = Alarm::new(&data_dir);
+        let (folder, log, rows) = open_folder(data_dir.clone(), provider, memory, alarm.clone()).await?;
+        let failed = |cause| Fault::at_start(&data_dir, cause);
+        let spool_folder = data_dir.join(SPOOL);
+        let (spool, spool_requests) =
+            blocking(move || Spool::open(&spool_folder, spool_bytes_max)).await.map_err(failed)?;
 
-        let (listener, address, mut listed_peers) = match peering {
-            Some(Peering { listener, advertise, peers }) => (Some(listener), advertise, peers),
-            None => (None, String::new(), Vec::new()),
+        let Peering { listener, advertise: address, peers: mut listed_peers } = match peering {
+            Some(peering) => peering,
+            None => listen_for_operator(&folder).await.map_err(failed)?,
         };
         listed_peers.sort();
         listed_peers.dedup();
         let id = folder.identity().member_id;
-        let peers = Arc::new(Peers::new(folder.clone(), client_tls));
+        let peers = Arc::new(Peers::new(folder.clone(), Dialler::new(client_tls, memory)));
         let raft =
             Raft::new(id, Arc::new(raft::config()), Network(peers.clone()), log.clone(), StateMachine(rows.clone()))
                 .await
-                .map_err(|error| Fault::Folder { folder: folder.path.clone(), cause: error.to_string() })?;
+                .map_err(|error| Fault::at_start(&data_dir, error))?;
         let has_company = raft
             .with_raft_state(move |state| state.membership_state.effective().nodes().any(|(&it, _)| it != id))
             .await;
-        if listener.is_none() && has_company == Ok(true) {
+        if address.is_empty() && has_company == Ok(true) {
             let _ = raft.shutdown().await;
-            return Err(Fault::NotAlone(folder.path.clone()));
+            return Err(Fault::NotAlone(data_dir));
         }
 
-        let uncommitted = Arc::new(Semaphore::new(UNCOMMITTED_BYTES_MAX));
-        let admission = Mutex::new(());
-        let member = Arc::new(Member { id, address, listed_peers, raft, rows, peers, uncommitted, admission, folder });
+        let member = Arc::new(Member {
+            id,
+            address,
+            listed_peers,
+            raft,
+            log,
+            rows,
+            spool,
+            peers,
+            uncommitted: Arc::new(Semaphore::new(memory.of(Share::Uncommitted))),
+            admission: Mutex::default(),
+            scrubbing: Mutex::default(),
+            note: Default::default(),
+            fellows: watch::Sender::default(),
+            folder,
+            memory,
+            alarm,
+        });
         let (stop, tasks) = (CancellationToken::new(), TaskTracker::new());
-        let (report, fault) = watch::channel(None);
         let (barrier, barrier_task) = Barrier::new(member.clone());
         let (writer, writer_task) = Writer::new(member.clone());
         let (nonces, nonces_task) = Writer::new(member.clone());
-        tasks.spawn(stop.clone().run_until_cancelled_owned(nonces_task));
-        tasks.spawn(stop.clone().run_until_cancelled_owned(barrier_task));
-        tasks.spawn(stop.clone().run_until_cancelled_owned(writer_task));
-        tasks.spawn(stop.clone().run_until_cancelled_owned(trim::run(member.clone(), log, log_keep_bytes)));
-        tasks.spawn(supervise(member.clone(), listener.map(|listener| (listener, server_tls)), stop.clone(), report));
+        let writer = Arc::new(writer);
+        let jobs = [
+            nonces_task.boxed(),
+            barrier_task.boxed(),
+            writer_task.boxed(),
+            spool::run(member.clone(), spool_requests, writer.clone()).boxed(),
+            trim::run(member.clone(), log_keep).boxed(),
+            erasure::run(member.clone(), erase_within).boxed(),
+            presence::run(member.clone()).boxed(),
+        ];
+        for job in jobs {
+            tasks.spawn(stop.clone().run_until_cancelled_owned(job));
+        }
+        tasks.spawn(supervise(member.clone(), listener, server_tls, stop.clone()));
         tasks.close();
-        Ok(Cluster(Arc::new(Running { member, nonces, barrier, writer, fault, stop, tasks })))
+        Ok(Cluster(Arc::new(Running { member, nonces, barrier, writer, stop, tasks })))
     }
 
-    /// Resolves once the row is synced on a majority, however long that takes. Fails only if this member stops first.
-    pub async fn append(&self, row: NewRow) -> Result<RowOutcome, Unavailable> {
+    /// Resolves once the row is synced: on a majority or, if that takes over 2 s, in this member's spool. Fails only if
+    /// this member stops first. The caller bounds the bytes that wait here.
+    pub async fn append(&self, row: NewRow) -> Result<Appended, Unavailable> {
         if row.encoded_len() > ROW_BYTES_MAX {
-            return Ok(RowOutcome::Invalid);
+            return Ok(Appended::Committed(RowOutcome::Invalid));
         }
-        self.0.writer.write(row).await
+        self.0.member.spool.commit_or_keep(&self.0.writer, row).await
+    }
+
+    /// Whether this replica has a verified row with exactly these bytes. This reads the disk.
+    pub fn blocking_holds(&self, message: &Message) -> bool {
+        self.0.member.alarm.check(self.0.member.rows.database().holds(message)).unwrap_or(false)
+    }
+
+    /// Whether this replica knows that the row has been erased. This reads the disk.
+    pub fn blocking_has_erased(&self, row: &NewRow) -> bool {
+        self.0.member.alarm.check(self.0.member.rows.database().has_erased(row)).unwrap_or(false)
     }
 
     /// One attempt, for at most [`crate::CATALOG_UPDATE_STREAMS_MAX`] streams.
@@ -129,13 +179,14 @@ impl Cluster {
         self.0.barrier.pass(patience).await
     }
 
-    /// Passes the barrier, which is the only way to the rows.
+    /// Passes the barrier first.
     pub async fn reader(&self, stream: &str, patience: Duration) -> Result<Reader, Unavailable> {
         self.barrier(patience).await?;
-        Ok(self.current_reader(stream))
+        Ok(self.stale_reader(stream))
     }
 
-    pub(crate) fn current_reader(&self, stream: &str) -> Reader {
+    /// This replica as it is, which may lack rows that others have served, and show rows that have been erased.
+    pub fn stale_reader(&self, stream: &str) -> Reader {
         let database = self.0.member.rows.database();
         let entry = database.catalog.read().streams.get(stream).cloned();
         Reader { database, entry }
@@ -152,15 +203,41 @@ impl Cluster {
 
     /// Asks every member how far it has got, for up to a second.
     pub async fn status(&self) -> Status {
-        status::gather(&self.0.member).await
+        status::gather(&self.0.member.peers.dialler, self.0.member.hello()).await
+    }
+
+    pub fn member_id(&self) -> crate::Id {
+        crate::Id(self.0.member.id)
+    }
+
+    /// What the other members learn as this one's [`Fellow::note`], within a second.
+    pub fn set_note(&self, note: Bytes) {
+        *self.0.member.note.lock() = note;
+    }
+
+    /// The other members that answer. `None` for the first second or so.
+    pub fn fellows(&self) -> watch::Receiver<Option<Vec<Fellow>>> {
+        self.0.member.fellows.subscribe()
+    }
+
+    /// By what this member alone can see: a lack of quorum is no ill health, since a restart would not cure it.
+    pub fn is_healthy(&self) -> bool {
+        !self.0.member.alarm.is_raised() && !self.0.member.log.is_stuck()
     }
 
     /// Resolves if the member cannot go on. Call [`Cluster::shutdown`] then.
     pub async fn fault(&self) -> Fault {
-        let fault = self.0.fault.clone().wait_for(Option::is_some).await.ok().and_then(|fault| fault.clone());
-        match fault {
-            Some(fault) => fault,
-            None => std::future::pending().await,
+        self.0.member.alarm.raised().await
+    }
+
+    /// Stands in no more elections, and hands over the leadership if it has it and another voter is there to take it.
+    pub async fn step_down(&self) {
+        let member = &self.0.member;
+        member.raft.runtime_config().elect(false);
+        if member.raft.is_leader()
+            && let Err(status) = membership::hand_over(member, None).await
+        {
+            tracing::debug!("keeping the leadership: {}", status.message());
         }
     }
 
@@ -174,27 +251,35 @@ impl Cluster {
     }
 }
 
-fn open_folder(path: PathBuf, provider: Address) -> Result<(Arc<Folder>, Log, Arc<Rows>), Fault> {
-    let failed = |cause: io::Error| Fault::Folder { folder: path.clone(), cause: cause.to_string() };
-    let folder = Folder::open(&path, provider)?;
-    if folder.cluster_id().is_some() && Rows::generations(&path).map_err(failed)?.is_empty() {
-        return Err(Fault::Incomplete { folder: path, part: "rows" });
-    }
-    let log = Log::open(&path.join("log")).map_err(failed)?;
-    Ok((Arc::new(folder), log, Arc::new(Rows::open(&path).map_err(failed)?)))
+pub(crate) async fn open_folder(
+    path: PathBuf,
+    provider: Address,
+    memory: Memory,
+    alarm: Alarm,
+) -> Result<(Arc<Folder>, Log, Arc<Rows>), Fault> {
+    let open = move || {
+        let failed = |cause: io::Error| Fault::at_start(&path, cause);
+        let folder = Folder::open(&path, provider)?;
+        if folder.cluster_id().is_some() && Rows::generations(&path).map_err(failed)?.is_empty() {
+            return Err(Fault::Incomplete { folder: path, part: "rows" });
+        }
+        let log = Log::open(&path.join(LOG), memory).map_err(failed)?;
+        Ok((Arc::new(folder), log, Arc::new(Rows::open(&path, memory, alarm).map_err(failed)?)))
+    };
+    tokio::task::spawn_blocking(open).await.map_err(|error| Fault::Stopped(error.to_string()))?
 }
 
-/// Runs the parts that can fail, and reports the first that does.
-async fn supervise(
-    member: Arc<Member>,
-    server: Option<(TcpListener, tonic::transport::ServerTlsConfig)>,
-    stop: CancellationToken,
-    report: watch::Sender<Option<Fault>>,
-) {
-    let serve = async {
-        let Some((listener, tls)) = server else { return Ok(()) };
-        peer::server::serve(member.clone(), listener, tls, stop.cancelled()).await
-    };
+/// A single member has no port in its settings, so it takes any on loopback and notes it in its folder.
+async fn listen_for_operator(folder: &Folder) -> io::Result<Peering> {
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
+    tokio::fs::write(folder.path.join(OPERATOR), listener.local_addr()?.to_string()).await?;
+    Ok(Peering { listener, advertise: String::new(), peers: Vec::new() })
+}
+
+/// Runs the parts that can fail. The server goes on after a fault, so that the member can still hand over its work.
+async fn supervise(member: Arc<Member>, listener: TcpListener, tls: ServerTlsConfig, stop: CancellationToken) {
+    let raise = |outcome: Result<(), Fault>| outcome.unwrap_or_else(|fault| member.alarm.raise(fault));
+    let serve = peer::server::serve(member.clone(), listener, tls, stop.clone());
     let form = async { stop.run_until_cancelled(formation::run(member.clone())).await.unwrap_or(Ok(())) };
     let watch_raft = async {
         let mut changes = member.raft.server_metrics();
@@ -207,17 +292,16 @@ async fn supervise(
             }
             announced = leader;
         }
-        match member.raft.is_initialized().await {
-            Err(fatal) if !stop.is_cancelled() => Err(Fault::Stopped(fatal.to_string())),
-            _ => Ok(()),
+        if let Err(fatal) = member.raft.is_initialized().await
+            && !stop.is_cancelled()
+        {
+            member.alarm.fail(fatal);
         }
     };
-    if let Err(fault) = tokio::try_join!(serve, form, watch_raft) {
-        report.send_replace(Some(fault));
-    }
+    tokio::join!(serve.map(raise), form.map(raise), watch_raft);
 }
 
-/// One stream on a replica that is known to be current.
+/// One stream on this replica.
 ///
 /// The catalog is consulted once. So a stream that was absent when access was judged stays empty, even if its first
 /// rows arrive a moment later.
@@ -246,12 +330,13 @@ impl Reader {
         counts: impl Fn(&RowIndex) -> bool + Send + 'static,
     ) -> Result<Vec<bool>, StorageError> {
         let Some(entry) = self.entry else { return Ok(vec![false; positions.len()]) };
-        Ok(blocking(move || rows::find(self.database, key::partition(entry.number, partition), &positions, counts))
-            .await?)
+        let (database, partition) = (self.database, key::partition(entry.number, partition));
+        Ok(blocking(move || database.alarm.check(rows::find(&database, partition, &positions, counts))).await?)
     }
 
     pub async fn summary(self, partition: u32) -> Result<Summary, StorageError> {
         let Some(entry) = self.entry else { return Ok(Summary::default()) };
-        Ok(blocking(move || rows::summarize(self.database, key::partition(entry.number, partition))).await?)
+        let (database, partition) = (self.database, key::partition(entry.number, partition));
+        Ok(blocking(move || database.alarm.check(rows::summarize(database.clone(), partition))).await?)
     }
 }

@@ -15,7 +15,6 @@ use tokio::time::{sleep, timeout};
 
 use crate::{
     Cluster, Position, Reader, Row, StorageError, Unavailable,
-    error::blocking,
     limits::{RETRY_PAUSE, UNMATCHED_TOMBSTONES_MAX},
 };
 
@@ -45,13 +44,13 @@ impl Cluster {
     ) -> Result<Result<Reader, Replayed>, Unavailable> {
         let spend = async {
             // So that a replay costs no write.
-            let (database, digest) = (self.0.member.rows.database(), asker.nonce_digest);
-            if let Ok(true) = blocking(move || database.has_nonce(&digest)).await {
+            let digest = asker.nonce_digest;
+            if let Ok(true) = self.0.member.rows.with_database(move |database| database.has_nonce(&digest)).await {
                 return Ok(Err(Replayed));
             }
             let Some(index) = self.0.nonces.write(nonce(asker)).await? else { return Ok(Err(Replayed)) };
             self.0.member.rows.applied().wait_for(|applied| applied.index >= index).await.map_err(|_| Unavailable)?;
-            Ok(Ok(self.current_reader(stream)))
+            Ok(Ok(self.stale_reader(stream)))
         };
         timeout(patience, spend).await.map_err(|_| Unavailable)?
     }
@@ -93,8 +92,7 @@ impl Cluster {
     /// Whether this replica has any row or tombstone of the stream that is dated before `before`.
     pub async fn has_older(&self, stream: &StreamId, before: u64) -> Result<bool, StorageError> {
         let Some(number) = self.with_catalog(|it| Some(it.entry(stream.as_str())?.number)) else { return Ok(false) };
-        let database = self.0.member.rows.database();
-        Ok(blocking(move || database.has_older(number, before)).await?)
+        Ok(self.0.member.rows.with_database(move |database| database.has_older(number, before)).await?)
     }
 
     /// Removes the stream's rows and tombstones that are dated before `before`. `u64::MAX` drops them all.
@@ -108,8 +106,7 @@ impl Cluster {
 
     /// Writes nothing if there are none.
     pub async fn forget_nonces(&self, issued_before: u64) -> Result<(), Unavailable> {
-        let database = self.0.member.rows.database();
-        match blocking(move || database.has_nonces(issued_before)).await {
+        match self.0.member.rows.with_database(move |database| database.has_nonces(issued_before)).await {
             Ok(false) => Ok(()),
             _ => self.repeat(Kind::ForgetNonces(ForgetNonces { issued_before })).await,
         }
@@ -117,8 +114,7 @@ impl Cluster {
 
     /// A page of this replica's unverified rows, with their keys, from after the key `after`.
     pub async fn unverified(&self, after: Bytes) -> Result<Vec<(Bytes, Row)>, StorageError> {
-        let database = self.0.member.rows.database();
-        Ok(blocking(move || database.unverified(&after)).await?)
+        Ok(self.0.member.rows.with_database(move |database| database.unverified(&after)).await?)
     }
 
     /// For at most a page of rows.

@@ -1,8 +1,16 @@
-use std::{io, path::PathBuf};
+use std::{
+    fmt::Display,
+    io,
+    path::{Path, PathBuf},
+};
 
 use pombal_proto::{Address, archive::FORMAT};
+use tokio::sync::watch;
 
 use crate::Id;
+
+/// How RocksDB begins a report of damage. Ours begin alike, because openraft passes errors on as text.
+const CORRUPTION: &str = "Corruption: ";
 
 /// Why a member cannot start, or has stopped. Each text is one line that names the cause and the cure.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -29,10 +37,80 @@ pub enum Fault {
     OtherCluster { folder: PathBuf, ours: Id, theirs: Id },
     #[error("the data folder {0:?} belongs to a cluster of several members; put the [cluster] settings back")]
     NotAlone(PathBuf),
+    #[error(
+        "the data folder {folder:?} is damaged ({cause}); delete everything in it but spool/ and start again, to have \
+         it copied from the other members"
+    )]
+    Damaged { folder: PathBuf, cause: String },
+    #[error("the disk of the data folder {0:?} is full; free some space or enlarge it, then start this member again")]
+    DiskFull(PathBuf),
+    #[error(
+        "the data folder {0:?} belongs to a member that has been removed from its cluster; leave it stopped, or empty \
+         the folder to join as a new member"
+    )]
+    Removed(PathBuf),
     #[error("cannot set up TLS between members: {0}; check cluster.secret_file")]
     Tls(String),
     #[error("replication has stopped: {0}; check the data folder's disk, then restart this member")]
     Stopped(String),
+}
+
+impl Fault {
+    /// What a failure of the storage in `folder` means, if it is one that we can name a cure for.
+    fn diagnose(folder: &Path, error: &dyn Display) -> Option<Fault> {
+        let text = error.to_string();
+        if let Some((_, cause)) = text.split_once(CORRUPTION) {
+            return Some(Fault::Damaged { folder: folder.to_owned(), cause: cause.to_owned() });
+        }
+        text.contains("No space left on device").then(|| Fault::DiskFull(folder.to_owned()))
+    }
+
+    pub(crate) fn at_start(folder: &Path, error: impl Display) -> Fault {
+        Fault::diagnose(folder, &error)
+            .unwrap_or_else(|| Fault::Folder { folder: folder.to_owned(), cause: error.to_string() })
+    }
+}
+
+/// Where any part says that the member must stop. The first fault stands.
+#[derive(Clone, Default)]
+pub(crate) struct Alarm {
+    folder: PathBuf,
+    fault: watch::Sender<Option<Fault>>,
+}
+
+impl Alarm {
+    pub fn new(folder: &Path) -> Alarm {
+        Alarm { folder: folder.to_owned(), ..Alarm::default() }
+    }
+
+    pub fn raise(&self, fault: Fault) {
+        self.fault.send_if_modified(|first| first.is_none() && first.replace(fault).is_none());
+    }
+
+    /// For a failure that the member cannot go on after, whatever its cause.
+    pub fn fail(&self, error: impl Display) {
+        self.raise(Fault::diagnose(&self.folder, &error).unwrap_or_else(|| Fault::Stopped(error.to_string())));
+    }
+
+    /// Damage and a full disk stop the member. Other errors, such as a lack of file descriptors, may pass.
+    pub fn check<T>(&self, result: io::Result<T>) -> io::Result<T> {
+        result.inspect_err(|error| Fault::diagnose(&self.folder, error).into_iter().for_each(|it| self.raise(it)))
+    }
+
+    pub fn is_raised(&self) -> bool {
+        self.fault.borrow().is_some()
+    }
+
+    pub async fn raised(&self) -> Fault {
+        let mut changes = self.fault.subscribe();
+        loop {
+            if let Some(fault) = changes.borrow_and_update().clone() {
+                return fault;
+            }
+            // It cannot fail, since `self` is a sender.
+            let _ = changes.changed().await;
+        }
+    }
 }
 
 /// There is no leader with a quorum, or this member cannot reach it. Trying again can help.
@@ -45,8 +123,8 @@ pub struct Unavailable;
 #[error(transparent)]
 pub struct StorageError(#[from] io::Error);
 
-pub(crate) fn damaged(what: impl std::fmt::Display) -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidData, what.to_string())
+pub(crate) fn damaged(what: impl Display) -> io::Error {
+    io::Error::new(io::ErrorKind::InvalidData, format!("{CORRUPTION}{what}"))
 }
 
 /// Every RocksDB and file call blocks, so it goes through here.

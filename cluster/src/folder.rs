@@ -3,8 +3,10 @@
 //! ```text
 //! identity     written first, so that whatever else is here is known to be ours
 //! lock         held while a member runs
+//! operator     where a single member listens for its operator
 //! log/         the Raft log and vote
 //! rows-<n>/    the rows; installing a snapshot starts the next number
+//! spool/       rows that wait for a quorum; it may be left in a folder that is otherwise emptied
 //! scratch/     checkpoints on their way in or out; emptied at start
 //! ```
 
@@ -23,8 +25,13 @@ use pombal_proto::{
 };
 use prost::Message;
 
-use crate::Fault;
+use crate::{Fault, error::damaged};
 
+pub const LOG: &str = "log";
+pub const SPOOL: &str = "spool";
+pub const OPERATOR: &str = "operator";
+
+/// The identity file is this, an `Identity`, and the CRC-32 of that.
 const MAGIC: &[u8] = b"pombal\n";
 
 /// The random id of a member or a cluster.
@@ -53,7 +60,7 @@ impl Folder {
     /// Claims an empty or new folder, or checks that a used one is this provider's. A refused folder is left untouched.
     pub fn open(path: &Path, provider: Address) -> Result<Folder, Fault> {
         let folder = path.to_owned();
-        let failed = |cause: io::Error| Fault::Folder { folder: path.to_owned(), cause: cause.to_string() };
+        let failed = |cause: io::Error| Fault::at_start(path, cause);
         fs::create_dir_all(path).map_err(failed)?;
         let read = || match fs::read(path.join("identity")) {
             Ok(bytes) => check_identity(path, &bytes, provider).map(Some),
@@ -79,7 +86,7 @@ impl Folder {
             }
         };
         // A member that has forgotten its log or vote under the same id could undo committed writes.
-        if identity.cluster_id != 0 && !path.join("log/CURRENT").exists() {
+        if identity.cluster_id != 0 && !path.join(LOG).join("CURRENT").exists() {
             return Err(Fault::Incomplete { folder, part: "log" });
         }
         Ok(Folder { path: folder, identity: Mutex::new(identity), _lock: lock })
@@ -103,9 +110,11 @@ impl Folder {
 
 fn check_identity(path: &Path, bytes: &[u8], ours: Address) -> Result<Identity, Fault> {
     let folder = path.to_owned();
-    let Some(Ok(identity)) = bytes.strip_prefix(MAGIC).map(Identity::decode) else {
+    let Some((body, checksum)) = bytes.strip_prefix(MAGIC).and_then(<[u8]>::split_last_chunk) else {
         return Err(Fault::Foreign(folder));
     };
+    let identity = Identity::decode(body).ok().filter(|_| crc32fast::hash(body).to_be_bytes() == *checksum);
+    let identity = identity.ok_or_else(|| Fault::at_start(path, damaged("its identity file fails its checksum")))?;
     if identity.format > FORMAT {
         return Err(Fault::Format { folder, format: identity.format });
     }
@@ -119,7 +128,7 @@ fn check_identity(path: &Path, bytes: &[u8], ours: Address) -> Result<Identity, 
 /// True also for a fresh volume, and for what a first start leaves if it is killed at once.
 fn is_unused(path: &Path) -> io::Result<bool> {
     for entry in fs::read_dir(path)? {
-        if !matches!(entry?.file_name().to_str(), Some("lost+found" | "lock" | "identity.new")) {
+        if !matches!(entry?.file_name().to_str(), Some("lost+found" | "lock" | "identity.new" | SPOOL)) {
             return Ok(false);
         }
     }
@@ -129,7 +138,8 @@ fn is_unused(path: &Path) -> io::Result<bool> {
 fn write_identity(path: &Path, identity: &Identity) -> io::Result<()> {
     let draft = path.join("identity.new");
     let mut file = File::create(&draft)?;
-    file.write_all(&[MAGIC, &identity.encode_to_vec()].concat())?;
+    let body = identity.encode_to_vec();
+    file.write_all(&[MAGIC, &body, &crc32fast::hash(&body).to_be_bytes()].concat())?;
     file.sync_all()?;
     fs::rename(draft, path.join("identity"))?;
     sync_folder(path)
@@ -177,5 +187,10 @@ mod tests {
 
         write_identity(dir.path(), &Identity { format: FORMAT + 1, ..identity }).unwrap();
         assert!(matches!(Folder::open(dir.path(), PROVIDER), Err(Fault::Format { .. })));
+
+        let mut bytes = fs::read(dir.path().join("identity")).unwrap();
+        bytes[MAGIC.len() + 10] ^= 1;
+        fs::write(dir.path().join("identity"), bytes).unwrap();
+        assert!(matches!(Folder::open(dir.path(), PROVIDER), Err(Fault::Damaged { .. })));
     }
 }

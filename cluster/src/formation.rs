@@ -12,7 +12,7 @@ use std::{
 };
 
 use futures::future::join_all;
-use openraft::{BasicNode, ChangeMembers, async_runtime::WatchReceiver};
+use openraft::BasicNode;
 use pombal_proto::archive::{self as pb, FORMAT, HelloResponse, command::Kind};
 
 use crate::{
@@ -20,12 +20,11 @@ use crate::{
     error::blocking,
     limits::BULK_CALL_TIMEOUT,
     member::Member,
+    membership,
     peer::{self, Lane, within},
 };
 
 const INTERVAL: Duration = Duration::from_millis(200);
-/// A learner may vote once it is within this many log entries of the leader.
-const CAUGHT_UP_ENTRIES: u64 = 64;
 
 /// One listed peer's address, and its answer or why there was none.
 type Answer = (String, Result<HelloResponse, String>);
@@ -37,8 +36,27 @@ enum Decision {
     Wait(String),
 }
 
+fn hellos(answers: &[Answer]) -> impl Iterator<Item = (&String, &HelloResponse)> {
+    answers.iter().filter_map(|(peer, answer)| Some((peer, answer.as_ref().ok()?)))
+}
+
 fn cluster_of(answer: &Answer) -> Option<Id> {
-    Some(Id(answer.1.as_ref().ok()?.identity.as_ref()?.cluster_id)).filter(|id| id.0 != 0)
+    let hello = answer.1.as_ref().ok().filter(|hello| hello.has_log)?;
+    Some(Id(hello.identity.as_ref()?.cluster_id)).filter(|id| id.0 != 0)
+}
+
+/// Whether so many voters' addresses have passed to other members that the rest are no majority.
+fn has_lost_majority(address: &str, id: u64, answers: &[Answer]) -> bool {
+    let others = hellos(answers).filter_map(|(peer, hello)| Some((peer.as_str(), hello.identity.as_ref()?.member_id)));
+    let occupants: BTreeMap<&str, u64> = others.chain([(address, id)]).collect();
+    // A member that is behind may not have heard that they were replaced.
+    let furthest = hellos(answers).map(|(_, hello)| hello).max_by_key(|hello| hello.applied);
+    furthest.and_then(|hello| hello.membership.as_ref()).is_some_and(|membership| {
+        let is_lost = |it: &&pb::Member| occupants.get(it.address.as_str()).is_some_and(|&now| now != it.id);
+        let lost =
+            |voters: &[u64]| membership.members.iter().filter(is_lost).filter(|it| voters.contains(&it.id)).count();
+        membership.voter_sets.iter().any(|voters| lost(&voters.ids) * 2 >= voters.ids.len())
+    })
 }
 
 /// What an empty member at `address` does, given what the other listed peers said.
@@ -89,23 +107,35 @@ pub async fn run(member: Arc<Member>) -> Result<(), Fault> {
 /// Does what can be done now, and says what is still awaited.
 async fn step(member: &Arc<Member>) -> Result<Option<String>, Fault> {
     let answers = ask_peers(member).await;
-    let Some(cluster) = member.folder.cluster_id() else {
-        // A founder that was killed between its two writes has a log, and no cluster id yet.
-        let has_founded = member.raft.is_initialized().await.map_err(stopped)?;
-        let cluster = match decide(&member.address, &member.listed_peers, &answers) {
-            _ if has_founded => Id::random(),
+    let cluster = match (member.has_log(), member.folder.cluster_id()) {
+        (true, Some(cluster)) => cluster,
+        // A founder that was killed between its two writes.
+        (true, None) => Id::random(),
+        // Decided afresh until a leader has sent something, so that a member that waits can follow a recovery.
+        (false, _) => match decide(&member.address, &member.listed_peers, &answers) {
             Decision::Wait(reason) => return Ok(Some(reason)),
             Decision::Join(cluster) => cluster,
+            Decision::Found if member.raft.is_initialized().await.map_err(stopped)? => {
+                return Ok(Some("the cluster that this member was joining is gone; empty data_dir".into()));
+            }
             Decision::Found => {
                 let alone = BTreeMap::from([(member.id, BasicNode::new(&member.address))]);
                 member.raft.initialize(alone).await.map_err(stopped)?;
                 Id::random()
             }
-        };
+        },
+    };
+    if member.folder.cluster_id() != Some(cluster) {
         let folder = member.folder.clone();
         blocking(move || folder.set_cluster_id(cluster)).await.map_err(stopped)?;
         return Ok(Some(format!("taking a place in cluster {cluster}")));
-    };
+    }
+    if answers
+        .iter()
+        .any(|it| cluster_of(it) == Some(cluster) && it.1.as_ref().is_ok_and(|it| it.retired.contains(&member.id)))
+    {
+        return Err(Fault::Removed(member.folder.path.clone()));
+    }
     if let Some(theirs) = outvoted_by(cluster, member.listed_peers.len(), &answers) {
         return Err(Fault::OtherCluster { folder: member.folder.path.clone(), ours: cluster, theirs });
     }
@@ -138,7 +168,7 @@ async fn step(member: &Arc<Member>) -> Result<Option<String>, Fault> {
 async fn ask_peers(member: &Member) -> Vec<Answer> {
     let provider = member.folder.identity().provider;
     let ask = async |peer: &String| {
-        let answer = match member.peers.hello(peer).await {
+        let answer = match member.peers.dialler.hello(peer).await {
             Ok(hello) => match &hello.identity {
                 Some(identity) if identity.provider != provider => Err("it has another provider key".into()),
                 Some(identity) if identity.member_id == member.id => Err("it has this member's id".into()),
@@ -154,52 +184,26 @@ async fn ask_peers(member: &Member) -> Vec<Answer> {
 async fn ask_to_join(member: &Arc<Member>, voter: bool, answers: &[Answer]) -> String {
     let joiner = pb::Member { id: member.id, address: member.address.clone() };
     if member.raft.is_leader() {
-        return admit(member.clone(), joiner, voter).await.err().unwrap_or("recording this member's address".into());
+        let admitted = membership::admit(member, joiner, voter).await;
+        return admitted.map_or_else(|status| peer::cause(&status), |()| "recording this member's address".into());
     }
-    for (peer, answer) in answers {
-        let Ok(HelloResponse { identity: Some(identity), .. }) = answer else { continue };
-        let Ok(mut client) = member.peers.client(peer, Lane::Control) else { continue };
-        let request =
-            pb::JoinRequest { route: member.peers.route(identity.member_id), member: Some(joiner.clone()), voter };
+    if has_lost_majority(&member.address, member.id, answers) {
+        return "the disks of most voters are gone, so no leader can admit this member; bring them back, or run \
+                `pombal member recover` on a member that still has its data"
+            .into();
+    }
+    // The leader need not be in our own list.
+    let leaders = hellos(answers).filter_map(|(_, hello)| {
+        hello.membership.as_ref()?.members.iter().find(|it| it.id == hello.leader).map(|it| (it.id, &it.address))
+    });
+    for (id, address) in BTreeSet::from_iter(leaders) {
+        let Ok(mut client) = member.peers.dialler.client(address, Lane::Control) else { continue };
+        let request = pb::JoinRequest { route: member.peers.route(id), member: Some(joiner.clone()), voter };
         if within(BULK_CALL_TIMEOUT, client.join(request)).await.is_ok() {
             return "catching up with the leader".into();
         }
     }
-    "no listed peer is a leader that can admit this member".into()
-}
-
-/// The leader's side: moves `joiner` one step towards its place. It asks again until it is there.
-pub async fn admit(member: Arc<Member>, joiner: pb::Member, voter: bool) -> Result<(), String> {
-    let _one_at_a_time = member.admission.try_lock().map_err(|_| "another member is being admitted")?;
-    let metrics = member.raft.metrics().borrow_watched().clone();
-    let replication = metrics.replication.ok_or("this member is not the leader")?;
-    let membership = metrics.membership_config.membership();
-    let node = BTreeMap::from([(joiner.id, BasicNode::new(&joiner.address))]);
-    let predecessors: BTreeSet<u64> = membership
-        .nodes()
-        .filter(|&(&id, node)| id != joiner.id && id != member.id && node.addr == joiner.address)
-        .map(|(&id, _)| id)
-        .collect();
-    let change = match membership.get_node(&joiner.id) {
-        None => ChangeMembers::AddNodes(node),
-        // Safe, because every call names the id that it is for.
-        Some(known) if known.addr != joiner.address => ChangeMembers::SetNodes(node),
-        Some(_) => {
-            let Some(Some(matched)) = replication.get(&joiner.id) else { return Ok(()) };
-            if matched.index + CAUGHT_UP_ENTRIES < metrics.last_log_index.unwrap_or(0) {
-                return Ok(());
-            }
-            let (old_voters, old_learners) =
-                predecessors.iter().partition(|&&old| membership.voter_ids().any(|id| id == old));
-            let promoted = BTreeSet::from_iter(voter.then_some(joiner.id));
-            ChangeMembers::Batch(vec![
-                ChangeMembers::AddVoterIds(promoted),
-                ChangeMembers::RemoveVoters(old_voters),
-                ChangeMembers::RemoveNodes(old_learners),
-            ])
-        }
-    };
-    member.raft.change_membership(change, false).await.map(drop).map_err(|error| error.to_string())
+    "no listed peer knows of a leader that can admit this member".into()
 }
 
 fn stopped(error: impl std::fmt::Display) -> Fault {
@@ -216,7 +220,7 @@ mod tests {
 
     fn answer(cluster_id: u64) -> Answer {
         let identity = Some(pb::Identity { cluster_id, ..Default::default() });
-        ("peer".into(), Ok(HelloResponse { identity, peers: listed(), ..Default::default() }))
+        ("peer".into(), Ok(HelloResponse { identity, peers: listed(), has_log: cluster_id != 0, ..Default::default() }))
     }
 
     #[test]
@@ -234,6 +238,20 @@ mod tests {
         ] {
             assert!(matches!(decide(address, &listed(), &answers), Decision::Wait(_)), "{address} {answers:?}");
         }
+    }
+
+    #[test]
+    fn a_majority_is_lost_when_most_voters_addresses_have_new_ids() {
+        let members = (1..).zip(listed()).map(|(id, address)| pb::Member { id, address }).collect();
+        let membership = Some(pb::Membership { voter_sets: vec![pb::VoterSet { ids: vec![1, 2, 3] }], members });
+        let at = |peer: &str, member_id, applied| {
+            let identity = Some(pb::Identity { member_id, ..Default::default() });
+            let membership = membership.clone().filter(|_| applied > 0);
+            (peer.to_owned(), Ok(HelloResponse { identity, membership, applied, ..Default::default() }))
+        };
+        assert!(has_lost_majority("a:1", 11, &[at("b:1", 12, 0), at("c:1", 3, 5)]));
+        assert!(!has_lost_majority("a:1", 11, &[at("b:1", 2, 5), at("c:1", 3, 5)]));
+        assert!(!has_lost_majority("a:1", 11, &[("b:1".into(), Err("down".into())), at("c:1", 3, 5)]));
     }
 
     #[test]

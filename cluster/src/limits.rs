@@ -1,8 +1,12 @@
-//! Every bound of the crate. openraft counts entries, not bytes, so the byte bounds are ours to keep.
+//! Every fixed bound of the crate; the others are shares of the memory setting.
+//! openraft counts entries, not bytes, so the byte bounds are ours to keep.
 
 use std::time::Duration;
 
-use pombal_proto::limits::{MESSAGE_BYTES_MAX, STREAM_ID_BYTES_MAX};
+use pombal_proto::{
+    limits::{MESSAGE_BYTES_MAX, STREAM_ID_BYTES_MAX},
+    memory::{Memory, Share},
+};
 
 /// A batch of rows is closed once it has this many bytes, so it overshoots by at most one row.
 pub const PROPOSAL_BYTES: usize = 1 << 20;
@@ -11,16 +15,20 @@ pub const ROW_BYTES_MAX: usize = MESSAGE_BYTES_MAX + (16 << 10);
 pub const COMMAND_BYTES_MAX: usize = PROPOSAL_BYTES + ROW_BYTES_MAX + 1024;
 pub const CATALOG_UPDATE_STREAMS_MAX: usize = 500;
 
-/// Rows that wait to be committed on this member.
-pub const PENDING_BYTES_MAX: usize = 32 << 20;
 /// What a waiting row costs beyond its own bytes.
 pub const PENDING_ROW_OVERHEAD_BYTES: usize = 512;
-pub const PROPOSALS_IN_FLIGHT_MAX: usize = 4;
-/// Commands that the leader has accepted and not yet applied.
-pub const UNCOMMITTED_BYTES_MAX: usize = 32 << 20;
+/// Beyond these, only a full batch is sent without waiting for another to be committed.
+pub const PARTIAL_PROPOSALS_MAX: usize = 4;
+
+/// A row that is not committed by then goes to the spool.
+pub const COMMIT_PATIENCE: Duration = Duration::from_secs(2);
+/// A batch for the spool, and a spool file, is closed once it has this many bytes. A file is read back whole.
+pub const SPOOL_FILE_BYTES: usize = 4 << 20;
 
 /// A batch of log entries is closed once it has this many bytes, so it overshoots by at most one command.
 pub const ENTRIES_BYTES: usize = 2 << 20;
+/// Replication messages that one follower has yet to answer.
+pub const PIPELINE_MESSAGES_MAX: usize = 64;
 pub const PEER_MESSAGE_BYTES_MAX: usize = 8 << 20;
 pub const SNAPSHOT_CHUNK_BYTES: usize = 1 << 20;
 
@@ -36,12 +44,10 @@ pub const UNMATCHED_TOMBSTONES_MAX: u32 = 10_000;
 /// Less expired data than this in a partition is left to RocksDB's own compactions.
 pub const RECLAIM_BYTES_MIN: u64 = 1 << 20;
 
-pub const BLOCK_CACHE_BYTES: usize = 32 << 20;
-pub const MEMTABLE_BYTES: usize = 16 << 20;
-
 pub const HEARTBEAT: Duration = Duration::from_millis(250);
-pub const ELECTION_TIMEOUT_MIN: Duration = Duration::from_millis(750);
-pub const ELECTION_TIMEOUT_MAX: Duration = Duration::from_millis(1200);
+/// A follower stands after the leader's lease, which is the maximum, and then its own time-out: in 1.5 to 1.8 s.
+pub const ELECTION_TIMEOUT_MIN: Duration = Duration::from_millis(600);
+pub const ELECTION_TIMEOUT_MAX: Duration = Duration::from_millis(900);
 pub const CONTROL_CALL_TIMEOUT: Duration = Duration::from_secs(1);
 pub const BULK_CALL_TIMEOUT: Duration = Duration::from_secs(20);
 pub const RETRY_PAUSE: Duration = Duration::from_millis(50);
@@ -49,4 +55,5 @@ pub const RETRY_PAUSE: Duration = Duration::from_millis(50);
 // A command that cannot cross the wire would block the log for good.
 const _: () = assert!(ENTRIES_BYTES + COMMAND_BYTES_MAX < PEER_MESSAGE_BYTES_MAX);
 const _: () = assert!(CATALOG_UPDATE_STREAMS_MAX * (2 * STREAM_ID_BYTES_MAX + 128) < COMMAND_BYTES_MAX);
-const _: () = assert!(COMMAND_BYTES_MAX < UNCOMMITTED_BYTES_MAX && ROW_BYTES_MAX * 2 < PENDING_BYTES_MAX);
+const _: () = assert!(COMMAND_BYTES_MAX < Memory::MIN.of(Share::Uncommitted));
+const _: () = assert!(ROW_BYTES_MAX * 2 < Memory::MIN.of(Share::Pending));

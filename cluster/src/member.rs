@@ -2,17 +2,24 @@
 
 use std::sync::Arc;
 
+use bytes::Bytes;
 use openraft::{ReadPolicy, async_runtime::WatchReceiver};
-use pombal_proto::archive::{self as pb, command::Kind};
-use tokio::sync::{Mutex, Semaphore};
+use pombal_proto::{
+    archive::{self as pb, FORMAT, command::Kind},
+    memory::Memory,
+};
+use tokio::sync::{Mutex, Semaphore, watch};
 
 use crate::{
-    Unavailable,
+    Fellow, Unavailable,
+    error::Alarm,
     folder::Folder,
     limits::{BULK_CALL_TIMEOUT, COMMAND_BYTES_MAX, CONTROL_CALL_TIMEOUT, PENDING_ROW_OVERHEAD_BYTES},
+    log::Log,
     peer::{Lane, Peers, within},
-    raft::{Command, Raft, StoredMembership},
+    raft::{Command, Raft, StoredMembership, membership_to_pb},
     rows::Rows,
+    spool::Spool,
 };
 
 pub struct Member {
@@ -22,13 +29,23 @@ pub struct Member {
     /// `cluster.peers`, sorted. Empty for a single member.
     pub listed_peers: Vec<String>,
     pub raft: Raft,
+    pub log: Log,
     pub rows: Arc<Rows>,
+    pub spool: Spool,
     pub peers: Arc<Peers>,
     /// One permit a byte.
     pub uncommitted: Arc<Semaphore>,
     /// Raft takes one change of membership at a time.
     pub admission: Mutex<()>,
+    /// Held while files are scrubbed of erased rows.
+    pub scrubbing: Mutex<()>,
+    /// What this member tells the others about itself.
+    pub note: parking_lot::Mutex<Bytes>,
+    /// `None` until the others have been asked once.
+    pub fellows: watch::Sender<Option<Vec<Fellow>>>,
     pub folder: Arc<Folder>,
+    pub memory: Memory,
+    pub alarm: Alarm,
 }
 
 enum Leader {
@@ -45,6 +62,31 @@ impl Member {
         self.raft.server_metrics().borrow_watched().current_leader
     }
 
+    pub fn has_log(&self) -> bool {
+        self.raft.data_metrics().borrow_watched().last_log.is_some()
+    }
+
+    /// Whether another member has answered in the last few seconds.
+    pub fn reaches(&self, id: u64) -> bool {
+        id == self.id || self.fellows.borrow().iter().flatten().any(|fellow| fellow.id.0 == id)
+    }
+
+    pub fn hello(&self) -> pb::HelloResponse {
+        let applied = self.rows.applied().borrow().index;
+        pb::HelloResponse {
+            identity: Some(self.folder.identity()),
+            format_max: FORMAT,
+            peers: self.listed_peers.clone(),
+            applied,
+            has_log: self.has_log(),
+            membership: Some(membership_to_pb(self.membership().membership())),
+            leader: self.leader_id().unwrap_or(0),
+            retired: self.rows.progress(|progress| progress.retired.clone()),
+            note: self.note.lock().clone(),
+            spool_bytes: self.spool.bytes(),
+        }
+    }
+
     /// Commits a command through the leader. After an error it may or may not have been committed.
     pub async fn propose(&self, command: Kind) -> Result<pb::Outcome, Unavailable> {
         self.ask_leader(async |leader| match leader {
@@ -52,7 +94,7 @@ impl Member {
             Leader::Elsewhere { id, address } => {
                 let command = Some(pb::Command { kind: Some(command) });
                 let request = pb::ProposeRequest { route: self.peers.route(id), command };
-                let mut client = self.peers.client(&address, Lane::Bulk).map_err(|_| Unavailable)?;
+                let mut client = self.peers.dialler.client(&address, Lane::Bulk).map_err(|_| Unavailable)?;
                 within(BULK_CALL_TIMEOUT, client.propose(request)).await.map_err(|_| Unavailable)
             }
         })
@@ -65,7 +107,7 @@ impl Member {
             Leader::Here => self.read_index_as_leader().await,
             Leader::Elsewhere { id, address } => {
                 let request = pb::ReadIndexRequest { route: self.peers.route(id) };
-                let mut client = self.peers.client(&address, Lane::Control).map_err(|_| Unavailable)?;
+                let mut client = self.peers.dialler.client(&address, Lane::Control).map_err(|_| Unavailable)?;
                 Ok(within(CONTROL_CALL_TIMEOUT, client.read_index(request)).await.map_err(|_| Unavailable)?.index)
             }
         })

@@ -39,6 +39,7 @@ impl fmt::Display for Command {
             Kind::Expire(_) => f.write_str("expire rows"),
             Kind::NoteMissing(_) => f.write_str("note a deleted stream"),
             Kind::Resolve(_) => f.write_str("resolve unverified rows"),
+            Kind::Verify(_) => f.write_str("verify"),
             Kind::Open(open) => write!(f, "open in format {}", open.format),
         }
     }
@@ -132,7 +133,9 @@ pub fn entry_from_pb(entry: pb::LogEntry) -> io::Result<Entry> {
 
 pub fn check_format(what: &str, format: u32) -> io::Result<()> {
     if format > FORMAT {
-        return Err(damaged(format!("{what} has format {format} and this release knows {FORMAT}: run a newer one")));
+        return Err(io::Error::other(format!(
+            "{what} has format {format} and this release knows {FORMAT}: run a newer one"
+        )));
     }
     Ok(())
 }

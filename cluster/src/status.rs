@@ -1,8 +1,9 @@
 //! The cluster as one member sees it.
 
 use futures::future::join_all;
+use pombal_proto::archive::HelloResponse;
 
-use crate::{Id, member::Member};
+use crate::{Id, peer::Dialler};
 
 #[derive(Clone, Debug)]
 pub struct Status {
@@ -22,6 +23,8 @@ pub struct MemberStatus {
     pub role: Role,
     /// The last log index that it has applied. `None` if it did not answer.
     pub applied: Option<u64>,
+    /// Rows that wait on its disk for a quorum. `None` if it did not answer.
+    pub spool_bytes: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,27 +34,32 @@ pub enum Role {
     Learner,
 }
 
-pub async fn gather(member: &Member) -> Status {
-    let (membership, leader) = (member.membership(), member.leader_id());
-    let members = membership.nodes().map(async |(&id, node)| {
-        let applied = if id == member.id {
-            Some(member.rows.applied().borrow().index)
-        } else {
-            let hello = member.peers.hello(&node.addr).await.ok();
-            hello
-                .filter(|hello| hello.identity.as_ref().is_some_and(|it| it.member_id == id))
-                .map(|hello| hello.applied)
+/// `own` is the hello of the member whose view this is.
+pub async fn gather(dialler: &Dialler, own: HelloResponse) -> Status {
+    let (identity, membership) = (own.identity.clone().unwrap_or_default(), own.membership.clone().unwrap_or_default());
+    let members = membership.members.iter().map(async |member| {
+        let hello = match member.id == identity.member_id {
+            true => Some(own.clone()),
+            false => dialler.hello(&member.address).await.ok(),
         };
-        let role = if leader == Some(id) {
+        let hello = hello.filter(|hello| hello.identity.as_ref().is_some_and(|it| it.member_id == member.id));
+        let role = if own.leader == member.id {
             Role::Leader
-        } else if membership.voter_ids().any(|voter| voter == id) {
+        } else if membership.voter_sets.iter().any(|voters| voters.ids.contains(&member.id)) {
             Role::Follower
         } else {
             Role::Learner
         };
-        MemberStatus { id: Id(id), address: node.addr.clone(), role, applied }
+        let (applied, spool_bytes) = hello.map(|hello| (hello.applied, hello.spool_bytes)).unzip();
+        MemberStatus { id: Id(member.id), address: member.address.clone(), role, applied, spool_bytes }
     });
     let mut members = join_all(members.collect::<Vec<_>>()).await;
     members.sort_by(|a, b| (&a.address, a.id).cmp(&(&b.address, b.id)));
-    Status { cluster_id: member.folder.cluster_id(), member_id: Id(member.id), leader: leader.map(Id), members }
+    let known = |id| Some(Id(id)).filter(|id| id.0 != 0);
+    Status {
+        cluster_id: known(identity.cluster_id),
+        member_id: Id(identity.member_id),
+        leader: known(own.leader),
+        members,
+    }
 }

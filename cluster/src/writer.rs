@@ -5,13 +5,16 @@
 use std::sync::Arc;
 
 use futures::{StreamExt, stream::FuturesUnordered};
-use pombal_proto::archive::{Append, NewRow, Nonce, Outcome, RowOutcome, SpendNonces, command::Kind};
+use pombal_proto::{
+    archive::{Append, NewRow, Nonce, Outcome, RowOutcome, SpendNonces, command::Kind},
+    memory::Share,
+};
 use prost::Message;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 
 use crate::{
     Unavailable,
-    limits::{PENDING_BYTES_MAX, PENDING_ROW_OVERHEAD_BYTES, PROPOSAL_BYTES, PROPOSALS_IN_FLIGHT_MAX, RETRY_PAUSE},
+    limits::{PARTIAL_PROPOSALS_MAX, PENDING_ROW_OVERHEAD_BYTES, PROPOSAL_BYTES, RETRY_PAUSE},
     member::Member,
 };
 
@@ -64,7 +67,7 @@ impl<T: Item> Writer<T> {
     /// The handle, and the task that serves it.
     pub fn new(member: Arc<Member>) -> (Writer<T>, impl Future<Output = ()>) {
         let (queue, pending) = mpsc::unbounded_channel();
-        (Writer { queue, budget: Arc::new(Semaphore::new(PENDING_BYTES_MAX)) }, run(member, pending))
+        (Writer { queue, budget: Arc::new(Semaphore::new(member.memory.of(Share::Pending))) }, run(member, pending))
     }
 
     /// Fails only once the member has stopped. An item whose caller gives up may or may not be committed.
@@ -80,19 +83,23 @@ impl<T: Item> Writer<T> {
 
 async fn run<T: Item>(member: Arc<Member>, mut queue: mpsc::UnboundedReceiver<Pending<T>>) {
     let mut in_flight = FuturesUnordered::new();
+    let (mut batch, mut bytes) = (Vec::new(), 0);
     loop {
-        tokio::select! {
-            Some(()) = in_flight.next() => {}
-            Some(first) = queue.recv(), if in_flight.len() < PROPOSALS_IN_FLIGHT_MAX => {
-                let mut bytes = first.cost.num_permits();
-                let mut batch = vec![first];
-                while bytes < PROPOSAL_BYTES && let Ok(next) = queue.try_recv() {
-                    bytes += next.cost.num_permits();
-                    batch.push(next);
-                }
-                in_flight.push(commit(&member, batch));
-            }
-            else => return,
+        let mut next = tokio::select! {
+            Some(()) = in_flight.next() => None,
+            next = queue.recv() => match next {
+                None => return,
+                next => next,
+            },
+        };
+        while let Some(pending) = next {
+            bytes += pending.cost.num_permits();
+            batch.push(pending);
+            next = if bytes < PROPOSAL_BYTES { queue.try_recv().ok() } else { None };
+        }
+        if bytes >= PROPOSAL_BYTES || (bytes > 0 && in_flight.len() < PARTIAL_PROPOSALS_MAX) {
+            in_flight.push(commit(&member, std::mem::take(&mut batch)));
+            bytes = 0;
         }
     }
 }

@@ -6,7 +6,9 @@ use std::{
     time::{Duration, Instant},
 };
 
-use pombal_cluster::{Cluster, Fault, Peering, Position, Query, Role, Selection, Settings, Unavailable};
+use pombal_cluster::{
+    Appended, Cluster, Fault, LogKeep, Peering, Position, Query, Role, Selection, Settings, Unavailable,
+};
 use pombal_proto::{
     Address,
     archive::{NewRow, RowIndex, RowOutcome},
@@ -53,7 +55,10 @@ impl Site {
                 provider: Address([1; 20]),
                 secret: b"shared".into(),
                 peering: Some(peering),
-                log_keep_bytes: 256 << 10,
+                log_keep: LogKeep { bytes: 256 << 10, age: Duration::MAX },
+                spool_bytes_max: 1 << 20,
+                erase_within: Duration::from_secs(86_400),
+                memory: Default::default(),
             };
             adjust(&mut settings);
             Cluster::start(settings).await
@@ -96,7 +101,16 @@ impl Running {
         };
         let outcome = self.runtime.block_on(async { tokio::time::timeout(PATIENCE, self.cluster.append(row)).await });
         // A command that was sent twice across an election finds its own row.
-        assert!(matches!(outcome, Ok(Ok(RowOutcome::Stored | RowOutcome::Duplicate))), "{outcome:?}");
+        assert!(
+            matches!(
+                outcome,
+                Ok(Ok(Appended::Spooled | Appended::Committed(RowOutcome::Stored | RowOutcome::Duplicate)))
+            ),
+            "{outcome:?}"
+        );
+        if outcome == Ok(Ok(Appended::Spooled)) {
+            eventually("the spool is drained", || self.timestamps().contains(&timestamp));
+        }
     }
 
     fn try_timestamps(&self, patience: Duration) -> Result<Vec<u64>, Unavailable> {

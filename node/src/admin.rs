@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use axum::{Json, Router, extract::State, http::StatusCode, routing::get};
 use metrics_exporter_prometheus::PrometheusHandle;
-use pombal_cluster::{Cluster, Role};
+use pombal_cluster::{Cluster, MemberStatus, Role, Status};
 use pombal_overlay::Overlay;
 use pombal_proto::Address;
 use serde::{Deserialize, Serialize};
@@ -44,6 +44,8 @@ pub struct MemberReport {
     pub applied: Option<u64>,
     /// Log entries behind the member that is furthest on.
     pub lag: Option<u64>,
+    /// Messages that wait on its disk for a quorum.
+    pub spool_bytes: Option<u64>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -55,7 +57,7 @@ pub struct OverlayReport {
 
 pub fn router(admin: Admin) -> Router {
     Router::new()
-        .route("/healthz", get(async || "ok\n"))
+        .route("/healthz", get(health))
         .route("/readyz", get(ready))
         .route("/metrics", get(async |State(admin): State<Arc<Admin>>| admin.metrics.render()))
         .route("/status", get(status))
@@ -72,25 +74,38 @@ async fn ready(State(admin): State<Arc<Admin>>) -> (StatusCode, &'static str) {
     }
 }
 
-async fn status(State(admin): State<Arc<Admin>>) -> Json<Report> {
-    let (cluster, overlay) = (admin.cluster.status().await, admin.overlay.status());
+async fn health(State(admin): State<Arc<Admin>>) -> (StatusCode, &'static str) {
+    match admin.cluster.is_healthy() {
+        true => (StatusCode::OK, "ok\n"),
+        false => {
+            (StatusCode::SERVICE_UNAVAILABLE, "the disk has failed or hangs, or the member is stopping on a fault\n")
+        }
+    }
+}
+
+pub fn member_reports(cluster: &Status) -> Vec<MemberReport> {
     let furthest = cluster.members.iter().filter_map(|member| member.applied).max().unwrap_or(0);
-    let members = cluster.members.into_iter().map(|member| {
-        let role = match (member.applied, member.role) {
+    let report = |&MemberStatus { id, ref address, role, applied, spool_bytes }| {
+        let role = match (applied, role) {
             (None, _) => "unreachable",
             (_, Role::Leader) => "leader",
             (_, Role::Follower) => "follower",
             (_, Role::Learner) => "learner",
         };
-        let (applied, lag) = (member.applied, member.applied.map(|applied| furthest - applied));
-        MemberReport { id: member.id.to_string(), address: member.address, role: role.into(), applied, lag }
-    });
+        let lag = applied.map(|applied| furthest - applied);
+        MemberReport { id: id.to_string(), address: address.clone(), role: role.into(), applied, lag, spool_bytes }
+    };
+    cluster.members.iter().map(report).collect()
+}
+
+async fn status(State(admin): State<Arc<Admin>>) -> Json<Report> {
+    let (cluster, overlay) = (admin.cluster.status().await, admin.overlay.status());
     Json(Report {
         provider: admin.provider.to_string(),
         cluster_id: cluster.cluster_id.map(|id| id.to_string()),
         member_id: cluster.member_id.to_string(),
         leader: cluster.leader.map(|id| id.to_string()),
-        members: members.collect(),
+        members: member_reports(&cluster),
         streams: admin.streams.with_all(|known| known.values().filter(|facts| facts.assigned).count()),
         overlay: OverlayReport {
             connections: overlay.connections,

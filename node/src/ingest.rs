@@ -3,25 +3,28 @@
 //! Messages are checked in batches off the async threads. Each survivor then goes its own way through the chain and
 //! into the log, so a slow answer about one holds up no other. When too many bytes are under way we stop reading the
 //! overlay, which slows the senders; being busy is never a reason to drop a message or to skip a check.
+//!
+//! Where another member listens first, a message waits a moment, and goes on only if our replica still lacks it.
 
 use std::{num::NonZero, sync::Arc, time::Duration};
 
-use pombal_cluster::Cluster;
+use pombal_cluster::{Appended, Cluster};
 use pombal_overlay::{Inbox, Received};
-use pombal_proto::{Message, archive::RowOutcome};
+use pombal_proto::{Message, archive::RowOutcome, memory::Share};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio_util::task::TaskTracker;
 
 use crate::{
     authority::{Authority, REFUSAL_LIFETIME},
     clock,
+    config::Config,
+    jobs::listen::Deferred,
     policy::ingest::{Candidate, Refusal, Verdict, Window, check_locally},
     streams::Streams,
 };
 
-const UNDER_WAY_BYTES_MAX: usize = 32 << 20;
-/// Refused messages wait for their second asking in a budget of their own, so that a flood of them blocks nobody.
-const DOUBTED_BYTES_MAX: usize = 16 << 20;
+/// How long a second listener leaves a message to the first.
+const DEFERRAL: Duration = Duration::from_millis(200);
 /// What a message under way costs beyond its own bytes.
 const MESSAGE_OVERHEAD_BYTES: usize = 2048;
 const BATCH_BYTES: usize = 256 << 10;
@@ -30,11 +33,19 @@ const SECOND_ASKING_DELAY: Duration = Duration::from_secs(5);
 
 const _: () = assert!(REFUSAL_LIFETIME.as_millis() < SECOND_ASKING_DELAY.as_millis());
 
+/// Each message with its share of the bytes under way.
+type Batch = Vec<(Option<OwnedSemaphorePermit>, Received)>;
+
 pub struct Ingest {
     cluster: Cluster,
     streams: Streams,
     authority: Arc<Authority>,
     window: Window,
+    deferred: Deferred,
+    cores: Arc<Semaphore>,
+    /// One permit a byte.
+    under_way: Arc<Semaphore>,
+    /// Refused messages wait for their second asking in a budget of their own, so that a flood of them blocks nobody.
     doubted: Semaphore,
     tasks: TaskTracker,
 }
@@ -48,19 +59,30 @@ fn count(outcome: &'static str) {
 }
 
 impl Ingest {
-    pub fn new(cluster: Cluster, streams: Streams, authority: Arc<Authority>, window: Window) -> Ingest {
-        let doubted = Semaphore::new(DOUBTED_BYTES_MAX);
-        Ingest { cluster, streams, authority, window, doubted, tasks: TaskTracker::new() }
+    pub fn new(
+        cluster: Cluster,
+        streams: Streams,
+        authority: Arc<Authority>,
+        deferred: Deferred,
+        config: &Config,
+    ) -> Ingest {
+        Ingest {
+            cluster,
+            streams,
+            authority,
+            window: config.window,
+            deferred,
+            cores: Arc::new(Semaphore::new(std::thread::available_parallelism().map_or(1, NonZero::get))),
+            under_way: Arc::new(Semaphore::new(config.memory.of(Share::Ingest))),
+            doubted: Semaphore::new(config.memory.of(Share::Doubted)),
+            tasks: TaskTracker::new(),
+        }
     }
 
     /// Returns once the overlay has shut down and everything it delivered has been dealt with.
     pub async fn run(self, mut inbox: Inbox) {
         let ingest = Arc::new(self);
-        let under_way = Arc::new(Semaphore::new(UNDER_WAY_BYTES_MAX));
-        let cores = Arc::new(Semaphore::new(std::thread::available_parallelism().map_or(1, NonZero::get)));
-        while let Some(first) = inbox.recv().await
-            && let Ok(core) = cores.clone().acquire_owned().await
-        {
+        while let Some(first) = inbox.recv().await {
             let mut bytes = cost(&first.bytes);
             let mut batch = vec![first];
             while (bytes as usize) < BATCH_BYTES
@@ -69,28 +91,44 @@ impl Ingest {
                 bytes += cost(&next.bytes);
                 batch.push(next);
             }
-            let Ok(budget) = under_way.clone().acquire_many_owned(bytes).await else { break };
-            let checker = ingest.clone();
-            ingest.tasks.spawn_blocking(move || {
-                checker.check(batch, budget);
-                drop(core);
-            });
+            let Ok(mut budget) = ingest.under_way.clone().acquire_many_owned(bytes).await else { break };
+            let paid = batch.into_iter().map(|message| (budget.split(cost(&message.bytes) as usize), message));
+            let (later, now) = paid.partition(|(_, message)| ingest.deferred.contains(&message.part));
+            ingest.clone().check_off_thread(now, false).await;
+            if !Batch::is_empty(&later) {
+                let ingest = ingest.clone();
+                ingest.tasks.clone().spawn(async move {
+                    tokio::time::sleep(DEFERRAL).await;
+                    ingest.check_off_thread(later, true).await;
+                });
+            }
         }
         ingest.tasks.close();
         ingest.tasks.wait().await;
     }
 
-    fn check(self: Arc<Self>, batch: Vec<Received>, mut budget: OwnedSemaphorePermit) {
-        for Received { part, bytes, arrived_at } in batch {
-            let share = budget.split(cost(&bytes) as usize);
-            let checked = Message::parse(bytes).map_err(|_| Refusal::Malformed).and_then(|message| {
-                let facts = self.streams.facts(message.part.stream.as_str());
-                check_locally(message, facts.as_ref(), clock::millis(arrived_at), &self.window)
+    /// Returns once the checking has begun.
+    async fn check_off_thread(self: Arc<Self>, batch: Batch, was_deferred: bool) {
+        if !batch.is_empty() {
+            let core = self.cores.clone().acquire_owned().await;
+            self.tasks.clone().spawn_blocking(move || {
+                batch.into_iter().for_each(|(share, message)| self.check(message, share, was_deferred));
+                drop(core);
             });
-            match checked {
-                Ok(candidate) => drop(self.tasks.spawn(self.clone().admit(candidate, share))),
-                Err(refusal) => refuse(&part, refusal),
-            }
+        }
+    }
+
+    fn check(self: &Arc<Self>, received: Received, share: Option<OwnedSemaphorePermit>, was_deferred: bool) {
+        let Received { part, bytes, arrived_at } = received;
+        let Ok(message) = Message::parse(bytes) else { return refuse(&part, Refusal::Malformed) };
+        if was_deferred && self.cluster.blocking_holds(&message) {
+            return count("duplicate");
+        }
+        let facts = self.streams.facts(message.part.stream.as_str());
+        match check_locally(message, facts.as_ref(), clock::millis(arrived_at), &self.window) {
+            Ok(candidate) if self.cluster.blocking_has_erased(&candidate.to_row(false)) => count("erased"),
+            Ok(candidate) => drop(self.tasks.spawn(self.clone().admit(candidate, share))),
+            Err(refusal) => refuse(&part, refusal),
         }
     }
 
@@ -110,13 +148,17 @@ impl Ingest {
             Verdict::StoreUnverified => true,
             Verdict::Refuse(refusal) => return refuse(&candidate.message.part, refusal),
         };
-        count(match self.cluster.append(candidate.into_row(unverified)).await {
-            Ok(RowOutcome::Stored | RowOutcome::Replaced) if unverified => "stored_unverified",
-            Ok(RowOutcome::Stored | RowOutcome::Replaced) => "stored",
-            Ok(RowOutcome::Duplicate) => "duplicate",
-            Ok(RowOutcome::Erased) => "erased",
-            Ok(RowOutcome::Expired) => Refusal::Expired.label(),
-            Ok(RowOutcome::Invalid) => Refusal::Malformed.label(),
+        count(match self.cluster.append(candidate.to_row(unverified)).await {
+            Ok(Appended::Committed(outcome)) => match outcome {
+                RowOutcome::Stored | RowOutcome::Replaced if unverified => "stored_unverified",
+                RowOutcome::Stored | RowOutcome::Replaced => "stored",
+                RowOutcome::Duplicate => "duplicate",
+                RowOutcome::Erased => "erased",
+                RowOutcome::Expired => Refusal::Expired.label(),
+                RowOutcome::Invalid => Refusal::Malformed.label(),
+            },
+            Ok(Appended::Spooled) => "spooled",
+            Ok(Appended::SpoolFull) => "spool_full",
             Err(_) => "stopped",
         });
     }

@@ -4,7 +4,7 @@ use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::{Context, anyhow};
 use metrics_exporter_prometheus::PrometheusHandle;
-use pombal_cluster::{Cluster, Peering};
+use pombal_cluster::{Cluster, Fault, Peering, Settings};
 use pombal_overlay::{NodeId, Overlay};
 use pombal_proto::SigningKey;
 use tokio::{net::TcpListener, task::JoinSet, time::timeout};
@@ -17,18 +17,28 @@ use crate::{
     chain::Registry,
     config::Config,
     ingest::Ingest,
-    jobs::{follow_chain::Follower, listen, recheck, retention},
+    jobs::{
+        follow_chain::Follower,
+        listen::{self, Deferred, Listener},
+        recheck, retention,
+    },
     streams::Streams,
     tls,
 };
 
-/// For responses to finish and for received messages to be committed. Well inside a service manager's patience.
+/// For the other members to join this one's partitions.
+const HANDOVER_PATIENCE: Duration = Duration::from_secs(10);
+/// For responses to finish, and for received messages to be committed or spooled. With the handover, this is inside the
+/// 30 s that Kubernetes allows by default.
 const DRAIN_PATIENCE: Duration = Duration::from_secs(12);
 
 pub struct Member {
     pub cluster: Cluster,
     overlay: Overlay,
-    stopping: CancellationToken,
+    /// Makes the member unready, and gives up its partitions.
+    leaving: CancellationToken,
+    /// Closes the API.
+    closing: CancellationToken,
     api: AbortOnDropHandle<()>,
     ingest: AbortOnDropHandle<()>,
     background: JoinSet<()>,
@@ -67,9 +77,11 @@ impl Member {
             }),
             None => None,
         };
-        let (data_dir, log_keep_bytes) = (config.data_dir.clone(), config.log_keep_bytes);
-        let cluster =
-            Cluster::start(pombal_cluster::Settings { data_dir, provider, secret, peering, log_keep_bytes }).await?;
+        let &Config { ref data_dir, log_keep, spool_bytes_max, erase_within, memory, .. } = config;
+        let data_dir = data_dir.clone();
+        let settings =
+            Settings { data_dir, provider, secret, peering, log_keep, spool_bytes_max, erase_within, memory };
+        let cluster = Cluster::start(settings).await?;
 
         let (overlay, inbox) = Overlay::start(pombal_overlay::Config {
             // Peers that still hold a dead connection to an old id would refuse us under it.
@@ -78,11 +90,14 @@ impl Member {
             entry_points: config.overlay.entry_points.clone(),
             serve_as_entry_point: false,
             tls: client_tls,
+            memory,
         });
-        let (streams, stopping) = (Streams::default(), CancellationToken::new());
+        let (streams, deferred) = (Streams::default(), Deferred::default());
+        let (leaving, closing) = (CancellationToken::new(), CancellationToken::new());
         let follower = cluster.with_catalog(|catalog| Follower::new(registry.clone(), streams.clone(), catalog));
         let mut background = JoinSet::new();
-        background.spawn(listen::start(&streams, overlay.clone(), key));
+        let listener = Listener::new(cluster.clone(), overlay.clone(), deferred.clone(), leaving.clone());
+        background.spawn(listener.start(&streams, key));
         background.spawn(follower.run(cluster.clone()));
 
         let authority = Arc::new(Authority::new(registry.clone(), streams.clone(), config.access_ttl));
@@ -90,28 +105,27 @@ impl Member {
         background.spawn(recheck::run(cluster.clone(), registry.clone(), authority.clone(), head_lag));
         background.spawn(retention::run(cluster.clone(), registry, config.window.retention, config.retention_interval));
 
-        let ingest = Ingest::new(cluster.clone(), streams.clone(), authority.clone(), config.window).run(inbox);
-        let api =
-            Arc::new(Api::new(cluster.clone(), streams.clone(), authority, overlay.clone(), config.api.signed_reads));
-        let api = api::server::serve(api_listener, server_tls.map(Into::into), api, stopping.clone());
+        let ingest = Ingest::new(cluster.clone(), streams.clone(), authority.clone(), deferred, config).run(inbox);
+        let api = Arc::new(Api::new(cluster.clone(), streams.clone(), authority, overlay.clone(), config));
+        let api = api::server::serve(api_listener, server_tls.map(Into::into), api, closing.clone());
         let admin = Admin {
             provider,
             cluster: cluster.clone(),
             overlay: overlay.clone(),
             streams,
             metrics,
-            stopping: stopping.clone(),
+            stopping: leaving.clone(),
         };
         background.spawn(async { _ = axum::serve(admin_listener, admin::router(admin)).await });
 
         tracing::info!(%provider, url = config.api.public_url.as_str(), "serving");
         let (api, ingest) = (AbortOnDropHandle::new(tokio::spawn(api)), AbortOnDropHandle::new(tokio::spawn(ingest)));
-        Ok(Member { cluster, overlay, stopping, api, ingest, background })
+        Ok(Member { cluster, overlay, leaving, closing, api, ingest, background })
     }
 
     /// Runs until `stop` resolves or a part fails. A member that has lost a part must not go on looking healthy.
     pub async fn run_until(self, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
-        let Member { cluster, overlay, stopping, mut api, mut ingest, mut background } = self;
+        let Member { cluster, overlay, leaving, closing, mut api, mut ingest, mut background } = self;
         let ended = |part: &str| Err(anyhow!("{part} ended unexpectedly, which is a bug; restart this member"));
         let outcome = tokio::select! {
             () = stop => Ok(()),
@@ -121,13 +135,24 @@ impl Member {
             _ = background.join_next() => ended("a background job"),
         };
 
-        stopping.cancel();
-        overlay.shutdown().await;
-        if outcome.is_ok() {
-            let (_, ingested) = tokio::join!(timeout(DRAIN_PATIENCE, api), timeout(DRAIN_PATIENCE, ingest));
-            if ingested.is_err() {
-                tracing::error!("stopping with received messages that could not be committed; this member loses them");
+        leaving.cancel();
+        let is_sound =
+            outcome.as_ref().err().is_none_or(|error| matches!(error.downcast_ref(), Some(Fault::Removed(_))));
+        if is_sound {
+            let handover = timeout(HANDOVER_PATIENCE, listen::handed_over(&cluster));
+            if tokio::join!(cluster.step_down(), handover).1.is_err() {
+                tracing::warn!("stopping before the other members have joined this one's partitions");
             }
+        } else {
+            closing.cancel();
+            cluster.step_down().await;
+        }
+        closing.cancel();
+        overlay.shutdown().await;
+        let finish =
+            async |task: AbortOnDropHandle<()>| task.is_finished() || timeout(DRAIN_PATIENCE, task).await.is_ok();
+        if !tokio::join!(finish(ingest), async { is_sound && finish(api).await }).0 {
+            tracing::error!("stopping with received messages that could not be written; this member loses them");
         }
         background.shutdown().await;
         let flushed =

@@ -9,7 +9,10 @@ use std::{
 
 use bytes::Bytes;
 use parking_lot::Mutex;
-use pombal_proto::StreamPart;
+use pombal_proto::{
+    StreamPart,
+    memory::{Memory, Share},
+};
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::{TcpListener, TcpStream},
@@ -50,6 +53,7 @@ pub struct Config {
     pub serve_as_entry_point: bool,
     /// For dialling `wss`. It must offer no ALPN protocol but HTTP/1.1.
     pub tls: Arc<rustls::ClientConfig>,
+    pub memory: Memory,
 }
 
 /// A running peer. Dropping the last clone stops it without a goodbye, as a crash would.
@@ -78,14 +82,14 @@ impl Overlay {
     ///
     /// Outside a tokio runtime.
     pub fn start(config: Config) -> (Overlay, Inbox) {
-        let Config { node_id, endpoint, entry_points, serve_as_entry_point, tls } = config;
+        let Config { node_id, endpoint, entry_points, serve_as_entry_point, tls, memory } = config;
         if !serve_as_entry_point && entry_points.iter().all(|entry_point| entry_point.node_id == node_id) {
             warn!("the overlay has no entry point, so no publisher will find this node");
         }
         let identity = Identity { node_id, endpoint: endpoint.clone(), entry_points, serve_as_entry_point };
-        let (sender, inbox) = inbox::channel();
+        let (sender, inbox) = inbox::channel(memory.of(Share::Inbox));
         let shared = Arc::new(Shared {
-            peer: Mutex::new(Peer::new(identity, rand::random(), now())),
+            peer: Mutex::new(Peer::new(identity, memory, rand::random(), now())),
             inbox: sender,
             dialler: Dialler::new(tls),
             earlier_deadline: Notify::new(),
@@ -149,6 +153,11 @@ impl Overlay {
     /// Like [`Overlay::publish`], but every neighbour that links in the next ten seconds gets it too, however many have.
     pub fn post_notice(&self, part: &StreamPart, message: Bytes) -> Result<(), PublishError> {
         self.shared.with_peer(|peer| peer.post_notice(part, message))
+    }
+
+    /// Names the other members of our cluster. We link to them only in partitions that have someone else too.
+    pub fn set_fellows(&self, fellows: impl Iterator<Item = NodeId>) {
+        self.shared.peer.lock().set_fellows(fellows.collect());
     }
 
     pub fn neighbor_count(&self, part: &StreamPart) -> usize {

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use pombal_proto::StreamPart;
 use tokio::sync::{mpsc, watch};
 
-use crate::limits::{INBOX_BYTES_MAX, ITEM_BYTES};
+use crate::limits::ITEM_BYTES;
 
 /// A message that names a joined partition. Nothing else about it has been checked.
 #[derive(Clone, Debug)]
@@ -36,12 +36,13 @@ pub struct Inbox {
 pub(crate) struct InboxSender {
     messages: Mutex<Option<mpsc::UnboundedSender<Received>>>,
     bytes: watch::Sender<usize>,
+    bytes_max: usize,
 }
 
-pub(crate) fn channel() -> (InboxSender, Inbox) {
+pub(crate) fn channel(bytes_max: usize) -> (InboxSender, Inbox) {
     let (sender, messages) = mpsc::unbounded_channel();
     let bytes = watch::Sender::new(0);
-    (InboxSender { messages: Mutex::new(Some(sender)), bytes: bytes.clone() }, Inbox { messages, bytes })
+    (InboxSender { messages: Mutex::new(Some(sender)), bytes: bytes.clone(), bytes_max }, Inbox { messages, bytes })
 }
 
 impl Inbox {
@@ -74,12 +75,12 @@ impl InboxSender {
     }
 
     pub fn is_full(&self) -> bool {
-        *self.bytes.borrow() >= INBOX_BYTES_MAX
+        *self.bytes.borrow() >= self.bytes_max
     }
 
     pub async fn room(&self) {
         // It cannot fail, since `self` is a sender.
-        let _ = self.bytes.subscribe().wait_for(|&bytes| bytes < INBOX_BYTES_MAX).await;
+        let _ = self.bytes.subscribe().wait_for(|&bytes| bytes < self.bytes_max).await;
     }
 
     pub fn close(&self) {
@@ -97,6 +98,8 @@ mod tests {
 
     use super::*;
 
+    const INBOX_BYTES_MAX: usize = 1 << 20;
+
     fn half_full() -> Received {
         let bytes = vec![0; INBOX_BYTES_MAX / 2].into();
         Received { part: "a/b#0".parse().unwrap(), bytes, arrived_at: SystemTime::UNIX_EPOCH }
@@ -104,7 +107,7 @@ mod tests {
 
     #[tokio::test]
     async fn a_full_inbox_holds_senders_back_and_drains_after_closing() {
-        let (sender, mut inbox) = channel();
+        let (sender, mut inbox) = channel(INBOX_BYTES_MAX);
         sender.push(half_full());
         sender.push(half_full());
         assert!(sender.is_full() && sender.room().now_or_never().is_none());
@@ -117,7 +120,7 @@ mod tests {
 
     #[test]
     fn a_dropped_inbox_is_never_full() {
-        let (sender, inbox) = channel();
+        let (sender, inbox) = channel(INBOX_BYTES_MAX);
         sender.push(half_full());
         sender.push(half_full());
         drop(inbox);

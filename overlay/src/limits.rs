@@ -1,4 +1,5 @@
-//! Every bound and every period of the peer, and how they depend on each other.
+//! Every fixed bound and period of the peer, and how they depend on each other. The largest queues are bounded by
+//! shares of the memory setting instead.
 
 use std::time::Duration;
 
@@ -29,9 +30,7 @@ pub const ENTRY_POINT_RETRY_MAX: Duration = Duration::from_secs(5);
 
 // Queues.
 
-pub const INBOX_BYTES_MAX: usize = 32 << 20;
 pub const OUTBOX_BYTES_MAX: usize = 16 << 20;
-pub const ALL_OUTBOXES_BYTES_MAX: usize = 128 << 20;
 /// An outbox below this takes a frame whatever the others hold, so that slow readers cannot silence us.
 pub const OUTBOX_BYTES_RESERVED: usize = 32 << 10;
 /// Charged for each queued or stored item besides its bytes, so that empty items are not free.
@@ -63,7 +62,6 @@ pub const EXPLORE_CALLS_MAX: usize = 64;
 pub const ENTRY_LIFE: Duration = Duration::from_secs(60);
 pub const ENTRY_BYTES_MAX: usize = 2 << 10;
 pub const ENTRIES_PER_KEY_MAX: usize = 32;
-pub const STORE_BYTES_MAX: usize = 64 << 20;
 pub const SWEEP_PERIOD: Duration = Duration::from_secs(5);
 
 // Announcing.
@@ -99,8 +97,6 @@ pub const MESSAGES_REMEMBERED: usize = 200_000;
 pub const REPLAY_LIFE: Duration = Duration::from_secs(10);
 pub const REPLAY_MESSAGES_MAX: usize = 150;
 pub const REPLAY_COPIES: usize = 2;
-/// Over all partitions. Messages of others may fill half.
-pub const REPLAY_BYTES_MAX: usize = 32 << 20;
 
 // The slowest refresh that succeeds must still land before the entry expires.
 const _: () = assert!(REFRESH_PERIOD.as_secs() * 6 / 5 + 2 * ANNOUNCE_TIMEOUT.as_secs() < ENTRY_LIFE.as_secs());

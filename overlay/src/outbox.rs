@@ -12,7 +12,7 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use crate::limits::{ALL_OUTBOXES_BYTES_MAX, FRAME_BYTES_MAX, ITEM_BYTES, OUTBOX_BYTES_MAX, OUTBOX_BYTES_RESERVED};
+use crate::limits::{FRAME_BYTES_MAX, ITEM_BYTES, OUTBOX_BYTES_MAX, OUTBOX_BYTES_RESERVED};
 
 /// Why we close a socket. The numbers are WebSocket close codes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,6 +35,7 @@ pub struct Outbox {
     changed: Notify,
     /// Shared by all the outboxes of a peer.
     total_bytes: Arc<AtomicUsize>,
+    total_bytes_max: usize,
 }
 
 #[derive(Default)]
@@ -45,8 +46,8 @@ struct Queue {
 }
 
 impl Outbox {
-    pub fn new(total_bytes: Arc<AtomicUsize>) -> Outbox {
-        Outbox { queue: Mutex::default(), changed: Notify::new(), total_bytes }
+    pub fn new(total_bytes: Arc<AtomicUsize>, total_bytes_max: usize) -> Outbox {
+        Outbox { queue: Mutex::default(), changed: Notify::new(), total_bytes, total_bytes_max }
     }
 
     /// Whether the frame was taken. An oversized one is not: it would make the peer close the connection.
@@ -57,8 +58,7 @@ impl Outbox {
             return false;
         }
         let has_room = queue.bytes + cost <= OUTBOX_BYTES_RESERVED
-            || queue.bytes + cost <= OUTBOX_BYTES_MAX
-                && self.total_bytes.load(Relaxed) + cost <= ALL_OUTBOXES_BYTES_MAX;
+            || queue.bytes + cost <= OUTBOX_BYTES_MAX && self.total_bytes.load(Relaxed) + cost <= self.total_bytes_max;
         if !has_room || frame.len() > FRAME_BYTES_MAX {
             let reason = if has_room { "too_large" } else { "slow_peer" };
             metrics::counter!("pombal_overlay_frames_unsent_total", "reason" => reason).increment(1);
@@ -108,9 +108,11 @@ impl Drop for Outbox {
 mod tests {
     use super::*;
 
+    const ALL_OUTBOXES_BYTES_MAX: usize = 8 * OUTBOX_BYTES_MAX;
+
     #[test]
     fn frames_leave_before_the_close() {
-        let outbox = Outbox::new(Arc::default());
+        let outbox = Outbox::new(Arc::default(), usize::MAX);
         assert!(outbox.push("a".into()));
         assert!(!outbox.push(vec![0; FRAME_BYTES_MAX + 1].into()));
         outbox.close(Close::Leaving);
@@ -123,13 +125,13 @@ mod tests {
     fn slow_readers_are_bounded_and_leave_room_for_small_frames_to_others() {
         let total = Arc::new(AtomicUsize::new(0));
         let frame = Bytes::from(vec![0; FRAME_BYTES_MAX - ITEM_BYTES]);
-        let slow: Vec<_> = (0..20).map(|_| Outbox::new(total.clone())).collect();
+        let slow: Vec<_> = (0..20).map(|_| Outbox::new(total.clone(), ALL_OUTBOXES_BYTES_MAX)).collect();
         for outbox in &slow {
             while outbox.push(frame.clone()) {}
             assert!(outbox.queue.lock().bytes <= OUTBOX_BYTES_MAX);
         }
         assert_eq!(total.load(Relaxed), ALL_OUTBOXES_BYTES_MAX);
-        assert!(Outbox::new(total.clone()).push("ping".into()));
+        assert!(Outbox::new(total.clone(), ALL_OUTBOXES_BYTES_MAX).push("ping".into()));
         drop(slow);
         assert_eq!(total.load(Relaxed), 0);
     }

@@ -8,15 +8,23 @@ use bytes::Bytes;
 
 use crate::{
     address::NodeId,
-    limits::{ITEM_BYTES, REPLAY_BYTES_MAX, REPLAY_COPIES, REPLAY_LIFE, REPLAY_MESSAGES_MAX},
+    limits::{ITEM_BYTES, REPLAY_COPIES, REPLAY_LIFE, REPLAY_MESSAGES_MAX},
 };
 
 #[derive(Default)]
 pub struct Replay(VecDeque<Kept>);
 
 /// The bytes held by all the buffers of a peer.
-#[derive(Default)]
-pub struct ReplayBudget(usize);
+pub struct ReplayBudget {
+    bytes: usize,
+    bytes_max: usize,
+}
+
+impl ReplayBudget {
+    pub fn new(bytes_max: usize) -> ReplayBudget {
+        ReplayBudget { bytes: 0, bytes_max }
+    }
+}
 
 struct Kept {
     frame: Bytes,
@@ -44,11 +52,11 @@ impl Replay {
             self.drop_oldest(budget);
         }
         // A flood from others must leave room for ours, of which no other copy exists.
-        let bytes_max = if sender.is_some() { REPLAY_BYTES_MAX / 2 } else { REPLAY_BYTES_MAX };
-        if budget.0 + cost(&frame) > bytes_max {
+        let bytes_max = if sender.is_some() { budget.bytes_max / 2 } else { budget.bytes_max };
+        if budget.bytes + cost(&frame) > bytes_max {
             return false;
         }
-        budget.0 += cost(&frame);
+        budget.bytes += cost(&frame);
         self.0.push_back(Kept { frame, sender, takers, expires: now + REPLAY_LIFE });
         true
     }
@@ -65,7 +73,7 @@ impl Replay {
                 takers.push(to);
             }
             let done = has_enough(&kept.takers);
-            budget.0 -= if done { cost(&kept.frame) } else { 0 };
+            budget.bytes -= if done { cost(&kept.frame) } else { 0 };
             !done
         });
     }
@@ -77,7 +85,7 @@ impl Replay {
     }
 
     pub fn clear(&mut self, budget: &mut ReplayBudget) {
-        budget.0 -= std::mem::take(&mut self.0).iter().map(|kept| cost(&kept.frame)).sum::<usize>();
+        budget.bytes -= std::mem::take(&mut self.0).iter().map(|kept| cost(&kept.frame)).sum::<usize>();
     }
 
     pub fn is_empty(&self) -> bool {
@@ -85,7 +93,7 @@ impl Replay {
     }
 
     fn drop_oldest(&mut self, budget: &mut ReplayBudget) {
-        budget.0 -= self.0.pop_front().map_or(0, |kept| cost(&kept.frame));
+        budget.bytes -= self.0.pop_front().map_or(0, |kept| cost(&kept.frame));
     }
 }
 
@@ -101,6 +109,8 @@ fn cost(frame: &Bytes) -> usize {
 mod tests {
     use super::*;
 
+    const REPLAY_BYTES_MAX: usize = 32 << 20;
+
     fn offered(replay: &mut Replay, budget: &mut ReplayBudget, to: NodeId, now: Instant) -> Vec<Bytes> {
         let mut frames = Vec::new();
         replay.offer(budget, to, now, |frame| {
@@ -112,16 +122,16 @@ mod tests {
 
     #[test]
     fn a_message_goes_to_two_neighbours_other_than_its_sender() {
-        let (mut replay, mut budget, now) = (Replay::default(), ReplayBudget::default(), Instant::now());
+        let (mut replay, mut budget, now) = (Replay::default(), ReplayBudget::new(REPLAY_BYTES_MAX), Instant::now());
         let [sender, a, b, c] = [(); 4].map(|()| NodeId::random());
         assert!(replay.keep(&mut budget, "m".into(), Some(sender), Some(Vec::new()), now));
         assert_eq!([sender, a, a, b, c].map(|to| offered(&mut replay, &mut budget, to, now).len()), [0, 1, 0, 1, 0]);
-        assert_eq!(budget.0, 0);
+        assert_eq!(budget.bytes, 0);
     }
 
     #[test]
     fn a_notice_goes_to_every_newcomer_and_to_one_that_comes_back() {
-        let (mut replay, mut budget, now) = (Replay::default(), ReplayBudget::default(), Instant::now());
+        let (mut replay, mut budget, now) = (Replay::default(), ReplayBudget::new(REPLAY_BYTES_MAX), Instant::now());
         let [a, b, c] = [(); 3].map(|()| NodeId::random());
         assert!(replay.keep(&mut budget, "m".into(), None, None, now));
         assert_eq!([a, b, c, a].map(|to| offered(&mut replay, &mut budget, to, now).len()), [1; 4]);
@@ -130,24 +140,24 @@ mod tests {
 
     #[test]
     fn the_last_150_are_kept_for_ten_seconds() {
-        let (mut replay, mut budget, now) = (Replay::default(), ReplayBudget::default(), Instant::now());
+        let (mut replay, mut budget, now) = (Replay::default(), ReplayBudget::new(REPLAY_BYTES_MAX), Instant::now());
         for number in 0..200 {
             replay.keep(&mut budget, vec![number].into(), None, Some(Vec::new()), now);
         }
         assert_eq!(offered(&mut replay, &mut budget, NodeId::random(), now).concat(), (50..200).collect::<Vec<u8>>());
         assert!(offered(&mut replay, &mut budget, NodeId::random(), now + REPLAY_LIFE).is_empty());
-        assert_eq!(budget.0, 0);
+        assert_eq!(budget.bytes, 0);
     }
 
     #[test]
     fn messages_of_others_leave_room_for_ours() {
-        let (mut replay, mut budget, now) = (Replay::default(), ReplayBudget::default(), Instant::now());
+        let (mut replay, mut budget, now) = (Replay::default(), ReplayBudget::new(REPLAY_BYTES_MAX), Instant::now());
         let frame = Bytes::from(vec![0; 1 << 20]);
         while replay.keep(&mut budget, frame.clone(), Some(NodeId::random()), Some(Vec::new()), now) {}
         assert!(replay.keep(&mut budget, frame.clone(), None, Some(Vec::new()), now));
         while replay.keep(&mut budget, frame.clone(), None, Some(Vec::new()), now) {}
-        assert!(budget.0 <= REPLAY_BYTES_MAX);
+        assert!(budget.bytes <= REPLAY_BYTES_MAX);
         replay.clear(&mut budget);
-        assert_eq!(budget.0, 0);
+        assert_eq!(budget.bytes, 0);
     }
 }

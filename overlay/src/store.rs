@@ -12,13 +12,13 @@ use pombal_proto::overlay::dht::{Any, Entry, Time};
 
 use crate::{
     address::NodeId,
-    limits::{ENTRIES_PER_KEY_MAX, ENTRY_BYTES_MAX, ENTRY_LIFE, ITEM_BYTES, STORE_BYTES_MAX},
+    limits::{ENTRIES_PER_KEY_MAX, ENTRY_BYTES_MAX, ENTRY_LIFE, ITEM_BYTES},
 };
 
-#[derive(Default)]
 pub struct Store {
     keys: HashMap<NodeId, Vec<Held>>,
     bytes: usize,
+    bytes_max: usize,
 }
 
 struct Held {
@@ -48,6 +48,10 @@ pub enum Refusal {
 }
 
 impl Store {
+    pub fn new(bytes_max: usize) -> Store {
+        Store { keys: HashMap::new(), bytes: 0, bytes_max }
+    }
+
     /// An entry no later than the one held changes nothing, and is no error: replicas arrive many times.
     pub fn insert(&mut self, entry: &Entry, now: Instant, wall: Time) -> Result<(), Refusal> {
         let (Some(key), Some(creator), Some(data), Some(created)) =
@@ -79,7 +83,7 @@ impl Store {
             None => None,
         };
         let bytes = self.bytes + new.cost() - replaced.map_or(0, |index| held[index].cost());
-        if bytes > STORE_BYTES_MAX {
+        if bytes > self.bytes_max {
             return Err(Refusal::Full);
         }
         self.bytes = bytes;
@@ -133,6 +137,8 @@ impl Store {
 mod tests {
     use super::*;
 
+    const STORE_BYTES_MAX: usize = 4 << 20;
+
     fn entry(key: NodeId, creator: NodeId, seconds: i64, value: impl Into<Bytes>) -> Entry {
         Entry {
             key: key.to_wire(),
@@ -146,7 +152,8 @@ mod tests {
 
     #[test]
     fn only_a_strictly_later_entry_replaces_or_revives_one() {
-        let (mut store, now, key, creator) = (Store::default(), Instant::now(), NodeId::random(), NodeId::random());
+        let (mut store, now, key, creator) =
+            (Store::new(STORE_BYTES_MAX), Instant::now(), NodeId::random(), NodeId::random());
         store.insert(&entry(key, creator, 5, "first"), now, Time::default()).unwrap();
         store.delete(key, creator);
         for (seconds, value, held, deleted) in
@@ -160,7 +167,7 @@ mod tests {
 
     #[test]
     fn an_entry_lives_for_its_ttl_and_a_minute_at_most() {
-        let (mut store, now, key) = (Store::default(), Instant::now(), NodeId::random());
+        let (mut store, now, key) = (Store::new(STORE_BYTES_MAX), Instant::now(), NodeId::random());
         store.insert(&entry(key, NodeId::random(), 0, "long"), now, Time::default()).unwrap();
         store
             .insert(&Entry { ttl_ms: 1000, ..entry(key, NodeId::random(), 0, "short") }, now, Time::default())
@@ -180,13 +187,17 @@ mod tests {
             Entry { data: None, ..good },
             entry(NodeId::random(), NodeId::random(), 0, vec![0; ENTRY_BYTES_MAX + 1]),
         ] {
-            assert_eq!(Store::default().insert(&bad, Instant::now(), Time::default()), Err(Refusal::Malformed));
+            assert_eq!(
+                Store::new(STORE_BYTES_MAX).insert(&bad, Instant::now(), Time::default()),
+                Err(Refusal::Malformed)
+            );
         }
     }
 
     #[test]
     fn a_flood_is_bounded_and_those_already_held_can_still_refresh() {
-        let (mut store, now, key, creator) = (Store::default(), Instant::now(), NodeId::random(), NodeId::random());
+        let (mut store, now, key, creator) =
+            (Store::new(STORE_BYTES_MAX), Instant::now(), NodeId::random(), NodeId::random());
         let large = Bytes::from(vec![0; ENTRY_BYTES_MAX]);
         for _ in 0..100 {
             store.insert(&entry(key, NodeId::random(), 0, large.clone()), now, Time::default()).unwrap();

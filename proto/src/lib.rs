@@ -3,6 +3,7 @@
 mod account;
 pub mod frame;
 pub mod limits;
+pub mod memory;
 mod message;
 pub mod overlay;
 pub mod request;

@@ -6,7 +6,10 @@
 
 mod bulk;
 mod ca;
+mod disk;
+pub mod faults;
 mod http;
+mod journal;
 mod member;
 mod net;
 pub mod pombo;
@@ -22,6 +25,8 @@ mod wait;
 pub use crate::http::{Http, Protocol, Reply};
 pub use bulk::{Bulk, Download};
 pub use ca::Ca;
+pub use disk::{disk_bytes, files_holding, files_under};
+pub use journal::Journal;
 pub use member::{History, Member, MemberStatus, Status, data_path, stream_path};
 pub use net::{free_port, require_loopback_only};
 pub use provider::{Provider, Transport};

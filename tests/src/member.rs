@@ -2,6 +2,7 @@
 
 use std::{
     collections::BTreeMap,
+    ffi::OsString,
     path::PathBuf,
     process::{Command, Output},
 };
@@ -24,7 +25,9 @@ pub struct Member {
     pub url: String,
     pub admin_url: String,
     pub cluster_address: String,
-    pub(crate) variables: BTreeMap<String, String>,
+    /// What `pombal serve` is run under, such as a way into a namespace.
+    pub(crate) entrance: Vec<String>,
+    variables: BTreeMap<String, String>,
     folder: PathBuf,
     http: Http,
     process: Option<Process>,
@@ -41,8 +44,17 @@ pub struct History {
 #[derive(Debug, Deserialize)]
 pub struct Status {
     pub provider: String,
+    pub cluster_id: Option<String>,
+    pub member_id: String,
     pub leader: Option<String>,
     pub members: Vec<MemberStatus>,
+    pub overlay: OverlayStatus,
+}
+
+#[derive(Debug, Deserialize)]
+pub struct OverlayStatus {
+    pub partitions: usize,
+    pub announced: usize,
 }
 
 #[derive(Debug, Deserialize)]
@@ -50,6 +62,7 @@ pub struct MemberStatus {
     pub id: String,
     pub address: String,
     pub role: String,
+    pub spool_bytes: Option<u64>,
 }
 
 impl Status {
@@ -71,7 +84,27 @@ pub fn data_path(stream: &str, partition: u32, query: &str) -> String {
 
 impl Member {
     pub(crate) fn new(folder: PathBuf, url: String, admin_url: String, cluster_address: String, http: Http) -> Member {
-        Member { url, admin_url, cluster_address, variables: BTreeMap::new(), folder, http, process: None }
+        Member {
+            url,
+            admin_url,
+            cluster_address,
+            entrance: Vec::new(),
+            variables: BTreeMap::new(),
+            folder,
+            http,
+            process: None,
+        }
+    }
+
+    /// The same member without its process, for clients that go on while it is stopped and started.
+    pub fn remote(&self) -> Member {
+        let Member { url, admin_url, cluster_address, folder, http, .. } = self;
+        Member::new(folder.clone(), url.clone(), admin_url.clone(), cluster_address.clone(), http.clone())
+    }
+
+    /// An environment variable, from its next start.
+    pub fn set(&mut self, variable: &str, value: &str) {
+        self.variables.insert(variable.to_owned(), value.to_owned());
     }
 
     pub fn settings_file(&self) -> PathBuf {
@@ -84,7 +117,10 @@ impl Member {
 
     fn pombal(&self, subcommand: &str) -> Command {
         let binary = std::env::var_os("POMBAL_BIN").expect("POMBAL_BIN must name the binary; `make test` sets it");
-        let mut pombal = command(binary);
+        let entrance = self.entrance.iter().filter(|_| subcommand == "serve").map(OsString::from);
+        let words: Vec<OsString> = entrance.chain([binary]).collect();
+        let mut pombal = command(&words[0]);
+        pombal.args(&words[1..]);
         pombal.arg(subcommand).arg("--config").arg(self.settings_file()).envs(&self.variables);
         pombal
     }
@@ -130,6 +166,29 @@ impl Member {
         self.process = None;
     }
 
+    /// SIGKILL, and an empty disk.
+    pub fn wipe(&mut self) {
+        self.kill();
+        std::fs::remove_dir_all(self.data_dir()).expect("cannot remove the data folder");
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.process().has_ended()
+    }
+
+    /// Of all its runs so far.
+    pub fn log(&self) -> String {
+        std::fs::read_to_string(self.folder.with_extension("log")).expect("cannot read the log")
+    }
+
+    /// Waits until it stops by itself with exit code 1, and returns the last line that it wrote.
+    pub async fn last_words(&mut self) -> String {
+        let status = self.process.take().expect("the member is not running").exit_status().await;
+        let said = self.log().lines().last().unwrap_or_default().to_owned();
+        assert_eq!(status.code(), Some(1), "{} ended with {status} after {said:?}", self.url);
+        said
+    }
+
     /// SIGTERM, which must end in a clean exit.
     pub async fn stop(&mut self) {
         let process = self.process.take().expect("the member is not running");
@@ -139,9 +198,9 @@ impl Member {
     }
 
     /// Like [`eventually`], but fails at once if the process has ended.
-    async fn eventually<T>(&self, what: &str, mut check: impl AsyncFnMut() -> anyhow::Result<T>) -> T {
+    pub async fn eventually<T>(&self, what: &str, mut check: impl AsyncFnMut() -> anyhow::Result<T>) -> T {
         eventually(&format!("{} {what}", self.url), async || {
-            assert!(!self.process().has_ended(), "{} has exited", self.url);
+            assert!(!self.has_ended(), "{} has exited after {:?}", self.url, self.log().lines().last());
             check().await
         })
         .await
@@ -183,7 +242,7 @@ impl Member {
         tokio::time::timeout(PATIENCE, self.http.open(protocol, &format!("{}{path}", self.url))).await?
     }
 
-    async fn admin(&self, path: &str) -> anyhow::Result<Bytes> {
+    pub async fn admin(&self, path: &str) -> anyhow::Result<Bytes> {
         self.http.get(Protocol::Http1, &format!("{}{path}", self.admin_url)).await?.ok()
     }
 
@@ -224,8 +283,17 @@ impl Member {
     }
 
     pub fn resident_bytes(&self) -> anyhow::Result<u64> {
+        self.memory("VmRSS:")
+    }
+
+    /// The most since it started.
+    pub fn peak_resident_bytes(&self) -> anyhow::Result<u64> {
+        self.memory("VmHWM:")
+    }
+
+    fn memory(&self, field: &str) -> anyhow::Result<u64> {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.process().id()))?;
-        let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:")).context("the member has exited")?;
+        let line = status.lines().find_map(|line| line.strip_prefix(field)).context("the member has exited")?;
         Ok(line.trim_end_matches("kB").trim().parse::<u64>()? * 1024)
     }
 }

@@ -4,7 +4,7 @@ use std::{fs, os::unix::fs::PermissionsExt};
 
 use anyhow::{Context, ensure};
 
-use crate::{Account, History, Member, Testbed, eventually, free_port};
+use crate::{Account, History, Member, MemberStatus, Status, Testbed, eventually, free_port};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Transport {
@@ -76,8 +76,27 @@ public_url = "{url}"
 
     /// Gives every member a `POMBAL_…` variable, from its next start.
     pub fn set(&mut self, variable: &str, value: &str) {
-        for member in &mut self.members {
-            member.variables.insert(variable.to_owned(), value.to_owned());
+        self.members.iter_mut().for_each(|member| member.set(variable, value));
+    }
+
+    /// Sets every member's `cluster.peers` to these members, from its next start.
+    pub fn list_peers(&mut self, voters: &[usize]) {
+        let peers: Vec<_> = voters.iter().map(|&voter| self.members[voter].cluster_address.clone()).collect();
+        self.set("POMBAL_CLUSTER__PEERS", &peers.join(","));
+    }
+
+    /// Waits until each of these is ready, and sees just these as the cluster, all voting and with empty spools.
+    pub async fn wait_for_voters(&self, voters: &[usize]) {
+        for member in voters.iter().map(|&voter| &self.members[voter]) {
+            member.wait_until_ready().await;
+            let is_whole = async || {
+                let status: Status = serde_json::from_slice(&member.admin("/status").await?)?;
+                let is_well =
+                    |it: &MemberStatus| matches!(&*it.role, "leader" | "follower") && it.spool_bytes == Some(0);
+                ensure!(status.members.len() == voters.len() && status.members.iter().all(is_well), "{status:?}");
+                Ok(())
+            };
+            member.eventually(&format!("sees {} healthy voters", voters.len()), is_whole).await;
         }
     }
 

@@ -32,6 +32,7 @@ pub fn now() -> u64 {
 /// Sends any bytes, with none of the SDK's checks.
 pub struct Publisher {
     overlay: Overlay,
+    port: u16,
 }
 
 /// A message in Pombo's envelope: sequence number 0, a chain of its own, and no encryption by the SDK.
@@ -48,23 +49,38 @@ pub struct Note {
 
 impl Publisher {
     pub async fn start(testbed: &Testbed) -> Publisher {
-        let port = free_port();
-        let listener = TcpListener::bind(("127.0.0.1", port)).await.expect("cannot listen");
         let entry_point = EntryPoint {
             node_id: testbed.entry_point_id.parse().expect("the entry point's id is valid"),
             endpoint: testbed.entry_point_url.parse().expect("the entry point's URL is valid"),
         };
+        Publisher::start_with(testbed, vec![entry_point]).await
+    }
+
+    /// In a network of its own, apart from the stock peers.
+    pub async fn start_as_entry_point(testbed: &Testbed) -> Publisher {
+        Publisher::start_with(testbed, Vec::new()).await
+    }
+
+    async fn start_with(testbed: &Testbed, entry_points: Vec<EntryPoint>) -> Publisher {
+        let port = free_port();
+        let listener = TcpListener::bind(("127.0.0.1", port)).await.expect("cannot listen");
         let (overlay, mut inbox) = Overlay::start(Config {
             node_id: NodeId::random(),
             endpoint: Endpoint { host: "127.0.0.1".to_owned(), port, tls: false },
-            entry_points: vec![entry_point],
-            serve_as_entry_point: false,
+            serve_as_entry_point: entry_points.is_empty(),
+            entry_points,
+            memory: Default::default(),
             tls: Arc::new(testbed.ca.client_config()),
         });
         let server = overlay.clone();
         tokio::spawn(async move { server.listen(listener).await });
         tokio::spawn(async move { while inbox.recv().await.is_some() {} });
-        Publisher { overlay }
+        Publisher { overlay, port }
+    }
+
+    /// Its node id and URL.
+    pub fn address(&self) -> (NodeId, String) {
+        (self.overlay.node_id(), format!("ws://127.0.0.1:{}", self.port))
     }
 
     /// Joins the partition, and waits until it has at least this many neighbours there.
@@ -79,11 +95,20 @@ impl Publisher {
         .await;
     }
 
+    pub fn neighbours(&self, stream: &str, partition: u32) -> usize {
+        self.overlay.neighbor_count(&part(stream, partition))
+    }
+
     /// Publishes once, as soon as there is a neighbour. Nothing acknowledges it.
     pub async fn send(&self, stream: &str, partition: u32, message: Bytes) {
         self.join(stream, partition, 1).await;
         self.overlay.publish(&part(stream, partition), message).expect("cannot publish");
         tokio::task::yield_now().await;
+    }
+
+    /// Publishes in a joined partition whether or not anyone listens. Returns whether there was room for the message.
+    pub fn send_now(&self, stream: &str, partition: u32, message: Bytes) -> bool {
+        self.overlay.publish(&part(stream, partition), message).is_ok()
     }
 
     /// Signs and sends, and returns the encoded message.
@@ -93,7 +118,7 @@ impl Publisher {
         message
     }
 
-    pub async fn stop(self) {
+    pub async fn stop(&self) {
         self.overlay.shutdown().await;
     }
 }
@@ -110,10 +135,21 @@ impl Note {
 
     /// Dated now, and later than every note before it.
     pub fn binary(stream: &str, partition: u32, content: Bytes) -> Note {
+        Note {
+            stream: stream.to_owned(),
+            partition,
+            timestamp: Note::next_timestamp(),
+            content,
+            binary: true,
+            gate: None,
+        }
+    }
+
+    /// Now, and later than any that it gave before.
+    pub fn next_timestamp() -> u64 {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         NEXT.fetch_max(now(), Ordering::SeqCst);
-        let timestamp = NEXT.fetch_add(1, Ordering::SeqCst);
-        Note { stream: stream.to_owned(), partition, timestamp, content, binary: true, gate: None }
+        NEXT.fetch_add(1, Ordering::SeqCst)
     }
 
     /// Its place, as a purge or `stored` names it.

@@ -1,18 +1,20 @@
 //! Promises that take gigabytes to check. `make test-long` runs them.
 
 use std::{
-    fs,
-    os::unix::fs::MetadataExt,
-    path::Path,
+    cell::Cell,
     time::{Duration, Instant},
 };
 
+use anyhow::ensure;
+use http::StatusCode;
 use pombal_proto::keccak256;
 use pombal_tests::{
-    Bulk, Protocol, Provider, Testbed, Transport,
-    publisher::{DAY, now},
+    Bulk, Journal, Protocol, Provider, Testbed, Transport, data_path, disk_bytes,
+    faults::Site,
+    publisher::{DAY, Note, Publisher, now},
+    stream_path,
 };
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::time::{interval, sleep};
 
 const MIB: f64 = (1 << 20) as f64;
@@ -117,8 +119,164 @@ async fn data_folders_shrink_below_a_tenth_by_themselves_after_two_gigabytes_exp
     }
 }
 
-/// Allocated space, as `du` counts it. Files may vanish meanwhile.
-fn disk_bytes(path: &Path) -> u64 {
-    let inside: u64 = fs::read_dir(path).into_iter().flatten().flatten().map(|entry| disk_bytes(&entry.path())).sum();
-    inside + path.metadata().map_or(0, |metadata| metadata.blocks() * 512)
+const CHUNK_BYTES: usize = 240 << 10;
+
+async fn rows(member: &pombal_tests::Member, stream: &str) -> anyhow::Result<u64> {
+    let totals: Value = member.get(Protocol::Http1, &stream_path(stream, "metadata", 0)).await?.json()?;
+    Ok(totals["totalMessages"].as_u64().unwrap())
+}
+
+/// Like `eventually`, for what takes minutes.
+async fn in_the_end<T>(mut check: impl AsyncFnMut() -> anyhow::Result<T>) -> T {
+    let start = Instant::now();
+    loop {
+        match check().await {
+            Ok(value) => return value,
+            Err(error) => assert!(start.elapsed() < Duration::from_secs(1800), "gave up waiting: {error:#}"),
+        }
+        sleep(Duration::from_millis(50)).await;
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_wiped_first_member_rejoins_five_gigabytes_over_a_slow_link_with_one_snapshot() {
+    const ROWS: u64 = (5 << 30) / CHUNK_BYTES as u64 + 1;
+    let testbed = Testbed::start().await;
+    let (Site { mut provider, network, machines: _machines, rpc: _rpc }, publisher) = Site::build(&testbed, 3).await;
+    let journal = Journal::assign(&testbed, &provider, publisher).await;
+    let Journal { stream, key, publisher, .. } = &journal;
+    let content = journal.note(CHUNK_BYTES).content;
+    let send = async || publisher.publish(&Note::binary(stream, 0, content.clone()), key).await;
+
+    // Filled as a cluster of one, which is several times quicker, and then grown.
+    provider.list_peers(&[0]);
+    provider.members[0].spawn();
+    provider.members[0].wait_until_assigned(stream, 0).await;
+    for sent in 1..=ROWS {
+        send().await;
+        if sent % 16 == 0 || sent == ROWS {
+            let awaited = if sent == ROWS { sent } else { sent.saturating_sub(32) };
+            in_the_end(async || Ok(ensure!(rows(&provider.members[0], stream).await? >= awaited))).await;
+        }
+    }
+    provider.list_peers(&[0, 1, 2]);
+    for member in &mut provider.members[1..] {
+        member.spawn();
+        in_the_end(async || member.admin("/readyz").await).await;
+    }
+    provider.wait_for_voters(&[0, 1, 2]).await;
+    let cluster_id = provider.members[0].status().await.unwrap().cluster_id;
+    assert!(disk_bytes(&provider.members[1].data_dir()) >= 5 << 30);
+
+    // So that the writes during the transfer would push the snapshot's index out of the log, were it not held back.
+    provider.set("POMBAL_STORAGE__LOG_KEEP", "16MiB");
+    for member in [1, 2] {
+        provider.members[member].stop().await;
+        provider.start().await;
+    }
+    provider.members[0].wipe();
+    network.delay(0, Duration::from_millis(100));
+    provider.members[0].spawn();
+    let (start, sent, refusals) = (Instant::now(), Cell::new(ROWS), Cell::new(0));
+    let [newcomer, other, _] = &provider.members[..] else { unreachable!() };
+    let writing = async {
+        loop {
+            send().await;
+            sent.set(sent.get() + 1);
+            sleep(Duration::from_millis(120)).await;
+        }
+    };
+    let rejoining = in_the_end(async || {
+        let known = rows(other, stream).await?;
+        let reply =
+            newcomer.get(Protocol::Http1, &data_path(stream, 0, "from?fromTimestamp=0&format=metadata")).await?;
+        refusals.set(refusals.get() + u64::from(reply.status == StatusCode::SERVICE_UNAVAILABLE));
+        assert!(matches!(reply.status, StatusCode::OK | StatusCode::SERVICE_UNAVAILABLE), "{reply:?}");
+        let served = reply.json::<Vec<serde::de::IgnoredAny>>()?.len() as u64;
+        assert!(served >= known, "a 200 had {served} rows after another member had shown {known}");
+        let status = other.status().await?;
+        Ok(ensure!(
+            status.members.len() == 3 && status.members.iter().all(|it| matches!(&*it.role, "leader" | "follower"))
+        ))
+    });
+    tokio::select! {
+        () = rejoining => {}
+        never = writing => never,
+    }
+
+    let snapshots = newcomer.gauge("pombal_cluster_snapshots_received_total").await.unwrap();
+    let peaks: Vec<f64> = provider.members.iter().map(|it| it.peak_resident_bytes().unwrap() as f64 / MIB).collect();
+    println!(
+        "rejoined in {} s with {snapshots} snapshot, while {:.0} MiB were written and {} reads refused; peak MiB: {peaks:.0?}",
+        start.elapsed().as_secs(),
+        ((sent.get() - ROWS) * CHUNK_BYTES as u64) as f64 / MIB,
+        refusals.get(),
+    );
+    assert!(snapshots == 1.0 && peaks[0] < 512.0 && refusals.get() > 0);
+    assert_eq!(newcomer.status().await.unwrap().cluster_id, cluster_id);
+    newcomer.eventually("has every message", async || Ok(ensure!(rows(newcomer, stream).await? == sent.get()))).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn memory_stays_within_its_setting_when_the_disks_cannot_keep_up() {
+    const OFFERED_BYTES_PER_SECOND: usize = 24 << 20;
+    const LENGTH: Duration = Duration::from_secs(60);
+    let testbed = Testbed::start().await;
+    for limit in [256, 1024] {
+        let (Site { mut provider, machines, network: _network, rpc: _rpc }, publisher) = Site::build(&testbed, 3).await;
+        let journal = Journal::assign(&testbed, &provider, publisher).await;
+        let Journal { stream, key, publisher, .. } = &journal;
+        provider.set("POMBAL_MEMORY__LIMIT", &format!("{limit}MiB"));
+        provider.start().await;
+        publisher.join(stream, 0, 2).await;
+        machines.iter().for_each(|machine| machine.delay_syncs(Duration::from_millis(200)));
+
+        let content = journal.note(CHUNK_BYTES).content;
+        let mut ticks = interval(Duration::from_secs_f64(CHUNK_BYTES as f64 / OFFERED_BYTES_PER_SECOND as f64));
+        let (start, mut offered) = (Instant::now(), 0);
+        while start.elapsed() < LENGTH {
+            ticks.tick().await;
+            publisher.send_now(stream, 0, Note::binary(stream, 0, content.clone()).sign(key));
+            offered += 1;
+        }
+        let rate = (offered * CHUNK_BYTES) as f64 / start.elapsed().as_secs_f64();
+        machines.iter().for_each(|machine| machine.delay_syncs(Duration::ZERO));
+        provider.wait_for_voters(&[0, 1, 2]).await;
+
+        let stored = rows(&provider.members[0], stream).await.unwrap();
+        let peaks: Vec<f64> =
+            provider.members.iter().map(|it| it.peak_resident_bytes().unwrap() as f64 / MIB).collect();
+        println!(
+            "limit {limit} MiB: {:.1} MiB/s offered, {stored} of {offered} chunks stored; peak MiB: {peaks:.0?}",
+            rate / MIB
+        );
+        assert!(rate > 0.98 * OFFERED_BYTES_PER_SECOND as f64, "this machine cannot offer the load");
+        assert!(stored > 0 && peaks.iter().all(|&peak| peak < f64::from(limit)));
+        publisher.stop().await;
+    }
+}
+
+/// A measurement. That no such read fails is checked by the system tests.
+#[tokio::test]
+async fn a_leaders_death_delays_reads() {
+    let testbed = Testbed::start().await;
+    let mut provider = Provider::launch(&testbed, 3, Transport::Tls).await;
+    let mut journal = Journal::assign(&testbed, &provider, Publisher::start(&testbed).await).await;
+    let mut delays = Vec::new();
+    for _ in 0..20 {
+        journal.add(&provider, 1, 100).await;
+        let leader = provider.leader().await;
+        provider.members[leader].kill();
+        let killed_at = Instant::now();
+        for served in futures::future::join_all(provider.running().map(|member| rows(member, &journal.stream))).await {
+            assert_eq!(served.unwrap(), journal.rows.len() as u64);
+        }
+        delays.push(killed_at.elapsed());
+        provider.start().await;
+    }
+    delays.sort();
+    println!(
+        "over 20 deaths, reads waited {:.2?} at the least, {:.2?} in the middle, {:.2?} at the most",
+        delays[0], delays[10], delays[19]
+    );
 }

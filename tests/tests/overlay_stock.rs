@@ -169,6 +169,7 @@ impl Stock {
             endpoint: address.endpoint.clone(),
             entry_points: vec![self.entry_point.clone()],
             serve_as_entry_point: *address == self.entry_point,
+            memory: Default::default(),
             tls: Arc::new(self.ca.client_config()),
         }
     }

@@ -25,7 +25,10 @@ use openraft::{
     LogState, RaftLogReader,
     storage::{IOFlushed, RaftLogStorage},
 };
-use pombal_proto::archive as pb;
+use pombal_proto::{
+    archive as pb,
+    memory::{Memory, Share},
+};
 use prost::Message;
 use rocksdb::{ColumnFamily, DB, DBCompressionType, DBRecoveryMode, ReadOptions, WriteBatch};
 
@@ -40,6 +43,8 @@ use crate::{
 const ENTRIES: &str = "entries";
 const VOTE: &[u8] = b"vote";
 const PURGED: &[u8] = b"purged";
+/// The rows' `erased_at`, as of the last scrub of this member's files.
+const SCRUBBED: &[u8] = b"scrubbed";
 
 #[derive(Clone)]
 pub struct Log {
@@ -50,17 +55,17 @@ pub struct Log {
 }
 
 impl Log {
-    pub fn open(path: &Path) -> io::Result<Log> {
-        let mut options = base_options();
+    pub fn open(path: &Path, memory: Memory) -> io::Result<Log> {
+        let mut options = base_options(memory);
         options.set_compression_type(DBCompressionType::None);
         // A torn last write was never acknowledged. Damage before it would lose acknowledged entries, and is refused.
         options.set_wal_recovery_mode(DBRecoveryMode::TolerateCorruptedTailRecords);
         // The rarely written vote would otherwise keep old write-ahead files alive.
-        options.set_max_total_wal_size(64 << 20);
+        options.set_max_total_wal_size(4 * memory.of(Share::Memtable) as u64);
         let db = DB::open_cf_with_opts(&options, path, [(ENTRIES, options.clone())]).map_err(io::Error::other)?;
         let on_disk = upkeep::table_bytes(&db, entries(&db))?;
         let db = Arc::new(db);
-        let syncer = Arc::new(Syncer::start(db.clone())?);
+        let syncer = Arc::new(Syncer::start(db.clone(), &path.join("synced"))?);
         Ok(Log { db, syncer, bytes_written: Arc::new(AtomicU64::new(on_disk)) })
     }
 
@@ -72,12 +77,25 @@ impl Log {
         self.with_db(|db| upkeep::table_bytes(db, entries(db))).await
     }
 
-    /// Frees the space of purged entries that share a file with live ones.
+    pub fn is_stuck(&self) -> bool {
+        self.syncer.is_stuck()
+    }
+
+    pub async fn scrubbed(&self) -> io::Result<u64> {
+        Ok(self.with_db(|db| decode(db.get_pinned(SCRUBBED))).await?.unwrap_or(0))
+    }
+
+    /// Not synced: a note that is lost costs one more scrub.
+    pub async fn set_scrubbed(&self, erased_at: u64) -> io::Result<()> {
+        self.write(move |batch, _| batch.put(SCRUBBED, erased_at.encode_to_vec())).await
+    }
+
+    /// Leaves purged and truncated entries in no file, the write-ahead files included.
     pub async fn compact(&self) -> io::Result<()> {
         self.with_db(|db| {
             db.flush().map_err(io::Error::other)?;
-            upkeep::compact(db, entries(db), &0u64.to_be_bytes(), &u64::MAX.to_be_bytes());
-            Ok(())
+            db.flush_cf(entries(db)).map_err(io::Error::other)?;
+            upkeep::compact(db, entries(db), &0u64.to_be_bytes(), &u64::MAX.to_be_bytes())
         })
         .await
     }
@@ -219,8 +237,12 @@ impl RaftLogStorage<Types> for Log {
 
     async fn truncate_after(&mut self, last: Option<LogId>) -> io::Result<()> {
         let first = last.map_or(0, |id| id.index + 1);
-        self.write(move |batch, entries| batch.delete_range_cf(entries, first.to_be_bytes(), u64::MAX.to_be_bytes()))
-            .await?;
+        self.write(move |batch, entries| {
+            batch.delete_range_cf(entries, first.to_be_bytes(), u64::MAX.to_be_bytes());
+            // These entries may hold a copy of an erased row, and no apply will ever notice.
+            batch.delete(SCRUBBED);
+        })
+        .await?;
         self.syncer.sync().await
     }
 

@@ -1,69 +1,96 @@
 //! Keeps the log, and the space that expired rows leave behind, from growing.
 //!
-//! Each time `keep_bytes` have been written, the rows are flushed (openraft calls that a snapshot) and the log is purged
-//! up to the flush before. So it is never purged past what the rows hold on disk, and a follower that was briefly away
-//! still catches up from the log. A quiet log that dwarfs the rows, as after a large expiry, is purged whole: a snapshot
-//! would be the cheaper way to catch up.
+//! Each time enough bytes have been written or enough time has passed, the log is purged up to where it stood the time
+//! before. So a follower that was briefly away still catches up from the log. A quiet log that dwarfs the rows, as after
+//! a large expiry, is purged whole: a snapshot would be the cheaper way to catch up.
 
 use std::{io, sync::Arc, time::Duration};
 
 use openraft::async_runtime::WatchReceiver;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep, timeout};
 
-use crate::{error::blocking, log::Log, member::Member};
+use crate::member::Member;
 
-const INTERVAL: Duration = Duration::from_secs(1);
+const INTERVAL: Duration = Duration::from_millis(500);
 const RECLAIM_INTERVAL: Duration = Duration::from_secs(15);
 /// A log that grows by less than this in a reclaim interval is quiet.
 const QUIET_BYTES: u64 = 1 << 20;
 /// A shorter log is not worth purging.
 const LOG_BYTES_MIN: u64 = 32 << 20;
-const STEP_PATIENCE: Duration = Duration::from_secs(60);
+const PURGE_PATIENCE: Duration = Duration::from_secs(60);
+const PURGE_POLL: Duration = Duration::from_millis(100);
 
-pub async fn run(member: Arc<Member>, log: Log, keep_bytes: u64) {
-    tokio::join!(trim(&member, &log, keep_bytes), reclaim(&member, &log));
+/// The log holds between one and two times each of these, whichever is less.
+#[derive(Clone, Copy)]
+pub struct LogKeep {
+    pub bytes: u64,
+    pub age: Duration,
 }
 
-async fn trim(member: &Member, log: &Log, keep_bytes: u64) {
-    let mut trimmed_at = 0;
+pub async fn run(member: Arc<Member>, keep: LogKeep) {
+    tokio::join!(trim(&member, keep), reclaim(&member));
+}
+
+/// Purges the log up to `index`, which must have been applied. That waits for a flush of the rows, and for any member
+/// that is being sent a snapshot or is catching up from one: it would otherwise need another.
+pub async fn purge(member: &Member, index: u64) -> io::Result<()> {
+    let raft = &member.raft;
+    let mut asked_to_flush: Option<Instant> = None;
     loop {
-        sleep(INTERVAL).await;
-        let written = log.bytes_written();
-        if written - trimmed_at < keep_bytes {
-            continue;
+        let metrics = raft.data_metrics().borrow_watched().clone();
+        if index == 0 || metrics.purged.is_some_and(|purged| purged.index >= index) {
+            return Ok(());
         }
-        trimmed_at = written;
-        let flushed = member.raft.metrics().borrow_watched().snapshot;
-        // These fail only once Raft has stopped, which is reported elsewhere.
-        if let Some(flushed) = flushed {
-            let _ = member.raft.trigger().purge_log(flushed.index).await;
+        if metrics.snapshot.is_none_or(|flushed| flushed.index < index) {
+            // openraft ignores the request if an earlier flush is under way.
+            if asked_to_flush.is_none_or(|at| at.elapsed() > 10 * PURGE_POLL) {
+                raft.trigger().snapshot().await.map_err(io::Error::other)?;
+                asked_to_flush = Some(Instant::now());
+            }
+        } else {
+            let matched = |id| Some(metrics.replication.as_ref()?.get(&id)?.map_or(0, |matched| matched.index));
+            let limit = member.peers.transfers.purge_limit(|id| matched(id).filter(|_| member.reaches(id)));
+            if limit > 0 {
+                raft.trigger().purge_log(index.min(limit)).await.map_err(io::Error::other)?;
+            }
         }
-        let _ = member.raft.trigger().snapshot().await;
+        sleep(PURGE_POLL).await;
     }
 }
 
-async fn reclaim(member: &Member, log: &Log) {
+async fn trim(member: &Member, keep: LogKeep) {
+    let (mut written, mut at, mut index) = (0, Instant::now(), 0);
     loop {
-        let written = log.bytes_written();
+        sleep(INTERVAL).await;
+        if member.log.bytes_written() - written < keep.bytes && at.elapsed() < keep.age {
+            continue;
+        }
+        let older = std::mem::replace(&mut index, member.rows.applied().borrow().index);
+        (written, at) = (member.log.bytes_written(), Instant::now());
+        // This fails only once Raft has stopped, which is reported elsewhere.
+        let _ = purge(member, older).await;
+    }
+}
+
+async fn reclaim(member: &Member) {
+    loop {
+        let written = member.log.bytes_written();
         sleep(RECLAIM_INTERVAL).await;
-        if let Err(cause) = reclaim_once(member, log, log.bytes_written() - written < QUIET_BYTES).await {
+        member.rows.forget_unclaimed_view();
+        let is_quiet = member.log.bytes_written() - written < QUIET_BYTES;
+        if let Err(cause) = member.alarm.check(reclaim_once(member, is_quiet).await) {
             tracing::warn!("cannot reclaim disk space, and will try again: {cause}");
         }
     }
 }
 
-async fn reclaim_once(member: &Member, log: &Log, is_quiet: bool) -> io::Result<()> {
-    let database = member.rows.database();
-    let rows_bytes = blocking(move || database.reclaim().and_then(|()| database.stored_bytes())).await?;
+async fn reclaim_once(member: &Member, is_quiet: bool) -> io::Result<()> {
+    let rows_bytes = member.rows.with_database(|rows| rows.reclaim().and_then(|()| rows.stored_bytes())).await?;
     // The rows' share allows for those still in memory, and for compression.
-    if !is_quiet || log.table_bytes().await? < LOG_BYTES_MIN + 4 * rows_bytes {
+    if !is_quiet || member.log.table_bytes().await? < LOG_BYTES_MIN + 4 * rows_bytes {
         return Ok(());
     }
-    let (raft, applied) = (&member.raft, Some(member.rows.applied().borrow().index));
-    let wait = || raft.wait(Some(STEP_PATIENCE));
-    raft.trigger().snapshot().await.map_err(io::Error::other)?;
-    wait().metrics(|it| it.snapshot.map(|id| id.index) >= applied, "flush").await.map_err(io::Error::other)?;
-    raft.trigger().purge_log(applied.unwrap_or(0)).await.map_err(io::Error::other)?;
-    wait().metrics(|it| it.purged.map(|id| id.index) >= applied, "purge").await.map_err(io::Error::other)?;
-    log.compact().await
+    let applied = member.rows.applied().borrow().index;
+    timeout(PURGE_PATIENCE, purge(member, applied)).await??;
+    member.log.compact().await
 }

@@ -4,21 +4,33 @@
 
 use std::{sync::Arc, time::Duration};
 
+use futures::{
+    FutureExt, Stream, StreamExt, TryStreamExt,
+    future::BoxFuture,
+    stream::{self, BoxStream},
+};
 use openraft::{
     BasicNode, RaftNetworkFactory, RaftNetworkV2,
     errors::{RPCError, ReplicationClosed, StreamingError, Unreachable},
     network::{Backoff, RPCOption},
-    raft::{AppendEntriesRequest, AppendEntriesResponse, SnapshotResponse, VoteRequest, VoteResponse},
+    raft::{
+        AppendEntriesRequest, AppendEntriesResponse, SnapshotResponse, StreamAppendError, StreamAppendResult,
+        TransferLeaderRequest, TransferLeaderResponse, VoteRequest, VoteResponse,
+    },
 };
-use pombal_proto::archive::{self as pb, replicate_response};
+use pombal_proto::archive as pb;
+use tokio::time::sleep;
 use tonic::Status;
 
-use super::{Lane, Peers, required, snapshot, within};
+use super::{Lane, Peers, cause, replication, required, snapshot, unavailable, within};
 use crate::{
-    limits::{BULK_CALL_TIMEOUT, CONTROL_CALL_TIMEOUT, HEARTBEAT},
-    raft::{Types, Vote, entry_to_pb, log_id_from_pb, log_id_to_pb, vote_from_pb, vote_to_pb},
-    rows::{Checkpoint, Snapshot},
+    limits::{CONTROL_CALL_TIMEOUT, HEARTBEAT},
+    raft::{Types, Vote, log_id_from_pb, log_id_to_pb, vote_from_pb, vote_to_pb},
+    rows::{Snapshot, Source},
 };
+
+/// After a transfer that broke off. Each try costs a flush, and may cost a read of every row.
+const SNAPSHOT_RETRY_PAUSE: Duration = Duration::from_secs(2);
 
 pub struct Network(pub Arc<Peers>);
 
@@ -31,33 +43,33 @@ impl RaftNetworkFactory<Types> for Network {
 }
 
 pub struct Link {
-    peers: Arc<Peers>,
-    member_id: u64,
-    address: String,
+    pub(super) peers: Arc<Peers>,
+    pub(super) member_id: u64,
+    pub(super) address: String,
 }
 
 impl Link {
-    async fn replicate(&self, request: AppendEntriesRequest<Types>) -> Result<AppendEntriesResponse<Types>, Status> {
-        let (lane, limit): (Lane, Duration) = match request.entries.is_empty() {
-            true => (Lane::Control, CONTROL_CALL_TIMEOUT),
-            false => (Lane::Bulk, BULK_CALL_TIMEOUT),
-        };
-        let request = pb::ReplicateRequest {
-            route: self.peers.route(self.member_id),
-            vote: Some(vote_to_pb(request.vote)),
-            previous: request.prev_log_id.map(log_id_to_pb),
-            entries: request.entries.into_iter().map(entry_to_pb).collect(),
-            committed: request.leader_commit.map(log_id_to_pb),
-        };
-        let response = within(limit, self.peers.client(&self.address, lane)?.replicate(request)).await?;
-        Ok(match required(response.result)? {
-            replicate_response::Result::Success(_) => AppendEntriesResponse::Success,
-            replicate_response::Result::Partial(partial) => {
-                AppendEntriesResponse::PartialSuccess(partial.matched.map(log_id_from_pb))
+    async fn send_snapshot(&self, vote: Vote, snapshot: Snapshot) -> Result<Vote, Status> {
+        let Link { peers, member_id, address } = self;
+        // openraft tries again and again while a member is down, which must cost next to nothing.
+        if required(peers.dialler.hello(address).await?.identity)?.member_id != *member_id {
+            return Err(unavailable("another member is at that address"));
+        }
+        let sending = peers.transfers.begin(*member_id, snapshot.meta.last_log_id.map_or(0, |id| id.index));
+        tracing::info!(to = address, "sending a snapshot");
+        let start = pb::snapshot_part::Start { route: peers.route(*member_id), vote: Some(vote_to_pb(vote)) };
+        match snapshot::send(peers.dialler.client(address, Lane::Bulk)?, start, snapshot.snapshot).await {
+            Ok(response) => {
+                sending.finish();
+                Ok(vote_from_pb(required(response.vote)?))
             }
-            replicate_response::Result::Conflict(_) => AppendEntriesResponse::Conflict,
-            replicate_response::Result::HigherVote(vote) => AppendEntriesResponse::HigherVote(vote_from_pb(vote)),
-        })
+            Err(status) => {
+                drop(sending);
+                tracing::warn!(to = address, "a snapshot broke off, and will be sent again: {}", cause(&status));
+                sleep(SNAPSHOT_RETRY_PAUSE).await;
+                Err(status)
+            }
+        }
     }
 
     async fn request_vote(&self, request: VoteRequest<Types>, pre_vote: bool) -> Result<VoteResponse<Types>, Status> {
@@ -68,7 +80,7 @@ impl Link {
             pre_vote,
             leadership_transfer: request.leadership_transfer,
         };
-        let mut client = self.peers.client(&self.address, Lane::Control)?;
+        let mut client = self.peers.dialler.client(&self.address, Lane::Control)?;
         let response = within(CONTROL_CALL_TIMEOUT, client.request_vote(request)).await?;
         Ok(VoteResponse::new(
             vote_from_pb(required(response.vote)?),
@@ -83,14 +95,50 @@ fn unreachable(status: Status) -> Unreachable<Types> {
 }
 
 impl RaftNetworkV2<Types> for Link {
-    type SnapshotData = Checkpoint;
+    type SnapshotData = Source;
 
     async fn append_entries(
         &mut self,
         request: AppendEntriesRequest<Types>,
-        _: RPCOption,
+        option: RPCOption,
     ) -> Result<AppendEntriesResponse<Types>, RPCError<Types>> {
-        Ok(self.replicate(request).await.map_err(unreachable)?)
+        let answer = RaftNetworkV2::stream_append(self, stream::iter([request]), option).await?.try_next().await?;
+        Ok(match required(answer).map_err(unreachable)? {
+            Ok(_) => AppendEntriesResponse::Success,
+            Err(StreamAppendError::Conflict(_)) => AppendEntriesResponse::Conflict,
+            Err(StreamAppendError::HigherVote(vote)) => AppendEntriesResponse::HigherVote(vote),
+        })
+    }
+
+    fn stream_append<'s, S>(
+        &'s mut self,
+        requests: S,
+        _: RPCOption,
+    ) -> BoxFuture<'s, Result<BoxStream<'s, Result<StreamAppendResult<Types>, RPCError<Types>>>, RPCError<Types>>>
+    where
+        S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin + 'static,
+    {
+        let answers = async move {
+            let answers = replication::send(self, requests).await.map_err(unreachable)?;
+            Ok(answers.map_err(|status| unreachable(status).into()).boxed())
+        };
+        answers.boxed()
+    }
+
+    async fn transfer_leader(
+        &mut self,
+        request: TransferLeaderRequest<Types>,
+        _: RPCOption,
+    ) -> Result<TransferLeaderResponse<Types>, RPCError<Types>> {
+        let request = pb::TransferLeaderRequest {
+            route: self.peers.route(self.member_id),
+            vote: Some(vote_to_pb(*request.from_leader())),
+            successor: *request.to_node_id(),
+            last: request.last_log_id().copied().map(log_id_to_pb),
+        };
+        let mut client = self.peers.dialler.client(&self.address, Lane::Control).map_err(unreachable)?;
+        within(CONTROL_CALL_TIMEOUT, client.transfer_leader(request)).await.map_err(unreachable)?;
+        Ok(Ok(()))
     }
 
     async fn vote(
@@ -116,14 +164,9 @@ impl RaftNetworkV2<Types> for Link {
         cancel: impl Future<Output = ReplicationClosed> + Send + 'static,
         _: RPCOption,
     ) -> Result<SnapshotResponse<Types>, StreamingError<Types>> {
-        let start = pb::snapshot_part::Start { route: self.peers.route(self.member_id), vote: Some(vote_to_pb(vote)) };
-        let client = self.peers.client(&self.address, Lane::Bulk).map_err(unreachable)?;
         tokio::select! {
             closed = cancel => Err(closed.into()),
-            sent = snapshot::send(client, start, &snapshot.snapshot) => {
-                let vote = sent.and_then(|response| required(response.vote)).map_err(unreachable)?;
-                Ok(SnapshotResponse::new(vote_from_pb(vote)))
-            }
+            vote = self.send_snapshot(vote, snapshot) => Ok(SnapshotResponse::new(vote.map_err(unreachable)?)),
         }
     }
 

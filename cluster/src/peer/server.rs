@@ -1,113 +1,118 @@
 //! Answers other members.
 
-use std::{fmt::Display, io, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
-use openraft::raft::{AppendEntriesRequest, AppendEntriesResponse, VoteRequest};
-use pombal_proto::archive::{self as pb, FORMAT, replicate_response, snapshot_part::Part};
+use futures::{StreamExt, stream::BoxStream};
+use openraft::raft::{TransferLeaderRequest, VoteRequest};
+use pombal_proto::archive::{self as pb, snapshot_part::Part};
 use tokio::net::TcpListener;
+use tokio_util::sync::CancellationToken;
 use tonic::{
     Request, Response, Status, Streaming,
     transport::{Server, ServerTlsConfig, server::TcpIncoming},
 };
 
 use super::{
-    grpc::peer_server::{Peer, PeerServer},
-    required, snapshot,
+    grpc::{
+        operator_server::OperatorServer,
+        peer_server::{Peer, PeerServer},
+    },
+    operator, replication, required, snapshot, unavailable,
 };
 use crate::{
     Fault, Id,
     error::blocking,
-    formation,
     limits::PEER_MESSAGE_BYTES_MAX,
     member::Member,
-    raft::{check_format, entry_from_pb, log_id_from_pb, log_id_to_pb, vote_from_pb, vote_to_pb},
+    membership,
+    raft::{check_format, log_id_from_pb, log_id_to_pb, vote_from_pb, vote_to_pb},
 };
 
-/// Serves until `stop` resolves and the calls under way have been answered.
+/// Serves until `stop`, and until the calls under way have been answered.
 pub async fn serve(
     member: Arc<Member>,
     listener: TcpListener,
     tls: ServerTlsConfig,
-    stop: impl Future<Output = ()>,
+    stop: CancellationToken,
 ) -> Result<(), Fault> {
+    // HTTP/2's usual window would hold a distant member to a few megabytes a second.
+    let window = member.peers.dialler.window_bytes() as u32;
+    let service = Service { member: member.clone(), stop: stop.clone() };
     Server::builder()
         .tls_config(tls.timeout(Duration::from_secs(10)))
         .map_err(|error| Fault::Tls(error.to_string()))?
         .http2_keepalive_interval(Some(Duration::from_secs(10)))
-        .serve_with_incoming_shutdown(
-            PeerServer::new(Service(member)).max_decoding_message_size(PEER_MESSAGE_BYTES_MAX),
-            TcpIncoming::from(listener).with_nodelay(Some(true)),
-            stop,
-        )
+        .initial_stream_window_size(window)
+        .initial_connection_window_size(window)
+        .max_frame_size(FRAME_BYTES)
+        .add_service(PeerServer::new(service).max_decoding_message_size(PEER_MESSAGE_BYTES_MAX))
+        .add_service(OperatorServer::new(operator::Service(member)))
+        .serve_with_incoming_shutdown(TcpIncoming::from(listener).with_nodelay(Some(true)), stop.cancelled())
         .await
         .map_err(|error| Fault::Stopped(error.to_string()))
 }
 
-struct Service(Arc<Member>);
+const FRAME_BYTES: u32 = 256 << 10;
 
-type Answer<T> = Result<Response<T>, Status>;
-
-impl Service {
-    fn check(&self, route: Option<pb::Route>) -> Result<(), Status> {
-        let (route, ours) = (required(route)?, self.0.folder.identity());
-        check_format("the call", route.format)?;
-        if ours.cluster_id == 0 || (route.cluster_id, route.member_id) != (ours.cluster_id, ours.member_id) {
-            return Err(Status::failed_precondition(format!(
-                "the call is for member {} of cluster {}, and this is member {} of cluster {}",
-                Id(route.member_id),
-                Id(route.cluster_id),
-                Id(ours.member_id),
-                Id(ours.cluster_id),
-            )));
-        }
-        Ok(())
-    }
+struct Service {
+    member: Arc<Member>,
+    stop: CancellationToken,
 }
 
-fn unavailable(error: impl Display) -> Status {
-    Status::unavailable(error.to_string())
+pub(super) type Answer<T> = Result<Response<T>, Status>;
+
+pub(super) fn check_route(member: &Member, route: Option<pb::Route>) -> Result<(), Status> {
+    let (route, ours) = (required(route)?, member.folder.identity());
+    check_format("the call", route.format)?;
+    if ours.cluster_id == 0 || (route.cluster_id, route.member_id) != (ours.cluster_id, ours.member_id) {
+        return Err(Status::failed_precondition(format!(
+            "the call is for member {} of cluster {}, and this is member {} of cluster {}",
+            Id(route.member_id),
+            Id(route.cluster_id),
+            Id(ours.member_id),
+            Id(ours.cluster_id),
+        )));
+    }
+    Ok(())
 }
 
 #[tonic::async_trait]
 impl Peer for Service {
+    type ReplicateStream = BoxStream<'static, Result<pb::ReplicateResponse, Status>>;
+
     async fn hello(&self, _: Request<pb::HelloRequest>) -> Answer<pb::HelloResponse> {
-        Ok(Response::new(pb::HelloResponse {
-            identity: Some(self.0.folder.identity()),
-            format_max: FORMAT,
-            peers: self.0.listed_peers.clone(),
-            applied: self.0.rows.applied().borrow().index,
-        }))
+        Ok(Response::new(self.member.hello()))
     }
 
-    async fn replicate(&self, request: Request<pb::ReplicateRequest>) -> Answer<pb::ReplicateResponse> {
-        let request = request.into_inner();
-        self.check(request.route)?;
-        let request = AppendEntriesRequest {
-            vote: vote_from_pb(required(request.vote)?),
-            prev_log_id: request.previous.map(log_id_from_pb),
-            entries: request.entries.into_iter().map(entry_from_pb).collect::<io::Result<_>>()?,
-            leader_commit: request.committed.map(log_id_from_pb),
-        };
-        let result = match self.0.raft.append_entries(request).await.map_err(unavailable)? {
-            AppendEntriesResponse::Success => replicate_response::Result::Success(pb::Blank {}),
-            AppendEntriesResponse::PartialSuccess(matched) => {
-                replicate_response::Result::Partial(replicate_response::Partial { matched: matched.map(log_id_to_pb) })
-            }
-            AppendEntriesResponse::Conflict => replicate_response::Result::Conflict(pb::Blank {}),
-            AppendEntriesResponse::HigherVote(vote) => replicate_response::Result::HigherVote(vote_to_pb(vote)),
-        };
-        Ok(Response::new(pb::ReplicateResponse { result: Some(result) }))
+    async fn replicate(&self, request: Request<Streaming<pb::ReplicateRequest>>) -> Answer<Self::ReplicateStream> {
+        let mut requests = request.into_inner();
+        let first = required(requests.message().await?)?;
+        check_route(&self.member, first.route)?;
+        let answers = replication::receive(self.member.clone(), first, requests);
+        Ok(Response::new(answers.take_until(self.stop.clone().cancelled_owned()).boxed()))
+    }
+
+    async fn transfer_leader(&self, request: Request<pb::TransferLeaderRequest>) -> Answer<pb::Blank> {
+        let pb::TransferLeaderRequest { route, vote, successor, last } = request.into_inner();
+        check_route(&self.member, route)?;
+        let request = TransferLeaderRequest::new(vote_from_pb(required(vote)?), successor, last.map(log_id_from_pb));
+        let raft = self.member.raft.clone();
+        // Spawned, since openraft's caller waits only one heartbeat, and the successor may have to sync first.
+        let handling = tokio::spawn(async move { raft.handle_transfer_leader(request).await });
+        handling.await.map_err(unavailable)?.map_err(unavailable)?.map_err(unavailable)?;
+        Ok(Response::new(pb::Blank {}))
     }
 
     async fn request_vote(&self, request: Request<pb::VoteRequest>) -> Answer<pb::VoteResponse> {
         let pb::VoteRequest { route, vote, last, pre_vote, leadership_transfer } = request.into_inner();
-        self.check(route)?;
+        check_route(&self.member, route)?;
         let request = VoteRequest {
             vote: vote_from_pb(required(vote)?),
             last_log_id: last.map(log_id_from_pb),
             leadership_transfer,
         };
-        let response = if pre_vote { self.0.raft.pre_vote(request).await } else { self.0.raft.vote(request).await };
+        let response =
+            if pre_vote { self.member.raft.pre_vote(request).await } else { self.member.raft.vote(request).await };
         let response = response.map_err(unavailable)?;
         Ok(Response::new(pb::VoteResponse {
             vote: Some(vote_to_pb(response.vote)),
@@ -121,33 +126,37 @@ impl Peer for Service {
         let Part::Start(start) = snapshot::next_part(&mut parts).await? else {
             return Err(Status::invalid_argument("a snapshot begins with its start"));
         };
-        self.check(start.route)?;
+        check_route(&self.member, start.route)?;
         let vote = vote_from_pb(required(start.vote)?);
-        let checkpoint = self.0.rows.new_checkpoint();
-        snapshot::receive(&mut parts, &checkpoint).await?;
+        let checkpoint = self.member.rows.new_checkpoint();
+        tracing::info!("receiving a snapshot");
+        snapshot::receive(&mut parts, &checkpoint).await.inspect_err(|status| {
+            tracing::warn!("a snapshot broke off, and will be sent again: {}", super::cause(status));
+        })?;
         let snapshot = blocking(|| checkpoint.into_snapshot()).await?;
-        let response = self.0.raft.install_full_snapshot(vote, snapshot).await.map_err(unavailable)?;
+        let response = self.member.raft.install_full_snapshot(vote, snapshot).await.map_err(unavailable)?;
+        metrics::counter!("pombal_cluster_snapshots_received_total").increment(1);
         Ok(Response::new(pb::SnapshotResponse { vote: Some(vote_to_pb(response.vote)) }))
     }
 
     async fn join(&self, request: Request<pb::JoinRequest>) -> Answer<pb::JoinResponse> {
         let request = request.into_inner();
-        self.check(request.route)?;
-        // Spawned, so that a caller that hangs up cannot leave the membership half changed.
-        let admission = tokio::spawn(formation::admit(self.0.clone(), required(request.member)?, request.voter));
-        admission.await.map_err(unavailable)?.map_err(unavailable)?;
+        check_route(&self.member, request.route)?;
+        membership::admit(&self.member, required(request.member)?, request.voter).await?;
         Ok(Response::new(pb::JoinResponse {}))
     }
 
     async fn propose(&self, request: Request<pb::ProposeRequest>) -> Answer<pb::Outcome> {
         let request = request.into_inner();
-        self.check(request.route)?;
+        check_route(&self.member, request.route)?;
         let command = required(required(request.command)?.kind)?;
-        Ok(Response::new(self.0.propose_as_leader(command).await.map_err(unavailable)?))
+        Ok(Response::new(self.member.propose_as_leader(command).await.map_err(unavailable)?))
     }
 
     async fn read_index(&self, request: Request<pb::ReadIndexRequest>) -> Answer<pb::ReadIndexResponse> {
-        self.check(request.into_inner().route)?;
-        Ok(Response::new(pb::ReadIndexResponse { index: self.0.read_index_as_leader().await.map_err(unavailable)? }))
+        check_route(&self.member, request.into_inner().route)?;
+        Ok(Response::new(pb::ReadIndexResponse {
+            index: self.member.read_index_as_leader().await.map_err(unavailable)?,
+        }))
     }
 }

@@ -1,6 +1,6 @@
 //! Moves a checkpoint's files to another member, a checksummed chunk at a time.
 
-use std::io;
+use std::{io, sync::Arc};
 
 use bytes::Bytes;
 use pombal_proto::archive::{
@@ -15,19 +15,32 @@ use tokio::{
     time::timeout,
 };
 use tokio_stream::wrappers::ReceiverStream;
+use tokio_util::sync::CancellationToken;
 use tonic::{Status, Streaming};
 
 use super::{Client, required};
 use crate::{
-    error::damaged,
+    error::blocking,
     limits::{BULK_CALL_TIMEOUT, SNAPSHOT_CHUNK_BYTES},
-    rows::Checkpoint,
+    rows::{Checkpoint, Source},
 };
 
-pub async fn send(mut client: Client, start: Start, checkpoint: &Checkpoint) -> Result<SnapshotResponse, Status> {
+pub async fn send(mut client: Client, start: Start, source: Source) -> Result<SnapshotResponse, Status> {
+    let alarm = source.alarm();
+    let checkpoint = Arc::new(blocking(|| source.into_checkpoint()).await?);
+    let cancelled = CancellationToken::new();
+    let _cancel_on_drop = cancelled.clone().drop_guard();
+    let checked = checkpoint.clone();
+    let check = blocking(move || alarm.check(checked.check(&cancelled)));
+
     let (parts, stream) = mpsc::channel(1);
     let read = async move {
-        match read_parts(parts, start, checkpoint).await {
+        // The end is what makes the receiver install it, so that waits for the check.
+        let sent = async {
+            tokio::try_join!(send_files(&parts, start, &checkpoint), check)?;
+            send_part(&parts, Part::End(Blank {})).await
+        };
+        match sent.await {
             // The receiver has hung up, and the call says why.
             Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
             result => result.map_err(Status::from),
@@ -37,11 +50,13 @@ pub async fn send(mut client: Client, start: Start, checkpoint: &Checkpoint) -> 
     Ok(response.into_inner())
 }
 
-async fn read_parts(parts: mpsc::Sender<SnapshotPart>, start: Start, checkpoint: &Checkpoint) -> io::Result<()> {
-    let send = async |part| {
-        let sent = timeout(BULK_CALL_TIMEOUT, parts.send(SnapshotPart { part: Some(part) })).await?;
-        sent.map_err(|_| io::Error::from(io::ErrorKind::BrokenPipe))
-    };
+async fn send_part(parts: &mpsc::Sender<SnapshotPart>, part: Part) -> io::Result<()> {
+    let sent = timeout(BULK_CALL_TIMEOUT, parts.send(SnapshotPart { part: Some(part) })).await?;
+    sent.map_err(|_| io::Error::from(io::ErrorKind::BrokenPipe))
+}
+
+async fn send_files(parts: &mpsc::Sender<SnapshotPart>, start: Start, checkpoint: &Checkpoint) -> io::Result<()> {
+    let send = |part| send_part(parts, part);
     send(Part::Start(start)).await?;
     let mut entries = fs::read_dir(&checkpoint.path).await?;
     while let Some(entry) = entries.next_entry().await? {
@@ -57,7 +72,7 @@ async fn read_parts(parts: mpsc::Sender<SnapshotPart>, start: Start, checkpoint:
             }
         }
     }
-    send(Part::End(Blank {})).await
+    Ok(())
 }
 
 pub async fn next_part(parts: &mut Streaming<SnapshotPart>) -> Result<Part, Status> {
@@ -72,7 +87,7 @@ pub async fn receive(parts: &mut Streaming<SnapshotPart>, checkpoint: &Checkpoin
     while let Part::Chunk(Chunk { file: name, .. }) = &part {
         let name = name.clone();
         if name.starts_with('.') || !name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b".-".contains(&byte)) {
-            return Err(damaged(format!("{name:?} is not the name of a checkpoint's file")).into());
+            return Err(Status::invalid_argument(format!("{name:?} is not the name of a checkpoint's file")));
         }
         let mut file = File::create_new(checkpoint.path.join(&name)).await?;
         while let Part::Chunk(chunk) = &part

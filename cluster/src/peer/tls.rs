@@ -9,13 +9,19 @@ use rcgen::{
 use ring::hmac;
 use tonic::transport::{Certificate, ClientTlsConfig, Identity, ServerTlsConfig};
 
+use crate::Fault;
+
 const MEMBER_NAME: &str = "member.pombal.invalid";
 
 /// A PKCS #8 document for an Ed25519 key, up to its 32-byte seed (RFC 8410).
 const ED25519_PKCS8_PREFIX: [u8; 16] =
     [0x30, 0x2e, 0x02, 0x01, 0x00, 0x30, 0x05, 0x06, 0x03, 0x2b, 0x65, 0x70, 0x04, 0x22, 0x04, 0x20];
 
-pub fn configs(secret: &[u8]) -> Result<(ServerTlsConfig, ClientTlsConfig), rcgen::Error> {
+pub fn configs(secret: &[u8]) -> Result<(ServerTlsConfig, ClientTlsConfig), Fault> {
+    derive(secret).map_err(|error| Fault::Tls(error.to_string()))
+}
+
+fn derive(secret: &[u8]) -> Result<(ServerTlsConfig, ClientTlsConfig), rcgen::Error> {
     let seed = hmac::sign(&hmac::Key::new(hmac::HMAC_SHA256, secret), b"pombal cluster authority 1");
     let pkcs8 = [&ED25519_PKCS8_PREFIX, seed.as_ref()].concat();
     let mut params = CertificateParams::default();

@@ -10,8 +10,12 @@
 //! | `unverified` | row key | nothing |
 //! | `nonces` | nonce digest | the attempt that spent it |
 //! | `nonce_ages` | issue time, nonce digest | nothing |
+//! | `erased` | row key, log index | nothing |
 //! | `catalog` | stream id | `CatalogEntry` |
 //! | `default` | `progress` | `Progress` |
+//!
+//! `erased` lists the rows whose bytes may still be in a file, and each member clears it in its own time. Every other
+//! family is the same on all members.
 //!
 //! It has no write-ahead log: the Raft log is that. The families are flushed together, so after a crash they all stand
 //! at one log index, and Raft applies the rest again.
@@ -27,14 +31,14 @@ use parking_lot::RwLock;
 use pombal_proto::{
     StreamId,
     archive::{CatalogEntry, ChainCursor, Progress, StreamFacts},
+    memory::{Memory, Share},
 };
 use prost::Message;
 use rocksdb::{BlockBasedOptions, Cache, ColumnFamily, DB, DBCompressionType, FlushOptions, Options, ReadOptions};
 
-use super::key::PartitionKey;
+use super::{key::PartitionKey, view::Views};
 use crate::{
-    error::damaged,
-    limits::{BLOCK_CACHE_BYTES, MEMTABLE_BYTES},
+    error::{Alarm, damaged},
     raft::check_format,
 };
 
@@ -48,8 +52,9 @@ pub const UNMATCHED: &str = "unmatched";
 pub const UNVERIFIED: &str = "unverified";
 pub const NONCES: &str = "nonces";
 pub const NONCE_AGES: &str = "nonce_ages";
-const FAMILIES: [&str; 10] =
-    [INDEX, MESSAGES, TOTALS, TOMBSTONES, UNMATCHED, UNVERIFIED, NONCES, NONCE_AGES, CATALOG, DEFAULT];
+pub const ERASED: &str = "erased";
+pub const FAMILIES: [&str; 11] =
+    [INDEX, MESSAGES, TOTALS, TOMBSTONES, UNMATCHED, UNVERIFIED, NONCES, NONCE_AGES, ERASED, CATALOG, DEFAULT];
 pub const PROGRESS: &[u8] = b"progress";
 
 type Pair = (Box<[u8]>, Box<[u8]>);
@@ -89,6 +94,8 @@ pub struct Database {
     pub catalog: RwLock<Catalog>,
     /// The catalog has changed since the last flush.
     pub has_new_catalog: AtomicBool,
+    pub(super) views: Views,
+    pub(crate) alarm: Alarm,
     /// Declared after `db`, so that the files are closed before they are removed.
     files: Files,
 }
@@ -108,11 +115,12 @@ impl Drop for Files {
 }
 
 /// What the log and the rows have in common.
-pub fn base_options() -> Options {
+pub fn base_options(memory: Memory) -> Options {
     let mut options = Options::default();
     options.create_if_missing(true);
     options.create_missing_column_families(true);
-    options.set_write_buffer_size(MEMTABLE_BYTES);
+    options.set_write_buffer_size(memory.of(Share::Memtable));
+    options.set_db_write_buffer_size(3 * memory.of(Share::Memtable));
     options.set_max_write_buffer_number(3);
     options.set_max_open_files(384);
     options.set_keep_log_file_num(2);
@@ -121,12 +129,12 @@ pub fn base_options() -> Options {
 }
 
 impl Database {
-    pub fn open(path: &Path) -> io::Result<Database> {
-        let mut options = base_options();
+    pub(crate) fn open(path: &Path, memory: Memory, alarm: Alarm) -> io::Result<Database> {
+        let mut options = base_options(memory);
         options.set_atomic_flush(true);
         options.set_compression_type(DBCompressionType::Lz4);
         let mut tables = BlockBasedOptions::default();
-        tables.set_block_cache(&Cache::new_lru_cache(BLOCK_CACHE_BYTES));
+        tables.set_block_cache(&Cache::new_lru_cache(memory.of(Share::BlockCache)));
         // Otherwise indexes and filters stay in memory outside the cache, and grow with the history.
         tables.set_cache_index_and_filter_blocks(true);
         tables.set_block_size(16 << 10);
@@ -150,12 +158,8 @@ impl Database {
             catalog.streams.insert(stream, CatalogEntry::decode(&*value).map_err(damaged)?);
         }
         let files = Files { path: path.to_owned(), retired: AtomicBool::new(false) };
-        Ok(Database { db, catalog: RwLock::new(catalog), has_new_catalog: AtomicBool::new(false), files })
-    }
-
-    /// How far the checkpoint at `path` has got. Changes nothing in it.
-    pub fn progress_at(path: &Path) -> io::Result<Progress> {
-        read_progress(&DB::open_for_read_only(&base_options(), path, false).map_err(io::Error::other)?)
+        let (catalog, has_new_catalog) = (RwLock::new(catalog), AtomicBool::new(false));
+        Ok(Database { db, catalog, has_new_catalog, views: Views::default(), alarm, files })
     }
 
     pub fn family(&self, name: &str) -> &ColumnFamily {
@@ -186,13 +190,14 @@ impl Database {
         self.db.flush_cfs_opt(&families, &FlushOptions::default()).map_err(io::Error::other)
     }
 
-    /// The files are removed once the last scan has let go of them.
+    /// Breaks the scans under way, which would keep the files, and whatever has been erased since, for hours.
     pub fn retire(&self) {
         self.files.retired.store(true, Ordering::Relaxed);
+        self.views.close_before(u64::MAX);
     }
 }
 
-fn family<'a>(db: &'a DB, name: &str) -> &'a ColumnFamily {
+pub(super) fn family<'a>(db: &'a DB, name: &str) -> &'a ColumnFamily {
     db.cf_handle(name).expect("opened with every column family")
 }
 
@@ -200,7 +205,7 @@ pub fn decode<T: Message + Default>(found: Result<Option<impl AsRef<[u8]>>, rock
     found.map_err(io::Error::other)?.map(|value| T::decode(value.as_ref()).map_err(damaged)).transpose()
 }
 
-fn read_progress(db: &DB) -> io::Result<Progress> {
+pub(super) fn read_progress(db: &DB) -> io::Result<Progress> {
     let progress: Progress = decode(db.get_pinned(PROGRESS))?.unwrap_or_default();
     check_format("the rows database", progress.active_format)?;
     Ok(progress)

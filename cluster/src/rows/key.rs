@@ -58,6 +58,16 @@ pub fn tombstone(partition: PartitionKey, position: Position, signer: &[u8]) -> 
     [&moment(partition, position.timestamp)[..], &position.sequence.to_be_bytes(), signer].concat()
 }
 
+/// Notes that the entry at `index` erased a row.
+pub fn erased(row: &RowKey, index: u64) -> Vec<u8> {
+    [&row[..], &index.to_be_bytes()].concat()
+}
+
+pub fn parse_erased(key: &[u8]) -> io::Result<(RowKey, u64)> {
+    let (row, index) = key.split_last_chunk().ok_or_else(|| damaged("the note of an erased row is too short"))?;
+    Ok((parse(row)?, u64::from_be_bytes(*index)))
+}
+
 /// Sorts after every row and tombstone of the partition that is dated before `timestamp`, and before all others.
 pub fn moment(partition: PartitionKey, timestamp: u64) -> Vec<u8> {
     [&partition[..], &timestamp.to_be_bytes()].concat()

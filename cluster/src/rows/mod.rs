@@ -1,20 +1,25 @@
 //! This member's replica of the rows: Raft's state machine.
 //!
-//! A snapshot is a RocksDB checkpoint, made when it is asked for and removed when it has been used. Installing one
-//! opens it as the next generation of the database; scans that are under way finish on the old one.
+//! To openraft, building a snapshot is a flush, which is what lets it purge the log. A checkpoint is made only when a
+//! member is there to receive it. Installing one opens it as the next generation of the database.
 
 mod apply;
+mod checkpoint;
+mod copies;
 mod database;
 pub mod key;
 mod scan;
+mod scrub;
 #[cfg(test)]
 mod tests;
 pub mod upkeep;
+mod view;
 
 use std::{
     fs, io,
     path::{Path, PathBuf},
     sync::Arc,
+    time::Duration,
 };
 
 use futures::{Stream, TryStreamExt};
@@ -23,18 +28,23 @@ use openraft::{
     storage::{EntryResponder, RaftStateMachine},
     type_config::alias::SnapshotOf,
 };
-use parking_lot::RwLock;
-use pombal_proto::archive::Progress;
+use parking_lot::{Mutex, RwLock};
+use pombal_proto::{
+    archive::{Progress, command::Kind},
+    memory::Memory,
+};
 use tokio::sync::watch;
 
 pub use self::{
+    apply::apply,
+    checkpoint::Checkpoint,
     database::{Catalog, Database, base_options, decode},
     key::Position,
     scan::{Filter, Query, Row, Scan, Selection, Summary, find, summarize},
+    view::Lease,
 };
 use crate::{
-    Id,
-    error::blocking,
+    error::{Alarm, blocking},
     folder::sync_folder,
     limits::ENTRIES_BYTES,
     raft::{self, Command, LogId, SnapshotMeta, StoredMembership, Types},
@@ -43,12 +53,26 @@ use crate::{
 const GENERATION_PREFIX: &str = "rows-";
 const ENTRIES_PER_WRITE_MAX: usize = 1024;
 
-pub type Snapshot = SnapshotOf<Types, Checkpoint>;
+const UNCLAIMED_VIEW_LIFE: Duration = Duration::from_secs(60);
+const SCRATCH: &str = "scratch";
+
+pub type Snapshot = SnapshotOf<Types, Source>;
+
+pub enum Source {
+    /// These rows, as they will be when they are sent. That may be later than openraft believes, which does no harm:
+    /// the receiver goes by what it gets, and passes over entries that it has applied already.
+    Live(Arc<Rows>),
+    Received(Checkpoint),
+}
 
 pub struct Rows {
     folder: PathBuf,
+    memory: Memory,
+    alarm: Alarm,
     current: RwLock<(u64, Arc<Database>)>,
     applied: watch::Sender<Applied>,
+    /// The rows as of the last verify command, until they are asked for or too old.
+    pub to_verify: Mutex<Option<Arc<Lease>>>,
 }
 
 /// What readers may rely on having been applied.
@@ -56,33 +80,30 @@ pub struct Rows {
 pub struct Applied {
     pub index: u64,
     pub is_open: bool,
+    pub erased_at: u64,
 }
 
 impl From<&Progress> for Applied {
     fn from(progress: &Progress) -> Applied {
-        Applied { index: progress.applied.map_or(0, |id| id.index), is_open: progress.active_format != 0 }
+        let index = progress.applied.map_or(0, |id| id.index);
+        Applied { index, is_open: progress.active_format != 0, erased_at: progress.erased_at }
     }
 }
 
-/// A folder under `scratch/`, removed on drop.
-pub struct Checkpoint {
-    pub path: PathBuf,
-}
-
-impl Checkpoint {
-    pub fn into_snapshot(self) -> io::Result<Snapshot> {
-        Ok(Snapshot { meta: raft::snapshot_meta(&Database::progress_at(&self.path)?)?, snapshot: self })
+impl Source {
+    /// For damage that is found in it.
+    pub(crate) fn alarm(&self) -> Alarm {
+        match self {
+            Source::Live(rows) => rows.alarm.clone(),
+            Source::Received(_) => Alarm::default(),
+        }
     }
-}
 
-impl Drop for Checkpoint {
-    fn drop(&mut self) {
-        let path = std::mem::take(&mut self.path);
-        // Whatever is left goes at the next start.
-        let remove = move || drop(fs::remove_dir_all(path));
-        match tokio::runtime::Handle::try_current() {
-            Ok(runtime) => drop(runtime.spawn_blocking(remove)),
-            Err(_) => remove(),
+    /// This blocks.
+    pub fn into_checkpoint(self) -> io::Result<Checkpoint> {
+        match self {
+            Source::Live(rows) => rows.alarm.check(rows.new_checkpoint().fill(&rows.database())),
+            Source::Received(checkpoint) => Ok(checkpoint),
         }
     }
 }
@@ -99,25 +120,44 @@ impl Rows {
         Ok(found)
     }
 
-    pub fn open(folder: &Path) -> io::Result<Rows> {
+    pub fn open(folder: &Path, memory: Memory, alarm: Alarm) -> io::Result<Rows> {
         let mut generations = Rows::generations(folder)?;
         let newest = generations.pop().unwrap_or(1);
-        let database = Database::open(&generation_path(folder, newest))?;
+        let database = Database::open(&generation_path(folder, newest), memory, alarm.clone())?;
         for old in generations {
             fs::remove_dir_all(generation_path(folder, old))?;
         }
-        let scratch = folder.join("scratch");
+        let scratch = folder.join(SCRATCH);
         if scratch.exists() {
             fs::remove_dir_all(&scratch)?;
         }
         fs::create_dir(scratch)?;
         sync_folder(folder)?;
         let applied = watch::Sender::new(Applied::from(&database.catalog.read().progress));
-        Ok(Rows { folder: folder.to_owned(), current: RwLock::new((newest, Arc::new(database))), applied })
+        let current = RwLock::new((newest, Arc::new(database)));
+        Ok(Rows { folder: folder.to_owned(), memory, alarm, current, applied, to_verify: Mutex::default() })
+    }
+
+    /// A view that nobody has come for would keep deleted rows on disk.
+    pub fn forget_unclaimed_view(&self) {
+        self.to_verify.lock().take_if(|lease| lease.opened_at.elapsed() > UNCLAIMED_VIEW_LIFE);
     }
 
     pub fn database(&self) -> Arc<Database> {
         self.current.read().1.clone()
+    }
+
+    /// Runs `work` off the async threads. Damage that it finds stops the member.
+    pub async fn with_database<T: Send + 'static>(
+        &self,
+        work: impl FnOnce(&Database) -> io::Result<T> + Send + 'static,
+    ) -> io::Result<T> {
+        let database = self.database();
+        self.alarm.check(blocking(move || work(&database)).await)
+    }
+
+    pub fn progress<T>(&self, look: impl FnOnce(&Progress) -> T) -> T {
+        look(&self.database().catalog.read().progress)
     }
 
     pub fn applied(&self) -> watch::Receiver<Applied> {
@@ -126,17 +166,11 @@ impl Rows {
 
     /// A place for a checkpoint. The folder itself is not made.
     pub fn new_checkpoint(&self) -> Checkpoint {
-        Checkpoint { path: self.folder.join("scratch").join(Id::random().to_string()) }
+        Checkpoint::within(&self.folder.join(SCRATCH))
     }
 
-    /// Flushes first, which is what allows the log to be purged up to the snapshot.
-    fn snapshot(&self) -> io::Result<Snapshot> {
-        let (database, checkpoint) = (self.database(), self.new_checkpoint());
-        database.flush()?;
-        rocksdb::checkpoint::Checkpoint::new(&database.db)
-            .and_then(|maker| maker.create_checkpoint(&checkpoint.path))
-            .map_err(io::Error::other)?;
-        checkpoint.into_snapshot()
+    pub fn has_checkpoints(&self) -> io::Result<bool> {
+        Ok(fs::read_dir(self.folder.join(SCRATCH))?.next().is_some())
     }
 
     /// The rename is the one step that counts: a crash before it leaves the old rows, and after it the new.
@@ -146,7 +180,7 @@ impl Rows {
         sync_folder(&checkpoint.path)?;
         fs::rename(&checkpoint.path, &path)?;
         sync_folder(&self.folder)?;
-        let database = Arc::new(Database::open(&path)?);
+        let database = Arc::new(Database::open(&path, self.memory, self.alarm.clone())?);
         let (_, old) = std::mem::replace(&mut *self.current.write(), (generation, database));
         old.retire();
         self.announce();
@@ -154,7 +188,7 @@ impl Rows {
     }
 
     fn announce(&self) {
-        self.applied.send_replace(Applied::from(&self.database().catalog.read().progress));
+        self.applied.send_replace(self.progress(|progress| progress.into()));
     }
 }
 
@@ -166,10 +200,17 @@ fn generation_path(folder: &Path, generation: u64) -> PathBuf {
 pub struct StateMachine(pub Arc<Rows>);
 
 impl StateMachine {
-    async fn write(&self, batch: Vec<EntryResponder<Types>>) -> io::Result<()> {
+    fn snapshot(&self) -> io::Result<Snapshot> {
+        Ok(Snapshot { meta: self.0.progress(raft::snapshot_meta)?, snapshot: Source::Live(self.0.clone()) })
+    }
+
+    async fn write(&self, batch: Vec<EntryResponder<Types>>, is_verify: bool) -> io::Result<()> {
         let (entries, responders): (Vec<_>, Vec<_>) = batch.into_iter().unzip();
         let database = self.0.database();
-        let outcomes = blocking(move || apply::apply(&database, entries)).await?;
+        let outcomes = blocking(move || apply(&database, entries)).await?;
+        if is_verify {
+            *self.0.to_verify.lock() = Some(Lease::of(self.0.database()));
+        }
         self.0.announce();
         for (responder, outcome) in responders.into_iter().zip(outcomes) {
             if let Some(responder) = responder {
@@ -181,11 +222,11 @@ impl StateMachine {
 }
 
 impl RaftStateMachine<Types> for StateMachine {
-    type SnapshotData = Checkpoint;
+    type SnapshotData = Source;
     type SnapshotBuilder = StateMachine;
 
     async fn applied_state(&mut self) -> io::Result<(Option<LogId>, StoredMembership)> {
-        let meta = raft::snapshot_meta(&self.0.database().catalog.read().progress)?;
+        let meta = self.0.progress(raft::snapshot_meta)?;
         Ok((meta.last_log_id, meta.last_membership))
     }
 
@@ -198,37 +239,37 @@ impl RaftStateMachine<Types> for StateMachine {
             if let EntryPayload::Normal(Command(kind)) = &item.0.payload {
                 bytes += kind.encoded_len();
             }
+            let is_verify = matches!(item.0.payload, EntryPayload::Normal(Command(Kind::Verify(_))));
             batch.push(item);
-            if bytes >= ENTRIES_BYTES || batch.len() >= ENTRIES_PER_WRITE_MAX {
-                self.write(std::mem::take(&mut batch)).await?;
+            if is_verify || bytes >= ENTRIES_BYTES || batch.len() >= ENTRIES_PER_WRITE_MAX {
+                self.write(std::mem::take(&mut batch), is_verify).await?;
                 bytes = 0;
             }
         }
-        if batch.is_empty() { Ok(()) } else { self.write(batch).await }
+        if batch.is_empty() { Ok(()) } else { self.write(batch, false).await }
     }
 
     async fn get_snapshot_builder(&mut self) -> StateMachine {
         self.clone()
     }
 
-    async fn install_snapshot(&mut self, _: &SnapshotMeta, checkpoint: Checkpoint) -> io::Result<()> {
+    async fn install_snapshot(&mut self, _: &SnapshotMeta, source: Source) -> io::Result<()> {
         let rows = self.0.clone();
-        blocking(move || rows.install(&checkpoint)).await
+        blocking(move || rows.install(&source.into_checkpoint()?)).await
     }
 
     async fn get_current_snapshot(&mut self) -> io::Result<Option<Snapshot>> {
-        match self.applied_state().await? {
-            (None, _) => Ok(None),
-            (Some(_), _) => self.build_snapshot().await.map(Some),
-        }
+        Ok(Some(self.snapshot()?).filter(|snapshot| snapshot.meta.last_log_id.is_some()))
     }
 }
 
 impl RaftSnapshotBuilder<Types> for StateMachine {
-    type SnapshotData = Checkpoint;
+    type SnapshotData = Source;
 
     async fn build_snapshot(&mut self) -> io::Result<Snapshot> {
-        let rows = self.0.clone();
-        blocking(move || rows.snapshot()).await
+        // In this order, so that it claims no more than is on disk.
+        let snapshot = self.snapshot()?;
+        self.0.with_database(Database::flush).await?;
+        Ok(snapshot)
     }
 }

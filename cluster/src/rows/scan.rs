@@ -8,11 +8,12 @@ use std::{io, sync::Arc};
 use bytes::Bytes;
 use pombal_proto::archive::{PartitionTotals, RowIndex};
 use prost::Message;
-use rocksdb::{DBRawIterator, ReadOptions, Snapshot};
+use rocksdb::DBRawIterator;
 
 use super::{
-    database::{Database, INDEX, MESSAGES, TOTALS, decode},
+    database::{Database, INDEX, MESSAGES, TOTALS},
     key::{self, PartitionKey, Position, RowKey},
+    view::{Lease, View},
 };
 use crate::{
     StorageError,
@@ -65,28 +66,6 @@ pub struct Summary {
     pub last_timestamp: u64,
 }
 
-self_cell::self_cell!(
-    struct View {
-        owner: Arc<Database>,
-        #[covariant]
-        dependent: Snapshot,
-    }
-);
-
-impl View {
-    fn of(database: Arc<Database>) -> View {
-        View::new(database, |database| database.db.snapshot())
-    }
-
-    fn cursor(&self, family: &str, (first, last): (RowKey, RowKey), fill_cache: bool) -> DBRawIterator<'_> {
-        let mut options = ReadOptions::default();
-        options.set_iterate_lower_bound(first);
-        options.set_iterate_upper_bound(key::after(&last));
-        options.fill_cache(fill_cache);
-        self.borrow_dependent().raw_iterator_cf_opt(self.borrow_owner().family(family), options)
-    }
-}
-
 /// The key under the cursor, or `None` at either end. A failed cursor also has no key, and must not pass for the end.
 fn key_at(cursor: &DBRawIterator<'_>) -> io::Result<Option<RowKey>> {
     cursor.status().map_err(io::Error::other)?;
@@ -96,7 +75,7 @@ fn key_at(cursor: &DBRawIterator<'_>) -> io::Result<Option<RowKey>> {
 pub struct Scan(Option<Unread>);
 
 struct Unread {
-    view: View,
+    lease: Arc<Lease>,
     span: (RowKey, RowKey),
     /// Until the first page has found where the newest rows begin.
     last_count: Option<usize>,
@@ -119,8 +98,8 @@ impl Scan {
         if from > to || last_count == Some(0) {
             return Scan::empty();
         }
-        let (view, span) = (View::of(database), key::span(partition, from, to));
-        Scan(Some(Unread { view, span, last_count, filter, with_messages: query.with_messages, fill_cache: true }))
+        let (lease, span) = (Lease::of(database), key::span(partition, from, to));
+        Scan(Some(Unread { lease, span, last_count, filter, with_messages: query.with_messages, fill_cache: true }))
     }
 
     /// True once the last page has been returned.
@@ -133,7 +112,7 @@ impl Scan {
     /// This reads the disk: call it off the async threads.
     pub fn blocking_next_page(&mut self) -> Result<Vec<Row>, StorageError> {
         let Some(unread) = &mut self.0 else { return Ok(Vec::new()) };
-        let (rows, next) = unread.page()?;
+        let (rows, next) = unread.lease.read(|view| unread.page(view))?;
         match next {
             Some(next) => (unread.span.0, unread.last_count, unread.fill_cache) = (next, None, false),
             None => self.0 = None,
@@ -144,13 +123,13 @@ impl Scan {
 
 impl Unread {
     /// The rows, and the key at which the next page starts.
-    fn page(&self) -> io::Result<(Vec<Row>, Option<RowKey>)> {
-        let mut index = self.view.cursor(INDEX, self.span, true);
+    fn page(&self, view: &View) -> io::Result<(Vec<Row>, Option<RowKey>)> {
+        let mut index = view.cursor(INDEX, self.span, true);
         match self.last_count {
             Some(count) => seek_to_newest(&mut index, count)?,
             None => index.seek_to_first(),
         }
-        let mut messages = self.with_messages.then(|| self.view.cursor(MESSAGES, self.span, self.fill_cache));
+        let mut messages = self.with_messages.then(|| view.cursor(MESSAGES, self.span, self.fill_cache));
         let (mut rows, mut bytes) = (Vec::new(), 0);
         for _ in 0..PAGE_ROWS_MAX {
             let Some(key) = key_at(&index)?.filter(|_| bytes < PAGE_BYTES) else { break };
@@ -197,7 +176,7 @@ fn message_at(cursor: &mut DBRawIterator<'_>, key: &RowKey) -> io::Result<Bytes>
 
 /// For each position, whether it has a row that `counts`.
 pub fn find(
-    database: Arc<Database>,
+    database: &Database,
     partition: PartitionKey,
     positions: &[Position],
     counts: impl Fn(&RowIndex) -> bool,
@@ -216,8 +195,7 @@ pub fn find(
 
 pub fn summarize(database: Arc<Database>, partition: PartitionKey) -> io::Result<Summary> {
     let view = View::of(database);
-    let totals = view.borrow_dependent().get_cf(view.borrow_owner().family(TOTALS), partition);
-    let PartitionTotals { rows, bytes } = decode(totals)?.unwrap_or_default();
+    let PartitionTotals { rows, bytes } = view.get(TOTALS, &partition)?.unwrap_or_default();
     let mut index = view.cursor(INDEX, key::span(partition, Position::FIRST, Position::LAST), true);
     let timestamp =
         |index: &DBRawIterator<'_>| key_at(index).map(|key| key.map_or(0, |key| Position::of(&key).timestamp));

@@ -4,7 +4,7 @@ use std::{io, sync::atomic::Ordering};
 
 use bytes::Bytes;
 use pombal_proto::archive::RowIndex;
-use rocksdb::{BottommostLevelCompaction, CompactOptions, DB, Range};
+use rocksdb::{BottommostLevelCompaction, CompactOptions, DB, Range, WriteBatch};
 
 use super::{
     database::{Database, INDEX, MESSAGES, NONCE_AGES, NONCES, TOMBSTONES, UNVERIFIED},
@@ -14,11 +14,13 @@ use super::{
 use crate::limits::{PAGE_BYTES, PAGE_ROWS_MAX, RECLAIM_BYTES_MIN};
 
 /// Rewrites the files that hold keys from `start` to `end`, leaving out what has been deleted.
-pub fn compact(db: &DB, family: &rocksdb::ColumnFamily, start: &[u8], end: &[u8]) {
+pub fn compact(db: &DB, family: &rocksdb::ColumnFamily, start: &[u8], end: &[u8]) -> io::Result<()> {
     let mut options = CompactOptions::default();
     options.set_bottommost_level_compaction(BottommostLevelCompaction::ForceOptimized);
     options.set_exclusive_manual_compaction(false);
     db.compact_range_cf_opt(family, Some(start), Some(end), &options);
+    // The call reports nothing. But after a failed compaction RocksDB refuses every write, and says why.
+    db.write_without_wal(WriteBatch::default()).map_err(io::Error::other)
 }
 
 pub fn table_bytes(db: &DB, family: &rocksdb::ColumnFamily) -> io::Result<u64> {
@@ -85,7 +87,7 @@ impl Database {
                         if !std::mem::replace(&mut is_flushed, true) {
                             self.flush()?;
                         }
-                        compact(&self.db, family, &partition, &end);
+                        compact(&self.db, family, &partition, &end)?;
                     }
                 }
             }

@@ -132,7 +132,7 @@ mod tests {
         let case = vectors["messages"].as_array().unwrap().iter().find(|case| case["name"] == name).unwrap();
         let message = Message::parse(hex::decode(case["bytesHex"].as_str().unwrap()).unwrap().into()).unwrap();
         let (signed, kind) = (signature::verify(&message).unwrap(), message.content().unwrap().kind());
-        let new = Candidate { message, signed, kind, arrived_at: 0 }.into_row(false);
+        let new = Candidate { message, signed, kind, arrived_at: 0 }.to_row(false);
         let index = pombal_proto::archive::RowIndex { stored_at, ..new.index.unwrap() };
         Row { position: Position { timestamp: new.timestamp, sequence: new.sequence }, index, message: new.message }
     }

@@ -22,7 +22,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::{
     error::{ApiError, storage_failed},
     format::{Encoder, Format},
-    limits::{PAGE_READS_AT_ONCE, READ_PATIENCE, UNSENT_BYTES_MAX},
+    limits::{PAGE_READS_AT_ONCE, READ_PATIENCE},
     socket::{Claim, Signals},
 };
 
@@ -32,20 +32,17 @@ pub struct Budget {
     reads: Arc<Semaphore>,
     /// One permit a byte.
     unsent: Arc<Semaphore>,
-}
-
-impl Default for Budget {
-    fn default() -> Budget {
-        Budget {
-            reads: Arc::new(Semaphore::new(PAGE_READS_AT_ONCE)),
-            unsent: Arc::new(Semaphore::new(UNSENT_BYTES_MAX)),
-        }
-    }
+    unsent_max: usize,
 }
 
 impl Budget {
+    pub fn new(unsent_max: usize) -> Budget {
+        let [reads, unsent] = [PAGE_READS_AT_ONCE, unsent_max].map(|permits| Arc::new(Semaphore::new(permits)));
+        Budget { reads, unsent, unsent_max }
+    }
+
     pub fn is_scarce(&self) -> bool {
-        self.unsent.available_permits() < UNSENT_BYTES_MAX / 4
+        self.unsent.available_permits() < self.unsent_max / 4
     }
 }
 

@@ -23,9 +23,7 @@ pub const CONNECTION_IDLE_MAX: Duration = Duration::from_secs(180);
 /// can hold its snapshot.
 pub const CONNECTION_AGE_MAX: Duration = Duration::from_secs(4 * 3600);
 
-/// Pages that have been read and not yet handed to the kernel, over all responses.
-pub const UNSENT_BYTES_MAX: usize = 256 << 20;
-/// While that is scarce, a connection that takes none of its pages for this long is cut.
+/// While memory for pages is scarce, a connection that takes none of its pages for this long is cut.
 pub const HOARDING_MAX: Duration = Duration::from_secs(2);
 pub const PAGE_READS_AT_ONCE: usize = 16;
 /// Enough to ride out an election, and less than the shortest client time-out.

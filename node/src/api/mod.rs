@@ -28,7 +28,7 @@ use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
 use pombal_cluster::Cluster;
 use pombal_overlay::Overlay;
-use pombal_proto::StreamId;
+use pombal_proto::{StreamId, memory::Share};
 use serde::Serialize;
 use tokio::{sync::Semaphore, time::timeout};
 
@@ -37,7 +37,11 @@ use self::{
     limits::{BODIES_AT_ONCE, BODY_BYTES_MAX, DISCARD_BYTES_MAX, DISCARD_TIMEOUT, HEADER_BYTES_MAX, READ_PATIENCE},
     request::{Route, Target},
 };
-use crate::{authority::Authority, streams::Streams};
+use crate::{
+    authority::Authority,
+    config::{self, Config},
+    streams::Streams,
+};
 
 pub struct Api {
     cluster: Cluster,
@@ -45,6 +49,7 @@ pub struct Api {
     authority: Arc<Authority>,
     overlay: Overlay,
     signed_reads: bool,
+    serve_stale: bool,
     budget: history::Budget,
     bodies: Semaphore,
 }
@@ -62,10 +67,11 @@ impl Api {
         streams: Streams,
         authority: Arc<Authority>,
         overlay: Overlay,
-        signed_reads: bool,
+        config: &Config,
     ) -> Api {
-        let (budget, bodies) = (history::Budget::default(), Semaphore::new(BODIES_AT_ONCE));
-        Api { cluster, streams, authority, overlay, signed_reads, budget, bodies }
+        let config::Api { signed_reads, serve_stale, .. } = config.api;
+        let (budget, bodies) = (history::Budget::new(config.memory.of(Share::Unsent)), Semaphore::new(BODIES_AT_ONCE));
+        Api { cluster, streams, authority, overlay, signed_reads, serve_stale, budget, bodies }
     }
 
     async fn answer(&self, request: Request<Incoming>) -> Response {

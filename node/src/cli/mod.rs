@@ -1,6 +1,7 @@
 //! The command line. A command that fails prints one line and exits with 1.
 
 mod client;
+mod cluster;
 mod inspect;
 mod register;
 mod status;
@@ -49,6 +50,13 @@ enum Command {
     Serve,
     /// Show the members and their lag, as a running member sees them
     Status(Report),
+    /// List, remove or promote members, move the leadership, or recover from a lost majority
+    #[command(subcommand)]
+    Member(cluster::MemberCommand),
+    /// Take erased messages off every member's disk now, and wait until that is done
+    Compact(Report),
+    /// Compare every member's rows at one log index; exits with 1 if they differ
+    Verify(Report),
     /// Read a stream's history from its providers
     Read(client::Read),
     /// Erase messages at every provider of a stream
@@ -64,7 +72,7 @@ enum Command {
 }
 
 #[derive(Args)]
-struct Report {
+pub struct Report {
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -91,6 +99,9 @@ fn run(Cli { config, command }: Cli) -> anyhow::Result<()> {
         Command::Inspect { file, .. } => inspect::run(file.as_deref()),
         Command::Register { urls } => block_on(register::run(Config::load(&config)?, urls)),
         Command::Status(Report { json }) => block_on(status::run(Config::load(&config)?, json)),
+        Command::Member(command) => block_on(command.run(Config::load(&config)?)),
+        Command::Compact(Report { json }) => block_on(cluster::compact(Config::load(&config)?, json)),
+        Command::Verify(Report { json }) => block_on(cluster::verify(Config::load(&config)?, json)),
         Command::Read(read) => block_on(read.run(&config)),
         Command::Purge(purge) => block_on(purge.run(&config)),
         Command::Serve => block_on(serve(Config::load(&config)?)),
@@ -112,8 +123,8 @@ async fn serve(config: Config) -> anyhow::Result<()> {
     let contracts = Contracts::new(config.real_chain()?, key.address())?;
     contracts.check_settings().await?;
     let member = Member::start(&config, key, Arc::new(contracts), metrics).await?;
-    if config.has_erasure_deadline {
-        tracing::warn!("erasure.within has no effect: purged bytes leave the disk only as RocksDB compacts");
+    if config.api.serve_stale {
+        tracing::warn!("api.serve_stale is on: without a quorum, public streams may be short or show erased messages");
     }
     if !config.api.signed_reads {
         tracing::warn!("api.signed_reads is off: private streams are served to anyone");

@@ -6,10 +6,14 @@ use std::{
 
 use anyhow::anyhow;
 use bytes::Bytes;
+use bytesize::ByteSize;
 use http_body_util::{BodyExt, Empty, Limited};
 use hyper_util::{client::legacy::Client, rt::TokioExecutor};
 
-use crate::{admin::Report, config::Config};
+use crate::{
+    admin::{MemberReport, Report},
+    config::Config,
+};
 
 const PATIENCE: Duration = Duration::from_secs(5);
 const REPORT_BYTES_MAX: usize = 1 << 20;
@@ -48,11 +52,18 @@ fn print(out: &mut impl Write, report: &Report) -> io::Result<()> {
         "Overlay   {} connections, {} of {} partitions announced",
         overlay.connections, overlay.announced, overlay.partitions
     )?;
-    writeln!(out, "\n  {:16}  {:11}  {:>9}  {:>6}  ADDRESS", "MEMBER", "ROLE", "APPLIED", "LAG")?;
-    for member in members {
-        let mark = if member.id == *member_id { '*' } else { ' ' };
-        let [applied, lag] = [member.applied, member.lag].map(|number| number.map_or("-".into(), |it| it.to_string()));
-        writeln!(out, "{mark} {:16}  {:11}  {applied:>9}  {lag:>6}  {}", member.id, member.role, member.address)?;
+    writeln!(out)?;
+    print_members(out, members, Some(member_id))
+}
+
+/// `own` gets a star.
+pub fn print_members(out: &mut impl Write, members: &[MemberReport], own: Option<&String>) -> io::Result<()> {
+    writeln!(out, "  {:16}  {:11}  {:>9}  {:>6}  {:>10}  ADDRESS", "MEMBER", "ROLE", "APPLIED", "LAG", "SPOOL")?;
+    for MemberReport { id, address, role, applied, lag, spool_bytes } in members {
+        let mark = if Some(id) == own { '*' } else { ' ' };
+        let [applied, lag] = [applied, lag].map(|number| number.map_or("-".into(), |it| it.to_string()));
+        let spool = spool_bytes.map_or("-".into(), |bytes| ByteSize(bytes).to_string());
+        writeln!(out, "{mark} {id:16}  {role:11}  {applied:>9}  {lag:>6}  {spool:>10}  {address}")?;
     }
     Ok(())
 }

@@ -1,5 +1,6 @@
 //! The operator's settings: read, checked and typed. Every error is one line that names the setting and the cure.
 
+mod memory;
 mod networks;
 mod source;
 #[cfg(test)]
@@ -16,8 +17,9 @@ use std::{
 
 use anyhow::{anyhow, ensure};
 use bytesize::ByteSize;
+use pombal_cluster::LogKeep;
 use pombal_overlay::{Endpoint, EntryPoint};
-use pombal_proto::{Address, SigningKey};
+use pombal_proto::{Address, SigningKey, memory::Memory};
 use url::Url;
 
 use self::{
@@ -44,9 +46,10 @@ pub struct Config {
     pub access_ttl: Duration,
     pub window: Window,
     pub retention_interval: Duration,
-    pub log_keep_bytes: u64,
-    /// Whether `erasure.within` is set. Nothing acts on it.
-    pub has_erasure_deadline: bool,
+    pub log_keep: LogKeep,
+    pub spool_bytes_max: u64,
+    pub erase_within: Duration,
+    pub memory: Memory,
 }
 
 pub struct Api {
@@ -55,6 +58,7 @@ pub struct Api {
     pub shared_url: Option<BaseUrl>,
     pub tls: Option<TlsFiles>,
     pub signed_reads: bool,
+    pub serve_stale: bool,
 }
 
 pub struct TlsFiles {
@@ -121,8 +125,13 @@ impl Config {
                 },
             },
             retention_interval: duration(source, "retention.interval")?.unwrap_or(Duration::from_secs(3600)),
-            log_keep_bytes: source.get("storage.log_keep")?.unwrap_or(ByteSize::mib(256)).as_u64(),
-            has_erasure_deadline: duration(source, "erasure.within")?.is_some(),
+            log_keep: LogKeep {
+                bytes: source.get("storage.log_keep")?.unwrap_or(ByteSize::mib(256)).as_u64(),
+                age: duration(source, "storage.log_age")?.unwrap_or(Duration::from_secs(86_400)),
+            },
+            spool_bytes_max: source.get("storage.spool_max")?.unwrap_or(ByteSize::gib(4)).as_u64(),
+            erase_within: duration(source, "erasure.within")?.unwrap_or(Duration::from_secs(86_400)),
+            memory: memory_limit(source)?,
         })
     }
 
@@ -197,6 +206,12 @@ fn duration(source: &Source, key: &str) -> anyhow::Result<Option<Duration>> {
     Ok(source.get::<humantime::Duration>(key)?.map(Into::into))
 }
 
+fn memory_limit(source: &Source) -> anyhow::Result<Memory> {
+    let Some(ByteSize(bytes)) = source.get("memory.limit")? else { return Ok(memory::default_limit(Path::new("/"))) };
+    let least = ByteSize(Memory::MIN.bytes() as u64);
+    Memory::new(bytes).ok_or_else(|| source.invalid("memory.limit", format!("it is under {least}")))
+}
+
 fn api(source: &Source) -> anyhow::Result<Api> {
     if source.has("api.acme_email") {
         return Err(
@@ -219,6 +234,7 @@ fn api(source: &Source) -> anyhow::Result<Api> {
         shared_url: source.get("api.shared_url")?,
         tls,
         signed_reads: source.get("api.signed_reads")?.unwrap_or(true),
+        serve_stale: source.get("api.serve_stale")?.unwrap_or(false),
     })
 }
 

@@ -59,7 +59,7 @@ fn the_environment_overrides_the_file() {
     assert_eq!(config.chain.unwrap().chain_id, 5);
     assert_eq!(config.cluster.unwrap().peers, ["[::1]:1", "y:2"]);
     assert_eq!(config.overlay.entry_points[0].endpoint.host, "e.example.org");
-    assert_eq!((config.log_keep_bytes, config.window.max_ahead.as_secs()), (512 << 20, 7 * 86_400));
+    assert_eq!((config.log_keep.bytes, config.window.max_ahead.as_secs()), (512 << 20, 7 * 86_400));
 
     let error = parse(SETTINGS, &[("POMBAL_API__LISTN", "x")]).err().unwrap().to_string();
     assert_eq!(error, r#"POMBAL_API__LISTN: unknown setting "api.listn"; the nearest known one is api.listen"#);
@@ -102,6 +102,7 @@ fn each_mistake_gets_one_line_that_names_it() {
         ("0x1111", "0x11", "chain.stream_registry is not valid"),
         ("[\"http://127.0.0.1:8545\"]", "[]", "chain.rpc_urls is not valid (it is empty)"),
         ("node_id", "id", r#""id" is neither node_id nor url"#),
+        ("[overlay]", "[memory]\nlimit = \"100MiB\"\n[overlay]", "memory.limit is not valid (it is under 256"),
         ("[overlay]", "[erasure]\nwithin = 24\n[overlay]", "erasure.within is not valid"),
     ] {
         assert!(SETTINGS.contains(from), "{from}");

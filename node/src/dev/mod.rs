@@ -28,7 +28,7 @@ use self::registry::{GATE, MEMBER, OWNER, Sample, sample_key};
 use crate::{
     clock,
     config::Config,
-    jobs::listen::lone_message,
+    jobs::acknowledge::lone_message,
     member::{Member, bind},
     policy::model::Role,
 };
@@ -57,6 +57,7 @@ pub async fn run(dir: &Path, metrics: PrometheusHandle, stop: CancellationToken)
         endpoint: entry_point.endpoint.clone(),
         entry_points: vec![entry_point],
         serve_as_entry_point: true,
+        memory: configs[0].memory,
         tls: Arc::new(configs[0].overlay.tls()?),
     });
     let server = publisher.clone();

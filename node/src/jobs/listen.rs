@@ -1,90 +1,194 @@
-//! Keeps the overlay in exactly the partitions that are assigned to us, and acknowledges each new one.
+//! Keeps the overlay in this member's share of the assigned partitions. [`crate::policy::listeners`] has the rule.
+//!
+//! A member vouches only for what it has finished joining, so a handover always joins before it leaves. Its word counts
+//! only for partitions that it is known to have heard of, so all members join a new one, and the spare ones leave later.
 
 use std::{
-    collections::{HashSet, VecDeque},
+    collections::{HashMap, HashSet, VecDeque},
+    sync::Arc,
     time::Duration,
 };
 
 use futures::{StreamExt, stream::FuturesUnordered};
-use pombal_overlay::Overlay;
-use pombal_proto::{Draft, SigningKey, StreamPart, wire::ContentType};
-use tokio::time::timeout;
+use parking_lot::RwLock;
+use pombal_cluster::{Cluster, Fellow};
+use pombal_overlay::{NodeId, Overlay};
+use pombal_proto::{SigningKey, StreamPart, archive::Duty};
+use prost::Message;
+use tokio::time::{MissedTickBehavior, interval};
+use tokio_util::sync::CancellationToken;
 
+use super::acknowledge::Acknowledger;
 use crate::{
-    chain::assignments_stream,
-    clock,
+    policy::listeners::{self, Pledge, Turn},
     streams::{Known, Streams},
 };
 
 /// Enough for any one stream's partitions to wait side by side.
 const ACKNOWLEDGEMENTS_AT_ONCE: usize = 128;
-/// A client waits 30 s for its acknowledgements, so a later one would reach nobody.
-const JOIN_PATIENCE: Duration = Duration::from_secs(30);
+const VOUCH_INTERVAL: Duration = Duration::from_millis(250);
 
-fn assigned_parts(known: &Known) -> HashSet<StreamPart> {
-    let assigned = known.iter().filter(|(_, facts)| facts.assigned);
-    assigned.flat_map(|(id, facts)| (0..facts.partitions).map(|partition| id.part(partition))).collect()
+/// The partitions in which another member is to propose before this one.
+#[derive(Clone, Default)]
+pub struct Deferred(Arc<RwLock<HashSet<StreamPart>>>);
+
+impl Deferred {
+    pub fn contains(&self, part: &StreamPart) -> bool {
+        self.0.read().contains(part)
+    }
 }
 
-/// Joins what is known already at once, and returns the task that follows changes.
-pub fn start(streams: &Streams, overlay: Overlay, key: SigningKey) -> impl Future<Output = ()> + use<> {
-    let outlet = assignments_stream(key.address()).part(0);
-    overlay.join(outlet.clone());
-    let mut changes = streams.subscribe();
-    // These were acknowledged before the restart.
-    let mut joined = assigned_parts(&changes.borrow_and_update());
-    joined.iter().for_each(|part| overlay.join(part.clone()));
+struct Assigned {
+    seed: u64,
+    /// The first version of the assignments that had it.
+    since: u64,
+    is_joined: bool,
+}
 
-    async move {
-        let mut unacknowledged = VecDeque::new();
-        let mut acknowledging = FuturesUnordered::new();
-        loop {
-            while acknowledging.len() < ACKNOWLEDGEMENTS_AT_ONCE
-                && let Some(part) = unacknowledged.pop_front()
-            {
-                acknowledging.push(acknowledge(&overlay, &key, &outlet, part));
-            }
-            tokio::select! {
-                Some(()) = acknowledging.next() => {}
-                Ok(()) = changes.changed() => {
-                    let wanted = assigned_parts(&changes.borrow_and_update());
-                    joined.difference(&wanted).filter(|part| **part != outlet).for_each(|part| overlay.leave(part));
-                    unacknowledged.retain(|part| wanted.contains(part));
-                    for part in wanted.difference(&joined) {
-                        overlay.join(part.clone());
-                        unacknowledged.push_back(part.clone());
-                        if part.partition == 0 {
+struct Peer {
+    pledge: Pledge,
+    node_id: Option<NodeId>,
+    /// The newest version of our assignments that it has been seen to share.
+    agreed: u64,
+}
+
+pub struct Listener {
+    cluster: Cluster,
+    overlay: Overlay,
+    deferred: Deferred,
+    leaving: CancellationToken,
+    assigned: HashMap<StreamPart, Assigned>,
+    version: u64,
+    /// Of `assigned`, in any order.
+    digest: u64,
+    peers: Vec<Peer>,
+    duty: Duty,
+}
+
+fn duty_of(fellow: &Fellow) -> Duty {
+    Duty::decode(fellow.note.clone()).unwrap_or_default()
+}
+
+/// Resolves once every other member that stays vouches for its partitions without this one.
+pub async fn handed_over(cluster: &Cluster) {
+    let own = cluster.member_id().0;
+    let has_taken_over = |duty: Duty| duty.is_leaving || !(duty.roster.is_empty() || duty.roster.contains(&own));
+    let _ = cluster.fellows().wait_for(|fellows| fellows.iter().flatten().map(duty_of).all(has_taken_over)).await;
+}
+
+impl Listener {
+    /// Once `leaving` is cancelled it vouches for nothing, but stays where it is.
+    pub fn new(cluster: Cluster, overlay: Overlay, deferred: Deferred, leaving: CancellationToken) -> Listener {
+        let duty = Duty { node_id: overlay.node_id().as_bytes().to_vec().into(), ..Duty::default() };
+        let (assigned, peers) = (HashMap::new(), Vec::new());
+        Listener { cluster, overlay, deferred, leaving, assigned, version: 0, digest: 0, peers, duty }
+    }
+
+    /// Takes what is known now as acknowledged before the restart, and returns the task that follows changes.
+    pub fn start(mut self, streams: &Streams, key: SigningKey) -> impl Future<Output = ()> + use<> {
+        let acknowledger = Acknowledger::new(self.overlay.clone(), key);
+        let mut changes = streams.subscribe();
+        self.assign(&changes.borrow_and_update(), &acknowledger.outlet);
+
+        async move {
+            let mut fellows = self.cluster.fellows();
+            let _ = fellows.wait_for(Option::is_some).await;
+            let mut ticks = interval(VOUCH_INTERVAL);
+            ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+            let (mut unacknowledged, mut acknowledging) = (VecDeque::new(), FuturesUnordered::new());
+            fellows.mark_changed();
+            loop {
+                while acknowledging.len() < ACKNOWLEDGEMENTS_AT_ONCE
+                    && let Some(part) = unacknowledged.pop_front()
+                {
+                    acknowledging.push(acknowledger.acknowledge(part));
+                }
+                tokio::select! {
+                    biased;
+                    Ok(()) = fellows.changed() => {}
+                    _ = ticks.tick() => {
+                        self.vouch();
+                        continue;
+                    }
+                    Ok(()) = changes.changed() => {
+                        let new = self.assign(&changes.borrow_and_update(), &acknowledger.outlet);
+                        for part in new.iter().filter(|part| part.partition == 0) {
                             tracing::info!(stream = ?part.stream.as_str(), "storing a stream");
                         }
+                        unacknowledged.retain(|part| self.assigned.contains_key(part));
+                        unacknowledged.extend(new);
                     }
-                    joined = wanted;
+                    Some(()) = acknowledging.next() => continue,
                 }
-                else => return,
+                self.meet(fellows.borrow_and_update().as_deref().unwrap_or_default());
+                self.share_out(&acknowledger.outlet);
             }
         }
     }
-}
 
-/// Tells a client that waits in `addToStorageNode` that a publisher can now find us in this partition.
-async fn acknowledge(overlay: &Overlay, key: &SigningKey, outlet: &StreamPart, part: StreamPart) {
-    if timeout(JOIN_PATIENCE, overlay.joined(&part)).await.is_err() {
-        return;
+    /// Returns the partitions that are new.
+    fn assign(&mut self, known: &Known, outlet: &StreamPart) -> Vec<StreamPart> {
+        let count = |part: &StreamPart| known.get(&part.stream).filter(|it| it.assigned).map_or(0, |it| it.partitions);
+        for (part, _) in self.assigned.extract_if(|part, _| part.partition >= count(part)) {
+            if part != *outlet {
+                self.overlay.leave(&part);
+            }
+        }
+        self.version += 1;
+        let streams = known.iter().filter(|(_, facts)| facts.assigned);
+        let parts = streams.flat_map(|(id, facts)| (0..facts.partitions).map(|partition| id.part(partition)));
+        let new: Vec<_> = parts.filter(|part| !self.assigned.contains_key(part)).collect();
+        for part in &new {
+            self.assigned
+                .insert(part.clone(), Assigned { seed: listeners::seed(part), since: self.version, is_joined: false });
+        }
+        self.digest = self.assigned.values().fold(0, |digest, it| digest ^ it.seed);
+        new
     }
-    let content = serde_json::json!({ "streamPart": part.to_string() }).to_string();
-    // The client subscribes just before its transaction, and may link to us only after our fellow members have this.
-    if let Err(cause) = overlay.post_notice(outlet, lone_message(outlet.clone(), content).sign(key)) {
-        tracing::warn!(part = ?part.to_string(), "cannot acknowledge an assignment: {cause}");
-    }
-}
 
-/// A JSON message dated now. It has a chain of its own, since relays drop what looks old within a chain.
-pub fn lone_message(part: StreamPart, content: String) -> Draft {
-    Draft {
-        part,
-        timestamp: clock::now_millis(),
-        sequence: 0,
-        chain_id: hex::encode(rand::random::<[u8; 10]>()),
-        content_type: ContentType::Json,
-        content: content.into(),
+    fn meet(&mut self, fellows: &[Fellow]) {
+        let peer = |fellow: &Fellow| {
+            let Duty { node_id, roster, assignments, .. } = duty_of(fellow);
+            let node_id = <[u8; 20]>::try_from(&node_id[..]).ok().map(NodeId::from);
+            // A member that has restarted has a new node id, and may have forgotten recent assignments.
+            let before = self.peers.iter().find(|it| (it.pledge.member, it.node_id) == (fellow.id.0, node_id));
+            let agreed = if assignments == self.digest { self.version } else { before.map_or(0, |it| it.agreed) };
+            Peer { pledge: Pledge { member: fellow.id.0, roster }, node_id, agreed }
+        };
+        self.peers = fellows.iter().map(peer).collect();
+        self.overlay.set_fellows(self.peers.iter().filter_map(|peer| peer.node_id));
+    }
+
+    fn share_out(&mut self, outlet: &StreamPart) {
+        let (own, mut deferred) = (self.cluster.member_id().0, HashSet::new());
+        for (part, assigned) in &mut self.assigned {
+            let informed = self.peers.iter().filter(|peer| peer.agreed >= assigned.since);
+            let turn = listeners::turn(assigned.seed, own, informed.map(|peer| &peer.pledge));
+            if turn != Turn::First {
+                deferred.insert(part.clone());
+            }
+            let stays = assigned.is_joined && (self.leaving.is_cancelled() || part == outlet);
+            let is_wanted = turn != Turn::Away || stays;
+            match (std::mem::replace(&mut assigned.is_joined, is_wanted), is_wanted) {
+                (false, true) => self.overlay.join(part.clone()),
+                (true, false) => self.overlay.leave(part),
+                _ => {}
+            }
+        }
+        *self.deferred.0.write() = deferred;
+    }
+
+    fn vouch(&mut self) {
+        let overlay = self.overlay.status();
+        self.duty.is_leaving = self.leaving.is_cancelled();
+        // Publishers cannot find a member whose entries have lapsed, however well the other members reach it.
+        if self.duty.is_leaving || overlay.lapsed * 10 > overlay.partitions {
+            self.duty.roster.clear();
+        } else if overlay.joining == 0 {
+            let vouching = self.peers.iter().filter(|peer| !peer.pledge.roster.is_empty());
+            self.duty.roster = vouching.map(|peer| peer.pledge.member).chain([self.cluster.member_id().0]).collect();
+            self.duty.assignments = self.digest;
+        }
+        self.cluster.set_note(self.duty.encode_to_vec().into());
     }
 }

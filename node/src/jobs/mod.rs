@@ -1,5 +1,6 @@
 //! Work that a member does in the background for as long as it runs.
 
+pub mod acknowledge;
 pub mod follow_chain;
 pub mod listen;
 pub mod recheck;

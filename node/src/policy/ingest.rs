@@ -105,8 +105,8 @@ pub fn check_locally(
 }
 
 impl Candidate {
-    pub fn into_row(self, unverified: bool) -> NewRow {
-        let Candidate { message, signed, kind, arrived_at } = self;
+    pub fn to_row(&self, unverified: bool) -> NewRow {
+        let &Candidate { ref message, ref signed, kind, arrived_at } = self;
         let index = RowIndex {
             stored_at: Some(arrived_at.cast_signed()),
             signer: signed.signer.map(|signer| Bytes::copy_from_slice(&signer.0)).unwrap_or_default(),
@@ -116,8 +116,8 @@ impl Candidate {
             is_bare_json: kind == ContentKind::Json
                 && message.content().is_some_and(|content| !content.text().trim_start().starts_with(['{', '[', '"'])),
             is_derivable: signed.contract_check.is_some_and(|check| !check.canonical || check.contract == check.signer),
-            publisher: message.publisher,
-            chain_id: message.chain_id,
+            publisher: message.publisher.clone(),
+            chain_id: message.chain_id.clone(),
             unverified,
         };
         NewRow {
@@ -127,7 +127,7 @@ impl Candidate {
             sequence: message.sequence,
             digest: Bytes::copy_from_slice(&signed.digest),
             index: Some(index),
-            message: message.bytes,
+            message: message.bytes.clone(),
         }
     }
 }

@@ -2,6 +2,7 @@
 
 pub mod erase;
 pub mod ingest;
+pub mod listeners;
 pub mod metadata;
 pub mod model;
 pub mod read;

@@ -146,7 +146,7 @@ mod tests {
     #[tokio::test]
     async fn an_idle_socket_is_pinged_again_and_again() {
         let (sink, sent) = mpsc::unbounded();
-        let outbox = Outbox::new(Arc::default());
+        let outbox = Outbox::new(Arc::default(), usize::MAX);
         tokio::select! {
             _ = write(sink.sink_map_err(|_| Error::ConnectionClosed), &outbox, MOMENT) => panic!("the writer ended"),
             sent = sent.take(3).collect::<Vec<_>>() => assert!(sent.iter().all(Message::is_ping)),

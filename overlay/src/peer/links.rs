@@ -54,6 +54,7 @@ pub(super) struct Links {
     dials: Vec<Dial>,
     sockets_made: u64,
     queued_bytes: Arc<AtomicUsize>,
+    queued_bytes_max: usize,
 }
 
 struct Socket {
@@ -94,6 +95,10 @@ pub(super) struct Link {
 }
 
 impl Links {
+    pub fn new(queued_bytes_max: usize) -> Links {
+        Links { queued_bytes_max, ..Links::default() }
+    }
+
     pub fn count(&self) -> usize {
         self.open.len()
     }
@@ -142,7 +147,8 @@ impl Links {
 
     fn add_socket(&mut self, role: Role) -> (SocketId, Arc<Outbox>) {
         self.sockets_made += 1;
-        let (id, outbox) = (SocketId(self.sockets_made), Arc::new(Outbox::new(self.queued_bytes.clone())));
+        let (id, outbox) =
+            (SocketId(self.sockets_made), Arc::new(Outbox::new(self.queued_bytes.clone(), self.queued_bytes_max)));
         self.sockets.insert(id, Socket { outbox: outbox.clone(), role, timer: None });
         (id, outbox)
     }

@@ -38,7 +38,10 @@ use std::{
     time::{Duration, Instant, SystemTime},
 };
 
-use pombal_proto::overlay::dht::Time;
+use pombal_proto::{
+    memory::{Memory, Share},
+    overlay::dht::Time,
+};
 use rand::{Rng, SeedableRng, rngs::StdRng};
 
 use self::{
@@ -86,6 +89,10 @@ pub struct Status {
     pub partitions: usize,
     /// Partitions whose entry was stored within its lifetime, so that publishers can find us.
     pub announced: usize,
+    /// Partitions whose join has yet to settle.
+    pub joining: usize,
+    /// Partitions that were joined, but whose entry has not been stored again in time.
+    pub lapsed: usize,
 }
 
 /// A partition's id as text, which is how frames name it.
@@ -123,12 +130,14 @@ pub struct Peer {
 
     announcer: Announcer,
     partitions: HashMap<Name, Partition>,
+    /// The other members of our cluster.
+    fellows: Vec<NodeId>,
     seen_messages: Recent,
     replay_budget: ReplayBudget,
 }
 
 impl Peer {
-    pub fn new(identity: Identity, seed: [u8; 32], now: Now) -> Peer {
+    pub fn new(identity: Identity, memory: Memory, seed: [u8; 32], now: Now) -> Peer {
         let mut peer = Peer {
             me: Contact::new(identity.node_id, Some(identity.endpoint)),
             serves_as_entry_point: identity.serve_as_entry_point,
@@ -137,16 +146,17 @@ impl Peer {
             rng: StdRng::from_seed(seed),
             stopped: false,
             timers: Timers::new(),
-            links: Links::default(),
+            links: Links::new(memory.of(Share::Outboxes)),
             calls: HashMap::new(),
             router: Router::new(),
-            store: Store::default(),
+            store: Store::new(memory.of(Share::HeldEntries)),
             gateways: Vec::new(),
             explored: HashSet::new(),
             announcer: Announcer::default(),
             partitions: HashMap::new(),
+            fellows: Vec::new(),
             seen_messages: Recent::new(MESSAGES_REMEMBERED),
-            replay_budget: ReplayBudget::default(),
+            replay_budget: ReplayBudget::new(memory.of(Share::Replay)),
         };
         for entry_point in identity.entry_points {
             peer.add_entry_point(entry_point);
@@ -189,11 +199,19 @@ impl Peer {
     }
 
     pub fn status(&self) -> Status {
-        Status {
-            connections: self.links.count(),
-            partitions: self.partitions.len(),
-            announced: self.partitions.values().filter(|partition| partition.announcement.is_live(self.now)).count(),
+        let mut status =
+            Status { connections: self.links.count(), partitions: self.partitions.len(), ..Status::default() };
+        for partition in self.partitions.values() {
+            let is_live = partition.announcement.is_live(self.now);
+            status.announced += usize::from(is_live);
+            status.joining += usize::from(!partition.is_settled);
+            status.lapsed += usize::from(partition.is_settled && !is_live);
         }
+        status
+    }
+
+    pub fn set_fellows(&mut self, fellows: Vec<NodeId>) {
+        self.fellows = fellows;
     }
 
     /// Queues every goodbye and closes every outbox. Afterwards the peer takes no connection and joins nothing.

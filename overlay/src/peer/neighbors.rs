@@ -3,6 +3,9 @@
 //! We accept every handshake up to a generous cap, because a publisher's direct neighbour is the one that loses
 //! nothing. We call each newly listed member once, which joins groups that formed apart, and others while we have
 //! fewer than four neighbours. We follow the interleaves of stock nodes and start none. A neighbour is always linked.
+//!
+//! Fellow members of our cluster are our neighbours only while the partition is *active*: while it has a neighbour who
+//! is no fellow. They may share thousands of idle ones.
 
 use std::time::Instant;
 
@@ -51,6 +54,10 @@ impl Partition {
         self.neighbors.iter_mut().find(|neighbor| neighbor.id == node)
     }
 
+    fn is_active(&self, fellows: &[NodeId]) -> bool {
+        self.neighbors.iter().any(|neighbor| !fellows.contains(&neighbor.id))
+    }
+
     fn is_engaged(&self, node: NodeId) -> bool {
         self.calling.contains(&node) || self.neighbors.iter().any(|neighbor| neighbor.id == node)
     }
@@ -67,7 +74,10 @@ impl Peer {
             "neighborUpdate" => {
                 let update: NeighborUpdate = request.read()?;
                 // A caller that takes us for its neighbour is as welcome as one that asks.
-                let remove_me = !self.add_neighbor(name, from);
+                let remove_me = self.is_idle_fellow(name, from, &update) || !self.add_neighbor(name, from);
+                if remove_me {
+                    self.remove_neighbor(name, from);
+                }
                 self.hear_of(name, &update);
                 Ok(Some(NeighborUpdate { remove_me, ..self.own_update(name, from) }.pack()))
             }
@@ -96,7 +106,9 @@ impl Peer {
     pub(super) fn seek(&mut self, name: &Name) {
         let Some(partition) = self.partitions.get_mut(name) else { return };
         self.timers.cancel(partition.seek_timer.take());
+        let is_active = partition.is_active(&self.fellows);
         let mut candidates: Vec<(usize, Contact)> = (partition.members.iter())
+            .filter(|member| is_active || !self.fellows.contains(&member.contact.id))
             .filter(|member| !partition.is_engaged(member.contact.id))
             .filter_map(|member| match member.tried {
                 None if member.is_listed => Some((NEIGHBORS_SOUGHT_MAX, member.contact.clone())),
@@ -211,6 +223,9 @@ impl Peer {
         if link.partitions.insert(name.clone()) {
             partition.replay.offer(&mut self.replay_budget, node, self.now, |frame| self.links.send(node, frame));
             self.tend_later(name);
+            if !self.fellows.is_empty() {
+                self.seek_soon(name);
+            }
         }
         true
     }
@@ -270,6 +285,14 @@ impl Peer {
         }
     }
 
+    /// Whether `node` is a fellow, and neither it nor we have any other kind of neighbour.
+    fn is_idle_fellow(&self, name: &Name, node: NodeId, update: &NeighborUpdate) -> bool {
+        let mut theirs = update.neighbors.iter().filter_map(|neighbor| NodeId::from_wire(&neighbor.node_id));
+        self.fellows.contains(&node)
+            && theirs.all(|id| self.fellows.contains(&id))
+            && self.partitions.get(name).is_some_and(|partition| !partition.is_active(&self.fellows))
+    }
+
     pub(super) fn update_answered(&mut self, name: &Name, node: NodeId, update: Option<NeighborUpdate>) {
         let Some(neighbor) = self.partitions.get_mut(name).and_then(|partition| partition.neighbor(node)) else {
             return;
@@ -296,7 +319,9 @@ impl Peer {
     /// Lists four neighbours at most, since a stock node that has too many drops those who admit to more.
     fn own_update(&self, name: &Name, to: NodeId) -> NeighborUpdate {
         let neighbors = self.partitions.get(name).into_iter().flat_map(|partition| &partition.neighbors);
-        let links = neighbors.filter(|neighbor| neighbor.id != to).filter_map(|neighbor| self.links.get(neighbor.id));
+        let mut others: Vec<NodeId> = neighbors.map(|neighbor| neighbor.id).filter(|&id| id != to).collect();
+        others.sort_by_key(|id| self.fellows.contains(id));
+        let links = others.into_iter().filter_map(|id| self.links.get(id));
         let neighbors = links.take(NEIGHBORS_WANTED).map(|link| link.contact.to_wire()).collect();
         NeighborUpdate { partition_id: name.to_string(), remove_me: false, neighbors }
     }

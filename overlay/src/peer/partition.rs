@@ -29,6 +29,7 @@ pub(super) struct Partition {
     pub tend_timer: Option<TimerKey>,
     /// Set from the first announcement until the join has settled.
     patience_timer: Option<TimerKey>,
+    pub is_settled: bool,
     settled: watch::Sender<bool>,
 }
 
@@ -89,6 +90,7 @@ impl Peer {
             seek_timer: None,
             tend_timer: None,
             patience_timer: None,
+            is_settled: false,
             settled: watch::Sender::new(false),
         };
         self.partitions.insert(name.clone(), partition);
@@ -150,7 +152,7 @@ impl Peer {
     /// The partition is announced. Its join settles when the members have answered, or have had time to.
     pub(super) fn await_members(&mut self, name: &Name) {
         let Some(partition) = self.partitions.get_mut(name) else { return };
-        if !*partition.settled.borrow() && partition.patience_timer.is_none() {
+        if !partition.is_settled && partition.patience_timer.is_none() {
             partition.patience_timer = Some(self.timers.set(self.now + JOIN_PATIENCE, Timer::Patience(name.clone())));
             self.settle_if_answered(name);
         }
@@ -165,6 +167,7 @@ impl Peer {
     pub(super) fn settle(&mut self, name: &Name) {
         if let Some(partition) = self.partitions.get_mut(name) {
             self.timers.cancel(partition.patience_timer.take());
+            partition.is_settled = true;
             partition.settled.send_replace(true);
         }
     }

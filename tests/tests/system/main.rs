@@ -9,12 +9,16 @@ mod crashes;
 mod damage;
 mod erasure;
 mod files;
+mod listeners;
+mod membership;
 mod nonces;
 mod openapi;
 mod outage;
+mod quorum;
 mod reading;
 mod retention;
 mod rights;
+mod scrubbing;
 
 use bytes::Bytes;
 use pombal_tests::{Client, Published};

@@ -26,6 +26,8 @@ impl Changes<'_> {
                 if unmatched_serial.is_some() {
                     self.put(TOMBSTONES, &tombstone, &Tombstone::default());
                 }
+                // The log holds its bytes again.
+                self.progress.erased_at = self.index();
                 return Ok(RowOutcome::Erased);
             }
         }

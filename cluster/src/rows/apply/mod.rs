@@ -74,6 +74,10 @@ impl Changes<'_> {
             EntryPayload::Normal(Command(command)) => command,
             EntryPayload::Blank => return Ok(outcome),
             EntryPayload::Membership(membership) => {
+                let before = self.progress.membership.iter().flat_map(|before| &before.members);
+                self.progress
+                    .retired
+                    .extend(before.map(|member| member.id).filter(|id| membership.get_node(id).is_none()));
                 self.progress.membership_id = self.progress.applied;
                 self.progress.membership = Some(raft::membership_to_pb(&membership));
                 return Ok(outcome);
@@ -103,8 +107,14 @@ impl Changes<'_> {
             }
             Kind::Expire(expire) => outcome.has_more = self.expire(&expire)?,
             Kind::Resolve(resolve) => self.resolve(&resolve)?,
+            Kind::Verify(_) => {}
         }
         Ok(outcome)
+    }
+
+    /// Of the entry that is being applied.
+    fn index(&self) -> u64 {
+        self.progress.applied.map_or(0, |id| id.index)
     }
 
     fn get<T: Message + Default>(&self, family: &'static str, key: &[u8]) -> io::Result<Option<T>> {

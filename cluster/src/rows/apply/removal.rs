@@ -4,7 +4,7 @@ use std::io;
 
 use pombal_proto::{
     StreamId,
-    archive::{Expire, Purge, PurgeOutcome, Resolve, RowIndex, Target, Tombstone, purge::Right},
+    archive::{Blank, Expire, Purge, PurgeOutcome, Resolve, RowIndex, Target, Tombstone, purge::Right},
 };
 use prost::Message;
 
@@ -13,7 +13,7 @@ use crate::{
     error::damaged,
     limits::REMOVALS_PER_COMMAND_MAX,
     rows::{
-        database::{INDEX, MESSAGES, TOMBSTONES, UNMATCHED, UNVERIFIED},
+        database::{ERASED, INDEX, MESSAGES, TOMBSTONES, UNMATCHED, UNVERIFIED},
         key::{self, PartitionKey, Position, RowKey},
     },
 };
@@ -22,6 +22,8 @@ impl Changes<'_> {
     fn remove_row(&mut self, key: &RowKey, index: &RowIndex) -> io::Result<()> {
         self.delete(INDEX, key);
         self.batch.delete_cf(self.database.family(MESSAGES), key);
+        self.progress.erased_at = self.index();
+        self.put(ERASED, &key::erased(key, self.index()), &Blank {});
         if index.unverified {
             self.delete(UNVERIFIED, key);
         }

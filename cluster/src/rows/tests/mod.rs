@@ -22,7 +22,8 @@ struct OnDisk;
 impl StoreBuilder<Types, Log, StateMachine, TempDir> for OnDisk {
     async fn build(&self) -> Result<(TempDir, Log, StateMachine), openraft::StorageError<Types>> {
         let dir = tempfile::tempdir().unwrap();
-        let (log, rows) = (Log::open(&dir.path().join("log")).unwrap(), Rows::open(dir.path()).unwrap());
+        let log = Log::open(&dir.path().join("log"), Memory::DEFAULT).unwrap();
+        let rows = Rows::open(dir.path(), Memory::DEFAULT, Alarm::default()).unwrap();
         Ok((dir, log, StateMachine(Arc::new(rows))))
     }
 }
@@ -34,12 +35,12 @@ async fn openrafts_storage_suite_passes() {
 
 fn database() -> (TempDir, Arc<Database>) {
     let dir = tempfile::tempdir().unwrap();
-    let database = Arc::new(Database::open(dir.path()).unwrap());
+    let database = Arc::new(Database::open(dir.path(), Memory::DEFAULT, Alarm::default()).unwrap());
     (dir, database)
 }
 
 fn run(database: &Database, kind: Kind) -> pb::Outcome {
-    apply::apply(database, vec![entry(kind)]).unwrap().remove(0)
+    apply(database, vec![entry(kind)]).unwrap().remove(0)
 }
 
 fn entry(kind: Kind) -> Entry {

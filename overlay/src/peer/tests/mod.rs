@@ -72,7 +72,7 @@ fn lone_peer(byte: u8) -> Peer {
 fn peer_with(byte: u8, entry_points: Vec<EntryPoint>, serve_as_entry_point: bool) -> Peer {
     let endpoint = contact(byte).endpoint.unwrap();
     let identity = Identity { node_id: id(byte), endpoint, entry_points, serve_as_entry_point };
-    Peer::new(identity, [byte; 32], Now { instant: Instant::now(), wall: SystemTime::now() })
+    Peer::new(identity, Default::default(), [byte; 32], Now { instant: Instant::now(), wall: SystemTime::now() })
 }
 
 /// Lets time pass, stopping at every deadline.

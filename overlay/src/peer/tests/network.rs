@@ -43,7 +43,10 @@ impl Network {
             entry_points: vec![self.entry_point.clone()],
             serve_as_entry_point: node == 0,
         };
-        self.nodes[node] = Some(Node { peer: Peer::new(identity, self.rng.random(), self.now), received: Vec::new() });
+        self.nodes[node] = Some(Node {
+            peer: Peer::new(identity, Default::default(), self.rng.random(), self.now),
+            received: Vec::new(),
+        });
     }
 
     fn add_member(&mut self) -> usize {

@@ -1,0 +1,177 @@
+//! The operator's handle on a running cluster. It runs outside the members, and talks to them as they do to each other.
+
+use std::{fs, path::Path, time::Duration};
+
+use bytes::Bytes;
+use futures::future::join_all;
+use pombal_proto::{
+    archive::{self as pb, FORMAT, change_member_request::Change, command::Kind},
+    memory::Memory,
+};
+use tokio::time::{Instant, sleep};
+use tonic::Code;
+
+use crate::{
+    Id, MemberStatus, Status,
+    folder::OPERATOR,
+    limits::BULK_CALL_TIMEOUT,
+    peer::{self, Dialler, Lane, within},
+    status,
+};
+
+/// Long enough for an election or two.
+const PATIENCE: Duration = Duration::from_secs(20);
+const RETRY_PAUSE: Duration = Duration::from_millis(250);
+
+/// One line that names the cause.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Refused(pub(crate) String);
+
+/// One member's rows, at the index that all were asked about.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Digest {
+    pub rows: u64,
+    pub sha256: Bytes,
+}
+
+/// What came of asking each member.
+pub type ByMember<T> = Vec<(MemberStatus, Result<T, Refused>)>;
+
+pub struct Operator {
+    dialler: Dialler,
+    addresses: Vec<String>,
+}
+
+impl From<tonic::Status> for Refused {
+    fn from(status: tonic::Status) -> Refused {
+        Refused(peer::cause(&status))
+    }
+}
+
+fn route(status: &Status, member: Id) -> pb::Route {
+    pb::Route { format: FORMAT, cluster_id: status.cluster_id.map_or(0, |id| id.0), member_id: member.0 }
+}
+
+impl Operator {
+    /// `addresses` are members' `cluster.advertise`. Nothing is dialled yet.
+    pub fn new(secret: &[u8], addresses: Vec<String>) -> Result<Operator, Refused> {
+        let (_, tls) = peer::tls::configs(secret).map_err(|fault| Refused(fault.to_string()))?;
+        Ok(Operator { dialler: Dialler::new(tls, Memory::MIN), addresses })
+    }
+
+    /// For a member that has no peers, and so no address but the one it notes in its folder.
+    pub fn of_single(secret: &[u8], data_dir: &Path) -> Result<Operator, Refused> {
+        let address = fs::read_to_string(data_dir.join(OPERATOR)).map_err(|cause| {
+            Refused(format!("no member runs in {data_dir:?} ({cause}); start `pombal serve`, or check data_dir"))
+        })?;
+        Operator::new(secret, vec![address])
+    }
+
+    /// As the leader sees it or, if there is none, as the first member that answers does.
+    pub async fn status(&self) -> Result<Status, Refused> {
+        let answers = join_all(self.addresses.iter().map(|address| self.dialler.hello(address))).await;
+        let mut hellos = self.addresses.iter().zip(&answers).filter_map(|(at, it)| Some((at, it.as_ref().ok()?)));
+        let best =
+            hellos.clone().find(|(_, hello)| hello.identity.as_ref().is_some_and(|it| it.member_id == hello.leader));
+        let Some((address, hello)) = best.or(hellos.clone().find(|(_, hello)| hello.has_log)).or(hellos.next()) else {
+            let cause = answers.iter().find_map(|answer| answer.as_ref().err()).map(peer::cause).unwrap_or_default();
+            let tried = self.addresses.join(", ");
+            return Err(Refused(format!(
+                "no member answers at {tried} ({cause}); start `pombal serve`, or check the key"
+            )));
+        };
+        let mut status = status::gather(&self.dialler, hello.clone()).await;
+        status.members.iter_mut().filter(|it| it.address.is_empty()).for_each(|it| it.address.clone_from(address));
+        Ok(status)
+    }
+
+    /// Tries until `ask` succeeds or is refused for good, on whoever leads.
+    async fn ask_leader<T>(
+        &self,
+        ask: impl AsyncFn(&str, pb::Route) -> Result<T, tonic::Status>,
+    ) -> Result<(Status, T), Refused> {
+        let deadline = Instant::now() + PATIENCE;
+        loop {
+            let status = self.status().await?;
+            let answer = match status.members.iter().find(|member| Some(member.id) == status.leader) {
+                Some(leader) => ask(&leader.address, route(&status, leader.id)).await,
+                None => Err(peer::unavailable("the cluster has no leader; start a majority of its voters")),
+            };
+            match answer {
+                Ok(answer) => return Ok((status, answer)),
+                Err(error) if error.code() == Code::FailedPrecondition || Instant::now() > deadline => {
+                    return Err(error.into());
+                }
+                Err(_) => sleep(RETRY_PAUSE).await,
+            }
+        }
+    }
+
+    async fn change(&self, change: Change, Id(member_id): Id) -> Result<(), Refused> {
+        let ask = async |address: &str, route| {
+            let request = pb::ChangeMemberRequest { route: Some(route), change: change.into(), member_id };
+            within(BULK_CALL_TIMEOUT, self.dialler.operator(address)?.change_member(request)).await
+        };
+        self.ask_leader(ask).await.map(drop)
+    }
+
+    pub async fn remove(&self, member: Id) -> Result<(), Refused> {
+        self.change(Change::Remove, member).await
+    }
+
+    pub async fn promote(&self, member: Id) -> Result<(), Refused> {
+        self.change(Change::Promote, member).await
+    }
+
+    /// With `None`, to the voter that is furthest on.
+    pub async fn transfer_leader(&self, to: Option<Id>) -> Result<(), Refused> {
+        self.change(Change::Lead, to.unwrap_or(Id(0))).await
+    }
+
+    /// Returns once what has been erased is in no file of the members that answer. It has no time limit.
+    pub async fn compact(&self) -> Result<ByMember<()>, Refused> {
+        let read_index = async |address: &str, route| {
+            let request = pb::ReadIndexRequest { route: Some(route) };
+            within(BULK_CALL_TIMEOUT, self.dialler.client(address, Lane::Control)?.read_index(request)).await
+        };
+        let (status, _) = self.ask_leader(read_index).await?;
+        // Every spool first, since draining one can put an erased row into every log again.
+        let drained =
+            self.ask_each(&status, async |at, route| self.dialler.operator(at)?.drain_spool(route).await).await;
+        let scrubbed = self.ask_each(&status, async |at, route| self.dialler.operator(at)?.scrub(route).await).await;
+        let both = drained.into_iter().zip(scrubbed);
+        Ok(both.map(|((member, drained), (_, scrubbed))| (member, drained.and(scrubbed).map(drop))).collect())
+    }
+
+    /// A log index, and each member's digest as of that index.
+    pub async fn digests(&self) -> Result<(u64, ByMember<Digest>), Refused> {
+        let mark = async |address: &str, route| {
+            let command = Some(pb::Command { kind: Some(Kind::Verify(pb::Blank {})) });
+            let request = pb::ProposeRequest { route: Some(route), command };
+            within(BULK_CALL_TIMEOUT, self.dialler.client(address, Lane::Control)?.propose(request)).await
+        };
+        let (status, pb::Outcome { index, .. }) = self.ask_leader(mark).await?;
+        let digest = async |address: &str, route| {
+            let response =
+                self.dialler.operator(address)?.digest(pb::DigestRequest { route: Some(route), index }).await?;
+            Ok(response.map(|pb::DigestResponse { rows, sha256 }| Digest { rows, sha256 }))
+        };
+        Ok((index, self.ask_each(&status, digest).await))
+    }
+
+    async fn ask_each<T>(
+        &self,
+        status: &Status,
+        ask: impl AsyncFn(&str, pb::Route) -> Result<tonic::Response<T>, tonic::Status>,
+    ) -> ByMember<T> {
+        let one = async |member: &MemberStatus| {
+            let answer = match member.applied {
+                Some(_) => ask(&member.address, route(status, member.id)).await.map_err(Refused::from),
+                None => Err(Refused("it does not answer".into())),
+            };
+            (member.clone(), answer.map(tonic::Response::into_inner))
+        };
+        join_all(status.members.iter().map(one)).await
+    }
+}

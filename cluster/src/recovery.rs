@@ -1,0 +1,56 @@
+//! Makes a new cluster of one stopped member, after the disks of a majority have been lost.
+
+use std::{collections::BTreeMap, io, path::Path, pin::pin, sync::Arc};
+
+use futures::{TryStreamExt, stream::TryChunksError};
+use openraft::{BasicNode, EntryPayload, RaftLogReader, storage::RaftLogStorage};
+use pombal_proto::{Address, memory::Memory};
+
+use crate::{
+    Fault, Id,
+    cluster::open_folder,
+    error::{Alarm, blocking},
+    folder::Folder,
+    log::Log,
+    raft::{self, Entry, LogId, Membership},
+    rows::{self, Database, Rows},
+};
+
+const ENTRIES_PER_WRITE: usize = 8;
+
+/// Returns the new cluster's id. If it is interrupted, it can be run again.
+pub async fn recover(data_dir: &Path, provider: Address, address: String) -> Result<Id, Fault> {
+    let incomplete = || Fault::Incomplete { folder: data_dir.to_owned(), part: "rows" };
+    if !Rows::generations(data_dir).is_ok_and(|generations| !generations.is_empty()) {
+        return Err(incomplete());
+    }
+    let (folder, log, rows) = open_folder(data_dir.to_owned(), provider, Memory::MIN, Alarm::new(data_dir)).await?;
+    let outcome = refound(folder, log, &rows, address).await;
+    outcome.map_err(|error| Fault::at_start(data_dir, error))?.ok_or_else(incomplete)
+}
+
+/// `None` if the member holds nothing.
+async fn refound(folder: Arc<Folder>, mut log: Log, rows: &Rows, address: String) -> io::Result<Option<Id>> {
+    let applied = rows.progress(|progress| progress.applied).map(raft::log_id_from_pb);
+    let Some(last) = log.get_log_state().await?.last_log_id.max(applied) else { return Ok(None) };
+    // First, so that rows which the old cluster never agreed to cannot be taken for its own.
+    let (cluster_id, member_id) = (Id::random(), folder.identity().member_id);
+    let identity = folder.clone();
+    blocking(move || identity.set_cluster_id(cluster_id)).await?;
+
+    // Uncommitted entries too: some may have been committed without this member's hearing of it.
+    let mut reader = log.clone();
+    let entries = reader.entries_stream(applied.map_or(0, |id| id.index + 1)..).await;
+    let mut batches = pin!(entries.try_chunks(ENTRIES_PER_WRITE).map_err(|TryChunksError(_, error)| error));
+    while let Some(batch) = batches.try_next().await? {
+        rows.with_database(|database| rows::apply(database, batch)).await?;
+    }
+
+    let alone = Membership::new(vec![[member_id].into()], BTreeMap::from([(member_id, BasicNode { addr: address })]));
+    let log_id = LogId::new(last.leader_id, last.index + 1);
+    let entry = Entry { log_id, payload: EntryPayload::Membership(alone.map_err(io::Error::other)?) };
+    rows.with_database(|database| rows::apply(database, vec![entry])).await?;
+    rows.with_database(Database::flush).await?;
+    log.purge(log_id).await?;
+    Ok(Some(cluster_id))
+}

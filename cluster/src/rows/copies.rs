@@ -1,0 +1,59 @@
+//! Whether a row is worth proposing. This replica may be behind, so only a no is sure. Everything here blocks.
+
+use std::io;
+
+use pombal_proto::{
+    Message,
+    archive::{NewRow, RowIndex, Tombstone},
+};
+use prost::Message as _;
+
+use super::{
+    database::{Database, INDEX, MESSAGES, TOMBSTONES},
+    key::{self, PartitionKey, Position},
+};
+use crate::error::damaged;
+
+/// Anyone can put any number of rows at one position. Past these, proposing is cheaper than looking.
+const TIES_EXAMINED_MAX: usize = 8;
+
+impl Database {
+    fn partition_key(&self, stream: &str, partition: u32) -> Option<PartitionKey> {
+        Some(key::partition(self.catalog.read().entry(stream)?.number, partition))
+    }
+
+    /// Whether a verified row has exactly these bytes.
+    pub fn holds(&self, message: &Message) -> io::Result<bool> {
+        let Some(partition) = self.partition_key(message.part.stream.as_str(), message.part.partition) else {
+            return Ok(false);
+        };
+        let position = Position { timestamp: message.timestamp, sequence: message.sequence };
+        let (first, last) = key::span(partition, position, position);
+        for item in self.walk(INDEX, &first, &key::after(&last)).take(TIES_EXAMINED_MAX) {
+            let (key, value) = item?;
+            let index = RowIndex::decode(&*value).map_err(damaged)?;
+            if !index.unverified && index.chain_id == message.chain_id {
+                let stored = self.db.get_pinned_cf(self.family(MESSAGES), key).map_err(io::Error::other)?;
+                if stored.is_some_and(|stored| *stored == message.bytes[..]) {
+                    return Ok(true);
+                }
+            }
+        }
+        Ok(false)
+    }
+
+    /// Proposing such a row would write its bytes to every member's log again. A tombstone that has matched nothing
+    /// does not count: it could still be evicted, unless it meets its row.
+    pub fn has_erased(&self, row: &NewRow) -> io::Result<bool> {
+        let (Some(partition), Some(index)) = (self.partition_key(&row.stream_id, row.partition), &row.index) else {
+            return Ok(false);
+        };
+        let position = Position { timestamp: row.timestamp, sequence: row.sequence };
+        for signer in [&[][..], &index.signer] {
+            if self.get(TOMBSTONES, &key::tombstone(partition, position, signer))? == Some(Tombstone::default()) {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+}

@@ -1,0 +1,90 @@
+//! A spool file: rows, one after another, each as
+//!
+//! ```text
+//! | length: 4 | CRC-32 of the length: 4 | CRC-32 of the row: 4 | a `NewRow` |
+//! ```
+//!
+//! Numbers are big-endian. A file is named `<number>.<format>.spool`, and only ever grows.
+
+use bytes::Bytes;
+use pombal_proto::archive::{FORMAT, NewRow};
+use prost::Message;
+
+const HEADER_BYTES: usize = 12;
+
+pub fn name(number: u64) -> String {
+    format!("{number:010}.{FORMAT}.spool")
+}
+
+/// The number and the format.
+pub fn parse_name(name: &str) -> Option<(u64, u32)> {
+    let (number, format) = name.strip_suffix(".spool")?.split_once('.')?;
+    Some((number.parse().ok()?, format.parse().ok()?))
+}
+
+pub fn record_bytes(row: &NewRow) -> usize {
+    HEADER_BYTES + row.encoded_len()
+}
+
+pub fn encode(row: &NewRow) -> Vec<u8> {
+    let body = row.encode_to_vec();
+    let length = (body.len() as u32).to_be_bytes();
+    let [of_length, of_body] = [&length[..], &body].map(|bytes| crc32fast::hash(bytes).to_be_bytes());
+    [&length[..], &of_length, &of_body, &body].concat()
+}
+
+/// The rows that are whole, and how many are damaged. A last write that was cut short is not damage.
+///
+/// A damaged length ends the file. A message's content can imitate a record, so searching for the next one could let
+/// in a row that was never checked.
+pub fn decode(file: &Bytes) -> (Vec<NewRow>, usize) {
+    let (mut rows, mut damaged, mut at) = (Vec::new(), 0, 0);
+    while let Some(header) = file.get(at..at + HEADER_BYTES) {
+        let number = |field: usize| u32::from_be_bytes(std::array::from_fn(|byte| header[4 * field + byte]));
+        if crc32fast::hash(&header[..4]) != number(1) {
+            return (rows, damaged + 1);
+        }
+        let body = at + HEADER_BYTES..at + HEADER_BYTES + number(0) as usize;
+        let Some(bytes) = file.get(body.clone()) else { break };
+        match NewRow::decode(file.slice(body.clone())) {
+            Ok(row) if crc32fast::hash(bytes) == number(2) => rows.push(row),
+            _ => damaged += 1,
+        }
+        at = body.end;
+    }
+    (rows, damaged)
+}
+
+#[cfg(test)]
+mod tests {
+    use rand::{Rng, SeedableRng, rngs::StdRng};
+
+    use super::*;
+
+    #[test]
+    fn a_cut_or_flipped_file_yields_only_rows_that_were_written() {
+        let seed = std::env::var("SEED").map_or(1, |seed| seed.parse().unwrap());
+        println!("SEED={seed}");
+        let mut rng = StdRng::seed_from_u64(seed);
+        for _ in 0..500 {
+            let row = |timestamp| {
+                let message = Bytes::from_iter((0..rng.random_range(0..100)).map(|_| rng.random::<u8>()));
+                NewRow { timestamp, message, ..NewRow::default() }
+            };
+            let rows: Vec<NewRow> = (1..6).map(row).collect();
+            let mut file: Vec<u8> = rows.iter().flat_map(encode).collect();
+            assert_eq!(file.len(), rows.iter().map(record_bytes).sum::<usize>());
+            assert_eq!(decode(&file.clone().into()), (rows.clone(), 0));
+
+            let at = rng.random_range(0..file.len());
+            let mut ends = rows.iter().scan(0, |end, row| Some(std::mem::replace(end, *end + record_bytes(row))));
+            let whole = ends.by_ref().filter(|&start| start <= at).count() - 1;
+            assert_eq!(decode(&Bytes::copy_from_slice(&file[..at])), (rows[..whole].to_vec(), 0));
+
+            file[at] ^= 1 << rng.random_range(0..8);
+            let (found, damaged) = decode(&file.into());
+            assert_eq!(damaged, 1);
+            assert!(found == rows[..whole] || found == [&rows[..whole], &rows[whole + 1..]].concat());
+        }
+    }
+}

@@ -1,0 +1,259 @@
+//! Rows that could not be committed in time, synced on this member's disk until they can be.
+//!
+//! The network never repeats a message, so this is all that stands between a lost quorum and a lost message. A row is
+//! spooled with its stream's id and its `storedAt`, and is proposed later like any other. A file is removed once all its
+//! rows are committed; after a crash some are proposed twice, which does no harm.
+
+mod file;
+
+use std::{
+    collections::BTreeMap,
+    fs::{self, File},
+    io::{self, Write},
+    path::{Path, PathBuf},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
+
+use futures::future::join_all;
+use parking_lot::Mutex;
+use pombal_proto::archive::{NewRow, RowOutcome};
+use tokio::{
+    sync::{mpsc, oneshot, watch},
+    time::{sleep, timeout},
+};
+
+use crate::{
+    Unavailable,
+    error::blocking,
+    folder::sync_folder,
+    limits::{COMMIT_PATIENCE, SPOOL_FILE_BYTES},
+    member::Member,
+    raft::check_format,
+    writer::Writer,
+};
+
+const QUORUM_POLL: Duration = Duration::from_millis(200);
+
+/// What became of a row.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Appended {
+    /// It is synced on a majority, or was refused by rule.
+    Committed(RowOutcome),
+    /// It is synced on this member, which will commit it when it can.
+    Spooled,
+    /// It is dropped.
+    SpoolFull,
+}
+
+type Request = (NewRow, oneshot::Sender<Appended>);
+
+pub struct Spool {
+    /// Each row's bytes are counted by its caller, who waits for the answer.
+    requests: mpsc::UnboundedSender<Request>,
+    files: Arc<Files>,
+    /// The last row timed out. Until a leader is heard of again, the next ones do not wait in memory first.
+    is_stalled: AtomicBool,
+}
+
+/// The other end of a [`Spool`], for [`run`].
+pub struct Requests(mpsc::UnboundedReceiver<Request>);
+
+/// Its methods block.
+struct Files {
+    folder: PathBuf,
+    bytes_max: u64,
+    /// The size of each file, by its number.
+    sizes: watch::Sender<BTreeMap<u64, u64>>,
+    writing: Mutex<Writing>,
+}
+
+struct Writing {
+    number: u64,
+    /// Opened for the first row. A file from before a restart is never added to, since its end may be torn.
+    file: Option<File>,
+}
+
+impl Spool {
+    pub fn open(folder: &Path, bytes_max: u64) -> io::Result<(Spool, Requests)> {
+        fs::create_dir_all(folder)?;
+        let mut sizes = BTreeMap::new();
+        for entry in fs::read_dir(folder)? {
+            let entry = entry?;
+            if let Some((number, format)) = entry.file_name().to_str().and_then(file::parse_name) {
+                check_format("a spool file", format)?;
+                sizes.insert(number, entry.metadata()?.len());
+            }
+        }
+        let writing = Mutex::new(Writing { number: sizes.keys().last().map_or(0, |last| last + 1), file: None });
+        let files = Arc::new(Files { folder: folder.to_owned(), bytes_max, sizes: watch::Sender::new(sizes), writing });
+        files.report();
+        let (requests, queue) = mpsc::unbounded_channel();
+        Ok((Spool { requests, files, is_stalled: AtomicBool::new(false) }, Requests(queue)))
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.files.bytes()
+    }
+
+    /// Fails only if the member has stopped.
+    pub async fn commit_or_keep(&self, writer: &Writer<NewRow>, row: NewRow) -> Result<Appended, Unavailable> {
+        if !self.is_stalled.load(Ordering::Relaxed)
+            && let Ok(outcome) = timeout(COMMIT_PATIENCE, writer.write(row.clone())).await
+        {
+            return outcome.map(Appended::Committed);
+        }
+        self.is_stalled.store(true, Ordering::Relaxed);
+        let (answer, answered) = oneshot::channel();
+        self.requests.send((row, answer)).map_err(|_| Unavailable)?;
+        answered.await.map_err(|_| Unavailable)
+    }
+
+    /// Resolves once every row that is here now has been committed.
+    pub async fn drained(&self) {
+        let mut sizes = self.files.sizes.subscribe();
+        let newest = sizes.borrow().keys().last().copied();
+        // It cannot fail, since `self` holds the sender.
+        let _ = sizes.wait_for(|sizes| sizes.keys().next().is_none_or(|&oldest| Some(oldest) > newest)).await;
+    }
+}
+
+impl Files {
+    fn bytes(&self) -> u64 {
+        self.sizes.borrow().values().sum()
+    }
+
+    fn report(&self) {
+        metrics::gauge!("pombal_spool_bytes").set(self.bytes() as f64);
+    }
+
+    fn write(&self, batch: Vec<Request>) -> io::Result<()> {
+        let mut writing = self.writing.lock();
+        let (mut room, mut bytes, mut answers) = (self.bytes_max.saturating_sub(self.bytes()), Vec::new(), Vec::new());
+        for (row, answer) in batch {
+            match room.checked_sub(file::record_bytes(&row) as u64) {
+                Some(left) => {
+                    room = left;
+                    bytes.extend(file::encode(&row));
+                    answers.push(answer);
+                }
+                None => drop(answer.send(Appended::SpoolFull)),
+            }
+        }
+        if answers.is_empty() {
+            return Ok(());
+        }
+        let number = writing.number;
+        let file = match &mut writing.file {
+            Some(file) => file,
+            closed => {
+                let file = File::create_new(self.folder.join(file::name(number)))?;
+                sync_folder(&self.folder)?;
+                closed.insert(file)
+            }
+        };
+        file.write_all(&bytes)?;
+        file.sync_data()?;
+        let size = file.metadata()?.len();
+        self.sizes.send_modify(|sizes| _ = sizes.insert(number, size));
+        if size >= SPOOL_FILE_BYTES as u64 {
+            *writing = Writing { number: number + 1, file: None };
+        }
+        self.report();
+        answers.into_iter().for_each(|answer| _ = answer.send(Appended::Spooled));
+        Ok(())
+    }
+
+    /// Nothing is added to the file afterwards.
+    fn read(&self, number: u64) -> io::Result<Vec<NewRow>> {
+        let mut writing = self.writing.lock();
+        if writing.number == number {
+            *writing = Writing { number: number + 1, file: None };
+        }
+        drop(writing);
+        let path = self.folder.join(file::name(number));
+        let (rows, damaged) = file::decode(&fs::read(&path)?.into());
+        if damaged > 0 {
+            tracing::error!("{path:?} is damaged, and some of its messages are lost to this member; check its disk");
+            count("damaged", damaged);
+        }
+        Ok(rows)
+    }
+
+    fn remove(&self, number: u64) -> io::Result<()> {
+        fs::remove_file(self.folder.join(file::name(number)))?;
+        self.sizes.send_modify(|sizes| _ = sizes.remove(&number));
+        self.report();
+        Ok(())
+    }
+}
+
+fn count(outcome: &'static str, rows: usize) {
+    metrics::counter!("pombal_spool_drained_total", "outcome" => outcome).increment(rows as u64);
+}
+
+/// Returns if the disk fails.
+pub async fn run(member: Arc<Member>, Requests(queue): Requests, writer: Arc<Writer<NewRow>>) {
+    let spool = &member.spool;
+    if let Err(error) = tokio::try_join!(fill(&spool.files, queue), drain(&member, &writer), watch_quorum(&member)) {
+        member.alarm.fail(error);
+    }
+}
+
+async fn fill(files: &Arc<Files>, mut queue: mpsc::UnboundedReceiver<Request>) -> io::Result<()> {
+    while let Some(first) = queue.recv().await {
+        let mut bytes = file::record_bytes(&first.0);
+        let mut batch = vec![first];
+        while bytes < SPOOL_FILE_BYTES
+            && let Ok(next) = queue.try_recv()
+        {
+            bytes += file::record_bytes(&next.0);
+            batch.push(next);
+        }
+        let files = files.clone();
+        blocking(move || files.write(batch)).await?;
+    }
+    Ok(())
+}
+
+async fn watch_quorum(member: &Member) -> io::Result<()> {
+    loop {
+        sleep(QUORUM_POLL).await;
+        if member.spool.is_stalled.load(Ordering::Relaxed) && member.read_index().await.is_ok() {
+            member.spool.is_stalled.store(false, Ordering::Relaxed);
+        }
+    }
+}
+
+async fn drain(member: &Member, writer: &Writer<NewRow>) -> io::Result<()> {
+    let mut sizes = member.spool.files.sizes.subscribe();
+    loop {
+        let oldest = sizes.wait_for(|sizes| !sizes.is_empty()).await.ok().and_then(|it| it.keys().next().copied());
+        let Some(oldest) = oldest else { return Ok(()) };
+        while member.read_index().await.is_err() {
+            sleep(QUORUM_POLL).await;
+        }
+        let files = member.spool.files.clone();
+        let rows = member.rows.with_database(move |database| {
+            let mut rows = files.read(oldest)?;
+            count("erased", rows.extract_if(.., |row| database.has_erased(row).unwrap_or(false)).count());
+            Ok(rows)
+        });
+        for outcome in join_all(rows.await?.into_iter().map(|row| writer.write(row))).await {
+            let outcome = match outcome {
+                Ok(RowOutcome::Stored | RowOutcome::Replaced) => "stored",
+                Ok(RowOutcome::Duplicate) => "duplicate",
+                Ok(RowOutcome::Erased) => "erased",
+                Ok(RowOutcome::Expired) => "expired",
+                Ok(RowOutcome::Invalid) => "damaged",
+                Err(Unavailable) => return Ok(()),
+            };
+            count(outcome, 1);
+        }
+        let files = member.spool.files.clone();
+        blocking(move || files.remove(oldest)).await?;
+    }
+}

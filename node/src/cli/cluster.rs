@@ -1,0 +1,174 @@
+//! `member`, `compact` and `verify`: the commands that act on the cluster as a whole.
+
+use std::io::{self, IsTerminal, Write};
+
+use anyhow::{anyhow, bail, ensure};
+use clap::Subcommand;
+use pombal_cluster::{ByMember, MemberStatus, Operator, Role, Status};
+use serde_json::{Value, json};
+
+use super::{Report, status::print_members};
+use crate::{admin::member_reports, config::Config};
+
+#[derive(Subcommand)]
+pub enum MemberCommand {
+    /// List the members, as the leader sees them
+    List(Report),
+    /// Remove a member for good; if it is running, it hands over its work and stops
+    Remove {
+        /// Its id, or its cluster.advertise
+        member: String,
+    },
+    /// Let a learner vote
+    Promote {
+        /// Its id, or its cluster.advertise
+        member: String,
+    },
+    /// Make another voter the leader
+    TransferLeader {
+        /// Its id, or its cluster.advertise [default: the voter that is furthest on]
+        member: Option<String>,
+    },
+    /// Make a new cluster of this stopped member alone, after the disks of a majority have been lost
+    Recover {
+        /// Do not ask first
+        #[arg(long)]
+        yes: bool,
+    },
+}
+
+fn operator(config: &Config) -> anyhow::Result<Operator> {
+    let secret = config.read_cluster_secret(&config.read_key()?)?;
+    Ok(match &config.cluster {
+        Some(cluster) => {
+            let others = cluster.peers.iter().filter(|peer| **peer != cluster.advertise);
+            Operator::new(&secret, [&cluster.advertise].into_iter().chain(others).cloned().collect())?
+        }
+        None => Operator::of_single(&secret, &config.data_dir)?,
+    })
+}
+
+fn find(status: Status, name: &str) -> anyhow::Result<MemberStatus> {
+    let name = name.trim().to_lowercase();
+    match status.members.iter().filter(|it| it.id.to_string() == name || it.address == name).collect::<Vec<_>>()[..] {
+        [member] => Ok(member.clone()),
+        [] => Err(anyhow!("no member has the id or address {name:?}; see `pombal member list`")),
+        _ => Err(anyhow!("several members have the address {name:?}; name one by its id, from `pombal member list`")),
+    }
+}
+
+fn say(line: impl std::fmt::Display) -> anyhow::Result<()> {
+    Ok(writeln!(io::stdout(), "{line}")?)
+}
+
+impl MemberCommand {
+    pub async fn run(self, config: Config) -> anyhow::Result<()> {
+        let operator = operator(&config)?;
+        let named = async |name: &str| find(operator.status().await?, name);
+        match self {
+            MemberCommand::List(Report { json: true }) => {
+                let status = operator.status().await?;
+                let [cluster_id, leader] = [status.cluster_id, status.leader].map(|id| id.map(|id| id.to_string()));
+                say(json!({ "cluster_id": cluster_id, "leader": leader, "members": member_reports(&status) }))
+            }
+            MemberCommand::List(_) => {
+                Ok(print_members(&mut io::stdout(), &member_reports(&operator.status().await?), None)?)
+            }
+            MemberCommand::Remove { member } => {
+                let MemberStatus { id, address, .. } = named(&member).await?;
+                operator.remove(id).await?;
+                say(format!(
+                    "Removed {id}. Unless a new member is to take its place, drop {address} from cluster.peers."
+                ))
+            }
+            MemberCommand::Promote { member } => {
+                let MemberStatus { id, address, .. } = named(&member).await?;
+                operator.promote(id).await?;
+                say(format!("{id} votes. Add {address} to every member's cluster.peers."))
+            }
+            MemberCommand::TransferLeader { member } => {
+                let successor = if let Some(name) = member { Some(named(&name).await?.id) } else { None };
+                operator.transfer_leader(successor).await?;
+                let leader = operator.status().await?.leader.ok_or(anyhow!("the new leader has gone; try again"))?;
+                say(format!("{leader} leads."))
+            }
+            MemberCommand::Recover { yes } => recover(&config, &operator, yes).await,
+        }
+    }
+}
+
+async fn recover(config: &Config, operator: &Operator, is_confirmed: bool) -> anyhow::Result<()> {
+    let Some(cluster) = &config.cluster else { bail!("a single member has no majority to lose; just start it") };
+    if let Ok(Status { leader: Some(leader), members, .. }) = operator.status().await {
+        let voters: Vec<_> = members.iter().filter(|it| it.role != Role::Learner).collect();
+        ensure!(
+            voters.iter().filter(|it| it.applied.is_some()).count() * 2 <= voters.len(),
+            "the cluster still has a majority, led by {leader}; to replace a member, start it with an empty folder"
+        );
+    }
+    let warning = "Writes and purges that this member had not received will be lost: erased messages may come back.";
+    writeln!(io::stderr(), "This makes a new cluster of {:?} alone. {warning}", config.data_dir)?;
+    if !is_confirmed {
+        ensure!(io::stdin().is_terminal(), "nothing was changed; pass --yes to go ahead");
+        write!(io::stderr(), "Type \"recover\" to go ahead: ")?;
+        let answer = tokio::task::spawn_blocking(|| io::stdin().lines().next()).await?.transpose()?;
+        ensure!(answer.is_some_and(|answer| answer.trim() == "recover"), "nothing was changed");
+    }
+    let provider = config.read_key()?.address();
+    let id = pombal_cluster::recover(&config.data_dir, provider, cluster.advertise.clone()).await?;
+    say(format!("This member is now cluster {id}. Start it, and start the others with empty folders."))
+}
+
+/// Prints one line or JSON object for each member, and returns how many failed.
+fn report<T>(
+    answers: &ByMember<T>,
+    mut summary: Value,
+    json: bool,
+    describe: impl Fn(&T) -> (String, Value),
+) -> anyhow::Result<usize> {
+    let mut objects = Vec::new();
+    for (MemberStatus { id, address, .. }, answer) in answers {
+        let (text, mut object) = match answer {
+            Ok(answer) => describe(answer),
+            Err(cause) => (format!("failed: {cause}"), json!({ "error": cause.to_string() })),
+        };
+        (object["id"], object["address"]) = (id.to_string().into(), address.as_str().into());
+        objects.push(object);
+        if !json {
+            say(format!("{id}  {address}  {text}"))?;
+        }
+    }
+    if json {
+        summary["members"] = objects.into();
+        say(summary)?;
+    }
+    Ok(answers.iter().filter(|(_, answer)| answer.is_err()).count())
+}
+
+pub async fn compact(config: Config, json: bool) -> anyhow::Result<()> {
+    let answers = operator(&config)?.compact().await?;
+    let failed = report(&answers, json!({}), json, |()| ("holds no erased message".into(), json!({ "error": null })))?;
+    ensure!(
+        failed == 0,
+        "{failed} of {} members may still hold erased messages; run this again when they are up",
+        answers.len()
+    );
+    Ok(())
+}
+
+pub async fn verify(config: Config, json: bool) -> anyhow::Result<()> {
+    let (index, answers) = operator(&config)?.digests().await?;
+    let digests: Vec<_> = answers.iter().filter_map(|(_, answer)| answer.as_ref().ok()).collect();
+    let are_equal = digests.windows(2).all(|pair| pair[0] == pair[1]);
+    let failed = report(&answers, json!({ "index": index, "equal": are_equal }), json, |digest| {
+        let (rows, sha256) = (digest.rows, hex::encode(&digest.sha256));
+        (format!("{rows} rows  {sha256}"), json!({ "error": null, "rows": rows, "sha256": sha256 }))
+    })?;
+    ensure!(are_equal, "the replicas differ at log index {index}; empty the folder of the member that stands alone");
+    ensure!(
+        failed == 0,
+        "{failed} of {} members could not be compared; run this again when they are up",
+        answers.len()
+    );
+    if json { Ok(()) } else { say(format!("The replicas are equal at log index {index}.")) }
+}

@@ -1,0 +1,52 @@
+//! Tells a client that waits in `addToStorageNode` that a publisher can now find us in a partition.
+
+use std::time::Duration;
+
+use pombal_overlay::Overlay;
+use pombal_proto::{Draft, SigningKey, StreamPart, wire::ContentType};
+use tokio::time::timeout;
+
+use crate::{chain::assignments_stream, clock};
+
+/// A client waits 30 s for its acknowledgements, so a later one would reach nobody.
+const JOIN_PATIENCE: Duration = Duration::from_secs(30);
+
+pub struct Acknowledger {
+    /// Where clients listen. Every member is always there.
+    pub outlet: StreamPart,
+    overlay: Overlay,
+    key: SigningKey,
+}
+
+impl Acknowledger {
+    pub fn new(overlay: Overlay, key: SigningKey) -> Acknowledger {
+        let outlet = assignments_stream(key.address()).part(0);
+        overlay.join(outlet.clone());
+        Acknowledger { outlet, overlay, key }
+    }
+
+    /// Does not wait for a partition that this member has left to others: they have vouched for it.
+    pub async fn acknowledge(&self, part: StreamPart) {
+        if timeout(JOIN_PATIENCE, self.overlay.joined(&part)).await.is_err() {
+            return;
+        }
+        let content = serde_json::json!({ "streamPart": part.to_string() }).to_string();
+        let message = lone_message(self.outlet.clone(), content).sign(&self.key);
+        // The client subscribes just before its transaction, and may link to us only after our fellow members have this.
+        if let Err(cause) = self.overlay.post_notice(&self.outlet, message) {
+            tracing::warn!(part = ?part.to_string(), "cannot acknowledge an assignment: {cause}");
+        }
+    }
+}
+
+/// A JSON message dated now. It has a chain of its own, since relays drop what looks old within a chain.
+pub fn lone_message(part: StreamPart, content: String) -> Draft {
+    Draft {
+        part,
+        timestamp: clock::now_millis(),
+        sequence: 0,
+        chain_id: hex::encode(rand::random::<[u8; 10]>()),
+        content_type: ContentType::Json,
+        content: content.into(),
+    }
+}

@@ -1,0 +1,75 @@
+//! How one memory setting is shared out. Every large cache and queue of a member takes its bound from here.
+
+use crate::limits::FRAME_BYTES_MAX;
+
+/// The memory that one member may use.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Memory(usize);
+
+#[derive(Clone, Copy, Debug)]
+pub enum Share {
+    /// Messages that the overlay has received and ingest has not taken.
+    Inbox,
+    /// Frames that wait for overlay sockets.
+    Outboxes,
+    /// Messages kept for neighbours that link later.
+    Replay,
+    /// Entries of the network's hash table.
+    HeldEntries,
+    /// Messages that are being checked.
+    Ingest,
+    /// Refused messages that wait for their second asking.
+    Doubted,
+    /// Rows that wait to be committed.
+    Pending,
+    /// Commands that the leader has accepted and not yet applied.
+    Uncommitted,
+    /// What is on its way to one other member. There may be four.
+    Window,
+    /// One RocksDB memtable. The log and the rows have about six between them.
+    Memtable,
+    BlockCache,
+    /// Pages of responses that have been read and not yet sent.
+    Unsent,
+}
+
+impl Share {
+    /// They come to 53, which leaves room for code, stacks and tables even if all are full at once.
+    const fn sixty_fourths(self) -> usize {
+        match self {
+            Share::Doubted | Share::Window | Share::Memtable => 1,
+            Share::Inbox | Share::Replay | Share::Ingest | Share::Pending | Share::Uncommitted => 2,
+            Share::HeldEntries => 4,
+            Share::Outboxes | Share::BlockCache => 8,
+            Share::Unsent => 12,
+        }
+    }
+}
+
+impl Memory {
+    pub const MIN: Memory = Memory(256 << 20);
+    pub const DEFAULT: Memory = Memory(1 << 30);
+
+    /// `None` below [`Memory::MIN`].
+    pub fn new(bytes: u64) -> Option<Memory> {
+        Some(Memory(bytes.try_into().unwrap_or(usize::MAX))).filter(|memory| memory.0 >= Memory::MIN.0)
+    }
+
+    pub const fn bytes(self) -> usize {
+        self.0
+    }
+
+    pub const fn of(self, share: Share) -> usize {
+        // Only the cache is of any use when it is larger than this, and semaphores count in 32 bits.
+        let useful = if matches!(share, Share::BlockCache) || self.0 < 1 << 31 { self.0 } else { 1 << 31 };
+        useful / 64 * share.sixty_fourths()
+    }
+}
+
+impl Default for Memory {
+    fn default() -> Memory {
+        Memory::DEFAULT
+    }
+}
+
+const _: () = assert!(Memory::MIN.of(Share::Doubted) >= 4 * FRAME_BYTES_MAX);

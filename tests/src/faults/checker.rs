@@ -1,0 +1,193 @@
+//! Judges what clients saw against the model: each row is absent, then present, then perhaps erased for good, and every
+//! answer shows the state at some moment between its request and its end.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    time::Duration,
+};
+
+/// Since the run began, on the harness's own clock.
+pub type Time = Duration;
+
+/// The number of a partition in the workload, and a timestamp. No two messages share one, unless the first was erased.
+pub type RowId = (usize, u64);
+
+#[derive(Clone, Debug, Default)]
+pub struct History {
+    pub published: BTreeMap<RowId, Time>,
+    pub answers: Vec<Answer>,
+    pub purges: Vec<Purge>,
+    /// While more than one member was lost at once. A message published then may be gone, unless someone saw it.
+    pub lossy: Vec<(Time, Time)>,
+    /// Every member's rows and their `storedAt`, once all is quiet.
+    pub replicas: Vec<BTreeMap<RowId, u64>>,
+}
+
+/// A 200 that arrived whole.
+#[derive(Clone, Debug)]
+pub struct Answer {
+    pub member: usize,
+    pub start: Time,
+    pub end: Time,
+    /// The rows that were asked about, both ends included.
+    pub span: (RowId, RowId),
+    /// As they came, with their `storedAt` if the answer gives it.
+    pub rows: Vec<(RowId, Option<u64>)>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Purge {
+    pub row: RowId,
+    pub start: Time,
+    /// `None` if it got no 200, and so may take effect at any later time, or never.
+    pub end: Option<Time>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Anomaly {
+    /// Served or called present, and missing at the end.
+    Lost,
+    /// A 200 lacked a row that an earlier answer had shown.
+    ShortOrStale,
+    /// Served after its erasure.
+    Resurrected,
+    TwoStoredAts,
+    /// Never published, out of order, or not asked for.
+    Phantom,
+    /// Published while a majority lived, and never stored.
+    Dropped,
+    ReplicasDiffer,
+}
+
+impl History {
+    /// The rows that were published before `time` and must be stored, but that nobody has seen or purged.
+    pub fn unseen(&self, time: Time) -> Vec<RowId> {
+        let seen = self.answers.iter().flat_map(|answer| &answer.rows).map(|&(row, _)| row);
+        let stored = self.replicas.iter().flat_map(BTreeMap::keys).copied();
+        let settled: BTreeSet<RowId> = seen.chain(stored).chain(self.purges.iter().map(|purge| purge.row)).collect();
+        let is_owed = |at: Time| at < time && !self.lossy.iter().any(|&(from, to)| (from..=to).contains(&at));
+        self.published.iter().filter(|&(row, &at)| is_owed(at) && !settled.contains(row)).map(|(&row, _)| row).collect()
+    }
+
+    /// One example of each kind of anomaly, with the count.
+    pub fn check(&self) -> BTreeMap<Anomaly, (usize, String)> {
+        let mut found = BTreeMap::new();
+        let mut report = |anomaly, example: String| found.entry(anomaly).or_insert((0, example)).0 += 1;
+
+        // The final state counts as one last answer from each member.
+        let last = |(member, rows): (usize, &BTreeMap<RowId, u64>)| Answer {
+            member,
+            start: Time::MAX,
+            end: Time::MAX,
+            span: ((0, 0), (usize::MAX, u64::MAX)),
+            rows: rows.iter().map(|(&row, &stored_at)| (row, Some(stored_at))).collect(),
+        };
+        let last: Vec<Answer> = self.replicas.iter().enumerate().map(last).collect();
+        let mut sightings = BTreeMap::<RowId, Vec<(&Answer, Option<Option<u64>>)>>::new();
+        for answer in self.answers.iter().chain(&last) {
+            let asked = answer.span.0..=answer.span.1;
+            let is_real = |(row, _): &(RowId, _)| {
+                asked.contains(row) && self.published.get(row).is_some_and(|&at| at < answer.end)
+            };
+            if !answer.rows.iter().all(is_real) || !answer.rows.is_sorted_by(|a, b| a.0 < b.0) {
+                report(Anomaly::Phantom, describe(answer));
+            }
+            let shown: BTreeMap<_, _> = answer.rows.iter().copied().collect();
+            for (row, _) in self.published.range(asked) {
+                sightings.entry(*row).or_default().push((answer, shown.get(row).copied()));
+            }
+        }
+        for (&row, sightings) in &sightings {
+            if let Some((anomaly, example)) = self.check_row(row, sightings) {
+                report(anomaly, format!("row {row:?}: {example}"));
+            }
+        }
+        if !self.replicas.is_empty() {
+            for row in self.unseen(Time::MAX) {
+                report(Anomaly::Dropped, format!("row {row:?}, published at {:.3?}", self.published[&row]));
+            }
+        }
+        if self.replicas.windows(2).any(|pair| pair[0] != pair[1]) {
+            report(
+                Anomaly::ReplicasDiffer,
+                format!("{:?} rows", Vec::from_iter(self.replicas.iter().map(BTreeMap::len))),
+            );
+        }
+        found
+    }
+
+    fn check_row(&self, row: RowId, sightings: &[(&Answer, Option<Option<u64>>)]) -> Option<(Anomaly, String)> {
+        let with = |is_present| sightings.iter().filter(move |(_, shown)| shown.is_some() == is_present).map(|it| it.0);
+        let first = with(true).min_by_key(|answer| answer.end)?;
+        let purges = || self.purges.iter().filter(|purge| purge.row == row);
+        let purge_began = purges().map(|purge| purge.start).min();
+
+        let missing = || with(false).filter(|answer| answer.start > first.end);
+        if let Some(gap) = missing().find(|answer| purge_began.is_none_or(|began| began > answer.end)) {
+            let is_back = with(true).any(|answer| answer.start >= gap.end) || purge_began.is_some();
+            let anomaly = if is_back { Anomaly::ShortOrStale } else { Anomaly::Lost };
+            return Some((anomaly, format!("in {}, but not in {}", describe(first), describe(gap))));
+        }
+        let erased = missing().map(|answer| answer.end).chain(purges().filter_map(|purge| purge.end)).min();
+        if let Some((erased, late)) = erased.and_then(|at| Some((at, with(true).find(|answer| answer.start > at)?))) {
+            return Some((Anomaly::Resurrected, format!("erased by {erased:.3?}, but in {}", describe(late))));
+        }
+        let stored_ats: BTreeSet<u64> = sightings.iter().filter_map(|(_, shown)| shown.flatten()).collect();
+        (stored_ats.len() > 1).then(|| (Anomaly::TwoStoredAts, format!("{stored_ats:?}")))
+    }
+}
+
+fn describe(Answer { member, start, end, .. }: &Answer) -> String {
+    match *start {
+        Time::MAX => format!("the final state of member {member}"),
+        _ => format!("the answer of member {member} from {start:.3?} to {end:.3?}"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Anomaly::*, *};
+
+    const ROW: RowId = (0, 7);
+
+    /// Reads are a start, an end, and the row's `storedAt` if they had it. A purge ends at 0 if it got no answer.
+    fn anomalies(
+        reads: &[(u64, u64, Option<u64>)],
+        purge: Option<(u64, u64)>,
+        replicas: [Option<u64>; 2],
+    ) -> Vec<Anomaly> {
+        let time = Time::from_secs;
+        let answer = |&(start, end, stored_at): &(u64, u64, Option<u64>)| {
+            let rows = Vec::from_iter(stored_at.map(|stored_at| (ROW, Some(stored_at))));
+            Answer { member: 0, start: time(start), end: time(end), span: (ROW, ROW), rows }
+        };
+        let purge = purge.map(|(start, end)| Purge { row: ROW, start: time(start), end: (end > 0).then(|| time(end)) });
+        let history = History {
+            published: [(ROW, time(1))].into(),
+            answers: reads.iter().map(answer).collect(),
+            purges: Vec::from_iter(purge),
+            lossy: Vec::new(),
+            replicas: replicas.map(|stored_at| BTreeMap::from_iter(stored_at.map(|it| (ROW, it)))).into(),
+        };
+        history.check().into_keys().collect()
+    }
+
+    #[test]
+    fn each_anomaly_is_found_and_what_concurrency_allows_is_not() {
+        let (kept, gone) = ([Some(5); 2], [None; 2]);
+        assert_eq!(anomalies(&[(2, 4, Some(5)), (3, 9, None)], None, kept), []);
+        assert_eq!(anomalies(&[(2, 3, Some(5)), (4, 6, None), (5, 8, Some(5))], Some((5, 7)), gone), []);
+        assert_eq!(anomalies(&[(2, 3, Some(5)), (8, 9, Some(5))], Some((5, 0)), gone), []);
+        assert_eq!(anomalies(&[], Some((5, 6)), gone), []);
+
+        assert_eq!(anomalies(&[(2, 3, Some(5))], None, gone), [Lost]);
+        assert_eq!(anomalies(&[(2, 3, Some(5)), (4, 5, None)], None, kept), [ShortOrStale]);
+        assert_eq!(anomalies(&[(2, 3, Some(5)), (4, 5, None)], Some((6, 7)), gone), [ShortOrStale]);
+        assert_eq!(anomalies(&[(8, 9, Some(5))], Some((5, 7)), gone), [Resurrected]);
+        assert_eq!(anomalies(&[(2, 3, Some(5)), (6, 7, None)], Some((5, 0)), kept), [Resurrected]);
+        assert_eq!(anomalies(&[(2, 3, Some(6))], None, kept), [TwoStoredAts]);
+        assert_eq!(anomalies(&[(0, 0, Some(5))], None, kept), [Phantom]);
+        assert_eq!(anomalies(&[], None, gone), [Dropped]);
+        assert_eq!(anomalies(&[], None, [Some(5), None]), [ReplicasDiffer]);
+    }
+}

@@ -1,0 +1,285 @@
+//! One seed, from empty disks to the checker's verdict. The harness is also the operator, and follows the runbooks.
+
+use std::{fmt::Write, panic::AssertUnwindSafe, time::Duration};
+
+use anyhow::ensure;
+use futures::FutureExt;
+use rand::{Rng, SeedableRng, rngs::StdRng, seq::IndexedRandom};
+use rustix::process::Signal;
+use tokio::time::sleep;
+
+use super::{
+    Cut, Machine, Network, Site,
+    checker::Time,
+    flip_bit,
+    schedule::{self, Ambience, Episode, Strike},
+    workload::Workload,
+};
+use crate::{
+    Member, Provider, Testbed, eventually, files_under,
+    pombo::{Channel, Kind},
+    rpc_proxy::{Fault, RpcProxy},
+};
+
+/// Three voters, and a spare.
+const HOSTS: usize = 4;
+
+/// A line of figures if the seed passed. Otherwise what was done, and what went wrong.
+pub async fn run_seed(testbed: &Testbed, seed: u64) -> Result<String, String> {
+    let (Site { mut provider, network, machines, rpc }, publisher) = Site::build(testbed, HOSTS).await;
+    // So that snapshots and scrubs happen all the time.
+    provider.set("POMBAL_STORAGE__LOG_KEEP", "128KiB");
+    provider.set("POMBAL_ERASURE__WITHIN", "20s");
+    let channel = Channel::create(testbed, &testbed.sdk.new_account().await, Kind::Open).await;
+    channel.assign(&provider).await;
+
+    let workload = Workload::new(&channel, &provider.members, publisher, seed);
+    let mut rng = StdRng::seed_from_u64(seed);
+    let episodes = schedule::episodes(seed, &mut rng);
+    let world = World { network: &network, machines: &machines, rpc: &rpc };
+    let diary = format!("seed {seed}, provider {}\n", &provider.address()[..8]);
+    let mut run = Run { provider, world, voters: vec![0, 1, 2], workload: &workload, rng, diary };
+    let outcome = AssertUnwindSafe(run.go(&episodes)).catch_unwind().await;
+
+    let history = workload.history.take();
+    workload.publisher.stop().await;
+    let anomalies = history.check();
+    let erased = history.purges.iter().filter(|purge| purge.end.is_some()).count();
+    let (published, answers) = (history.published.len(), history.answers.len());
+    // A run in which nobody got an answer would have nothing to find fault with.
+    if anomalies.is_empty() && outcome.is_ok() && erased > 0 && answers > published / 4 {
+        return Ok(format!("seed {seed}: {published} messages, {answers} answers, {erased} purges"));
+    }
+    let _ = writeln!(run.diary, "  {published} messages, {answers} answers, {erased} purges");
+    if let Err(panic) = outcome {
+        let _ = writeln!(run.diary, "  the run broke off: {}", panic.downcast_ref::<String>().map_or("", |it| it));
+    }
+    for (anomaly, (count, example)) in anomalies {
+        let _ = writeln!(run.diary, "  anomaly {anomaly:?}, {count} times, such as {example}");
+    }
+    Err(run.diary)
+}
+
+#[derive(Clone, Copy)]
+struct World<'a> {
+    network: &'a Network,
+    machines: &'a [Machine],
+    rpc: &'a RpcProxy,
+}
+
+struct Run<'a> {
+    provider: Provider,
+    world: World<'a>,
+    voters: Vec<usize>,
+    workload: &'a Workload,
+    rng: StdRng,
+    diary: String,
+}
+
+impl World<'_> {
+    async fn afflict(self, episode: &Episode, [host, other]: [usize; 2], rng: &mut StdRng) {
+        let World { network, machines, rpc } = self;
+        let (from, to) = if rng.random() { (host, other) } else { (other, host) };
+        match episode.ambience {
+            Ambience::Nothing => {}
+            Ambience::Isolation => network.isolate(host),
+            Ambience::SplitPair => {
+                [(from, to), (to, from)].into_iter().for_each(|(from, to)| network.cut(Cut::Bytes { from, to }))
+            }
+            Ambience::OneWayCalls => network.cut(Cut::Calls { from, to }),
+            Ambience::OneWayBytes => network.cut(Cut::Bytes { from, to }),
+            Ambience::Delay => network.delay(host, Duration::from_millis(rng.random_range(20..300))),
+            Ambience::SlowDisk => machines[host].delay_syncs(Duration::from_millis(rng.random_range(50..800))),
+            Ambience::SkewedClock => machines[host].skew_clock(rng.random_range(-600..600)),
+            Ambience::RpcOutage => {
+                rpc.fail([Fault::Down, Fault::Slow, Fault::RateLimitError][rng.random_range(0..3)]).await
+            }
+        }
+        sleep(episode.onset + episode.lengths[1]).await;
+        network.heal();
+        machines[host].delay_syncs(Duration::ZERO);
+        machines[host].skew_clock(0);
+        rpc.recover().await;
+    }
+}
+
+impl Run<'_> {
+    async fn go(&mut self, episodes: &[Episode]) {
+        self.start_voters();
+        self.settle().await;
+        let workload = self.workload;
+        let faults = async {
+            let mut calm_since = Time::ZERO;
+            for episode in episodes {
+                sleep(Duration::from_secs(1)).await;
+                let is_lossy = matches!(episode.strike, Strike::Blackout | Strike::KillTwo);
+                self.suffer(episode).await;
+                let calm_again = self.settle().await;
+                workload.history.borrow_mut().lossy.extend(is_lossy.then_some((calm_since, workload.now())));
+                self.wait_for_messages(calm_again).await;
+                calm_since = calm_again;
+            }
+        };
+        tokio::select! {
+            () = faults => {}
+            () = workload.run() => {}
+        }
+
+        self.wait_for_messages(workload.now()).await;
+        // A purge whose client has gone may still be under way, so the rows are read until they hold still.
+        eventually("the rows hold still", async || {
+            let mut replicas = Vec::new();
+            for &voter in self.voters.iter().chain(&self.voters[..1]) {
+                replicas.push(workload.replica(voter).await?);
+            }
+            ensure!(replicas.pop().as_ref() == replicas.first(), "they do not");
+            workload.history.borrow_mut().replicas = replicas;
+            Ok(())
+        })
+        .await;
+        self.member(self.voters[0]).run("verify", &[]).await.unwrap_or_else(|error| panic!("{error:#}"));
+    }
+
+    fn member(&mut self, host: usize) -> &mut Member {
+        &mut self.provider.members[host]
+    }
+
+    fn start_voters(&mut self) {
+        self.provider.list_peers(&self.voters);
+        for &voter in &self.voters {
+            if !self.provider.members[voter].is_started() {
+                self.provider.members[voter].spawn();
+            }
+        }
+    }
+
+    /// Waits until the cluster has healed, and returns the time at which it had.
+    async fn settle(&mut self) -> Time {
+        self.provider.wait_for_voters(&self.voters).await;
+        self.workload.wait_for_two_listeners().await;
+        self.workload.now()
+    }
+
+    /// The next fault may destroy the only other copy of a message. One that never shows is left to the checker.
+    async fn wait_for_messages(&mut self, published_before: Time) {
+        for _ in 0..60 {
+            let _ = self.workload.sweep(self.voters[0]).await;
+            if self.workload.history.borrow().unseen(published_before).is_empty() {
+                return;
+            }
+            sleep(Duration::from_millis(250)).await;
+        }
+    }
+
+    async fn suffer(&mut self, episode: &Episode) {
+        let leader = self.provider.leader().await;
+        let mut order = self.voters.clone();
+        order.sort_by_key(|&voter| voter != leader);
+        let _ = writeln!(
+            self.diary,
+            "  at {:.3?} ({}), with members {order:?}: {episode:?}",
+            self.workload.now(),
+            crate::publisher::now()
+        );
+        let afflicted = [order[episode.afflicted], order[(episode.afflicted + self.rng.random_range(1..3)) % 3]];
+        let (world, mut rng) = (self.world, StdRng::from_rng(&mut self.rng));
+        let strike = async {
+            sleep(episode.onset).await;
+            self.strike(episode, [order[episode.victim], order[(episode.victim + 1) % 3]]).await;
+            self.start_voters();
+        };
+        tokio::join!(world.afflict(episode, afflicted, &mut rng), strike);
+    }
+
+    async fn strike(&mut self, episode: &Episode, [victim, other]: [usize; 2]) {
+        let machines = self.world.machines;
+        let last = || sleep(episode.lengths[0]);
+        match episode.strike {
+            Strike::Nothing => {}
+            Strike::Kill => self.member(victim).kill(),
+            Strike::KillTwo => [victim, other].into_iter().for_each(|host| self.member(host).kill()),
+            Strike::Restart => self.member(victim).stop().await,
+            Strike::Freeze => {
+                self.member(victim).signal(Signal::STOP);
+                last().await;
+                return self.member(victim).signal(Signal::CONT);
+            }
+            Strike::PowerCut => {
+                self.member(victim).kill();
+                machines[victim].lose_unsynced_writes(&mut self.rng);
+            }
+            Strike::Blackout => {
+                self.provider.kill();
+                self.voters.iter().for_each(|&voter| machines[voter].lose_unsynced_writes(&mut self.rng));
+            }
+            Strike::Wipe => self.member(victim).wipe(),
+            Strike::FullDisk => {
+                machines[victim].fill_disk(true);
+                last().await;
+                self.member(victim).kill();
+                return machines[victim].fill_disk(false);
+            }
+            Strike::FlipBit => return self.flip_bit(victim, episode.lengths[0]).await,
+            Strike::Replace => return self.replace(victim).await,
+            Strike::Maintenance => {
+                let address = self.member(victim).cluster_address.clone();
+                self.insist(other, "member", &["transfer-leader", &address]).await;
+                return self.insist(other, "compact", &[]).await;
+            }
+        }
+        last().await;
+    }
+
+    /// Something else is amiss meanwhile, so a command may well be refused at first.
+    async fn insist(&mut self, host: usize, subcommand: &str, args: &[&str]) {
+        let member = self.member(host);
+        eventually(&format!("pombal {subcommand} {args:?} succeeds"), async || member.run(subcommand, args).await)
+            .await;
+    }
+
+    /// Damage that lies unread could meet a later fault on another member, so the disk is replaced whether or not the
+    /// member has noticed. Until then it serves, and leads if it can.
+    async fn flip_bit(&mut self, victim: usize, length: Duration) {
+        self.member(victim).kill();
+        let mut files = files_under(&self.member(victim).data_dir());
+        files.retain(|file| {
+            let name = file.file_name().unwrap_or_default().to_string_lossy();
+            name.ends_with(".sst") || name.ends_with(".log") || name.starts_with("MANIFEST") || name == "identity"
+        });
+        let file = files.choose_weighted(&mut self.rng, |file| file.metadata().map_or(0, |it| it.len()).isqrt());
+        flip_bit(file.expect("the member has files"), self.rng.random());
+
+        let member = self.member(victim);
+        member.spawn();
+        sleep(length).await;
+        let provoke = async {
+            let _ = member.run("member", &["transfer-leader", &member.cluster_address]).await;
+            let _ = member.run("verify", &[]).await;
+        };
+        let _ = tokio::time::timeout(Duration::from_secs(3), provoke).await;
+        if member.has_ended() {
+            let said = member.last_words().await;
+            assert!(said.contains("is damaged") || said.contains("not Pombal's"), "a damaged member said {said:?}");
+        }
+        member.wipe();
+    }
+
+    async fn replace(&mut self, victim: usize) {
+        let spare = (0..HOSTS).find(|host| !self.voters.contains(host)).expect("there is a spare");
+        let [joining, leaving] = [spare, victim].map(|host| self.member(host).cluster_address.clone());
+        self.member(spare).spawn();
+        self.insist(spare, "member", &["promote", &joining]).await;
+        self.voters.retain(|&voter| voter != victim);
+        self.voters.push(spare);
+        let member = self.member(spare);
+        eventually("the victim is removed", async || {
+            let _ = member.run("member", &["remove", &leaving]).await;
+            ensure!(!member.run("member", &["list"]).await?.contains(&leaving), "it is listed");
+            Ok(())
+        })
+        .await;
+        let said = self.member(victim).last_words().await;
+        assert!(said.contains("has been removed"), "a removed member said {said:?}");
+        self.member(victim).wipe();
+    }
+}

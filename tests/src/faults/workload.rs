@@ -1,0 +1,190 @@
+//! Publishers, readers and purgers that run throughout, and write down what they saw.
+
+use std::{
+    cell::RefCell,
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
+
+use anyhow::ensure;
+use futures::future::join_all;
+use http::StatusCode;
+use pombal_proto::SigningKey;
+use rand::{Rng, SeedableRng, rngs::StdRng, seq::IndexedRandom};
+use serde::Deserialize;
+use serde_json::json;
+use tokio::time::{sleep, timeout};
+
+use super::checker::{Answer, History, Purge, RowId, Time};
+use crate::{
+    Member, Protocol, Reply, data_path,
+    pombo::{Channel, Role},
+    publisher::{Note, Publisher},
+    signed::throwaway_key,
+};
+
+const PUBLISH_PAUSE: Duration = Duration::from_millis(50);
+const READ_PAUSE: Duration = Duration::from_millis(80);
+const PURGE_PAUSE: Duration = Duration::from_millis(400);
+/// A member that is stopped by a signal never answers.
+const CALL_PATIENCE: Duration = Duration::from_secs(6);
+/// Most reads ask only for this much of the past.
+const RECENT_MILLIS: u64 = 4000;
+
+struct Partition {
+    stream: String,
+    number: u32,
+    author: SigningKey,
+}
+
+pub struct Workload {
+    pub history: RefCell<History>,
+    pub publisher: Publisher,
+    partitions: Vec<Partition>,
+    /// Every member that may ever run.
+    members: Vec<Member>,
+    recent: RefCell<Vec<RowId>>,
+    rng: RefCell<StdRng>,
+    started: Instant,
+}
+
+#[derive(Deserialize)]
+struct Row {
+    timestamp: u64,
+    #[serde(rename = "storedAt")]
+    stored_at: u64,
+    content: Option<serde_json::Value>,
+}
+
+impl Workload {
+    pub fn new(channel: &Channel, members: &[Member], publisher: Publisher, seed: u64) -> Workload {
+        let open =
+            (0..3).map(|number| Partition { stream: channel.stream(Role::Messages), number, author: throwaway_key() });
+        // Only the owner may publish here, so these messages depend on the chain.
+        let closed = Partition { stream: channel.stream(Role::Admin), number: 0, author: channel.owner.signing_key() };
+        Workload {
+            history: RefCell::default(),
+            publisher,
+            partitions: open.chain([closed]).collect(),
+            members: members.iter().map(Member::remote).collect(),
+            recent: RefCell::default(),
+            rng: StdRng::seed_from_u64(seed).into(),
+            started: Instant::now(),
+        }
+    }
+
+    pub fn now(&self) -> Time {
+        self.started.elapsed()
+    }
+
+    pub async fn wait_for_two_listeners(&self) {
+        join_all(self.partitions.iter().map(|it| self.publisher.join(&it.stream, it.number, 2))).await;
+    }
+
+    /// Never returns.
+    pub async fn run(&self) {
+        let readers = join_all((0..self.members.len()).map(|member| self.read_forever(member)));
+        let purgers = join_all((0..2).map(|_| self.purge_forever()));
+        tokio::join!(self.publish_forever(), readers, purgers);
+    }
+
+    fn pick(&self, below: usize) -> usize {
+        self.rng.borrow_mut().random_range(0..below)
+    }
+
+    fn send(&self, (index, timestamp): RowId) {
+        let Partition { stream, number, author } = &self.partitions[index];
+        // Now and then a large one, so that answers run to several pages and files to several blocks.
+        let mut padding = vec![0; if self.pick(20) == 0 { 16 << 10 } else { 100 }];
+        self.rng.borrow_mut().fill(&mut padding[..]);
+        let content = json!({ "dated": timestamp, "padding": hex::encode(padding) });
+        let note = Note { timestamp, ..Note::json(stream, *number, content) };
+        self.publisher.send_now(stream, *number, note.sign(author));
+    }
+
+    async fn publish_forever(&self) {
+        loop {
+            let row = (self.pick(self.partitions.len()), Note::next_timestamp());
+            self.history.borrow_mut().published.insert(row, self.now());
+            self.recent.borrow_mut().push(row);
+            self.send(row);
+            sleep(PUBLISH_PAUSE).await;
+        }
+    }
+
+    fn recent_row(&self) -> Option<RowId> {
+        let recent = self.recent.borrow();
+        recent[recent.len().saturating_sub(40)..].choose(&mut *self.rng.borrow_mut()).copied()
+    }
+
+    /// The reply, if it is a 200. A member may be down or refuse, but it has no cause to blame the request.
+    async fn call(&self, request: impl Future<Output = anyhow::Result<Reply>>) -> Option<Reply> {
+        let reply = timeout(CALL_PATIENCE, request).await.ok()?.ok()?;
+        // A skewed clock finds a signature out of date.
+        assert!(!reply.status.is_client_error() || reply.status == StatusCode::UNAUTHORIZED, "{reply:?}");
+        Some(reply).filter(|reply| reply.status == StatusCode::OK)
+    }
+
+    async fn rows(&self, member: usize, index: usize, from: u64, format: &str) -> Option<Vec<(RowId, u64)>> {
+        let Partition { stream, number, .. } = &self.partitions[index];
+        let path = data_path(stream, *number, &format!("from?fromTimestamp={from}&format={format}"));
+        let reply = self.call(self.members[member].get(Protocol::Http1, &path)).await?;
+        let rows: Vec<Row> = reply.json().expect("a whole 200 does not parse");
+        for Row { timestamp, content, .. } in &rows {
+            assert!(content.as_ref().is_none_or(|it| it["dated"] == *timestamp), "row {timestamp} has {content:?}");
+        }
+        Some(rows.iter().map(|row| ((index, row.timestamp), row.stored_at)).collect())
+    }
+
+    async fn read_forever(&self, member: usize) {
+        loop {
+            sleep(READ_PAUSE).await;
+            let (start, Some(row @ (index, timestamp))) = (self.now(), self.recent_row()) else { continue };
+            let kind = self.pick(10);
+            let (span, rows) = if kind == 0 {
+                let Partition { stream, number, author } = &self.partitions[index];
+                let reply = self.call(self.members[member].stored(author, stream, *number, &[(timestamp, 0)])).await;
+                ((row, row), reply.map(|it| Vec::from_iter((it.results() == ["present"]).then_some((row, None)))))
+            } else {
+                let from = if kind <= 2 { 0 } else { timestamp - RECENT_MILLIS };
+                let rows = self.rows(member, index, from, if kind % 3 == 0 { "object" } else { "metadata" }).await;
+                let rows = rows.map(|rows| rows.into_iter().map(|(row, stored_at)| (row, Some(stored_at))).collect());
+                (((index, from), (index, u64::MAX)), rows)
+            };
+            let answer = rows.map(|rows| Answer { member, start, end: self.now(), span, rows });
+            self.history.borrow_mut().answers.extend(answer);
+        }
+    }
+
+    async fn purge_forever(&self) {
+        loop {
+            sleep(PURGE_PAUSE).await;
+            let Some(row @ (index, timestamp)) = self.recent_row() else { continue };
+            let Partition { stream, number, author } = &self.partitions[index];
+            let place = self.history.borrow().purges.len();
+            self.history.borrow_mut().purges.push(Purge { row, start: self.now(), end: None });
+            let member = &self.members[self.pick(self.members.len())];
+            if let Some(reply) = self.call(member.purge(author, stream, *number, &[(timestamp, 0)])).await {
+                assert_ne!(reply.results(), ["forbidden"]);
+                self.history.borrow_mut().purges[place].end = Some(self.now());
+                self.send(row);
+            }
+        }
+    }
+
+    /// Every row that one member serves.
+    pub async fn replica(&self, member: usize) -> anyhow::Result<BTreeMap<RowId, u64>> {
+        let partitions = join_all((0..self.partitions.len()).map(|index| self.rows(member, index, 0, "object"))).await;
+        ensure!(partitions.iter().all(Option::is_some), "member {member} does not answer");
+        Ok(partitions.into_iter().flatten().flatten().collect())
+    }
+
+    /// Reads everything from one member, and writes that down too.
+    pub async fn sweep(&self, member: usize) -> anyhow::Result<()> {
+        let start = self.now();
+        let rows = self.replica(member).await?.into_iter().map(|(row, stored_at)| (row, Some(stored_at))).collect();
+        let span = ((0, 0), (usize::MAX, u64::MAX));
+        self.history.borrow_mut().answers.push(Answer { member, start, end: self.now(), span, rows });
+        Ok(())
+    }
+}

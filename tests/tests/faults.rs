@@ -1,0 +1,25 @@
+//! Seeded schedules of faults, judged by the checker. `SEEDS` picks them, as `7` or `1-50`.
+
+use futures::{StreamExt, stream};
+use pombal_tests::{Testbed, faults::run_seed};
+
+/// Any two consecutive seeds have every kind of fault between them.
+const DEFAULT_SEEDS: &str = "1-2";
+
+#[tokio::test(flavor = "multi_thread")]
+async fn no_schedule_of_faults_breaks_a_promise() {
+    let seeds = std::env::var("SEEDS").unwrap_or(DEFAULT_SEEDS.into());
+    let (first, last) = seeds.split_once('-').unwrap_or((&seeds, &seeds));
+    let [first, last] = [first, last].map(|end| end.trim().parse::<u64>().expect("SEEDS is like 7 or 1-50"));
+    let at_once = std::env::var("AT_ONCE").map_or(2, |count| count.parse().expect("AT_ONCE is a number"));
+    assert!(first <= last, "SEEDS names no seed");
+
+    let testbed = Testbed::start().await;
+    let mut runs = stream::iter(first..=last).map(|seed| run_seed(&testbed, seed)).buffer_unordered(at_once);
+    let mut failures = Vec::new();
+    while let Some(outcome) = runs.next().await {
+        println!("{}", outcome.as_ref().unwrap_or_else(|failure| failure));
+        failures.extend(outcome.err());
+    }
+    assert!(failures.is_empty(), "{} of {} seeds failed:\n{}", failures.len(), last - first + 1, failures.concat());
+}
