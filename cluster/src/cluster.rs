@@ -6,7 +6,7 @@ use bytes::Bytes;
 use futures::FutureExt;
 use openraft::async_runtime::WatchReceiver;
 use pombal_proto::{
-    Address, Message,
+    Address, Message, StreamPart,
     archive::{CatalogEntry, CatalogUpdate, NewRow, Nonce, RowIndex, RowOutcome, command::Kind},
     memory::{Memory, Share},
 };
@@ -167,6 +167,15 @@ impl Cluster {
     /// Whether this replica knows that the row has been erased. This reads the disk.
     pub fn blocking_has_erased(&self, row: &NewRow) -> bool {
         self.0.member.alarm.check(self.0.member.rows.database().has_erased(row)).unwrap_or(false)
+    }
+
+    /// For each partition, the timestamp of this replica's newest row, or zero.
+    pub async fn newest_rows(&self, parts: &[StreamPart]) -> Result<Vec<u64>, StorageError> {
+        let key_of = |catalog: &Catalog, part: &StreamPart| {
+            Some(key::partition(catalog.entry(part.stream.as_str())?.number, part.partition))
+        };
+        let keys: Vec<_> = self.with_catalog(|catalog| parts.iter().map(|part| key_of(catalog, part)).collect());
+        Ok(self.0.member.rows.with_database(move |database| database.newest_rows(&keys)).await?)
     }
 
     /// One attempt, for at most [`crate::CATALOG_UPDATE_STREAMS_MAX`] streams.

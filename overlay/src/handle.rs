@@ -38,7 +38,7 @@ use crate::{
     inbox::{self, Inbox, InboxSender},
     limits::{OPENING_TIMEOUT, SHUTDOWN_TIMEOUT},
     net::{dial::Dialler, socket},
-    peer::{Dial, Identity, Now, Peer, PublishError, SocketId, Status},
+    peer::{Dial, Identity, Now, Peer, PublishError, SocketId, Status, Urgency},
 };
 
 #[derive(Clone, Debug)]
@@ -49,7 +49,7 @@ pub struct Config {
     pub endpoint: Endpoint,
     /// May include ourselves, so that all the peers of a network can share one list.
     pub entry_points: Vec<EntryPoint>,
-    /// Keep the member lists for peers that name us as their entry point. For a network of our own.
+    /// Fetch and store for peers that name us as their entry point. For a network of our own.
     pub serve_as_entry_point: bool,
     /// For dialling `wss`. It must offer no ALPN protocol but HTTP/1.1.
     pub tls: Arc<rustls::ClientConfig>,
@@ -129,17 +129,22 @@ impl Overlay {
         self.shared.with_peer(|peer| peer.join(part));
     }
 
+    /// Like [`Overlay::join`], but behind all other work, and in the order of the calls. For many partitions at once.
+    pub fn join_in_turn(&self, part: StreamPart) {
+        self.shared.with_peer(|peer| peer.join_with(part, Urgency::Backlog));
+    }
+
     /// Does nothing if the partition is not joined.
     pub fn leave(&self, part: &StreamPart) {
         self.shared.with_peer(|peer| peer.leave(part));
     }
 
     /// Resolves once the partition has been announced and its listed members contacted at least once, or is not
-    /// joined any more. While no entry point answers that is never, so callers add their own timeout.
+    /// joined any more. While no other node answers that is never, so callers add their own timeout.
     pub async fn joined(&self, part: &StreamPart) {
-        let settled = self.shared.peer.lock().settled(part);
-        if let Some(mut settled) = settled {
-            self.shared.stop.run_until_cancelled(settled.wait_for(|&settled| settled)).await;
+        let settling = self.shared.peer.lock().settling(part);
+        if let Some(mut settling) = settling {
+            self.shared.stop.run_until_cancelled(settling.changed()).await;
         }
     }
 

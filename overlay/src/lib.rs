@@ -28,6 +28,7 @@ mod recent;
 mod replay;
 mod rpc;
 mod store;
+mod table;
 mod timers;
 
 pub use address::{Endpoint, EntryPoint, InvalidEndpoint, InvalidNodeId, NodeId};

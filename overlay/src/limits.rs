@@ -25,6 +25,11 @@ pub const WRITE_TIMEOUT: Duration = Duration::from_secs(60);
 pub const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 pub const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(1);
 
+/// A link that the hash table has not needed for this long is unlocked.
+pub const LOCK_LIFE: Duration = Duration::from_secs(180);
+/// Nodes remembered for getting back into the network.
+pub const ACQUAINTANCES_MAX: usize = 64;
+
 pub const ENTRY_POINT_RETRY_MIN: Duration = Duration::from_millis(100);
 pub const ENTRY_POINT_RETRY_MAX: Duration = Duration::from_secs(5);
 
@@ -41,6 +46,8 @@ pub const ITEM_BYTES: usize = 128;
 /// The body of anything but a stream message. Decoded, a list of empty descriptors is a hundred times its size.
 pub const CONTROL_BYTES_MAX: usize = 256 << 10;
 pub const CALL_TIMEOUT: Duration = Duration::from_millis(7500);
+/// A request id that we keep while the answer waits. Stock ones have 36 bytes.
+pub const REQUEST_ID_BYTES_MAX: usize = 128;
 pub const ROUTE_ACK_TIMEOUT: Duration = Duration::from_secs(2);
 /// Routed messages kept for a second try, and the size of each. Others get one try.
 pub const ROUTE_RETRIES_MAX: usize = 4096;
@@ -54,22 +61,49 @@ pub const RELAY_LIFE: Duration = Duration::from_secs(10);
 pub const NEAREST: usize = 5;
 /// Connections kept to the nodes nearest our id, through which routed messages find us.
 pub const NEIGHBORHOOD: usize = 8;
+/// Links sought in each bucket of the id space.
+pub const BUCKET: usize = 3;
 pub const EXPLORE_PERIOD: Duration = Duration::from_secs(60);
 pub const EXPLORE_CALLS_MAX: usize = 64;
+pub const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
+/// How long a lookup waits for its second path once the first has ended.
+pub const LOOKUP_GRACE: Duration = Duration::from_millis(400);
+/// Beyond these, an entry point makes none for newcomers.
+pub const LOOKUPS_MAX: usize = 256;
 
 // Entries held for others.
 
 pub const ENTRY_LIFE: Duration = Duration::from_secs(60);
 pub const ENTRY_BYTES_MAX: usize = 2 << 10;
 pub const ENTRIES_PER_KEY_MAX: usize = 32;
+/// A new link is given entries only if fewer than this many others are nearer to us.
+pub const BRIEFING_RANK_MAX: usize = 32;
+pub const BRIEFING_PAUSE: Duration = Duration::from_millis(100);
+/// To one new link, or at shutdown. The rest are stored afresh within a minute anyway.
+pub const ENTRIES_PASSED_ON_MAX: usize = 1024;
 pub const SWEEP_PERIOD: Duration = Duration::from_secs(5);
 
 // Announcing.
 
-pub const ANNOUNCEMENTS_AT_ONCE: usize = 32;
-pub const ANNOUNCE_TIMEOUT: Duration = Duration::from_secs(10);
+/// With round trips of 100 ms, enough for 50,000 partitions.
+pub const ANNOUNCEMENTS_AT_ONCE: usize = 128;
+pub const STORE_TIMEOUT: Duration = Duration::from_secs(5);
 /// The mean. Like every repeated period, it varies by a fifth either way.
-pub const REFRESH_PERIOD: Duration = Duration::from_secs(30);
+pub const REFRESH_PERIOD: Duration = Duration::from_secs(42);
+/// Above this many partitions, each entry has fewer holders than the network's usual five.
+pub const MANY_PARTITIONS: usize = 1000;
+pub const HOLDERS_WHEN_MANY: usize = 3;
+/// Holders lost or outranked, after which an entry is stored again without waiting for its turn.
+pub const WEAR_MAX: u8 = 2;
+/// A holder is passed over while it owes this many answers, has given none for this long, or has just refused.
+pub const STORES_PER_HOLDER_MAX: usize = 256;
+pub const HOLDER_SILENCE_MAX: Duration = Duration::from_secs(2);
+pub const SHUNNED_FOR: Duration = Duration::from_secs(10);
+pub const SURVEYS_AT_ONCE: usize = 32;
+/// For an active partition, and for idle ones while they are few.
+pub const SURVEY_PERIOD: Duration = Duration::from_secs(30);
+/// Between the surveys of idle partitions, when they are many.
+pub const IDLE_SURVEY_GAP: Duration = Duration::from_millis(200);
 pub const ANNOUNCE_RETRY_MIN: Duration = Duration::from_millis(500);
 /// How long a join waits for listed members that do not answer. Dead ones stay listed for a minute.
 pub const JOIN_PATIENCE: Duration = Duration::from_millis(750);
@@ -99,7 +133,7 @@ pub const REPLAY_MESSAGES_MAX: usize = 150;
 pub const REPLAY_COPIES: usize = 2;
 
 // The slowest refresh that succeeds must still land before the entry expires.
-const _: () = assert!(REFRESH_PERIOD.as_secs() * 6 / 5 + 2 * ANNOUNCE_TIMEOUT.as_secs() < ENTRY_LIFE.as_secs());
+const _: () = assert!(REFRESH_PERIOD.as_secs() * 6 / 5 + STORE_TIMEOUT.as_secs() < ENTRY_LIFE.as_secs());
 // All the entries of a key must fit an answer that another Pombal peer will read.
 const _: () = assert!(ENTRIES_PER_KEY_MAX * (ENTRY_BYTES_MAX + ITEM_BYTES) < CONTROL_BYTES_MAX / 2);
 const _: () = assert!(2 * PING_PERIOD.as_secs() < SILENCE_MAX.as_secs());

@@ -1,6 +1,6 @@
 //! One partition's recent messages that too few neighbours have had, kept for those who arrive next.
 //!
-//! A message stays for ten seconds and among the last 150 at most, and an ordinary one only until two neighbours have it.
+//! A message stays for ten seconds at most. An ordinary one also goes once two neighbours have it, or 150 newer ones wait.
 
 use std::{collections::VecDeque, time::Instant};
 
@@ -48,7 +48,7 @@ impl Replay {
             return false;
         }
         self.expire(budget, now);
-        if self.0.len() == REPLAY_MESSAGES_MAX {
+        if takers.is_some() && self.0.len() >= REPLAY_MESSAGES_MAX {
             self.drop_oldest(budget);
         }
         // A flood from others must leave room for ours, of which no other copy exists.

@@ -54,6 +54,7 @@ macro_rules! bodies {
 bodies! {
     dht::PeerDescriptor = "dht.PeerDescriptor",
     dht::LockRequest = "dht.LockRequest",
+    dht::UnlockRequest = "dht.UnlockRequest",
     dht::LockResponse = "dht.LockResponse",
     dht::DisconnectNotice = "dht.DisconnectNotice",
     dht::DialBackRequest = "dht.WebsocketConnectionRequest",

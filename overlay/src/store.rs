@@ -52,8 +52,8 @@ impl Store {
         Store { keys: HashMap::new(), bytes: 0, bytes_max }
     }
 
-    /// An entry no later than the one held changes nothing, and is no error: replicas arrive many times.
-    pub fn insert(&mut self, entry: &Entry, now: Instant, wall: Time) -> Result<(), Refusal> {
+    /// Whether it was news. An entry no later than the one held is not, and is no error: replicas arrive many times.
+    pub fn insert(&mut self, entry: &Entry, now: Instant, wall: Time) -> Result<bool, Refusal> {
         let (Some(key), Some(creator), Some(data), Some(created)) =
             (NodeId::from_wire(&entry.key), NodeId::from_wire(&entry.creator), &entry.data, entry.created)
         else {
@@ -76,7 +76,9 @@ impl Store {
         let held = self.keys.get(&key).map_or(&[][..], Vec::as_slice);
         let order = |time: Time| (time.seconds, time.nanoseconds);
         let replaced = match held.iter().position(|old| old.creator == creator) {
-            Some(index) if held[index].expires > now && order(held[index].created) >= order(created) => return Ok(()),
+            Some(index) if held[index].expires > now && order(held[index].created) >= order(created) => {
+                return Ok(false);
+            }
             Some(index) => Some(index),
             // The entry nearest its end is the likeliest to belong to a node that is gone.
             None if held.len() >= ENTRIES_PER_KEY_MAX => (0..held.len()).min_by_key(|&index| held[index].expires),
@@ -95,7 +97,11 @@ impl Store {
                 held.push(new);
             }
         }
-        Ok(())
+        Ok(true)
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = NodeId> {
+        self.keys.keys().copied()
     }
 
     /// Deleted entries too, flagged: they tell the reader to disregard older copies.
@@ -207,6 +213,6 @@ mod tests {
 
         while store.insert(&entry(NodeId::random(), creator, 0, large.clone()), now, Time::default()).is_ok() {}
         assert!(store.bytes() <= STORE_BYTES_MAX);
-        assert_eq!(store.insert(&entry(key, creator, 1, large), now, Time::default()), Ok(()));
+        assert_eq!(store.insert(&entry(key, creator, 1, large), now, Time::default()), Ok(true));
     }
 }

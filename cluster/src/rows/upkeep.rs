@@ -8,7 +8,7 @@ use rocksdb::{BottommostLevelCompaction, CompactOptions, DB, Range, WriteBatch};
 
 use super::{
     database::{Database, INDEX, MESSAGES, NONCE_AGES, NONCES, TOMBSTONES, UNVERIFIED},
-    key::{self, Position},
+    key::{self, PartitionKey, Position},
     scan::Row,
 };
 use crate::limits::{PAGE_BYTES, PAGE_ROWS_MAX, RECLAIM_BYTES_MIN};
@@ -40,6 +40,16 @@ impl Database {
             }
         }
         Ok(false)
+    }
+
+    pub fn newest_rows(&self, partitions: &[Option<PartitionKey>]) -> io::Result<Vec<u64>> {
+        let mut cursor = self.db.raw_iterator_cf(self.family(INDEX));
+        let mut newest = |partition: PartitionKey| {
+            cursor.seek_for_prev(key::span(partition, Position::LAST, Position::LAST).1);
+            cursor.status().map_err(io::Error::other)?;
+            cursor.key().filter(|key| key.starts_with(&partition)).map_or(Ok(0), key::timestamp_of)
+        };
+        partitions.iter().map(|partition| partition.map_or(Ok(0), &mut newest)).collect()
     }
 
     pub fn has_nonce(&self, digest: &[u8]) -> io::Result<bool> {

@@ -4,6 +4,7 @@
 //! only for partitions that it is known to have heard of, so all members join a new one, and the spare ones leave later.
 
 use std::{
+    cmp::Reverse,
     collections::{HashMap, HashSet, VecDeque},
     sync::Arc,
     time::Duration,
@@ -59,6 +60,8 @@ pub struct Listener {
     leaving: CancellationToken,
     assigned: HashMap<StreamPart, Assigned>,
     version: u64,
+    /// The version that the overlay last followed. Partitions that are newer than this are joined first.
+    shared_out: u64,
     /// Of `assigned`, in any order.
     digest: u64,
     peers: Vec<Peer>,
@@ -81,7 +84,7 @@ impl Listener {
     pub fn new(cluster: Cluster, overlay: Overlay, deferred: Deferred, leaving: CancellationToken) -> Listener {
         let duty = Duty { node_id: overlay.node_id().as_bytes().to_vec().into(), ..Duty::default() };
         let (assigned, peers) = (HashMap::new(), Vec::new());
-        Listener { cluster, overlay, deferred, leaving, assigned, version: 0, digest: 0, peers, duty }
+        Listener { cluster, overlay, deferred, leaving, assigned, version: 0, shared_out: 1, digest: 0, peers, duty }
     }
 
     /// Takes what is known now as acknowledged before the restart, and returns the task that follows changes.
@@ -121,7 +124,7 @@ impl Listener {
                     Some(()) = acknowledging.next() => continue,
                 }
                 self.meet(fellows.borrow_and_update().as_deref().unwrap_or_default());
-                self.share_out(&acknowledger.outlet);
+                self.share_out(&acknowledger.outlet).await;
             }
         }
     }
@@ -159,8 +162,8 @@ impl Listener {
         self.overlay.set_fellows(self.peers.iter().filter_map(|peer| peer.node_id));
     }
 
-    fn share_out(&mut self, outlet: &StreamPart) {
-        let (own, mut deferred) = (self.cluster.member_id().0, HashSet::new());
+    async fn share_out(&mut self, outlet: &StreamPart) {
+        let (own, mut deferred, mut backlog) = (self.cluster.member_id().0, HashSet::new(), Vec::new());
         for (part, assigned) in &mut self.assigned {
             let informed = self.peers.iter().filter(|peer| peer.agreed >= assigned.since);
             let turn = listeners::turn(assigned.seed, own, informed.map(|peer| &peer.pledge));
@@ -170,12 +173,20 @@ impl Listener {
             let stays = assigned.is_joined && (self.leaving.is_cancelled() || part == outlet);
             let is_wanted = turn != Turn::Away || stays;
             match (std::mem::replace(&mut assigned.is_joined, is_wanted), is_wanted) {
-                (false, true) => self.overlay.join(part.clone()),
+                (false, true) if assigned.since > self.shared_out => self.overlay.join(part.clone()),
+                (false, true) => backlog.push(part.clone()),
                 (true, false) => self.overlay.leave(part),
                 _ => {}
             }
         }
         *self.deferred.0.write() = deferred;
+        self.shared_out = self.version;
+
+        // Thousands take a while to join, and the next message most likely comes where the last ones did.
+        let newest = self.cluster.newest_rows(&backlog).await.unwrap_or_else(|_| vec![0; backlog.len()]);
+        let mut backlog: Vec<_> = backlog.into_iter().zip(newest).collect();
+        backlog.sort_by_key(|&(_, newest)| Reverse(newest));
+        backlog.into_iter().for_each(|(part, _)| self.overlay.join_in_turn(part));
     }
 
     fn vouch(&mut self) {

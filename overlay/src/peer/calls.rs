@@ -5,7 +5,7 @@
 
 use std::{fmt, time::Duration};
 
-use pombal_proto::overlay::dht::{Any, Rpc, envelope};
+use pombal_proto::overlay::dht::{Any, Rpc, StoreResponse, envelope};
 use rand::Rng;
 
 use super::{Name, Peer, Timer, announce::RoundId, count_ignored, neighbors::Motive, routing::Retry};
@@ -24,7 +24,7 @@ impl CallId {
         CallId(rng.random())
     }
 
-    fn parse(text: &str) -> Option<CallId> {
+    pub fn parse(text: &str) -> Option<CallId> {
         u128::from_str_radix(text, 16).ok().map(CallId)
     }
 }
@@ -43,10 +43,9 @@ pub(super) struct Call {
 
 /// What to do with the reply.
 pub(super) enum Purpose {
-    Explore,
+    Explore(NodeId),
     Route(Retry),
     Store(RoundId),
-    Fetch(RoundId),
     Handshake(Name, Motive),
     Update(Name),
 }
@@ -122,10 +121,9 @@ impl Peer {
         let Some(Call { to, purpose, timer }) = self.calls.remove(&id) else { return };
         self.timers.cancel(timer);
         match purpose {
-            Purpose::Explore => self.exploration_answered(read(reply)),
+            Purpose::Explore(target) => self.exploration_answered(to, target, read(reply)),
             Purpose::Route(retry) => self.route_answered(retry, read(reply)),
-            Purpose::Store(round) => self.store_answered(round, to, read(reply)),
-            Purpose::Fetch(round) => self.fetch_answered(round, read(reply)),
+            Purpose::Store(round) => self.store_answered(round, to, read::<StoreResponse>(reply).is_some()),
             Purpose::Handshake(name, motive) => self.neighbor_request_answered(&name, to, motive, read(reply)),
             Purpose::Update(name) => self.update_answered(&name, to, read(reply)),
         }

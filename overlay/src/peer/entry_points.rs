@@ -2,14 +2,12 @@
 
 use std::time::Instant;
 
-use pombal_proto::overlay::dht::LockRequest;
 use tracing::{info, warn};
 
 use super::{Peer, Timer, backoff};
 use crate::{
     address::{Contact, EntryPoint, NodeId},
     limits::{ENTRY_POINT_RETRY_MAX, ENTRY_POINT_RETRY_MIN},
-    rpc::{Body, service},
     timers::TimerKey,
 };
 
@@ -33,10 +31,8 @@ impl Peer {
         self.gateway(node).is_some()
     }
 
-    /// The linked entry points that run Pombal, or those that do not.
-    pub(super) fn linked_entry_points(&self, own_kind: bool) -> Vec<NodeId> {
-        let ids = self.gateways.iter().map(|gateway| gateway.entry_point.node_id);
-        ids.filter(|&id| self.links.get(id).is_some_and(|link| link.own_kind == own_kind)).collect()
+    pub(super) fn linked_entry_points(&self) -> impl Iterator<Item = NodeId> {
+        self.gateways.iter().map(|gateway| gateway.entry_point.node_id).filter(|&id| self.links.get(id).is_some())
     }
 
     pub(super) fn dial_entry_point(&mut self, node: NodeId) {
@@ -45,26 +41,17 @@ impl Peer {
         }
     }
 
-    pub(super) fn entry_point_linked(&mut self, node: NodeId) {
-        let Some(index) = self.gateway(node) else { return };
+    /// Whether the node is an entry point that we were without.
+    pub(super) fn entry_point_linked(&mut self, node: NodeId) -> bool {
+        let Some(index) = self.gateway(node) else { return false };
         let gateway = &mut self.gateways[index];
         self.timers.cancel(gateway.retry.take());
         if gateway.linked_at.is_some() {
-            return;
+            return false;
         }
         gateway.linked_at = Some(self.now);
         info!(endpoint = %gateway.entry_point.endpoint, "connected to an entry point");
-
-        // A busy stock node closes idle connections unless they are locked.
-        let lock = LockRequest { name: "pombal".to_owned() };
-        self.call_and_forget(node, service::CONNECTIONS, "lockRequest", lock.pack());
-        self.explored.remove(&node);
-        self.ask_about_us(node);
-        // Stock entry points are doors to one table, so a second adds nothing. Ours each keep their own lists.
-        let stock = self.linked_entry_points(false);
-        if stock == [node] || !stock.contains(&node) {
-            self.announce_everything();
-        }
+        true
     }
 
     pub(super) fn entry_point_lost(&mut self, node: NodeId, reason: &str) {

@@ -1,22 +1,20 @@
 //! Our share of the hash table's work: answering for our links, holding entries, and being a hop of lookups.
 //!
 //! Other nodes treat every connection as a next hop and every node near a key as a holder, so a peer that shirked
-//! this would make their publishers lose messages. We keep no bucket table: our links are the nodes we know.
+//! this would make their publishers lose messages.
 
 use pombal_proto::overlay::dht::{
-    Any, ClosestPeersRequest, ClosestPeersResponse, ClosestRingPeersRequest, ClosestRingPeersResponse, Entry, Envelope,
-    ExternalFetchRequest, ExternalFetchResponse, ExternalStoreRequest, ExternalStoreResponse, LookupRequest,
-    LookupResponse, Operation, PeerDescriptor, PingRequest, PingResponse, ReplicateRequest, RouteError, Routed,
-    RpcError, StoreRequest, StoreResponse, envelope,
+    ClosestPeersRequest, ClosestPeersResponse, ClosestRingPeersRequest, ClosestRingPeersResponse, Entry, Envelope,
+    ExternalFetchRequest, ExternalStoreRequest, ExternalStoreResponse, LookupResponse, Operation, PeerDescriptor,
+    PingRequest, PingResponse, ReplicateRequest, RouteError, Routed, RpcError, StoreRequest, StoreResponse, envelope,
 };
 use prost::Message;
 
-use super::{Peer, Timer, calls::Purpose, routing::Mode};
+use super::{Peer, lookup::Asker, routing::Mode};
 use crate::{
     address::{Contact, NodeId},
-    limits::{CALL_TIMEOUT, ENTRY_LIFE, EXPLORE_CALLS_MAX, EXPLORE_PERIOD, NEAREST, NEIGHBORHOOD},
-    rpc::{Body, Request, Served, service},
-    store::Refusal,
+    limits::{LOOKUPS_MAX, NEAREST, REQUEST_ID_BYTES_MAX},
+    rpc::{Body, Request, Served},
 };
 
 /// The calls that layers 0 and 1 have in common. `nearest` lists the layer's nodes nearest to an id.
@@ -52,12 +50,16 @@ impl Peer {
                 Ok(Some(StoreResponse {}.pack()))
             }
             "replicateData" => {
-                self.hold(&request.read::<ReplicateRequest>()?.entry.unwrap_or_default())?;
+                self.hold_replica(from, &request.read::<ReplicateRequest>()?.entry.unwrap_or_default())?;
                 Ok(None)
             }
             "externalFetchData" if self.serves_as_entry_point => {
                 let key = key(&request.read::<ExternalFetchRequest>()?.key)?;
-                Ok(Some(ExternalFetchResponse { entries: self.store.get(key, self.now) }.pack()))
+                if self.lookups.len() >= LOOKUPS_MAX || request.id.len() > REQUEST_ID_BYTES_MAX {
+                    return Err(RpcError::Server);
+                }
+                self.look_up(key, Asker::Newcomer(from, request.id.clone()));
+                Ok(None)
             }
             "externalStoreData" if self.serves_as_entry_point => {
                 let ExternalStoreRequest { key: bytes, data } = request.read()?;
@@ -66,32 +68,6 @@ impl Peer {
             }
             _ => serve_table(request, |id| self.nearest_descriptors(id)),
         }
-    }
-
-    /// Holds the entry, and copies it to where a stock node's lookup would end. Returns the holders.
-    pub(super) fn store_as_entry_point(
-        &mut self,
-        key: NodeId,
-        creator: NodeId,
-        data: Any,
-    ) -> Result<Vec<PeerDescriptor>, RpcError> {
-        let entry = Entry {
-            key: key.to_wire(),
-            data: Some(data),
-            creator: creator.to_wire(),
-            created: Some(self.wall_time()),
-            stored: Some(self.wall_time()),
-            ttl_ms: ENTRY_LIFE.as_millis() as u32,
-            ..Entry::default()
-        };
-        self.hold(&entry)?;
-        let replica = ReplicateRequest { entry: Some(entry) }.pack();
-        let mut holders = vec![self.me.to_wire()];
-        for holder in self.links.nearest(key, NEAREST).into_iter().cloned().collect::<Vec<_>>() {
-            self.notify(holder.id, service::LAYER_0, "replicateData", replica.clone());
-            holders.push(holder.to_wire());
-        }
-        Ok(holders)
     }
 
     /// One hop of somebody's lookup: pass it on, and tell the origin what we know.
@@ -106,7 +82,7 @@ impl Peer {
         else {
             return Err(RpcError::Server);
         };
-        let nearer = self.links.count_nearer(key, self.me.id);
+        let nearer = self.links.count_nearer(key, self.me.id, NEAREST);
         let mut entries = Vec::new();
         match lookup.operation() {
             Operation::Find => {}
@@ -127,63 +103,13 @@ impl Peer {
     /// Asks the holders of our entry under `key` to flag it as deleted. One that misses this lets it expire.
     pub(super) fn withdraw(&mut self, key: NodeId) {
         self.store.delete(key, self.me.id);
-        let mut hops: Vec<NodeId> = self.links.nearest(key, NEAREST).iter().map(|hop| hop.id).collect();
-        for directory in self.linked_entry_points(true) {
-            if !hops.contains(&directory) {
-                hops.push(directory);
-            }
-        }
-        let lookup = LookupRequest { lookup_id: self.fresh_id(), operation: Operation::Delete.into() };
-        let payload = self.payload(None, service::LAYER_0, envelope::Body::LookupRequest(lookup));
-        let first_hops = hops.iter().map(NodeId::to_string).collect();
-        let routed = Routed { first_hops, ..self.wrap(key, payload) };
-        let body = self.signed_off(routed);
-        for hop in hops {
-            self.hand_over(Mode::Lookup, body.clone(), vec![hop]);
-        }
+        let (hops, lookup_id) = (Vec::from_iter(self.links.by_distance(key).take(NEAREST)), self.fresh_id());
+        let body = self.lookup_request(key, lookup_id, Operation::Delete, &hops);
+        hops.into_iter().for_each(|hop| self.hand_over(Mode::Lookup, body.clone(), vec![hop]));
     }
 
-    /// Looks for the nodes nearest our own id. Routed messages reach us through them.
-    pub(super) fn explore(&mut self) {
-        let at = self.in_about(EXPLORE_PERIOD);
-        self.timers.set(at, Timer::Explore);
-        self.explored.clear();
-        let nearest: Vec<NodeId> = self.links.nearest(self.me.id, 3).iter().map(|contact| contact.id).collect();
-        for node in [nearest, self.linked_entry_points(true), self.linked_entry_points(false)].concat() {
-            self.ask_about_us(node);
-        }
-    }
-
-    /// The question also puts us in the node's table.
-    pub(super) fn ask_about_us(&mut self, node: NodeId) {
-        if self.explored.insert(node) {
-            let request = ClosestPeersRequest { node_id: self.me.id.to_wire(), request_id: self.fresh_id() };
-            self.call(node, service::LAYER_0, "getClosestPeers", request.pack(), CALL_TIMEOUT, Purpose::Explore);
-        }
-    }
-
-    pub(super) fn exploration_answered(&mut self, response: Option<ClosestPeersResponse>) {
-        for contact in response.iter().flat_map(|it| &it.peers).take(NEIGHBORHOOD).filter_map(Contact::from_wire) {
-            let is_near = self.links.count_nearer(self.me.id, contact.id) < NEIGHBORHOOD;
-            let may_ask = self.explored.len() < EXPLORE_CALLS_MAX && !self.explored.contains(&contact.id);
-            if is_near && may_ask && self.reach(&contact) {
-                self.ask_about_us(contact.id);
-            }
-        }
-    }
-
-    fn hold(&mut self, entry: &Entry) -> Result<(), RpcError> {
-        self.store.insert(entry, self.now, self.wall_time()).map_err(|refusal| {
-            let reason = match refusal {
-                Refusal::Malformed => "malformed",
-                Refusal::Full => "full",
-            };
-            metrics::counter!("pombal_overlay_entries_refused_total", "reason" => reason).increment(1);
-            RpcError::Server
-        })
-    }
-
-    fn nearest_descriptors(&self, id: NodeId) -> Vec<PeerDescriptor> {
-        self.links.nearest(id, NEAREST).into_iter().map(Contact::to_wire).collect()
+    pub(super) fn nearest_descriptors(&self, id: NodeId) -> Vec<PeerDescriptor> {
+        let links = self.links.by_distance(id).take(NEAREST).filter_map(|node| self.links.get(node));
+        links.map(|link| link.contact.to_wire()).collect()
     }
 }

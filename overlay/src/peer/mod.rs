@@ -10,12 +10,13 @@
 //!
 //! | File | Job |
 //! |---|---|
-//! | `links` | one connection per node: handshake, tie-break, dial-back |
+//! | `links`, `handshake` | one connection per node: handshake, tie-break, dial-back, locks |
 //! | `calls` | matching replies to calls, and requests to services |
 //! | `routing` | messages for nodes that we may not be connected to |
-//! | `layer0` | our share of the hash table's work |
-//! | `entry_points` | staying connected to them |
-//! | `announce` | keeping each partition's entry stored, and reading its list |
+//! | `entry_points`, `explore` | getting into the network, and the links that routing needs |
+//! | `layer0`, `holding` | our share of the hash table's work |
+//! | `lookup` | asking the hash table |
+//! | `announce`, `survey` | keeping each partition's entry stored, and reading its list |
 //! | `partition` | joining and leaving; whom we know there |
 //! | `neighbors` | a partition's links |
 //! | `flood` | stream messages |
@@ -23,17 +24,23 @@
 mod announce;
 mod calls;
 mod entry_points;
+mod explore;
 mod flood;
+mod handshake;
+mod holding;
 mod layer0;
 mod links;
+mod lookup;
 mod neighbors;
 mod partition;
+mod queue;
 mod routing;
+mod survey;
 #[cfg(test)]
 mod tests;
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::{HashMap, VecDeque},
     sync::Arc,
     time::{Duration, Instant, SystemTime},
 };
@@ -48,13 +55,17 @@ use self::{
     announce::Announcer,
     calls::{Call, CallId},
     entry_points::Gateway,
+    explore::Explorer,
     links::Links,
+    lookup::Lookups,
     partition::Partition,
     routing::Router,
+    survey::Surveyor,
 };
 pub use self::{
     flood::PublishError,
     links::{Dial, SocketId},
+    queue::Urgency,
 };
 use crate::{
     address::{Contact, Endpoint, EntryPoint, NodeId},
@@ -105,7 +116,10 @@ enum Timer {
     EntryPoint(NodeId),
     Explore,
     Sweep,
+    Briefing,
+    Lookup(CallId),
     Refresh(Name),
+    Survey(Name),
     Patience(Name),
     Seek(Name),
     Tend(Name),
@@ -125,10 +139,13 @@ pub struct Peer {
     router: Router,
     store: Store,
     gateways: Vec<Gateway>,
-    /// Nodes asked about our own id in this period.
-    explored: HashSet<NodeId>,
+    explorer: Explorer,
+    lookups: Lookups,
+    /// New links that may have to be given some of the entries that we hold.
+    unbriefed: VecDeque<NodeId>,
 
     announcer: Announcer,
+    surveyor: Surveyor,
     partitions: HashMap<Name, Partition>,
     /// The other members of our cluster.
     fellows: Vec<NodeId>,
@@ -151,7 +168,10 @@ impl Peer {
             router: Router::new(),
             store: Store::new(memory.of(Share::HeldEntries)),
             gateways: Vec::new(),
-            explored: HashSet::new(),
+            explorer: Explorer::default(),
+            lookups: Lookups::new(),
+            unbriefed: VecDeque::new(),
+            surveyor: Surveyor::default(),
             announcer: Announcer::default(),
             partitions: HashMap::new(),
             fellows: Vec::new(),
@@ -190,7 +210,10 @@ impl Peer {
                 Timer::EntryPoint(node) => self.dial_entry_point(node),
                 Timer::Explore => self.explore(),
                 Timer::Sweep => self.sweep(),
-                Timer::Refresh(name) => self.request_announcement(&name),
+                Timer::Briefing => self.brief(),
+                Timer::Lookup(id) => self.finish_lookup(id),
+                Timer::Refresh(name) => self.announce(&name, Urgency::Upkeep),
+                Timer::Survey(name) => self.survey(&name, Urgency::Backlog),
                 Timer::Patience(name) => self.settle(&name),
                 Timer::Seek(name) => self.seek(&name),
                 Timer::Tend(name) => self.tend(&name),
@@ -221,8 +244,10 @@ impl Peer {
         for (index, name) in names.iter().enumerate() {
             self.remove_partition(name, index < WITHDRAWALS_AT_SHUTDOWN_MAX);
         }
+        self.bequeath();
         self.close_all_sockets();
         self.calls.clear();
+        self.lookups.clear();
         self.timers = Timers::new();
     }
 
@@ -231,6 +256,8 @@ impl Peer {
         self.store.sweep(self.now);
         self.links.sweep(self.now);
         self.router.sweep(self.now);
+        self.unlock_unneeded();
+        self.rejoin_if_alone();
 
         let status = self.status();
         metrics::gauge!("pombal_overlay_connections").set(status.connections as f64);
@@ -238,6 +265,9 @@ impl Peer {
         metrics::gauge!("pombal_overlay_partitions_announced").set(status.announced as f64);
         metrics::gauge!("pombal_overlay_announcements_waiting").set(self.announcer.waiting() as f64);
         metrics::gauge!("pombal_overlay_held_entry_bytes").set(self.store.bytes() as f64);
+        if let Some(share) = self.surveyor.found_share() {
+            metrics::gauge!("pombal_overlay_entries_found_ratio").set(share);
+        }
     }
 
     /// Unpredictable, because a node that could guess our next id could have it dropped as a duplicate.
@@ -247,7 +277,11 @@ impl Peer {
 
     /// About `period` from now, so that timers set together drift apart.
     fn in_about(&mut self, period: Duration) -> Instant {
-        self.now + period.mul_f64(self.rng.random_range(0.8..1.2))
+        self.now + period.mul_f64(self.jitter())
+    }
+
+    fn jitter(&mut self) -> f64 {
+        self.rng.random_range(0.8..1.2)
     }
 
     fn wall_time(&self) -> Time {

@@ -20,13 +20,10 @@ use crate::{
     address::{Contact, NodeId},
     limits::{
         CALL_TIMEOUT, NEIGHBORS_MAX, NEIGHBORS_SOUGHT_MAX, NEIGHBORS_WANTED, OWN_KIND_UPDATE_PERIOD, REFERRALS_MAX,
-        SEEK_DELAY, UPDATE_PERIOD, UPDATES_MISSED_MAX,
+        REQUEST_ID_BYTES_MAX, SEEK_DELAY, UPDATE_PERIOD, UPDATES_MISSED_MAX,
     },
     rpc::{self, Body, Request, Served},
 };
-
-/// A request id that we keep while the answer waits. Stock ones have 36 bytes.
-const REQUEST_ID_BYTES_MAX: usize = 128;
 
 pub(super) struct Neighbor {
     pub id: NodeId,
@@ -225,6 +222,7 @@ impl Peer {
             self.tend_later(name);
             if !self.fellows.is_empty() {
                 self.seek_soon(name);
+                self.survey_if_older(name, true);
             }
         }
         true
@@ -281,6 +279,7 @@ impl Peer {
         }
         self.seek(name);
         if is_active {
+            self.survey_if_older(name, false);
             self.tend_later(name);
         }
     }

@@ -1,13 +1,15 @@
 //! Joining and leaving a partition, and the members we know of there.
 //!
-//! An idle partition is a key and one timer. On layer 1 we only answer: callers are remembered and told of each other.
+//! An idle partition is a key, its holders and two timers. On layer 1 we only answer: callers are remembered and told of each other.
 
 use std::time::Instant;
 
 use pombal_proto::{StreamPart, overlay::delivery::LeavePartitionNotice};
 use tokio::sync::watch;
 
-use super::{Name, Peer, Timer, announce::Announcement, layer0::serve_table, neighbors::Neighbor};
+use super::{
+    Name, Peer, Timer, announce::Announcement, layer0::serve_table, neighbors::Neighbor, queue::Urgency, survey::Survey,
+};
 use crate::{
     address::{Contact, NodeId},
     limits::{JOIN_PATIENCE, MEMBER_LIFE, MEMBERS_REMEMBERED, NEAREST},
@@ -19,7 +21,10 @@ use crate::{
 pub(super) struct Partition {
     pub part: StreamPart,
     pub key: NodeId,
+    /// Of its join. Afterwards it is upkeep.
+    pub urgency: Urgency,
     pub announcement: Announcement,
+    pub survey: Survey,
     pub members: Vec<Member>,
     pub neighbors: Vec<Neighbor>,
     /// Members that have yet to answer our handshake.
@@ -30,7 +35,7 @@ pub(super) struct Partition {
     /// Set from the first announcement until the join has settled.
     patience_timer: Option<TimerKey>,
     pub is_settled: bool,
-    settled: watch::Sender<bool>,
+    waiters: Option<watch::Sender<()>>,
 }
 
 /// A node said to be in the partition.
@@ -75,6 +80,10 @@ impl Partition {
 
 impl Peer {
     pub fn join(&mut self, part: StreamPart) {
+        self.join_with(part, Urgency::Now);
+    }
+
+    pub fn join_with(&mut self, part: StreamPart, urgency: Urgency) {
         let name = Name::from(part.to_string());
         if self.stopped || self.partitions.contains_key(&name) {
             return;
@@ -82,7 +91,9 @@ impl Peer {
         let partition = Partition {
             part,
             key: NodeId::of_partition(&name),
+            urgency,
             announcement: Announcement::default(),
+            survey: Survey::default(),
             members: Vec::new(),
             neighbors: Vec::new(),
             calling: Vec::new(),
@@ -91,19 +102,20 @@ impl Peer {
             tend_timer: None,
             patience_timer: None,
             is_settled: false,
-            settled: watch::Sender::new(false),
+            waiters: None,
         };
         self.partitions.insert(name.clone(), partition);
-        self.request_announcement(&name);
+        self.announce(&name, urgency);
     }
 
     pub fn leave(&mut self, part: &StreamPart) {
         self.remove_partition(&part.to_string(), true);
     }
 
-    /// Turns true when the join has settled, and closes when the partition is left.
-    pub fn settled(&self, part: &StreamPart) -> Option<watch::Receiver<bool>> {
-        self.partitions.get(part.to_string().as_str()).map(|partition| partition.settled.subscribe())
+    /// Closes when the join has settled, or the partition is left. `None` if that has happened.
+    pub fn settling(&mut self, part: &StreamPart) -> Option<watch::Receiver<()>> {
+        let partition = self.partitions.get_mut(part.to_string().as_str()).filter(|partition| !partition.is_settled)?;
+        Some(partition.waiters.get_or_insert_default().subscribe())
     }
 
     pub fn neighbor_count(&self, part: &StreamPart) -> usize {
@@ -116,6 +128,7 @@ impl Peer {
             self.timers.cancel(timer);
         }
         partition.replay.clear(&mut self.replay_budget);
+        self.cancel_survey(&partition.survey);
         let was_listed = self.cancel_announcement(&partition.announcement);
         // First, since the notices below make stock members read the list again.
         if was_listed && may_withdraw {
@@ -167,8 +180,8 @@ impl Peer {
     pub(super) fn settle(&mut self, name: &Name) {
         if let Some(partition) = self.partitions.get_mut(name) {
             self.timers.cancel(partition.patience_timer.take());
-            partition.is_settled = true;
-            partition.settled.send_replace(true);
+            (partition.is_settled, partition.urgency) = (true, Urgency::Upkeep);
+            partition.waiters = None;
         }
     }
 

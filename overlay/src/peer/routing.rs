@@ -9,7 +9,11 @@ use bytes::Bytes;
 use pombal_proto::overlay::dht::{Any, Envelope, RouteAck, RouteError, Routed, Rpc, RpcError, envelope};
 use prost::Message;
 
-use super::{Peer, calls::Purpose, count_ignored};
+use super::{
+    Peer,
+    calls::{CallId, Purpose},
+    count_ignored,
+};
 use crate::{
     address::{Contact, NodeId},
     limits::{
@@ -166,7 +170,7 @@ impl Peer {
         };
         let is_progress =
             |id: &NodeId| previous.is_none_or(|previous| id.distance(target) <= previous.distance(target));
-        self.links.nearest(target, NEAREST).iter().map(|hop| hop.id).filter(is_progress).filter(is_new).collect()
+        self.links.by_distance(target).take(NEAREST).filter(is_progress).filter(is_new).collect()
     }
 
     fn arrive(&mut self, mode: Mode, origin: NodeId, routed: Routed) -> Result<Result<(), RouteError>, RpcError> {
@@ -186,15 +190,18 @@ impl Peer {
         Ok(Ok(()))
     }
 
-    /// The source of a routed message is only a claim, so layer 1 is the one service that hears them.
+    /// The source of a routed message is only a claim, so only layer 1 and our own lookups hear them.
     fn dispatch_routed(&mut self, envelope: Envelope) {
-        let Some(name) = self.partition_named(&envelope.service, service::LAYER_1) else {
-            return count_ignored("unknown_service");
-        };
         let (Some(source), Some(envelope::Body::Rpc(rpc))) =
             (envelope.source.as_ref().and_then(Contact::from_wire), envelope.body)
         else {
             return count_ignored("malformed");
+        };
+        if let Some(id) = CallId::parse(&envelope.service) {
+            return rpc.body.as_ref().and_then(Body::unpack).into_iter().for_each(|it| self.lookup_answered(id, it));
+        }
+        let Some(name) = self.partition_named(&envelope.service, service::LAYER_1) else {
+            return count_ignored("unknown_service");
         };
         if let Some(Incoming::Request(request)) = Incoming::parse(rpc)
             && let Some(reply) = request.reply(self.serve_layer_1(&name, &source, &request))

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::ensure;
 use http::StatusCode;
 use pombal_tests::{
-    Protocol, Provider, Server, Testbed, Transport, data_path, eventually,
+    Protocol, Provider, Server, Testbed, Transport, data_path, eventually, files_holding,
     publisher::{Note, Publisher, now},
 };
 use serde_json::json;
@@ -40,16 +40,12 @@ async fn what_a_lone_survivor_received_appears_later_with_its_arrival_time() {
                 Ok(())
             })
             .await;
-        let (started, mut spooled) = (Instant::now(), 0);
+        let started = Instant::now();
         while started.elapsed() < outage() / 2 {
             let (before, message) = (now(), publisher.publish(&Note::json(&stream, 0, json!(sent.len())), &key).await);
-            spooled += 1;
             survivor
                 .eventually("spools it", async || {
-                    ensure!(
-                        survivor.metric("pombal_ingest_messages_total", r#"outcome="spooled""#).await? == spooled,
-                        "not yet"
-                    );
+                    ensure!(!files_holding(&survivor.data_dir().join("spool"), &message).is_empty(), "not yet");
                     Ok(())
                 })
                 .await;

@@ -5,7 +5,7 @@ use pombal_proto::overlay::dht::{
 use super::*;
 use crate::{
     limits::{OPENING_TIMEOUT, OPENINGS_MAX, SOCKETS_MAX, UNREACHABLE_FOR},
-    peer::links::keeps_own_connection,
+    peer::handshake::keeps_own_connection,
 };
 
 const DUPLICATE: Option<i32> = Some(HandshakeError::Duplicate as i32);

@@ -3,7 +3,10 @@
 use rand::{Rng, seq::SliceRandom};
 
 use super::*;
-use crate::limits::{ANNOUNCEMENTS_AT_ONCE, ENTRY_POINT_RETRY_MAX, JOIN_PATIENCE};
+use crate::{
+    limits::{ANNOUNCEMENTS_AT_ONCE, ENTRY_POINT_RETRY_MAX, JOIN_PATIENCE},
+    peer::Urgency,
+};
 
 const SECOND: Duration = Duration::from_secs(1);
 
@@ -49,10 +52,15 @@ impl Network {
         });
     }
 
-    fn add_member(&mut self) -> usize {
+    /// A node that is in no partition.
+    fn add_bystander(&mut self) -> usize {
         self.nodes.push(None);
-        let node = self.nodes.len() - 1;
-        self.start(node);
+        self.start(self.nodes.len() - 1);
+        self.nodes.len() - 1
+    }
+
+    fn add_member(&mut self) -> usize {
+        let node = self.add_bystander();
         self.peer(node).join(part(0));
         node
     }
@@ -133,12 +141,16 @@ impl Network {
 
     fn is_listed(&mut self, node: usize, part: &StreamPart) -> bool {
         let (creator, now) = (self.peer(node).id().to_wire(), self.now.instant);
-        let entries = self.peer(0).store.get(NodeId::of_partition(&part.to_string()), now);
-        entries.iter().any(|entry| entry.creator == creator && !entry.deleted)
+        let key = NodeId::of_partition(&part.to_string());
+        // Where another node's lookup would end.
+        let others =
+            self.nodes.iter().enumerate().filter(|&(other, _)| other != node).filter_map(|(_, it)| it.as_ref());
+        let nearest = others.filter(|it| !it.peer.stopped).min_by_key(|it| it.peer.id().distance(key)).unwrap();
+        nearest.peer.store.get(key, now).iter().any(|entry| entry.creator == creator && !entry.deleted)
     }
 
     fn is_settled(&mut self, node: usize) -> bool {
-        *self.peer(node).settled(&part(0)).unwrap().borrow()
+        self.peer(node).settling(&part(0)).is_none()
     }
 }
 
@@ -283,4 +295,117 @@ fn after_any_churn_every_member_hears_every_other_once() {
             assert!(network.peer(node).calls.is_empty());
         }
     }
+}
+
+#[test]
+fn a_new_partition_goes_before_a_backlog_and_the_backlog_goes_in_order() {
+    let mut network = Network::new(seeded());
+    network.start(0);
+    let node = network.add_member();
+    network.run(SECOND);
+    (1..3000).for_each(|number| network.peer(node).join_with(part(number), Urgency::Backlog));
+    network.peer(node).join(part(3000));
+    let order = [3000, 1000, 2000, 2999];
+    for (place, number) in order.into_iter().enumerate() {
+        while !network.is_listed(node, &part(number)) {
+            assert!(network.step());
+        }
+        assert!(order[place + 1..].iter().all(|&later| !network.is_listed(node, &part(later))));
+    }
+}
+
+#[test]
+fn without_the_entry_point_and_under_churn_every_entry_stays_where_lookups_end() {
+    let mut rng = seeded();
+    let mut network = Network::new(StdRng::from_rng(&mut rng));
+    network.start(0);
+    let mut others: Vec<usize> = (0..24).map(|_| network.add_bystander()).collect();
+    let node = network.add_bystander();
+    let parts: Vec<_> = (0..60).map(part).collect();
+    parts.iter().for_each(|part| network.peer(node).join(part.clone()));
+    network.run(SECOND);
+    for round in 0..12 {
+        // The entry point is back just long enough to let a newcomer in.
+        others.push(network.add_bystander());
+        network.run(ENTRY_POINT_RETRY_MAX * 6 / 5);
+        network.kill(0);
+        match (others.swap_remove(rng.random_range(0..others.len())), round % 2) {
+            (gone, 0) => network.kill(gone),
+            (gone, _) => network.peer(gone).shut_down(),
+        }
+        network.run(if round == 5 { 100 * SECOND } else { SECOND });
+        assert!(parts.iter().all(|part| network.is_listed(node, part)), "in round {round}");
+
+        let (publisher, part) = (others[0], &parts[round]);
+        network.peer(publisher).join(part.clone());
+        network.peer(publisher).publish(part, message(part, 1)).unwrap();
+        network.run(SECOND);
+        assert_eq!(network.nodes[node].as_ref().unwrap().received.len(), round + 1);
+        network.start(0);
+    }
+}
+
+#[test]
+fn a_peer_that_loses_every_connection_gets_back_in_with_no_entry_point() {
+    let mut network = Network::new(seeded());
+    network.start(0);
+    let others = [(); 3].map(|()| network.add_bystander());
+    network.run(SECOND);
+    let node = network.add_member();
+    network.run(SECOND);
+    network.kill(0);
+    while let Some(wire) = network.wires.iter().position(|ends| ends.iter().any(|end| end.node == node)) {
+        network.cut(wire);
+    }
+    // Nobody is looking for it, since the others have nothing to announce.
+    assert_eq!(network.peer(node).status().connections, 0);
+    network.run(7 * SECOND);
+    assert_eq!(network.peer(node).status().connections, others.len());
+    network.run(120 * SECOND);
+    assert!(network.is_listed(node, &part(0)));
+}
+
+#[test]
+fn fellows_link_only_while_someone_else_is_there() {
+    let mut network = Network::new(seeded());
+    network.start(0);
+    let fellows = [(); 2].map(|()| network.add_bystander());
+    let ids = fellows.map(|node| network.peer(node).id());
+    for (node, other) in fellows.into_iter().zip(ids.into_iter().rev()) {
+        network.peer(node).set_fellows(vec![other]);
+        network.peer(node).join(part(0));
+    }
+    let neighbors = |network: &mut Network| fellows.map(|node| network.peer(node).neighbor_count(&part(0)));
+    network.run(100 * SECOND);
+    assert_eq!(neighbors(&mut network), [0, 0]);
+    let publisher = network.add_member();
+    network.run(SECOND);
+    assert_eq!(neighbors(&mut network), [2, 2]);
+    network.kill(publisher);
+    network.run(100 * SECOND);
+    assert_eq!(neighbors(&mut network), [0, 0]);
+}
+
+#[test]
+fn two_groups_that_formed_apart_merge() {
+    let mut network = Network::new(seeded());
+    // With the entry point restarted between them, and the first group out of reach, the second knows nothing of it.
+    let mut groups = Vec::new();
+    for _ in 0..2 {
+        network.start(0);
+        let group = [(); 5].map(|()| network.add_member());
+        network.run(15 * SECOND);
+        assert!(group.iter().all(|&node| network.peer(node).neighbor_count(&part(0)) == 4));
+        network.kill(0);
+        groups.push((group.map(|node| (node, network.nodes[node].take())), std::mem::take(&mut network.wires)));
+    }
+    for (nodes, wires) in groups {
+        nodes.into_iter().for_each(|(node, state)| network.nodes[node] = state);
+        network.wires.extend(wires);
+    }
+    network.start(0);
+    network.run(100 * SECOND);
+    network.peer(1).publish(&part(0), message(&part(0), 1)).unwrap();
+    network.run(Duration::ZERO);
+    assert!((2..=10).all(|node| network.nodes[node].as_ref().unwrap().received.len() == 1));
 }

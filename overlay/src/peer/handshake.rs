@@ -1,0 +1,380 @@
+//! Making and ending connections: at most one link to each node, whoever dialled and however often.
+//!
+//! Every opening ends, within a time limit, in a link or in `node_lost`.
+
+use std::{sync::Arc, time::Instant};
+
+use bytes::Bytes;
+use md5::{Digest, Md5};
+use pombal_proto::overlay::dht::{
+    ConnectivityResponse, DialBackRequest, DisconnectMode, DisconnectNotice, Envelope, HandshakeError,
+    HandshakeRequest, HandshakeResponse, LockRequest, LockResponse, RpcError, UnlockRequest, envelope,
+};
+use prost::Message;
+use tracing::debug;
+
+use super::{
+    Peer, Timer, count_ignored,
+    links::{Dial, Holding, Link, Opening, Role, Socket, SocketId},
+};
+use crate::{
+    address::{Contact, NodeId},
+    inbox::Received,
+    limits::{
+        CLOSE_TIMEOUT, NEIGHBORHOOD, OPENING_TIMEOUT, OPENINGS_MAX, SOCKETS_MAX, UNREACHABLE_FOR, UNREACHABLE_MAX,
+    },
+    outbox::{Close, Outbox},
+    rpc::{self, Body, PROTOCOL_VERSION, Request, Served, service},
+};
+
+const APPLICATION: &str = "pombal-";
+const LOCK_NAME: &str = "pombal";
+
+/// The tie-break between two connections of one pair of nodes. Both ends reach the same verdict.
+pub(super) fn keeps_own_connection(listener: NodeId, dialler: NodeId) -> bool {
+    let rank = |a: NodeId, b: NodeId| {
+        let hash = Md5::digest(format!("{a},{b}"));
+        i32::from_le_bytes([hash[0], hash[1], hash[2], hash[3]])
+    };
+    rank(listener, dialler) < rank(dialler, listener)
+}
+
+fn application_version() -> String {
+    format!("{APPLICATION}{}", env!("CARGO_PKG_VERSION"))
+}
+
+impl Peer {
+    pub fn take_dials(&mut self) -> Vec<Dial> {
+        std::mem::take(&mut self.links.dials)
+    }
+
+    /// A WebSocket was accepted, with this `action` in its URL. `None` if it is to be dropped.
+    pub fn handle_inbound(&mut self, action: Option<&str>) -> Option<(SocketId, Arc<Outbox>)> {
+        // Room is made early, because a socket counts until it has closed. Otherwise idle callers could lock publishers out.
+        if self.links.sockets.len() >= SOCKETS_MAX - 2 * OPENINGS_MAX
+            && let Some(spare) = self.links.spare(|node| self.is_entry_point(node))
+        {
+            let notice = DisconnectNotice { mode: DisconnectMode::Idle.into() };
+            self.notify(spare, service::CONNECTIONS, "gracefulDisconnect", notice.pack());
+            self.unlink(spare);
+        }
+        if self.stopped || self.links.sockets.len() >= SOCKETS_MAX - OPENINGS_MAX {
+            metrics::counter!("pombal_overlay_connections_refused_total").increment(1);
+            return None;
+        }
+        let (role, patience) = match action {
+            Some("connectivityRequest") if self.serves_as_entry_point => (Role::ConnectivityCheck, OPENING_TIMEOUT),
+            // A probe needs no more than the upgrade.
+            Some("connectivityRequest" | "connectivityProbe") => (Role::Spent, CLOSE_TIMEOUT),
+            _ => (Role::Accepted, OPENING_TIMEOUT),
+        };
+        let (socket, outbox) = self.links.add_socket(role);
+        self.set_role(socket, role, Some(self.now + patience));
+        Some((socket, outbox))
+    }
+
+    /// Returns the stream message in the frame, if it has one that is new to us.
+    pub fn handle_frame(&mut self, socket: SocketId, frame: Bytes) -> Option<Received> {
+        let role = self.links.sockets.get(&socket)?.role;
+        let Ok(Envelope { service, body: Some(body), .. }) = Envelope::decode(frame) else {
+            count_ignored("malformed");
+            return None;
+        };
+        match (role, body) {
+            (Role::Linked(node), envelope::Body::Rpc(rpc)) if self.links.get(node).is_some() => {
+                return self.handle_rpc(node, &service, rpc);
+            }
+            (Role::Accepted, envelope::Body::HandshakeRequest(request)) => self.answer_handshake(socket, &request),
+            (Role::Dialled(node), envelope::Body::HandshakeResponse(response)) => {
+                self.handshake_answered(socket, node, &response);
+            }
+            (Role::ConnectivityCheck, envelope::Body::ConnectivityRequest(_)) => self.answer_check(socket),
+            _ => count_ignored("unexpected"),
+        }
+        None
+    }
+
+    pub fn handle_dial_error(&mut self, socket: SocketId, reason: &str) {
+        if let Some(Socket { role: Role::Dialled(node), .. }) = self.links.sockets.get(&socket) {
+            self.abandon_opening(*node, reason);
+        }
+    }
+
+    pub fn handle_closed(&mut self, socket: SocketId) {
+        let Some(Socket { role, timer, .. }) = self.links.sockets.remove(&socket) else { return };
+        self.timers.cancel(timer);
+        match role {
+            Role::Dialled(node) => self.abandon_opening(node, "closed before the handshake"),
+            Role::Linked(node) if self.links.get(node).is_some_and(|link| link.socket == socket) => self.unlink(node),
+            _ => {}
+        }
+    }
+
+    pub fn set_paused(&mut self, socket: SocketId, paused: bool) {
+        if let Some(&Socket { role: Role::Linked(node), .. }) = self.links.sockets.get(&socket)
+            && let Some(link) = self.links.get_mut(node)
+        {
+            link.paused = paused;
+        }
+    }
+
+    /// Whether there is a link to the node now, or one on its way.
+    pub(super) fn reach(&mut self, contact: &Contact) -> bool {
+        let node = contact.id;
+        if self.links.get(node).is_some() || self.links.openings.contains_key(&node) {
+            return true;
+        }
+        // Entry points are dialled at their configured address and at their own pace.
+        let is_excluded = self.stopped || node == self.me.id || self.is_entry_point(node);
+        let is_crowded = self.links.openings.len() >= OPENINGS_MAX || self.links.sockets.len() >= SOCKETS_MAX;
+        if is_excluded || is_crowded || self.links.unreachable_until.get(&node).is_some_and(|&until| until > self.now) {
+            return false;
+        }
+        self.open(contact, false);
+        true
+    }
+
+    /// Dials the node, or asks it to dial us. Does nothing if that is done or under way.
+    pub(super) fn open(&mut self, contact: &Contact, is_entry_point: bool) {
+        if self.links.get(contact.id).is_some() || self.links.openings.contains_key(&contact.id) {
+            return;
+        }
+        let socket = contact.endpoint.clone().map(|endpoint| {
+            let (socket, outbox) = self.links.add_socket(Role::Dialled(contact.id));
+            let request = HandshakeRequest {
+                source: Some(self.me.to_wire()),
+                target: Some(contact.to_wire()),
+                protocol_version: PROTOCOL_VERSION.to_owned(),
+                application_version: application_version(),
+            };
+            self.send_bare(socket, service::HANDSHAKER, envelope::Body::HandshakeRequest(request));
+            self.links.dials.push(Dial { socket, outbox, endpoint, is_entry_point });
+            socket
+        });
+        let timer = self.timers.set(self.now + OPENING_TIMEOUT, Timer::Opening(contact.id));
+        self.links.openings.insert(contact.id, Opening { socket, frames: Vec::new(), bytes: 0, timer });
+        if socket.is_none() {
+            self.notify_routed(contact, service::DIAL_BACK, "requestConnection", DialBackRequest {}.pack());
+        }
+    }
+
+    pub(super) fn abandon_opening(&mut self, node: NodeId, reason: &str) {
+        let Some(opening) = self.links.openings.remove(&node) else { return };
+        debug!(%node, ?reason, "cannot connect");
+        self.timers.cancel(opening.timer);
+        if let Some(socket) = opening.socket {
+            self.discard(socket);
+        }
+        if self.links.unreachable_until.len() < UNREACHABLE_MAX {
+            self.links.unreachable_until.insert(node, self.now + UNREACHABLE_FOR);
+        }
+        self.node_lost(node, reason);
+    }
+
+    pub(super) fn greeting_timed_out(&mut self, socket: SocketId) {
+        self.discard(socket);
+    }
+
+    pub(super) fn serve_connections(&mut self, from: NodeId, request: &Request) -> Served {
+        match request.method.as_str() {
+            // We close idle links only when we are full, and locked ones last.
+            method @ ("lockRequest" | "unlockRequest") => {
+                let is_locked = method == "lockRequest";
+                self.links.get_mut(from).into_iter().for_each(|link| link.is_locked = is_locked);
+                Ok(is_locked.then(|| LockResponse { accepted: true }.pack()))
+            }
+            "gracefulDisconnect" => {
+                self.unlink(from);
+                Ok(None)
+            }
+            _ => Err(RpcError::UnknownMethod),
+        }
+    }
+
+    /// A busy stock node closes idle connections unless they are locked.
+    pub(super) fn lock_link(&mut self, node: NodeId) {
+        if self.links.get_mut(node).is_some_and(|link| link.needed_at.replace(self.now).is_none()) {
+            self.call_and_forget(
+                node,
+                service::CONNECTIONS,
+                "lockRequest",
+                LockRequest { name: LOCK_NAME.into() }.pack(),
+            );
+        }
+    }
+
+    pub(super) fn unlock_unneeded(&mut self) {
+        let kept: Vec<NodeId> =
+            self.links.by_distance(self.me.id).take(NEIGHBORHOOD).chain(self.linked_entry_points()).collect();
+        for node in self.links.release_unneeded(|node| kept.contains(&node), self.now) {
+            self.notify(node, service::CONNECTIONS, "unlockRequest", UnlockRequest { name: LOCK_NAME.into() }.pack());
+        }
+    }
+
+    pub(super) fn close_all_sockets(&mut self) {
+        let notice = DisconnectNotice { mode: DisconnectMode::Leaving.into() }.pack();
+        for node in self.links.by_distance(self.me.id).collect::<Vec<_>>() {
+            self.notify(node, service::CONNECTIONS, "gracefulDisconnect", notice.clone());
+            self.links.remove(node);
+        }
+        for (_, socket) in self.links.sockets.drain() {
+            socket.outbox.close(Close::Leaving);
+        }
+        self.links.openings.clear();
+    }
+
+    fn answer_handshake(&mut self, socket: SocketId, request: &HandshakeRequest) {
+        let Some(contact) = request.source.as_ref().and_then(Contact::from_wire) else {
+            count_ignored("malformed");
+            return self.discard(socket);
+        };
+        let refusal = self.judge_handshake(contact.id, request);
+        let response = HandshakeResponse {
+            source: Some(self.me.to_wire()),
+            error: refusal.map(Into::into),
+            protocol_version: PROTOCOL_VERSION.to_owned(),
+            application_version: application_version(),
+        };
+        self.send_bare(socket, service::HANDSHAKER, envelope::Body::HandshakeResponse(response));
+        match refusal {
+            None => self.link(socket, contact, &request.application_version, false),
+            // Closing at once could make the dialler give up its queued frames before our connection reaches it.
+            Some(HandshakeError::Duplicate) => self.set_role(socket, Role::Spent, Some(self.now + CLOSE_TIMEOUT)),
+            Some(_) => self.discard(socket),
+        }
+    }
+
+    fn judge_handshake(&self, dialler: NodeId, request: &HandshakeRequest) -> Option<HandshakeError> {
+        if !rpc::is_supported(&request.protocol_version) {
+            return Some(HandshakeError::UnsupportedVersion);
+        }
+        let names_another =
+            request.target.as_ref().is_some_and(|it| NodeId::from_wire(&it.node_id) != Some(self.me.id));
+        if names_another || dialler == self.me.id {
+            return Some(HandshakeError::WrongTarget);
+        }
+        let link = self.links.get(dialler);
+        let is_dialling = self.links.openings.get(&dialler).is_some_and(|opening| opening.socket.is_some());
+        // Anyone can claim an entry point's id, but only the real one answers at its address.
+        let is_proven = self.is_entry_point(dialler) && link.is_some_and(|link| link.we_dialled);
+        let wins_tie = (link.is_some() || is_dialling) && keeps_own_connection(self.me.id, dialler);
+        (is_proven || wins_tie).then_some(HandshakeError::Duplicate)
+    }
+
+    fn handshake_answered(&mut self, socket: SocketId, node: NodeId, response: &HandshakeResponse) {
+        let contact = response.source.as_ref().and_then(Contact::from_wire).filter(|contact| contact.id == node);
+        let is_supported = rpc::is_supported(&response.protocol_version);
+        match (response.error.map(HandshakeError::try_from), contact) {
+            (None, Some(contact)) if is_supported => self.link(socket, contact, &response.application_version, true),
+            // The node's own connection is on its way, and our frames wait for that.
+            (Some(Ok(HandshakeError::Duplicate)), _) => {
+                self.discard(socket);
+                if let Some(opening) = self.links.openings.get_mut(&node) {
+                    opening.socket = None;
+                }
+            }
+            (Some(Ok(HandshakeError::WrongTarget)), _) | (None, None) => {
+                self.abandon_opening(node, "the node at that address has another id");
+            }
+            _ => self.abandon_opening(node, "the protocol versions do not match"),
+        }
+    }
+
+    /// Stock nodes do not start without this answer. We make no probe, which would dial wherever a stranger says.
+    fn answer_check(&mut self, socket: SocketId) {
+        let response = ConnectivityResponse {
+            host: "0.0.0.0".to_owned(),
+            reachability: "unknown".to_owned(),
+            protocol_version: PROTOCOL_VERSION.to_owned(),
+            ..ConnectivityResponse::default()
+        };
+        self.send_bare(socket, service::CONNECTIVITY, envelope::Body::ConnectivityResponse(response));
+        self.set_role(socket, Role::Spent, Some(self.now + CLOSE_TIMEOUT));
+    }
+
+    fn link(&mut self, socket: SocketId, contact: Contact, application: &str, we_dialled: bool) {
+        let node = contact.id;
+        let Some(outbox) = self.links.sockets.get(&socket).map(|socket| socket.outbox.clone()) else { return };
+        self.set_role(socket, Role::Linked(node), None);
+        self.links.unreachable_until.remove(&node);
+        if let Some(opening) = self.links.openings.remove(&node) {
+            self.timers.cancel(opening.timer);
+            if let Some(own) = opening.socket.filter(|&own| own != socket) {
+                self.discard(own);
+            }
+            for frame in opening.frames {
+                outbox.push(frame);
+            }
+        }
+        let was_alone = self.links.count() == 0;
+        let replaced = self.links.remove(node).inspect(|old| old.outbox.close(Close::Normal));
+        let partitions = replaced.map(|old| old.partitions).unwrap_or_default();
+        let own_kind = application.starts_with(APPLICATION);
+        // An address that we have not tried is only a claim.
+        if we_dialled {
+            self.remember_acquaintance(&contact);
+        }
+        let (paused, is_locked, since, needed_at, holding) = (false, false, self.now, None, Holding::default());
+        self.links.insert(Link {
+            contact,
+            own_kind,
+            paused,
+            partitions,
+            socket,
+            outbox,
+            we_dialled,
+            since,
+            needed_at,
+            is_locked,
+            holding,
+        });
+        debug!(%node, we_dialled, "connected");
+        if self.entry_point_linked(node) || was_alone {
+            self.enter_through(node);
+        }
+        self.review_holders(node, true);
+        self.brief_later(node);
+        if was_alone {
+            self.survey_everything();
+        }
+    }
+
+    fn unlink(&mut self, node: NodeId) {
+        let Some(link) = self.links.remove(node) else { return };
+        debug!(%node, "disconnected");
+        self.discard(link.socket);
+        for name in &link.partitions {
+            self.neighbor_disconnected(name, node);
+        }
+        self.node_lost(node, "the connection closed");
+    }
+
+    fn node_lost(&mut self, node: NodeId, reason: &str) {
+        self.entry_point_lost(node, reason);
+        self.fail_calls_to(node);
+        self.review_holders(node, false);
+    }
+
+    fn send_bare(&mut self, socket: SocketId, service: &str, body: envelope::Body) {
+        let frame = rpc::frame(self.fresh_id(), service, body);
+        if let Some(socket) = self.links.sockets.get(&socket) {
+            socket.outbox.push(frame);
+        }
+    }
+
+    fn set_role(&mut self, id: SocketId, role: Role, close_at: Option<Instant>) {
+        if let Some(socket) = self.links.sockets.get_mut(&id) {
+            self.timers.cancel(socket.timer);
+            socket.role = role;
+            socket.timer = close_at.map(|at| self.timers.set(at, Timer::Greeting(id)));
+        }
+    }
+
+    /// The socket keeps its place in the count until its task reports the end.
+    fn discard(&mut self, socket: SocketId) {
+        self.set_role(socket, Role::Spent, None);
+        if let Some(socket) = self.links.sockets.get(&socket) {
+            socket.outbox.close(Close::Normal);
+        }
+    }
+}

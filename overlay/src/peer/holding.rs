@@ -1,0 +1,95 @@
+//! The entries that we hold for others, and their passing on as nodes come and go.
+//!
+//! Of an entry's holders, the one nearest to its key is in charge of the copies. The others tell that one only.
+
+use pombal_proto::overlay::dht::{Any, Entry, PeerDescriptor, ReplicateRequest, RpcError};
+
+use super::{Peer, Timer};
+use crate::{
+    address::NodeId,
+    limits::{BRIEFING_PAUSE, BRIEFING_RANK_MAX, ENTRIES_PASSED_ON_MAX, ENTRY_LIFE, NEAREST},
+    rpc::{Body, service},
+    store::Refusal,
+};
+
+impl Peer {
+    /// Whether the entry was news.
+    pub(super) fn hold(&mut self, entry: &Entry) -> Result<bool, RpcError> {
+        self.store.insert(entry, self.now, self.wall_time()).map_err(|refusal| {
+            let reason = match refusal {
+                Refusal::Malformed => "malformed",
+                Refusal::Full => "full",
+            };
+            metrics::counter!("pombal_overlay_entries_refused_total", "reason" => reason).increment(1);
+            RpcError::Server
+        })
+    }
+
+    fn copy_to(&mut self, node: NodeId, entry: Entry) {
+        self.notify(node, service::LAYER_0, "replicateData", ReplicateRequest { entry: Some(entry) }.pack());
+    }
+
+    pub(super) fn hold_replica(&mut self, from: NodeId, entry: &Entry) -> Result<(), RpcError> {
+        let (true, Some(key)) = (self.hold(entry)?, NodeId::from_wire(&entry.key)) else { return Ok(()) };
+        let is_in_charge = self.links.count_nearer(key, self.me.id, 1) == 0;
+        let others: Vec<NodeId> =
+            self.links.by_distance(key).take(if is_in_charge { NEAREST - 1 } else { 1 }).collect();
+        others.into_iter().filter(|&node| node != from).for_each(|node| self.copy_to(node, entry.clone()));
+        Ok(())
+    }
+
+    /// Holds a newcomer's entry, and copies it to where a lookup would end. Returns the holders.
+    pub(super) fn store_as_entry_point(
+        &mut self,
+        key: NodeId,
+        creator: NodeId,
+        data: Any,
+    ) -> Result<Vec<PeerDescriptor>, RpcError> {
+        let (now, ttl_ms) = (Some(self.wall_time()), ENTRY_LIFE.as_millis() as u32);
+        let (data, creator) = (Some(data), creator.to_wire());
+        let entry = Entry { key: key.to_wire(), data, creator, created: now, stored: now, ttl_ms, ..Entry::default() };
+        self.hold(&entry)?;
+        let holders: Vec<NodeId> = self.links.by_distance(key).take(NEAREST).collect();
+        holders.into_iter().for_each(|holder| self.copy_to(holder, entry.clone()));
+        Ok([vec![self.me.to_wire()], self.nearest_descriptors(key)].concat())
+    }
+
+    /// A node has linked. It can be near the keys that we are in charge of only if it is near us.
+    pub(super) fn brief_later(&mut self, node: NodeId) {
+        let is_near = self.links.count_nearer(self.me.id, node, BRIEFING_RANK_MAX) < BRIEFING_RANK_MAX;
+        if is_near && self.unbriefed.len() < BRIEFING_RANK_MAX && !self.unbriefed.contains(&node) {
+            self.unbriefed.push_back(node);
+            if self.unbriefed.len() == 1 {
+                self.timers.set(self.now, Timer::Briefing);
+            }
+        }
+    }
+
+    /// Each briefing goes through all that we hold, so they come one at a time.
+    pub(super) fn brief(&mut self) {
+        let Some(node) = self.unbriefed.pop_front() else { return };
+        if !self.unbriefed.is_empty() {
+            self.timers.set(self.now + BRIEFING_PAUSE, Timer::Briefing);
+        }
+        let is_its_business = |&key: &NodeId| {
+            let nearest: Vec<NodeId> = self.links.by_distance(key).take(NEAREST - 1).collect();
+            let is_nearer = |other: &NodeId| *other != node && other.distance(key) < self.me.id.distance(key);
+            nearest.contains(&node) && !nearest.iter().any(is_nearer)
+        };
+        let entries = self.store.keys().filter(is_its_business).flat_map(|key| self.store.get(key, self.now));
+        let entries: Vec<Entry> = entries.filter(|entry| !entry.deleted).take(ENTRIES_PASSED_ON_MAX).collect();
+        entries.into_iter().for_each(|entry| self.copy_to(node, entry));
+    }
+
+    /// At shutdown. Whoever is in charge of an entry next makes up the number of its copies.
+    pub(super) fn bequeath(&mut self) {
+        let held = self.store.keys().flat_map(|key| self.store.get(key, self.now).into_iter().map(move |it| (key, it)));
+        let others = held.filter(|(_, entry)| !entry.deleted && entry.creator != self.me.id.as_bytes()[..]);
+        for (key, entry) in others.take(ENTRIES_PASSED_ON_MAX).collect::<Vec<_>>() {
+            // The nearest nodes have it already, unless they are new, and then they have been briefed.
+            if let Some(heir) = self.links.by_distance(key).take(NEAREST).last() {
+                self.copy_to(heir, entry);
+            }
+        }
+    }
+}

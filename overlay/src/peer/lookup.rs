@@ -1,0 +1,125 @@
+//! Fetches what the network holds under a key, by the same two paths that a publisher's fetch would take.
+
+use std::collections::HashMap;
+
+use pombal_proto::overlay::dht::{
+    Any, Entry, ExternalFetchResponse, LookupRequest, LookupResponse, Operation, Routed, envelope,
+};
+use prost::Message;
+
+use super::{Name, Peer, Timer, calls::CallId, routing::Mode};
+use crate::{
+    address::{Contact, NodeId},
+    limits::{ENTRIES_PER_KEY_MAX, ENTRY_BYTES_MAX, LOOKUP_GRACE, LOOKUP_TIMEOUT, NEAREST},
+    rpc::{self, Body, service},
+    timers::TimerKey,
+};
+
+/// Every kind of asker limits its lookups.
+pub(super) type Lookups = HashMap<CallId, Lookup>;
+
+pub(super) enum Asker {
+    Survey(Name),
+    /// A node that is joining through us, and waits for the answer to this request.
+    Newcomer(NodeId, String),
+}
+
+pub(super) struct Lookup {
+    asker: Asker,
+    key: NodeId,
+    /// Paths that have yet to say that nobody is closer.
+    open_paths: usize,
+    found: Found,
+    timer: TimerKey,
+}
+
+#[derive(Default)]
+pub(super) struct Found {
+    /// The newest of each creator.
+    pub entries: Vec<Entry>,
+    /// The nodes nearest to the key that any hop is connected to, nearest first.
+    pub nearest: Vec<Contact>,
+    /// Some path reached its end.
+    pub is_complete: bool,
+    /// Another node gave our own entry, unchanged.
+    pub lists_us: bool,
+}
+
+impl Found {
+    fn add(&mut self, entry: Entry) {
+        let age = |entry: &Entry| (entry.created.map(|time| (time.seconds, time.nanoseconds)), entry.deleted);
+        match self.entries.iter().position(|known| known.creator == entry.creator) {
+            Some(known) if age(&self.entries[known]) < age(&entry) => self.entries[known] = entry,
+            None if self.entries.len() < ENTRIES_PER_KEY_MAX => self.entries.push(entry),
+            _ => {}
+        }
+    }
+}
+
+impl Peer {
+    /// It finishes exactly once, and never within this call.
+    pub(super) fn look_up(&mut self, key: NodeId, asker: Asker) {
+        let id = CallId::draw(&mut self.rng);
+        let hops = self.links.responsive(key, NEAREST, self.now);
+        let open_paths = hops.len().min(2);
+        let found = Found { entries: self.store.get(key, self.now), is_complete: hops.is_empty(), ..Found::default() };
+        let timer =
+            self.timers.set(if hops.is_empty() { self.now } else { self.now + LOOKUP_TIMEOUT }, Timer::Lookup(id));
+        self.lookups.insert(id, Lookup { asker, key, open_paths, found, timer });
+
+        let body = self.lookup_request(key, id.to_string(), Operation::Fetch, &hops[..open_paths]);
+        for path in 0..open_paths {
+            self.hand_over(Mode::Lookup, body.clone(), hops.iter().copied().skip(path).step_by(2).collect());
+        }
+    }
+
+    pub(super) fn lookup_request(
+        &mut self,
+        key: NodeId,
+        lookup_id: String,
+        operation: Operation,
+        first_hops: &[NodeId],
+    ) -> Any {
+        let request = envelope::Body::LookupRequest(LookupRequest { lookup_id, operation: operation.into() });
+        let payload = self.payload(None, service::LAYER_0, request);
+        let first_hops = first_hops.iter().map(NodeId::to_string).collect();
+        let routed = Routed { first_hops, ..self.wrap(key, payload) };
+        self.signed_off(routed)
+    }
+
+    pub(super) fn lookup_answered(&mut self, id: CallId, response: LookupResponse) {
+        let Some(Lookup { key, open_paths, found, timer, .. }) = self.lookups.get_mut(&id) else { return };
+        let own = self.me.to_wire().pack();
+        for entry in response.entries.into_iter().filter(|entry| entry.encoded_len() <= ENTRY_BYTES_MAX) {
+            found.lists_us |= !entry.deleted && entry.data.as_ref() == Some(&own);
+            // Decoded again from a copy, or a few bytes would keep their whole frame alive.
+            Entry::decode(&entry.encode_to_vec()[..]).into_iter().for_each(|entry| found.add(entry));
+        }
+        found.nearest.extend(response.closest.iter().take(NEAREST).filter_map(Contact::from_wire));
+        found.nearest.sort_unstable_by_key(|contact| contact.id.distance(*key));
+        found.nearest.dedup_by_key(|contact| contact.id);
+        found.nearest.truncate(NEAREST);
+        if response.nobody_closer {
+            *open_paths = open_paths.saturating_sub(1);
+            if !std::mem::replace(&mut found.is_complete, true) {
+                self.timers.cancel(*timer);
+                *timer = self.timers.set(self.now + LOOKUP_GRACE, Timer::Lookup(id));
+            }
+            if *open_paths == 0 {
+                self.finish_lookup(id);
+            }
+        }
+    }
+
+    pub(super) fn finish_lookup(&mut self, id: CallId) {
+        let Some(Lookup { asker, found, timer, .. }) = self.lookups.remove(&id) else { return };
+        self.timers.cancel(timer);
+        match asker {
+            Asker::Survey(name) => self.surveyed(&name, found),
+            Asker::Newcomer(node, request_id) => {
+                let answer = ExternalFetchResponse { entries: found.entries }.pack();
+                self.send_rpc(node, service::LAYER_0, rpc::reply("externalFetchData", request_id, Ok(answer)));
+            }
+        }
+    }
+}
