@@ -3,7 +3,7 @@
 CARGO_TARGET_DIR ?= $(CURDIR)/target
 export CARGO_TARGET_DIR
 
-# The cargo profile of run, test, test-long and sandbox.
+# The cargo profile of run, test and sandbox. The long runs always use release.
 PROFILE ?= dev
 BIN_DIR = $(abspath $(CARGO_TARGET_DIR))/$(PROFILE:dev=debug)
 RELEASE_BINARY = $(abspath $(CARGO_TARGET_DIR))/release/pombal
@@ -15,7 +15,7 @@ TESTBED = POMBAL_BIN="$(BIN_DIR)/pombal" scripts/with-testbed
 # Cargo stays outside the namespace, where it can download; each test binary gets a namespace of its own.
 ISOLATED = --config 'target."cfg(unix)".runner = ["$(CURDIR)/scripts/isolated"]'
 
-.PHONY: help run build dist sandbox test test-long test-install test-pombo-vectors lint test-tools
+.PHONY: help run build dist sandbox test test-long soak test-mutants fuzz bench-partitions test-install test-pombo-vectors lint test-tools
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -41,9 +41,28 @@ test: test-tools ## Run the unit and system tests; ARGS picks some
 	$(CARGO) build $(WORKSPACE) --all-targets
 	$(TESTBED) $(CARGO) test $(WORKSPACE) $(ISOLATED) --no-fail-fast $(ARGS)
 
-test-long: test-tools ## Run the tests that move gigabytes
+test-long soak bench-partitions: PROFILE = release
+
+test-long: test-tools ## Run the tests that move gigabytes or wait for minutes
 	$(CARGO) build $(WORKSPACE) --bins --test long
 	$(TESTBED) $(CARGO) test $(WORKSPACE) $(ISOLATED) --test long -- --nocapture
+	OUTAGE_SECONDS=60 $(TESTBED) $(CARGO) test $(WORKSPACE) $(ISOLATED) --test system -- quorum
+
+SEEDS ?= 1-50
+soak: test-tools ## Run many schedules of faults; SEEDS is like 7 or 1-50
+	$(CARGO) build $(WORKSPACE) --bins --test faults
+	SEEDS=$(SEEDS) AT_ONCE=4 $(TESTBED) $(CARGO) test $(WORKSPACE) $(ISOLATED) --test faults -- --nocapture
+
+test-mutants: test-tools ## Show that the fault harness fails when a safeguard is taken out
+	scripts/with-testbed scripts/with-rocksdb scripts/test-mutants
+
+fuzz: ## Fuzz the parsers for ten minutes each; ARGS picks frame, message or query
+	@scripts/install-packages build
+	scripts/with-rocksdb scripts/fuzz $(ARGS)
+
+bench-partitions: test-tools ## Hold 20,000 idle partitions among stock nodes, and print what it costs
+	$(CARGO) build $(WORKSPACE) --bins
+	$(TESTBED) scripts/isolated "$(BIN_DIR)/bench" partitions $(ARGS)
 
 test-install: test-tools build ## Install from the archive and from git, and try both binaries
 	archive=$$(scripts/dist "$(RELEASE_BINARY)") && scripts/with-rocksdb scripts/test-install "$$archive"
@@ -55,6 +74,7 @@ test-pombo-vectors: ## Check signatures against the Pombo app's own test data; D
 lint: ## Check formatting, and lint the Rust, JavaScript and shell code
 	@scripts/install-packages build testbed lint
 	cargo fmt --all --check
+	for mutant in tests/mutants/*.patch; do git apply --check "$$mutant" || exit; done
 	shellcheck --external-sources --source-path=SCRIPTDIR scripts/* .ci/run
 	cd tests/testbed && ../../scripts/with-testbed sh -c 'node_modules/.bin/eslint --max-warnings 0 . && node_modules/.bin/tsc'
 	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings

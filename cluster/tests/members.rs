@@ -7,7 +7,7 @@ use std::{
 };
 
 use pombal_cluster::{
-    Appended, Cluster, Fault, LogKeep, Peering, Position, Query, Role, Selection, Settings, Unavailable,
+    Appended, Cluster, Fault, LogKeep, Operator, Peering, Position, Query, Role, Selection, Settings, Unavailable,
 };
 use pombal_proto::{
     Address,
@@ -228,4 +228,35 @@ fn a_folder_from_another_cluster_stops_its_member() {
     let fault = misplaced.runtime.block_on(async { tokio::time::timeout(PATIENCE, misplaced.cluster.fault()).await });
     assert!(matches!(fault, Ok(Fault::OtherCluster { .. })), "{fault:?}");
     assert_eq!(members[0].timestamps(), [0u64; 0]);
+}
+
+#[test]
+fn digests_tell_an_altered_replica_from_the_others() {
+    let site = Site::new(3);
+    let digests = |members: &[Running]| {
+        let operator = || Operator::new(b"shared", site.listeners.iter().map(address).collect()).unwrap();
+        let (_, mut answers) = members[0].runtime.block_on(async { operator().digests().await }).unwrap();
+        answers.sort_by(|(one, _), (other, _)| one.address.cmp(&other.address));
+        answers.into_iter().map(|(_, digest)| digest.unwrap()).collect::<Vec<_>>()
+    };
+    let mut members = site.start_all();
+    members[0].append(1, 10);
+    let before = digests(&members);
+    assert!(before.iter().all(|digest| *digest == before[0] && digest.rows == 1), "{before:?}");
+
+    let Running { cluster, runtime } = members.pop().unwrap();
+    runtime.block_on(cluster.shutdown()).unwrap();
+    drop((cluster, runtime));
+    let (options, folder) = (rocksdb::Options::default(), site.folder(2).join("rows-1"));
+    let rows = rocksdb::DB::open_cf(&options, &folder, rocksdb::DB::list_cf(&options, &folder).unwrap()).unwrap();
+    let messages = rows.cf_handle("messages").unwrap();
+    let (key, _) = rows.iterator_cf(messages, rocksdb::IteratorMode::Start).next().unwrap().unwrap();
+    rows.put_cf(messages, key, [8; 10]).unwrap();
+    rows.flush_cf(messages).unwrap();
+    drop(rows);
+
+    members.push(site.start(2));
+    members[2].timestamps();
+    let after = digests(&members);
+    assert!(after[0] == after[1] && after[1] != after[2], "{after:?}");
 }

@@ -26,3 +26,6 @@ mod policy;
 mod streams;
 mod telemetry;
 mod tls;
+
+#[cfg(fuzzing)]
+pub use api::fuzzing;

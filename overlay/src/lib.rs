@@ -34,4 +34,6 @@ mod timers;
 pub use address::{Endpoint, EntryPoint, InvalidEndpoint, InvalidNodeId, NodeId};
 pub use handle::{Config, Overlay};
 pub use inbox::{Inbox, Received};
+#[cfg(fuzzing)]
+pub use peer::fuzzing;
 pub use peer::{PublishError, Status};

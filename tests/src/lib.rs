@@ -4,9 +4,11 @@
 //! through public interfaces only. A step that fails panics, and the testbed then prints the end of every process's
 //! log and keeps its folder.
 
+pub mod browser;
 mod bulk;
 mod ca;
 mod disk;
+mod driver;
 pub mod faults;
 mod http;
 mod journal;
@@ -16,9 +18,11 @@ pub mod pombo;
 mod process;
 mod provider;
 pub mod publisher;
+mod registry;
 pub mod rpc_proxy;
 mod sdk;
 pub mod signed;
+pub mod stock;
 mod testbed;
 mod wait;
 
@@ -31,5 +35,5 @@ pub use member::{History, Member, MemberStatus, Status, data_path, stream_path};
 pub use net::{free_port, require_loopback_only};
 pub use provider::{Provider, Transport};
 pub use sdk::{Account, Client, Forgery, Identity, Permission, Published, Sdk, Server, Who};
-pub use testbed::Testbed;
+pub use testbed::{Folder, Testbed};
 pub use wait::{PATIENCE, eventually};

@@ -282,6 +282,10 @@ impl Member {
         Ok(value.with_context(|| format!("there is no {name}"))?.parse()?)
     }
 
+    pub fn processor_time(&self) -> std::time::Duration {
+        self.process().processor_time()
+    }
+
     pub fn resident_bytes(&self) -> anyhow::Result<u64> {
         self.memory("VmRSS:")
     }

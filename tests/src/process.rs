@@ -5,6 +5,7 @@ use std::{
     os::unix::process::CommandExt,
     path::Path,
     process::{Child, Command, ExitStatus},
+    time::Duration,
 };
 
 use anyhow::Context;
@@ -38,6 +39,14 @@ impl Process {
 
     pub fn id(&self) -> u32 {
         self.0.id()
+    }
+
+    /// User and system time of all its threads.
+    pub fn processor_time(&self) -> Duration {
+        let stat = std::fs::read_to_string(format!("/proc/{}/stat", self.id())).expect("the child is gone");
+        let fields = stat.rsplit_once(") ").expect("stat has no name").1.split(' ').skip(11).take(2);
+        // Linux reports these in hundredths of a second on every architecture that we run on.
+        Duration::from_millis(10 * fields.map(|ticks| ticks.parse::<u64>().expect("not a count")).sum::<u64>())
     }
 
     pub fn signal(&self, signal: Signal) {

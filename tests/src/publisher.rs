@@ -49,11 +49,7 @@ pub struct Note {
 
 impl Publisher {
     pub async fn start(testbed: &Testbed) -> Publisher {
-        let entry_point = EntryPoint {
-            node_id: testbed.entry_point_id.parse().expect("the entry point's id is valid"),
-            endpoint: testbed.entry_point_url.parse().expect("the entry point's URL is valid"),
-        };
-        Publisher::start_with(testbed, vec![entry_point]).await
+        Publisher::start_with(testbed, vec![testbed.entry_point()]).await
     }
 
     /// In a network of its own, apart from the stock peers.

@@ -1,29 +1,15 @@
 //! The unmodified Streamr SDK, in a Node.js process that runs `testbed/driver.js`.
 
-use std::{os::fd::OwnedFd, path::Path, sync::Arc, time::Duration};
+use std::{path::Path, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
-use tokio::{
-    io::{AsyncBufReadExt, AsyncWriteExt, BufReader},
-    net::UnixStream,
-    sync::Mutex,
-};
 
-use crate::{
-    PATIENCE, free_port,
-    process::{Process, command},
-    testbed::SCRIPTS,
-};
+use crate::{driver::Driver, free_port};
 
 #[derive(Clone)]
 pub struct Sdk(Arc<Driver>);
-
-struct Driver {
-    socket: Mutex<BufReader<UnixStream>>,
-    _process: Process,
-}
 
 /// A funded account. Both fields are lower-case hex with `0x`.
 #[derive(Clone, Debug, Deserialize)]
@@ -97,38 +83,11 @@ pub struct Client {
 
 impl Sdk {
     pub(crate) fn spawn(folder: &Path, ca_file: &Path) -> anyhow::Result<Sdk> {
-        let (ours, theirs) = std::os::unix::net::UnixStream::pair()?;
-        let mut node = command("node");
-        node.arg(Path::new(SCRIPTS).join("driver.js")).stdin(OwnedFd::from(theirs));
-        // The SDK keeps its key store under HOME, and its `logLevel` setting does not reach the overlay.
-        node.env("HOME", folder).env("LOG_LEVEL", "warn").env("NODE_EXTRA_CA_CERTS", ca_file);
-        let process = Process::spawn(node, &folder.join("sdk.log"));
-        ours.set_nonblocking(true)?;
-        let socket = Mutex::new(BufReader::new(UnixStream::from_std(ours)?));
-        Ok(Sdk(Arc::new(Driver { socket, _process: process })))
+        Ok(Sdk(Arc::new(Driver::spawn("driver.js", folder, &folder.join("sdk.log"), ca_file)?)))
     }
 
     pub(crate) async fn call<T: DeserializeOwned>(&self, op: &str, args: Value) -> T {
-        #[derive(Deserialize)]
-        #[serde(rename_all = "lowercase")]
-        enum Reply<T> {
-            Ok(T),
-            Error(String),
-        }
-
-        let mut socket = self.0.socket.lock().await;
-        let exchange = async {
-            socket.write_all(format!("{}\n", json!({ "op": op, "args": args })).as_bytes()).await?;
-            let mut line = String::new();
-            anyhow::ensure!(socket.read_line(&mut line).await? > 0, "Node.js has exited");
-            Ok(serde_json::from_str(&line)?)
-        };
-        match tokio::time::timeout(PATIENCE, exchange).await {
-            Ok(Ok(Reply::Ok(value))) => value,
-            Ok(Ok(Reply::Error(error))) => panic!("the SDK's {op} failed: {error}"),
-            Ok(Err(error)) => panic!("the SDK's {op} got no answer: {error}"),
-            Err(_) => panic!("the SDK's {op} took more than {PATIENCE:?}"),
-        }
+        self.0.call(op, args).await
     }
 
     /// The configuration of a client without a server, less its `auth`.
@@ -157,6 +116,12 @@ impl Sdk {
     /// Returns once the transaction is in a block. `signature` is like `mint(address,uint256)`.
     pub(crate) async fn transact(&self, sender: &Account, to: &str, signature: &str, args: Value) {
         self.call("transact", json!({ "key": sender.key, "to": to, "signature": signature, "args": args })).await
+    }
+
+    /// The same for many argument lists, all in one block.
+    pub(crate) async fn transact_at_once(&self, sender: &Account, to: &str, signature: &str, calls: Vec<Value>) {
+        self.call("transactAtOnce", json!({ "key": sender.key, "to": to, "signature": signature, "calls": calls }))
+            .await
     }
 
     async fn rpc(&self, method: &str, params: Value) -> Value {
@@ -255,6 +220,26 @@ impl Client {
     pub async fn publish_as(&self, contract: &str, stream: &str, content: Value) -> Published {
         self.call("publish", json!({ "stream": stream, "partition": 0, "content": content, "contract": contract }))
             .await
+    }
+
+    /// Subscribes to partition 0, and returns once there is a neighbour.
+    pub async fn subscribe(&self, stream: &str) {
+        self.call("subscribe", json!({ "stream": stream })).await
+    }
+
+    /// The content of every message that its subscriptions have delivered.
+    pub async fn delivered(&self) -> Vec<Value> {
+        self.call("delivered", json!({})).await
+    }
+
+    /// Enters the network, which it otherwise does when it first publishes.
+    pub async fn connect(&self) {
+        self.call("connect", json!({})).await
+    }
+
+    /// Publishes in partitions 0 to `count` - 1 at the same moment.
+    pub async fn publish_in_all(&self, stream: &str, count: u32) -> Vec<Published> {
+        self.call("publishInAll", json!({ "stream": stream, "count": count })).await
     }
 
     pub async fn inject(&self, forgery: Forgery<'_>) -> Published {

@@ -6,7 +6,7 @@ use percent_encoding::percent_decode_str;
 use pombal_proto::{SigningKey, personal_hash};
 use serde_json::{Value, json};
 
-use crate::{Account, Member, Protocol, Reply, Testbed, data_path, publisher::now, stream_path};
+use crate::{Account, Member, Protocol, Reply, data_path, publisher::now, stream_path};
 
 /// Who signs a request, when, and with which nonce. The requests that it makes are for [`Member::send`].
 #[derive(Clone, Debug)]
@@ -24,11 +24,6 @@ pub fn throwaway_key() -> SigningKey {
 impl Account {
     pub fn signing_key(&self) -> SigningKey {
         self.key.parse().expect("the driver makes valid keys")
-    }
-
-    /// Signs the transaction that deletes one of its streams from the registry.
-    pub async fn delete_stream(&self, testbed: &Testbed, stream: &str) {
-        testbed.sdk.transact(self, &testbed.registries.streams, "deleteStream(string)", json!([stream])).await;
     }
 }
 

@@ -5,6 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use pombal_overlay::EntryPoint;
 use serde::Deserialize;
 use serde_json::json;
 use tempfile::TempDir;
@@ -60,13 +61,13 @@ impl Testbed {
     /// For the sandbox, which applications outside a namespace have to reach. It still uses only loopback.
     pub async fn start_on_any_network() -> Testbed {
         let turn = TURN.lock().await;
-        let folder = Folder(TempDir::with_prefix("pombal-testbed-").expect("cannot create a folder"));
-        let path = folder.0.path();
+        let folder = Folder::create();
+        let path = folder.path();
         let ca = Ca::create(path.join("ca.pem")).expect("cannot create the CA");
         let (rpc_port, graph_port, entry_point_port) = (free_port(), free_port(), free_port());
 
         let mut anvil = command(anvil_binary());
-        anvil.args(["--host", "127.0.0.1", "--silent"]).env("HOME", path);
+        anvil.args(["--host", "127.0.0.1", "--silent", "--gas-limit", "1000000000"]).env("HOME", path);
         anvil.args(["--port", &rpc_port.to_string(), "--chain-id", &CHAIN_ID.to_string()]);
         let anvil = Process::spawn(anvil, &path.join("anvil.log"));
         let sdk = Sdk::spawn(path, &ca.file).expect("cannot start Node.js");
@@ -91,9 +92,16 @@ impl Testbed {
         }
     }
 
+    pub fn entry_point(&self) -> EntryPoint {
+        EntryPoint {
+            node_id: self.entry_point_id.parse().expect("the entry point's id is valid"),
+            endpoint: self.entry_point_url.parse().expect("the entry point's URL is valid"),
+        }
+    }
+
     /// Holds every log, and the members' settings and data.
     pub fn folder(&self) -> &Path {
-        self.folder.0.path()
+        self.folder.path()
     }
 
     /// The `[chain]` and `[overlay]` sections of a member in this world.
@@ -126,8 +134,18 @@ fn anvil_binary() -> PathBuf {
     path
 }
 
-/// Removed on drop, unless a test is failing.
-struct Folder(TempDir);
+/// Removed on drop, unless a test is failing. Then it prints the end of each log in it.
+pub struct Folder(TempDir);
+
+impl Folder {
+    pub fn create() -> Folder {
+        Folder(TempDir::with_prefix("pombal-testbed-").expect("cannot create a folder"))
+    }
+
+    pub fn path(&self) -> &Path {
+        self.0.path()
+    }
+}
 
 impl Drop for Folder {
     fn drop(&mut self) {

@@ -84,6 +84,28 @@ class Chain {
     }
 
     /**
+     * Sends one transaction for each list of arguments, and mines them all in one block.
+     * @param {string} key
+     * @param {string} to
+     * @param {string} signature
+     * @param {unknown[][]} calls
+     */
+    async transactAtOnce(key, to, signature, calls) {
+        const sender = new Wallet(key, this.rpc)
+        const method = new Contract(to, [`function ${signature}`], sender).getFunction(signature)
+        const [nonce, { maxFeePerGas }] = await Promise.all([sender.getNonce(), this.rpc.getFeeData()])
+        const fees = { gasLimit: 1_000_000, maxFeePerGas, maxPriorityFeePerGas: 1 }
+        await this.rpc.send('evm_setAutomine', [false])
+        const sent = await Promise.all(calls.map((args, index) => method(...args, { ...fees, nonce: nonce + index })))
+        await this.rpc.send('evm_mine', [])
+        await this.rpc.send('evm_setAutomine', [true])
+        /** @type {{ status: string }[]} */
+        const receipts = await this.rpc.send('eth_getBlockReceipts', ['latest'])
+        const succeeded = receipts.filter(({ status }) => status === '0x1').length
+        if (succeeded !== sent.length) throw new Error(`${succeeded} of ${sent.length} transactions succeeded in the block`)
+    }
+
+    /**
      * @param {Wallet} sender
      * @param {string} code
      */

@@ -1,14 +1,11 @@
 // Runs the registries' deployment, the index, the entry point and any number of SDK clients for the Rust harness.
-//
-// Standard input is a socket, because the SDK logs to standard output. Each line on it, {"op": …, "args": …},
-// is answered with one line, {"ok": …} or {"error": …}. The process ends when the socket closes.
 'use strict'
 
-const { Socket } = require('node:net')
-const { createInterface } = require('node:readline')
+const { browse } = require('./browser')
 const { Chain } = require('./chain')
 const { serveGraph } = require('./graph')
 const { decode, describe, describeDelivered, sendVia, sign } = require('./messages')
+const { serve } = require('./operations')
 const { clientConfig, newPeer, sdk } = require('./streamr')
 
 /** @typedef {import('@streamr/sdk').StreamrClient} Client */
@@ -19,6 +16,8 @@ let chain
 let network
 /** @type {Client[]} */
 const clients = []
+/** What each client's subscriptions have delivered. @type {unknown[][]} */
+const deliveries = []
 
 /**
  * A client that has cached nothing and is its own entry point, so that it can learn of messages by HTTP alone.
@@ -41,7 +40,7 @@ async function withLoneClient(port, use) {
 const assignment = (user, permission) =>
     user === null ? { public: true, permissions: [permission] } : { userId: user, permissions: [permission] }
 
-/** The arguments of each are spelled out by its caller in tests/src/sdk.rs. @type {Record<string, (args: any) => Promise<unknown>>} */
+/** The arguments of each are spelled out by its caller in tests/src. @type {Record<string, (args: any) => Promise<unknown>>} */
 const operations = {
     async start({ chainId, rpcUrl, graphPort, entryPointPort }) {
         chain = new Chain(rpcUrl, chainId)
@@ -78,6 +77,8 @@ const operations = {
 
     transact: ({ key, to, signature, args }) => chain.transact(key, to, signature, args),
 
+    transactAtOnce: ({ key, to, signature, calls }) => chain.transactAtOnce(key, to, signature, calls),
+
     rpc: ({ method, params }) => chain.rpc.send(method, params),
 
     async keepMining() {
@@ -111,6 +112,22 @@ const operations = {
         const metadata = contract ? { erc1271Contract: contract } : {}
         return describeDelivered(await clients[client].publish({ id: stream, partition }, content, metadata))
     },
+
+    async publishInAll({ client, stream, count }) {
+        const publishing = Array.from({ length: count }, (_, partition) => clients[client].publish({ id: stream, partition }, {}))
+        return (await Promise.all(publishing)).map(describeDelivered)
+    },
+
+    connect: ({ client }) => clients[client].connect(),
+
+    async subscribe({ client, stream }) {
+        const subscription = await clients[client].subscribe(stream, (content) => (deliveries[client] ??= []).push(content))
+        await clients[client].getNode().join(subscription.streamPartId, { minCount: 1, timeout: 30_000 })
+    },
+
+    delivered: async ({ client }) => deliveries[client] ?? [],
+
+    browse: (args) => browse({ ...args, config: clientConfig(network, newPeer()) }),
 
     async inject({ client, draft, via }) {
         const message = await sign(draft)
@@ -146,17 +163,4 @@ const operations = {
         }),
 }
 
-async function main() {
-    const socket = new Socket({ fd: 0, readable: true, writable: true })
-    for await (const line of createInterface({ input: socket })) {
-        const { op, args } = JSON.parse(line)
-        const reply = await operations[op](args).then(
-            (value) => ({ ok: value ?? null }),
-            (error) => ({ error: String(error?.stack ?? error) }),
-        )
-        socket.write(`${JSON.stringify(reply)}\n`)
-    }
-    process.exit(0)
-}
-
-main()
+serve(operations)

@@ -1,14 +1,10 @@
-// @ts-check
-// Runs unmodified Streamr nodes, with no chain, for tests/tests/overlay_stock.rs.
-//
-// Standard input is a socket, because the nodes log to standard output. Each line on it, {"op": …, "args": …},
-// is answered with one line, {"ok": …} or {"error": …}. The process ends when the socket closes.
+// Runs unmodified Streamr nodes, with no chain, for tests/src/stock.rs.
 'use strict'
 
 const { randomBytes } = require('node:crypto')
-const { Socket } = require('node:net')
+const { EventEmitter, once } = require('node:events')
 const { networkInterfaces } = require('node:os')
-const { createInterface } = require('node:readline')
+const { serve } = require('./operations')
 const { clientConfig, newPeer, sdk } = require('./streamr')
 const { sign } = require('./messages')
 const { PeerDescriptor } = require('@streamr/dht')
@@ -20,7 +16,7 @@ if (Object.keys(networkInterfaces()).some((name) => name !== 'lo')) {
     throw new Error('stock nodes run only where loopback is the sole interface; use scripts/isolated')
 }
 
-/** @type {{ stack: NetworkStack, received: string[] }[]} */
+/** @type {{ stack: NetworkStack, received: string[], arrivals: EventEmitter }[]} */
 const nodes = []
 /** @type {{ client: import('@streamr/sdk').StreamrClient, received: unknown[] }[]} */
 const clients = []
@@ -59,17 +55,38 @@ const operations = {
         }
         /** @type {string[]} */
         const received = []
-        stack.getContentDeliveryManager().on('newMessage', (it) => received.push(hex(StreamMessage.toBinary(it))))
-        return nodes.push({ stack, received }) - 1
+        const arrivals = new EventEmitter()
+        stack.getContentDeliveryManager().on('newMessage', (message) => {
+            received.push(hex(StreamMessage.toBinary(message)))
+            arrivals.emit('message')
+        })
+        return nodes.push({ stack, received, arrivals }) - 1
     },
 
     stop: ({ node }) => nodes[node].stack.stop(),
 
     join: ({ node, part }) => nodes[node].stack.joinStreamPart(part),
 
+    /** Joins without reading the partition's list or getting on it, and so stays apart from those who do. */
+    async joinThrough({ node, part, peers }) {
+        nodes[node].stack.getContentDeliveryManager().setStreamPartEntryPoints(part, peers.map(descriptor))
+        await nodes[node].stack.joinStreamPart(part)
+    },
+
+    leave: ({ node, part }) => nodes[node].stack.getContentDeliveryManager().leaveStreamPart(part),
+
     broadcast: ({ node, message }) => nodes[node].stack.broadcast(StreamMessage.fromBinary(Buffer.from(message, 'hex'))),
 
     received: async ({ node }) => nodes[node].received,
+
+    /** Whether the message comes within ten seconds. */
+    async arrives({ node, message }) {
+        const signal = AbortSignal.timeout(10_000)
+        while (!nodes[node].received.includes(message) && !signal.aborted) {
+            await once(nodes[node].arrivals, 'message', { signal }).catch(() => {})
+        }
+        return nodes[node].received.includes(message)
+    },
 
     neighbors: async ({ node, part }) => nodes[node].stack.getContentDeliveryManager().getNeighbors(part),
 
@@ -129,17 +146,4 @@ const operations = {
     },
 }
 
-async function main() {
-    const socket = new Socket({ fd: 0 })
-    for await (const line of createInterface({ input: socket })) {
-        const { op, args } = JSON.parse(line)
-        const answer = await operations[op](args).then(
-            (ok) => ({ ok: ok ?? null }),
-            (error) => ({ error: String(error?.stack ?? error) }),
-        )
-        socket.write(`${JSON.stringify(answer)}\n`)
-    }
-    process.exit(0)
-}
-
-main()
+serve(operations)

@@ -7,6 +7,8 @@ mod cors;
 mod envelope;
 mod error;
 mod format;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 mod history;
 mod limits;
 mod reads;

@@ -26,6 +26,8 @@ mod calls;
 mod entry_points;
 mod explore;
 mod flood;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 mod handshake;
 mod holding;
 mod layer0;

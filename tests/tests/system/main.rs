@@ -4,6 +4,7 @@
 
 mod admission;
 mod assignment;
+mod browser;
 mod client;
 mod crashes;
 mod damage;

@@ -7,9 +7,10 @@ use pombal_proto::overlay::{
 use rand::{Rng, seq::IndexedRandom};
 
 use super::*;
-
-/// The partition in which the frames were captured.
-const PART: &str = "0x1111111111111111111111111111111111111111/overlay#0";
+use crate::{
+    limits::LOOKUP_TIMEOUT,
+    peer::fuzzing::{self, PART},
+};
 
 fn captured() -> Vec<(&'static str, Bytes)> {
     let lines = include_str!("stock_frames.txt").lines().filter(|line| !line.starts_with('#'));
@@ -82,10 +83,16 @@ fn captured_calls_are_answered_and_nothing_else_is() {
         peer.join(PART.parse().unwrap());
         let remote = Remote::connect(&mut peer, 2);
         peer.handle_frame(remote.socket, frame);
-        let replies = remote.rpcs().into_iter().filter(|rpc| rpc.headers.contains_key("response"));
-        let errors: Vec<_> = replies.map(|rpc| rpc.error).collect();
+        // A fetch for a newcomer is answered when our own lookup ends.
+        wait(&mut peer, LOOKUP_TIMEOUT);
+        let errors: Vec<_> = remote.replies().iter().map(|rpc| rpc.error).collect();
         assert_eq!(errors, if name.starts_with("call ") { vec![None] } else { vec![] }, "{name}");
     }
+}
+
+#[test]
+fn the_fuzz_target_passes_its_seeds() {
+    captured().iter().for_each(|(_, frame)| fuzzing::frames(frame));
 }
 
 fn damage(rng: &mut StdRng, bytes: &[u8], donor: &[u8]) -> Bytes {

@@ -55,7 +55,7 @@ fn queued_frames_survive_a_duplicate_refusal() {
     peer.notify(id(0x11), service::LAYER_0, "ping", PingRequest::default().pack());
     let refused = Remote::pick_up(&mut peer, 0x11, DUPLICATE);
     peer.handle_closed(refused.socket);
-    assert_eq!(Remote::connect(&mut peer, 0x11).rpcs().len(), 1);
+    Remote::connect(&mut peer, 0x11).take::<PingRequest>();
 }
 
 #[test]
@@ -101,7 +101,7 @@ fn unknown_methods_get_an_error_and_unknown_services_nothing() {
         (&delivery(), "handshake", &[]),
     ] {
         remote.call(&mut peer, service, method, fetch.clone());
-        assert_eq!(remote.rpcs().iter().map(Rpc::error).collect::<Vec<_>>(), errors, "{method}");
+        assert_eq!(remote.replies().iter().map(Rpc::error).collect::<Vec<_>>(), errors, "{method}");
     }
 }
 

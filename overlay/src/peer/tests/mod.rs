@@ -162,6 +162,11 @@ impl Remote {
         std::iter::from_fn(|| self.next()).map(rpc).collect()
     }
 
+    /// Empties the outbox, and leaves out the peer's own calls.
+    fn replies(&self) -> Vec<Rpc> {
+        self.rpcs().into_iter().filter(|rpc| rpc.headers.contains_key("response")).collect()
+    }
+
     /// Empties the outbox, which must hold exactly one request or reply with this type of body.
     fn take<B: Body>(&self) -> (Rpc, B) {
         let rpcs = self.rpcs();

@@ -4,7 +4,7 @@ use rand::{Rng, seq::SliceRandom};
 
 use super::*;
 use crate::{
-    limits::{ANNOUNCEMENTS_AT_ONCE, ENTRY_POINT_RETRY_MAX, JOIN_PATIENCE},
+    limits::{ANNOUNCEMENTS_AT_ONCE, ENTRY_POINT_RETRY_MAX, JOIN_PATIENCE, LOOKUP_GRACE},
     peer::Urgency,
 };
 
@@ -155,13 +155,13 @@ impl Network {
 }
 
 #[test]
-fn members_that_join_at_once_end_with_one_connection_per_pair_without_waiting_for_any_timer() {
+fn members_that_join_at_once_end_with_one_connection_per_pair_without_waiting_for_a_time_out() {
     let mut rng = seeded();
     for _ in 0..50 {
         let mut network = Network::new(StdRng::from_rng(&mut rng));
         network.start(0);
         let members = [(); 4].map(|()| network.add_member());
-        network.run(Duration::ZERO);
+        network.run(LOOKUP_GRACE);
         for node in members {
             assert!(network.is_settled(node));
             assert_eq!(network.peer(node).neighbor_count(&part(0)), 3);

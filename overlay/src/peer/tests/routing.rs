@@ -48,6 +48,8 @@ fn ack(peer: &mut Peer, from: &Remote, method: &str, routed: Routed) -> Option<i
 fn a_message_is_relayed_once_to_the_nearest_hop_and_then_to_the_next() {
     let mut peer = lone_peer(0x40);
     let [origin, nearest, next, third] = [0x70, 0x01, 0x02, 0x03].map(|byte| Remote::connect(&mut peer, byte));
+    // Our own announcements.
+    let _ = [&nearest, &next, &third].map(Remote::rpcs);
     let sent = ping(0x70, 0x00);
     assert_eq!(ack(&mut peer, &origin, "routeMessage", sent.clone()), None);
     assert_eq!(ack(&mut peer, &origin, "routeMessage", sent.clone()), Some(RouteError::Duplicate.into()));
@@ -58,7 +60,8 @@ fn a_message_is_relayed_once_to_the_nearest_hop_and_then_to_the_next() {
     nearest.reply(&mut peer, &call, RouteAck { error: Some(RouteError::NoNextHop.into()), ..Default::default() });
     assert_eq!(next.take::<Routed>().1, relayed);
     wait(&mut peer, ROUTE_ACK_TIMEOUT);
-    assert!(third.rpcs().is_empty());
+    let bodies = third.rpcs().into_iter().filter_map(|rpc| Routed::unpack(&rpc.body?));
+    assert_eq!(bodies.filter(|routed| routed.request_id == relayed.request_id).count(), 0);
 }
 
 #[test]

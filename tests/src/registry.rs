@@ -1,0 +1,47 @@
+//! Transactions that go to the registries directly, which the SDK would send slowly or not at all.
+
+use serde_json::json;
+
+use crate::{Account, Provider, Testbed};
+
+impl Account {
+    /// Creates `count` streams that everyone may read and write, and returns their ids.
+    pub async fn create_open_streams(
+        &self,
+        testbed: &Testbed,
+        name: &str,
+        count: usize,
+        partitions: u32,
+    ) -> Vec<String> {
+        let (sdk, registry) = (&testbed.sdk, &testbed.registries.streams);
+        let paths: Vec<_> = (0..count).map(|number| format!("/{name}/{number}")).collect();
+        let metadata = json!({ "partitions": partitions }).to_string();
+        let creations = paths.iter().map(|path| json!([path, metadata])).collect();
+        sdk.transact_at_once(self, registry, "createStream(string,string)", creations).await;
+
+        let streams: Vec<_> = paths.iter().map(|path| format!("{}{path}", self.address)).collect();
+        let forever = u64::from(u32::MAX);
+        let grants = streams.iter().map(|stream| json!([stream, forever, forever])).collect();
+        sdk.transact_at_once(self, registry, "setPublicPermission(string,uint256,uint256)", grants).await;
+        streams
+    }
+
+    /// All in one block.
+    pub async fn assign(&self, testbed: &Testbed, streams: &[String], provider: &Provider) {
+        self.change_storage(testbed, "addStorageNode(string,address)", streams, provider).await;
+    }
+
+    /// All in one block.
+    pub async fn unassign(&self, testbed: &Testbed, streams: &[String], provider: &Provider) {
+        self.change_storage(testbed, "removeStorageNode(string,address)", streams, provider).await;
+    }
+
+    async fn change_storage(&self, testbed: &Testbed, signature: &str, streams: &[String], provider: &Provider) {
+        let pairs = streams.iter().map(|stream| json!([stream, provider.address()])).collect();
+        testbed.sdk.transact_at_once(self, &testbed.registries.storage, signature, pairs).await;
+    }
+
+    pub async fn delete_stream(&self, testbed: &Testbed, stream: &str) {
+        testbed.sdk.transact(self, &testbed.registries.streams, "deleteStream(string)", json!([stream])).await;
+    }
+}
