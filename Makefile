@@ -15,7 +15,7 @@ TESTBED = POMBAL_BIN="$(BIN_DIR)/pombal" scripts/with-testbed
 # Cargo stays outside the namespace, where it can download; each test binary gets a namespace of its own.
 ISOLATED = --config 'target."cfg(unix)".runner = ["$(CURDIR)/scripts/isolated"]'
 
-.PHONY: help run build dist sandbox test test-long soak test-mutants fuzz bench-partitions test-install test-pombo-vectors lint test-tools
+.PHONY: help run build dist sandbox test test-deploy test-long soak test-mutants fuzz bench-partitions test-install test-pombo-vectors lint test-tools
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -40,6 +40,11 @@ sandbox: ## Start a local chain, Streamr network and provider for app developmen
 test: test-tools ## Run the unit and system tests; ARGS picks some
 	$(CARGO) build $(WORKSPACE) --all-targets
 	$(TESTBED) $(CARGO) test $(WORKSPACE) $(ISOLATED) --no-fail-fast $(ARGS)
+
+test-deploy: test-tools ## Run the chart, HAProxy's file, the alerts and the install guide against the real programs
+	$(CARGO) build $(WORKSPACE) --bins --test deploy
+	$(TESTBED) scripts/with-tools deploy $(CARGO) test $(WORKSPACE) $(ISOLATED) --test deploy $(ARGS)
+	scripts/with-tools deploy cargo deny --locked check bans licenses sources
 
 test-long soak bench-partitions: PROFILE = release
 
@@ -78,7 +83,7 @@ lint: ## Check formatting, and lint the Rust, JavaScript and shell code
 	shellcheck --external-sources --source-path=SCRIPTDIR scripts/* .ci/run
 	cd tests/testbed && ../../scripts/with-testbed sh -c 'node_modules/.bin/eslint --max-warnings 0 . && node_modules/.bin/tsc'
 	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
-	$(CARGO) clippy --locked --workspace --test long --test pombo_app -- -D warnings
+	$(CARGO) clippy --locked --workspace --test deploy --test long --test pombo_app -- -D warnings
 
 # Fails before the long build if tests could not run.
 test-tools:

@@ -6,15 +6,17 @@
 use std::{sync::Arc, time::Duration};
 
 use tokio::sync::{mpsc, oneshot};
+use tracing::{Instrument, Span};
 
 use crate::{
     Unavailable,
     limits::{BARRIER_WAITERS_MAX, RETRY_PAUSE},
     member::Member,
+    peer::trace,
 };
 
 /// A waiter is told the index that it must see applied.
-type Waiter = oneshot::Sender<u64>;
+type Waiter = (oneshot::Sender<u64>, Span);
 
 pub struct Barrier {
     member: Arc<Member>,
@@ -31,7 +33,7 @@ impl Barrier {
     pub async fn pass(&self, patience: Duration) -> Result<(), Unavailable> {
         let passage = async {
             let (waiter, index) = oneshot::channel();
-            self.waiters.try_send(waiter).ok()?;
+            self.waiters.try_send((waiter, Span::current())).ok()?;
             let index = index.await.ok()?;
             let mut applied = self.member.rows.applied();
             applied.wait_for(|applied| applied.index >= index && applied.is_open).await.ok().map(drop)
@@ -51,11 +53,11 @@ async fn run(member: Arc<Member>, mut queue: mpsc::Receiver<Waiter>) {
         {
             round.push(waiter);
         }
-        match member.read_index().await {
-            Ok(index) => round.drain(..).for_each(|waiter| _ = waiter.send(index)),
+        match member.read_index().instrument(trace::first_recorded(round.iter().map(|(_, span)| span))).await {
+            Ok(index) => round.drain(..).for_each(|(waiter, _)| _ = waiter.send(index)),
             Err(Unavailable) => {
                 tokio::time::sleep(RETRY_PAUSE).await;
-                round.retain(|waiter| !waiter.is_closed());
+                round.retain(|(waiter, _)| !waiter.is_closed());
             }
         }
     }

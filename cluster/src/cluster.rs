@@ -1,6 +1,12 @@
 //! The crate's handle: starting a member, using it, and stopping it.
 
-use std::{io, net::Ipv4Addr, path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    io,
+    net::Ipv4Addr,
+    path::PathBuf,
+    sync::{Arc, atomic::Ordering},
+    time::Duration,
+};
 
 use bytes::Bytes;
 use futures::FutureExt;
@@ -20,6 +26,7 @@ use tonic::transport::ServerTlsConfig;
 
 use crate::{
     Appended, Catalog, Fault, Fellow, LogKeep, Position, Query, Scan, Status, StorageError, Summary, Unavailable,
+    backup::RESTORING,
     barrier::Barrier,
     erasure,
     error::{Alarm, blocking},
@@ -83,6 +90,9 @@ impl Cluster {
         let Settings { data_dir, provider, secret, peering, log_keep, spool_bytes_max, erase_within, memory } =
             settings;
         let (server_tls, client_tls) = peer::tls::configs(&secret)?;
+        if tokio::fs::try_exists(data_dir.join(RESTORING)).await.unwrap_or(false) {
+            return Err(Fault::HalfRestored(data_dir));
+        }
         let alarm = Alarm::new(&data_dir);
         let (folder, log, rows) = open_folder(data_dir.clone(), provider, memory, alarm.clone()).await?;
         let failed = |cause| Fault::at_start(&data_dir, cause);
@@ -123,6 +133,8 @@ impl Cluster {
             admission: Mutex::default(),
             scrubbing: Mutex::default(),
             note: Default::default(),
+            own_disk_pressure: Default::default(),
+            fellows_disk_pressure: Default::default(),
             fellows: watch::Sender::default(),
             folder,
             memory,
@@ -136,7 +148,7 @@ impl Cluster {
         let jobs = [
             nonces_task.boxed(),
             barrier_task.boxed(),
-            writer_task.boxed(),
+            spool::let_others_drain_first(member.clone()).then(|()| writer_task).boxed(),
             spool::run(member.clone(), spool_requests, writer.clone()).boxed(),
             trim::run(member.clone(), log_keep).boxed(),
             erasure::run(member.clone(), erase_within).boxed(),
@@ -222,6 +234,16 @@ impl Cluster {
     /// What the other members learn as this one's [`Fellow::note`], within a second.
     pub fn set_note(&self, note: Bytes) {
         *self.0.member.note.lock() = note;
+    }
+
+    /// How far this member's free space has fallen into its reserve. The others learn it within a second.
+    pub fn set_disk_pressure(&self, pressure: u32) {
+        self.0.member.own_disk_pressure.store(pressure, Ordering::Relaxed);
+    }
+
+    /// The highest among the members that answer, since every row goes to every disk.
+    pub fn disk_pressure(&self) -> u32 {
+        self.0.member.disk_pressure()
     }
 
     /// The other members that answer. `None` for the first second or so.

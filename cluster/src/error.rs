@@ -23,6 +23,8 @@ pub enum Fault {
     InUse(PathBuf),
     #[error("the data folder {folder:?} has lost its {part}; restore it, or empty the folder to join as a new member")]
     Incomplete { folder: PathBuf, part: &'static str },
+    #[error("a restore into the data folder {0:?} did not finish; empty the folder, and run `pombal restore` again")]
+    HalfRestored(PathBuf),
     #[error("the data folder {folder:?} has format {format} and this release knows {FORMAT}; run a newer release")]
     Format { folder: PathBuf, format: u32 },
     #[error(

@@ -7,6 +7,7 @@
 //! log/         the Raft log and vote
 //! rows-<n>/    the rows; installing a snapshot starts the next number
 //! spool/       rows that wait for a quorum; it may be left in a folder that is otherwise emptied
+//! acme/        the certificate, if the member gets its own
 //! scratch/     checkpoints on their way in or out; emptied at start
 //! ```
 
@@ -126,7 +127,7 @@ fn check_identity(path: &Path, bytes: &[u8], ours: Address) -> Result<Identity, 
 }
 
 /// True also for a fresh volume, and for what a first start leaves if it is killed at once.
-fn is_unused(path: &Path) -> io::Result<bool> {
+pub fn is_unused(path: &Path) -> io::Result<bool> {
     for entry in fs::read_dir(path)? {
         if !matches!(entry?.file_name().to_str(), Some("lost+found" | "lock" | "identity.new" | SPOOL)) {
             return Ok(false);

@@ -9,6 +9,7 @@
 //!
 //! The crate knows nothing of the chain, HTTP, the overlay or signatures, and keeps RocksDB, openraft and tonic to itself.
 
+mod backup;
 mod barrier;
 mod cluster;
 mod commands;
@@ -30,13 +31,14 @@ mod spool;
 mod status;
 mod writer;
 
+pub use backup::{Shelf, restore};
 pub use cluster::{Cluster, Peering, Reader, Settings};
 pub use commands::{Replayed, Scope};
 pub use error::{Fault, StorageError, Unavailable};
 pub use folder::Id;
 pub use limits::CATALOG_UPDATE_STREAMS_MAX;
 pub use log::trim::LogKeep;
-pub use operator::{ByMember, Digest, Operator, Refused};
+pub use operator::{ByMember, Digest, Inventory, Operator, Pages, Refused, Taken};
 pub use presence::Fellow;
 pub use recovery::recover;
 pub use rows::{Catalog, Filter, Position, Query, Row, Scan, Selection, Summary};

@@ -22,6 +22,8 @@ pub const PARTIAL_PROPOSALS_MAX: usize = 4;
 
 /// A row that is not committed by then goes to the spool.
 pub const COMMIT_PATIENCE: Duration = Duration::from_secs(2);
+/// How long a member that has just started lets the others' spools go first.
+pub const DRAIN_PRECEDENCE: Duration = Duration::from_secs(5);
 /// A batch for the spool, and a spool file, is closed once it has this many bytes. A file is read back whole.
 pub const SPOOL_FILE_BYTES: usize = 4 << 20;
 

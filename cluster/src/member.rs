@@ -1,6 +1,9 @@
 //! What the crate's tasks share, and the two questions that only the leader can answer.
 
-use std::sync::Arc;
+use std::sync::{
+    Arc,
+    atomic::{AtomicU32, Ordering},
+};
 
 use bytes::Bytes;
 use openraft::{ReadPolicy, async_runtime::WatchReceiver};
@@ -16,7 +19,7 @@ use crate::{
     folder::Folder,
     limits::{BULK_CALL_TIMEOUT, COMMAND_BYTES_MAX, CONTROL_CALL_TIMEOUT, PENDING_ROW_OVERHEAD_BYTES},
     log::Log,
-    peer::{Lane, Peers, within},
+    peer::{Lane, Peers, trace, within},
     raft::{Command, Raft, StoredMembership, membership_to_pb},
     rows::Rows,
     spool::Spool,
@@ -41,6 +44,8 @@ pub struct Member {
     pub scrubbing: Mutex<()>,
     /// What this member tells the others about itself.
     pub note: parking_lot::Mutex<Bytes>,
+    pub own_disk_pressure: AtomicU32,
+    pub fellows_disk_pressure: AtomicU32,
     /// `None` until the others have been asked once.
     pub fellows: watch::Sender<Option<Vec<Fellow>>>,
     pub folder: Arc<Folder>,
@@ -71,6 +76,10 @@ impl Member {
         id == self.id || self.fellows.borrow().iter().flatten().any(|fellow| fellow.id.0 == id)
     }
 
+    pub fn disk_pressure(&self) -> u32 {
+        self.own_disk_pressure.load(Ordering::Relaxed).max(self.fellows_disk_pressure.load(Ordering::Relaxed))
+    }
+
     pub fn hello(&self) -> pb::HelloResponse {
         let applied = self.rows.applied().borrow().index;
         pb::HelloResponse {
@@ -84,10 +93,12 @@ impl Member {
             retired: self.rows.progress(|progress| progress.retired.clone()),
             note: self.note.lock().clone(),
             spool_bytes: self.spool.bytes(),
+            disk_pressure: self.own_disk_pressure.load(Ordering::Relaxed),
         }
     }
 
     /// Commits a command through the leader. After an error it may or may not have been committed.
+    #[tracing::instrument(target = "trace", level = "debug", skip_all)]
     pub async fn propose(&self, command: Kind) -> Result<pb::Outcome, Unavailable> {
         self.ask_leader(async |leader| match leader {
             Leader::Here => self.propose_as_leader(command).await,
@@ -95,20 +106,24 @@ impl Member {
                 let command = Some(pb::Command { kind: Some(command) });
                 let request = pb::ProposeRequest { route: self.peers.route(id), command };
                 let mut client = self.peers.dialler.client(&address, Lane::Bulk).map_err(|_| Unavailable)?;
-                within(BULK_CALL_TIMEOUT, client.propose(request)).await.map_err(|_| Unavailable)
+                within(BULK_CALL_TIMEOUT, client.propose(trace::carrying(request))).await.map_err(|_| Unavailable)
             }
         })
         .await
     }
 
     /// A log index that covers everything committed before this call.
+    #[tracing::instrument(target = "trace", level = "debug", skip_all)]
     pub async fn read_index(&self) -> Result<u64, Unavailable> {
         self.ask_leader(async |leader| match leader {
             Leader::Here => self.read_index_as_leader().await,
             Leader::Elsewhere { id, address } => {
                 let request = pb::ReadIndexRequest { route: self.peers.route(id) };
                 let mut client = self.peers.dialler.client(&address, Lane::Control).map_err(|_| Unavailable)?;
-                Ok(within(CONTROL_CALL_TIMEOUT, client.read_index(request)).await.map_err(|_| Unavailable)?.index)
+                Ok(within(CONTROL_CALL_TIMEOUT, client.read_index(trace::carrying(request)))
+                    .await
+                    .map_err(|_| Unavailable)?
+                    .index)
             }
         })
         .await

@@ -6,6 +6,7 @@ use std::{
     time::Duration,
 };
 
+use futures::future::join_all;
 use openraft::{BasicNode, ChangeMembers, RaftMetrics, async_runtime::WatchReceiver};
 use pombal_proto::archive as pb;
 use tonic::Status;
@@ -36,6 +37,18 @@ impl Leading {
 
     fn matched(&self, id: u64) -> Option<u64> {
         Some(self.0.replication.as_ref()?.get(&id)?.as_ref()?.index)
+    }
+
+    /// Asks afresh: a change that counts on a member that has just stopped would leave the cluster without a quorum.
+    async fn answering(&self, member: &Member, ids: impl Iterator<Item = u64>) -> Vec<u64> {
+        let ask = async |id: u64| {
+            if id != member.id {
+                let hello = member.peers.dialler.hello(&self.node(id).ok()?.addr).await.ok()?;
+                hello.identity.filter(|identity| identity.member_id == id)?;
+            }
+            Some(id)
+        };
+        join_all(ids.map(ask).collect::<Vec<_>>()).await.into_iter().flatten().collect()
     }
 
     fn has_caught_up(&self, id: u64) -> bool {
@@ -96,9 +109,10 @@ fn take_place(member: &Member, leading: &Leading, joiner: &pb::Member, voter: bo
 }
 
 pub async fn promote(member: &Arc<Member>, id: u64) -> Result<(), Status> {
+    let is_up = !Leading::of(member)?.answering(member, [id].into_iter()).await.is_empty();
     change(member, move |member, leading| {
         let learner = pb::Member { id, address: leading.node(id)?.addr.clone() };
-        if !leading.voters().contains(&id) && !(member.reaches(id) && leading.has_caught_up(id)) {
+        if !leading.voters().contains(&id) && !(is_up && leading.has_caught_up(id)) {
             return Err(unavailable(format!("member {} is down or has not caught up; try again when it has", Id(id))));
         }
         Ok(Some(take_place(member, &leading, &learner, true)))
@@ -116,7 +130,7 @@ pub async fn remove(member: &Arc<Member>, id: u64) -> Result<(), Status> {
     if rest.is_empty() {
         return Err(refusal("that is the last voter"));
     }
-    let alive = rest.iter().filter(|&&voter| member.reaches(voter)).count();
+    let alive = leading.answering(member, rest.iter().copied()).await.len();
     if alive * 2 <= rest.len() {
         let cure = "start them, or remove a voter that is down first";
         return Err(refusal(format!(
@@ -143,7 +157,9 @@ pub async fn remove(member: &Arc<Member>, id: u64) -> Result<(), Status> {
 pub async fn hand_over(member: &Member, to: Option<u64>) -> Result<(), Status> {
     let leading = Leading::of(member)?;
     let voters = leading.voters();
-    let fit = voters.iter().copied().filter(|&id| id != member.id && member.reaches(id));
+    let fit =
+        leading.answering(member, voters.iter().copied().filter(|&id| id != member.id && member.reaches(id))).await;
+    let fit = fit.into_iter();
     let successor = match to {
         Some(id) if id == member.id => return Ok(()),
         Some(id) if !voters.contains(&id) => {

@@ -28,7 +28,7 @@ pub async fn run(member: Arc<Member>) {
         let others = membership.nodes().filter(|(id, _)| **id != member.id);
         let ask = async |(id, address): (u64, String)| (id, member.peers.dialler.hello(&address).await);
         let calls: Vec<_> = others.map(|(&id, node)| ask((id, node.addr.clone()))).collect();
-        let mut before = std::mem::take(&mut heard);
+        let (mut pressure, mut before) = (0, std::mem::take(&mut heard));
         for (id, answer) in join_all(calls).await {
             match answer {
                 Ok(hello)
@@ -37,6 +37,7 @@ pub async fn run(member: Arc<Member>) {
                     if hello.retired.contains(&member.id) {
                         member.alarm.raise(Fault::Removed(member.folder.path.clone()));
                     }
+                    pressure = hello.disk_pressure.max(pressure);
                     heard.insert(id, (Instant::now(), hello.note));
                 }
                 // Silence may be a hiccup. A refusal, or another member at its address, is not.
@@ -46,6 +47,7 @@ pub async fn run(member: Arc<Member>) {
                 _ => {}
             }
         }
+        member.fellows_disk_pressure.store(pressure, std::sync::atomic::Ordering::Relaxed);
         let fellows = Some(heard.iter().map(|(&id, (_, note))| Fellow { id: Id(id), note: note.clone() }).collect());
         member.fellows.send_if_modified(|known| std::mem::replace(known, fellows) != *known);
         sleep(INTERVAL).await;

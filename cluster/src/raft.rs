@@ -40,6 +40,8 @@ impl fmt::Display for Command {
             Kind::NoteMissing(_) => f.write_str("note a deleted stream"),
             Kind::Resolve(_) => f.write_str("resolve unverified rows"),
             Kind::Verify(_) => f.write_str("verify"),
+            Kind::Erase(erase) => write!(f, "erase at {} places", erase.graves.len()),
+            Kind::Block(_) => write!(f, "block or unblock"),
             Kind::Open(open) => write!(f, "open in format {}", open.format),
         }
     }

@@ -12,7 +12,7 @@ use crate::{
     error::{Alarm, blocking},
     folder::Folder,
     log::Log,
-    raft::{self, Entry, LogId, Membership},
+    raft::{self, Entry, LogId, Membership, Vote},
     rows::{self, Database, Rows},
 };
 
@@ -30,7 +30,7 @@ pub async fn recover(data_dir: &Path, provider: Address, address: String) -> Res
 }
 
 /// `None` if the member holds nothing.
-async fn refound(folder: Arc<Folder>, mut log: Log, rows: &Rows, address: String) -> io::Result<Option<Id>> {
+pub async fn refound(folder: Arc<Folder>, mut log: Log, rows: &Rows, address: String) -> io::Result<Option<Id>> {
     let applied = rows.progress(|progress| progress.applied).map(raft::log_id_from_pb);
     let Some(last) = log.get_log_state().await?.last_log_id.max(applied) else { return Ok(None) };
     // First, so that rows which the old cluster never agreed to cannot be taken for its own.
@@ -51,6 +51,10 @@ async fn refound(folder: Arc<Folder>, mut log: Log, rows: &Rows, address: String
     let entry = Entry { log_id, payload: EntryPayload::Membership(alone.map_err(io::Error::other)?) };
     rows.with_database(|database| rows::apply(database, vec![entry])).await?;
     rows.with_database(Database::flush).await?;
+    // A restored member has no vote, and must not stand in a term that its rows have seen.
+    if log.read_vote().await?.is_none_or(|vote| vote.leader_id.term < last.leader_id.term) {
+        log.save_vote(&Vote::new(last.leader_id.term + 1, member_id)).await?;
+    }
     log.purge(log_id).await?;
     Ok(Some(cluster_id))
 }

@@ -11,11 +11,13 @@ use pombal_proto::{
 };
 use prost::Message;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
+use tracing::{Instrument, Span};
 
 use crate::{
     Unavailable,
     limits::{PARTIAL_PROPOSALS_MAX, PENDING_ROW_OVERHEAD_BYTES, PROPOSAL_BYTES, RETRY_PAUSE},
     member::Member,
+    peer::trace,
 };
 
 pub trait Item: Message + Clone {
@@ -55,6 +57,7 @@ struct Pending<T: Item> {
     item: T,
     result: oneshot::Sender<T::Result>,
     cost: OwnedSemaphorePermit,
+    span: Span,
 }
 
 pub struct Writer<T: Item> {
@@ -75,7 +78,7 @@ impl<T: Item> Writer<T> {
         let cost = self.budget.clone().acquire_many_owned((item.encoded_len() + PENDING_ROW_OVERHEAD_BYTES) as u32);
         let (result, committed) = oneshot::channel();
         self.queue
-            .send(Pending { item, result, cost: cost.await.map_err(|_| Unavailable)? })
+            .send(Pending { item, result, cost: cost.await.map_err(|_| Unavailable)?, span: Span::current() })
             .map_err(|_| Unavailable)?;
         committed.await.map_err(|_| Unavailable)
     }
@@ -106,7 +109,9 @@ async fn run<T: Item>(member: Arc<Member>, mut queue: mpsc::UnboundedReceiver<Pe
 
 async fn commit<T: Item>(member: &Member, mut batch: Vec<Pending<T>>) {
     while !batch.is_empty() {
-        match member.propose(T::command(batch.iter().map(|pending| pending.item.clone()).collect())).await {
+        let command = T::command(batch.iter().map(|pending| pending.item.clone()).collect());
+        match member.propose(command).instrument(trace::first_recorded(batch.iter().map(|pending| &pending.span))).await
+        {
             Ok(outcome) => {
                 batch.drain(..).zip(T::results(outcome)).for_each(|(pending, result)| _ = pending.result.send(result));
             }

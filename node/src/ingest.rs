@@ -18,7 +18,7 @@ use crate::{
     authority::{Authority, REFUSAL_LIFETIME},
     clock,
     config::Config,
-    jobs::listen::Deferred,
+    jobs::{listen::Deferred, room::Room},
     policy::ingest::{Candidate, Refusal, Verdict, Window, check_locally},
     streams::Streams,
 };
@@ -42,6 +42,7 @@ pub struct Ingest {
     authority: Arc<Authority>,
     window: Window,
     deferred: Deferred,
+    room: Room,
     cores: Arc<Semaphore>,
     /// One permit a byte.
     under_way: Arc<Semaphore>,
@@ -64,6 +65,7 @@ impl Ingest {
         streams: Streams,
         authority: Arc<Authority>,
         deferred: Deferred,
+        room: Room,
         config: &Config,
     ) -> Ingest {
         Ingest {
@@ -72,6 +74,7 @@ impl Ingest {
             authority,
             window: config.window,
             deferred,
+            room,
             cores: Arc::new(Semaphore::new(std::thread::available_parallelism().map_or(1, NonZero::get))),
             under_way: Arc::new(Semaphore::new(config.memory.of(Share::Ingest))),
             doubted: Semaphore::new(config.memory.of(Share::Doubted)),
@@ -124,6 +127,9 @@ impl Ingest {
         if was_deferred && self.cluster.blocking_holds(&message) {
             return count("duplicate");
         }
+        if let Err(refusal) = self.room.admit(&message) {
+            return refuse(&part, refusal);
+        }
         let facts = self.streams.facts(message.part.stream.as_str());
         match check_locally(message, facts.as_ref(), clock::millis(arrived_at), &self.window) {
             Ok(candidate) if self.cluster.blocking_has_erased(&candidate.to_row(false)) => count("erased"),
@@ -148,13 +154,17 @@ impl Ingest {
             Verdict::StoreUnverified => true,
             Verdict::Refuse(refusal) => return refuse(&candidate.message.part, refusal),
         };
-        count(match self.cluster.append(candidate.to_row(unverified)).await {
+        let appended = self.cluster.append(candidate.to_row(unverified)).await;
+        let waited = Duration::from_millis(clock::now_millis().saturating_sub(candidate.arrived_at));
+        metrics::histogram!("pombal_ingest_seconds").record(waited);
+        count(match appended {
             Ok(Appended::Committed(outcome)) => match outcome {
                 RowOutcome::Stored | RowOutcome::Replaced if unverified => "stored_unverified",
                 RowOutcome::Stored | RowOutcome::Replaced => "stored",
                 RowOutcome::Duplicate => "duplicate",
                 RowOutcome::Erased => "erased",
                 RowOutcome::Expired => Refusal::Expired.label(),
+                RowOutcome::Blocked => Refusal::Blocked.label(),
                 RowOutcome::Invalid => Refusal::Malformed.label(),
             },
             Ok(Appended::Spooled) => "spooled",

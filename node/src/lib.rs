@@ -19,6 +19,9 @@ mod client;
 mod clock;
 mod config;
 mod dev;
+mod disk;
+mod doctor;
+mod import;
 mod ingest;
 mod jobs;
 mod member;
@@ -26,6 +29,7 @@ mod policy;
 mod streams;
 mod telemetry;
 mod tls;
+mod usage;
 
 #[cfg(fuzzing)]
 pub use api::fuzzing;

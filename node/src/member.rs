@@ -21,6 +21,7 @@ use crate::{
         follow_chain::Follower,
         listen::{self, Deferred, Listener},
         recheck, retention,
+        room::Room,
     },
     streams::Streams,
     tls,
@@ -65,7 +66,7 @@ impl Member {
     ) -> anyhow::Result<Member> {
         let provider = key.address();
         let secret = config.read_cluster_secret(&key)?;
-        let server_tls = config.api.tls.as_ref().map(tls::server).transpose()?;
+        let (server_tls, certificate_upkeep) = tls::server(config)?.unzip();
         let client_tls = Arc::new(config.overlay.tls()?);
         let api_listener = bind("api.listen", config.api.listen).await?;
         let admin_listener = bind("admin.listen", config.admin_listen).await?;
@@ -96,7 +97,8 @@ impl Member {
         let (leaving, closing) = (CancellationToken::new(), CancellationToken::new());
         let follower = cluster.with_catalog(|catalog| Follower::new(registry.clone(), streams.clone(), catalog));
         let mut background = JoinSet::new();
-        let listener = Listener::new(cluster.clone(), overlay.clone(), deferred.clone(), leaving.clone());
+        let listener =
+            Listener::new(cluster.clone(), overlay.clone(), deferred.clone(), config.quotas, leaving.clone());
         background.spawn(listener.start(&streams, key));
         background.spawn(follower.run(cluster.clone()));
 
@@ -105,7 +107,12 @@ impl Member {
         background.spawn(recheck::run(cluster.clone(), registry.clone(), authority.clone(), head_lag));
         background.spawn(retention::run(cluster.clone(), registry, config.window.retention, config.retention_interval));
 
-        let ingest = Ingest::new(cluster.clone(), streams.clone(), authority.clone(), deferred, config).run(inbox);
+        let room = Room::new(cluster.clone(), config.quotas);
+        background.spawn(room.clone().run(streams.clone(), config.data_dir.clone(), config.disk_reserve));
+        background.extend(certificate_upkeep);
+
+        let ingest =
+            Ingest::new(cluster.clone(), streams.clone(), authority.clone(), deferred, room, config).run(inbox);
         let api = Arc::new(Api::new(cluster.clone(), streams.clone(), authority, overlay.clone(), config));
         let api = api::server::serve(api_listener, server_tls.map(Into::into), api, closing.clone());
         let admin = Admin {
@@ -115,8 +122,11 @@ impl Member {
             streams,
             metrics,
             stopping: leaving.clone(),
+            retention: config.window.retention,
+            quotas: config.quotas,
+            activity: Default::default(),
         };
-        background.spawn(async { _ = axum::serve(admin_listener, admin::router(admin)).await });
+        background.spawn(admin::serve(admin_listener, admin));
 
         tracing::info!(%provider, url = config.api.public_url.as_str(), "serving");
         let (api, ingest) = (AbortOnDropHandle::new(tokio::spawn(api)), AbortOnDropHandle::new(tokio::spawn(ingest)));

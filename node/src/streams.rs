@@ -26,6 +26,11 @@ impl Streams {
         self.0.subscribe()
     }
 
+    /// Makes the subscribers look again, because something else that they go by has changed.
+    pub fn touch(&self) {
+        self.0.send_modify(|_| {});
+    }
+
     /// Facts from an older block than those held are ignored.
     pub fn learn(&self, stream: StreamId, facts: StreamFacts) {
         self.0.send_if_modified(|known| {

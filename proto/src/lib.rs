@@ -1,6 +1,7 @@
 //! Pombal's wire and disk formats, and the pure code that defines their bytes. Nothing here does I/O.
 
 mod account;
+pub mod export;
 pub mod frame;
 pub mod limits;
 pub mod memory;

@@ -28,6 +28,11 @@ impl StreamId {
         &self.0
     }
 
+    /// The address or ENS name before the first slash.
+    pub fn owner(&self) -> &str {
+        self.0.split('/').next().unwrap_or_default()
+    }
+
     pub fn part(&self, partition: u32) -> StreamPart {
         StreamPart { stream: self.clone(), partition }
     }

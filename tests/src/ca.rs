@@ -23,7 +23,11 @@ impl Ca {
 
     /// Writes `cert.pem` and `key.pem`, valid for loopback, into `folder`.
     pub fn issue(&self, folder: &Path) -> anyhow::Result<()> {
-        let mut params = CertificateParams::new(["localhost".to_owned(), "127.0.0.1".to_owned()])?;
+        self.issue_for(folder, &["localhost", "127.0.0.1"])
+    }
+
+    pub fn issue_for(&self, folder: &Path, names: &[&str]) -> anyhow::Result<()> {
+        let mut params = CertificateParams::new(names.iter().map(|&name| name.to_owned()).collect::<Vec<_>>())?;
         params.distinguished_name.push(DnType::CommonName, "localhost");
         params.extended_key_usages.push(ExtendedKeyUsagePurpose::ServerAuth);
         let key = KeyPair::generate()?;
@@ -38,10 +42,13 @@ impl Ca {
         roots.add(self.issuer.der().clone()).expect("our own root is valid");
         #[expect(deprecated, reason = "ring has no post-quantum key exchange, which loopback does without")]
         let provider = rustls::crypto::ring::default_provider();
-        ClientConfig::builder_with_provider(provider.into())
+        let mut config = ClientConfig::builder_with_provider(provider.into())
             .with_safe_default_protocol_versions()
             .expect("ring supports the default versions")
             .with_root_certificates(roots)
-            .with_no_client_auth()
+            .with_no_client_auth();
+        // So that every connection sees the certificate.
+        config.resumption = rustls::client::Resumption::disabled();
+        config
     }
 }

@@ -26,7 +26,7 @@ pub struct Member {
     pub admin_url: String,
     pub cluster_address: String,
     /// What `pombal serve` is run under, such as a way into a namespace.
-    pub(crate) entrance: Vec<String>,
+    pub entrance: Vec<String>,
     variables: BTreeMap<String, String>,
     folder: PathBuf,
     http: Http,
@@ -115,7 +115,8 @@ impl Member {
         self.folder.join("data")
     }
 
-    fn pombal(&self, subcommand: &str) -> Command {
+    /// With this member's settings and variables.
+    pub fn pombal(&self, subcommand: &str) -> Command {
         let binary = std::env::var_os("POMBAL_BIN").expect("POMBAL_BIN must name the binary; `make test` sets it");
         let entrance = self.entrance.iter().filter(|_| subcommand == "serve").map(OsString::from);
         let words: Vec<OsString> = entrance.chain([binary]).collect();
@@ -137,6 +138,20 @@ impl Member {
         let errors = String::from_utf8_lossy(&output.stderr);
         ensure!(output.status.success(), "pombal {subcommand}: {}: {errors}", output.status);
         Ok(String::from_utf8(output.stdout)?)
+    }
+
+    /// Runs a subcommand that must fail, and returns what it said on standard error.
+    pub async fn refusal(&self, subcommand: &str, args: &[&str]) -> String {
+        let output = self.output(subcommand, args).await.expect("cannot run pombal");
+        let said = String::from_utf8_lossy(&output.stderr).into_owned();
+        assert_eq!(output.status.code(), Some(1), "pombal {subcommand} {args:?} said {said:?}");
+        said
+    }
+
+    /// Runs a subcommand with `--json`.
+    pub async fn report(&self, subcommand: &str, args: &[&str]) -> serde_json::Value {
+        let printed = self.run(subcommand, &[args, &["--json"]].concat()).await.expect("it failed");
+        serde_json::from_str(&printed).expect("it did not print JSON")
     }
 
     pub async fn status(&self) -> anyhow::Result<Status> {
@@ -296,8 +311,6 @@ impl Member {
     }
 
     fn memory(&self, field: &str) -> anyhow::Result<u64> {
-        let status = std::fs::read_to_string(format!("/proc/{}/status", self.process().id()))?;
-        let line = status.lines().find_map(|line| line.strip_prefix(field)).context("the member has exited")?;
-        Ok(line.trim_end_matches("kB").trim().parse::<u64>()? * 1024)
+        crate::process::memory(self.process().id(), field)
     }
 }

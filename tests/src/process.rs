@@ -29,6 +29,13 @@ pub fn command(program: impl AsRef<Path>) -> Command {
     command
 }
 
+/// `field` is a line of the process's status, such as `VmRSS:`. In bytes.
+pub fn memory(id: u32, field: &str) -> anyhow::Result<u64> {
+    let status = std::fs::read_to_string(format!("/proc/{id}/status"))?;
+    let line = status.lines().find_map(|line| line.strip_prefix(field)).context("the process has exited")?;
+    Ok(line.trim_end_matches("kB").trim().parse::<u64>()? * 1024)
+}
+
 impl Process {
     /// Appends to `log`, so that it covers restarts.
     pub fn spawn(mut command: Command, log: &Path) -> Process {

@@ -128,6 +128,10 @@ impl Sdk {
         self.call("rpc", json!({ "method": method, "params": params })).await
     }
 
+    pub async fn fund(&self, address: &str) {
+        self.rpc("anvil_setBalance", json!([address, format!("{:#x}", 10u64.pow(18))])).await;
+    }
+
     /// Adds empty blocks.
     pub async fn mine(&self, blocks: u64) {
         self.rpc("anvil_mine", json!([blocks])).await;

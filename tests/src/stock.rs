@@ -33,21 +33,21 @@ impl Stock {
     }
 
     /// Tries again, since a stock node fails to start if its connectivity check takes over a second.
-    async fn start(&self, peer: Value) -> usize {
-        let args = json!({ "peer": peer, "entryPoint": describe(&self.entry_point) });
-        eventually("a stock node starts", async || self.driver.try_call("start", args.clone()).await).await
+    async fn start(&self, peer: impl Fn() -> Value) -> usize {
+        let args = || json!({ "peer": peer(), "entryPoint": describe(&self.entry_point) });
+        eventually("a stock node starts", async || self.driver.try_call("start", args()).await).await
     }
 
     pub async fn start_at(&self, address: &EntryPoint) -> usize {
-        self.start(describe(address)).await
+        self.start(|| describe(address)).await
     }
 
     pub async fn start_with_server(&self) -> usize {
-        self.start_at(&new_address()).await
+        self.start(|| describe(&new_address())).await
     }
 
     pub async fn start_serverless(&self) -> usize {
-        self.start(json!({ "nodeId": NodeId::random().to_string() })).await
+        self.start(|| json!({ "nodeId": NodeId::random().to_string() })).await
     }
 
     /// An SDK client without a server, which can publish in `stream`.

@@ -11,7 +11,7 @@ use serde_json::json;
 use tempfile::TempDir;
 use tokio::{
     net::TcpStream,
-    sync::{Mutex, MutexGuard},
+    sync::{Semaphore, SemaphorePermit},
 };
 
 use crate::{
@@ -27,8 +27,8 @@ const CHAIN_ID: u64 = 31337;
 
 const LOG_LINES_SHOWN: usize = 80;
 
-/// Stock peers give up on a handshake after a second, so testbeds take turns rather than compete for the processor.
-static TURN: Mutex<()> = Mutex::const_new(());
+/// Stock peers give up on a handshake after a second, so few testbeds run at once. Most of their time is waiting.
+static TURNS: Semaphore = Semaphore::const_new(2);
 
 pub struct Testbed {
     pub sdk: Sdk,
@@ -41,7 +41,7 @@ pub struct Testbed {
     pub(crate) registries: Registries,
     _anvil: Process,
     folder: Folder,
-    _turn: MutexGuard<'static, ()>,
+    _turn: SemaphorePermit<'static>,
 }
 
 #[derive(Deserialize)]
@@ -60,7 +60,7 @@ impl Testbed {
 
     /// For the sandbox, which applications outside a namespace have to reach. It still uses only loopback.
     pub async fn start_on_any_network() -> Testbed {
-        let turn = TURN.lock().await;
+        let turn = TURNS.acquire().await.expect("it is never closed");
         let folder = Folder::create();
         let path = folder.path();
         let ca = Ca::create(path.join("ca.pem")).expect("cannot create the CA");
@@ -105,7 +105,7 @@ impl Testbed {
     }
 
     /// The `[chain]` and `[overlay]` sections of a member in this world.
-    pub(crate) fn settings(&self) -> String {
+    pub fn settings(&self) -> String {
         let Testbed { rpc_url, entry_point_id, entry_point_url, .. } = self;
         let Registries { streams, storage, nodes } = &self.registries;
         let ca_file = &self.ca.file;

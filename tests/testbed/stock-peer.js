@@ -50,7 +50,8 @@ const operations = {
         try {
             await stack.start()
         } catch (error) {
-            await stack.stop()
+            // A stack that has not started cannot always be stopped.
+            await stack.stop().catch(() => {})
             throw error
         }
         /** @type {string[]} */

@@ -11,6 +11,8 @@ use pombal_proto::keccak256;
 use pombal_tests::{
     Bulk, Journal, Protocol, Provider, Testbed, Transport, data_path, disk_bytes,
     faults::Site,
+    migration::Migration,
+    old_node::Manners,
     publisher::{DAY, Note, Publisher, now},
     stream_path,
 };
@@ -279,4 +281,41 @@ async fn a_leaders_death_delays_reads() {
         "over 20 deaths, reads waited {:.2?} at the least, {:.2?} in the middle, {:.2?} at the most",
         delays[0], delays[10], delays[19]
     );
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_million_rows_import_in_half_a_gigabyte_though_the_import_is_killed_halfway() {
+    const ROWS: usize = 1_000_002;
+    let testbed = Testbed::start().await;
+    let mut provider = Provider::configure(&testbed, 3, Transport::Tls).await;
+    provider.set("POMBAL_MEMORY__LIMIT", "512MiB");
+    provider.register(&provider.urls()).await;
+    provider.start().await;
+    let mut migration = Migration::prepare(&testbed, &provider, ROWS).await;
+    let member = &provider.members[0];
+    migration.purge_ahead(member, 1000).await;
+    migration.old.behave(Manners { truncates: 0.05, breaks: 0.02, ..Manners::default() });
+
+    let (start, stored) = (Instant::now(), Cell::new(0.0));
+    let watching = async {
+        loop {
+            stored.set(member.gauge("pombal_stored_rows").await.unwrap());
+            sleep(Duration::from_millis(200)).await;
+        }
+    };
+    let (killed, first_peak) = tokio::select! {
+        outcome = migration.import(member, &[], || stored.get() >= ROWS as f64 / 2.0) => outcome,
+        never = watching => never,
+    };
+    let (report, second_peak) = migration.import(member, &[], || false).await;
+    let (elapsed, counts) = (start.elapsed(), &report.unwrap()["streams"][&migration.stream]);
+
+    let members = provider.members.iter().map(|it| it.peak_resident_bytes().unwrap());
+    let peaks: Vec<f64> =
+        [first_peak.max(second_peak)].into_iter().chain(members).map(|bytes| bytes as f64 / MIB).collect();
+    println!("imported in {elapsed:.0?}: {counts}; peak MiB of the import and the members: {peaks:.0?}");
+    assert!(killed.is_none() && peaks.iter().all(|&peak| peak < 512.0));
+    assert!(counts["present"].as_u64().unwrap() < ROWS as u64 / 5, "it started over");
+    assert_eq!(migration.assert_arrived(&provider.members[2], true).await, ROWS - migration.left_out.len());
+    member.run("verify", &[]).await.unwrap();
 }

@@ -3,12 +3,14 @@
 //! Every call but `Hello` names the cluster and the member that it is meant for, so a new member at an old address is
 //! never mistaken for its predecessor.
 
+mod backup;
 mod network;
 mod operator;
 mod replication;
 pub mod server;
 mod snapshot;
 pub mod tls;
+pub mod trace;
 mod transfers;
 
 mod grpc {
@@ -97,7 +99,7 @@ impl Dialler {
     }
 
     pub fn operator(&self, address: &str) -> Result<OperatorClient<Channel>, Status> {
-        Ok(OperatorClient::new(self.channel(address, Lane::Control)?))
+        Ok(OperatorClient::new(self.channel(address, Lane::Control)?).max_decoding_message_size(PEER_MESSAGE_BYTES_MAX))
     }
 
     fn window_bytes(&self) -> usize {

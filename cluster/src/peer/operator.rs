@@ -2,16 +2,28 @@
 
 use std::{sync::Arc, time::Duration};
 
+use futures::{
+    StreamExt,
+    stream::{self, BoxStream},
+};
 use pombal_proto::archive::{self as pb, change_member_request::Change};
-use tokio::time::timeout;
+use tokio::{sync::mpsc, time::timeout};
+use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status};
 
 use super::{
+    backup,
     grpc::operator_server::Operator,
     server::{Answer, check_route},
     unavailable,
 };
-use crate::{erasure, error::blocking, member::Member, membership, rows::Applied};
+use crate::{
+    erasure,
+    error::blocking,
+    member::Member,
+    membership,
+    rows::{Applied, Dump},
+};
 
 const CATCH_UP_PATIENCE: Duration = Duration::from_secs(30);
 /// For reads that began before an erasure. They are then broken.
@@ -29,6 +41,36 @@ impl Service {
 
 #[tonic::async_trait]
 impl Operator for Service {
+    type DumpStream = BoxStream<'static, Result<pb::DumpPage, Status>>;
+    type BackupStream = ReceiverStream<Result<pb::BackupPart, Status>>;
+
+    async fn dump(&self, request: Request<pb::DumpRequest>) -> Answer<Self::DumpStream> {
+        let request = request.into_inner();
+        check_route(&self.0, request.route)?;
+        self.catch_up(self.0.read_index().await.map_err(unavailable)?).await?;
+        let database = self.0.rows.database();
+        let dump = blocking(move || Ok(Dump::new(database, &request))).await?;
+        let pages = stream::try_unfold(Some(dump), async |dump| {
+            let Some(mut dump) = dump else { return Ok(None) };
+            let (page, dump) = blocking(move || Ok((dump.next_page()?, dump))).await?;
+            let rest = (!page.is_last).then_some(dump);
+            Ok(Some((page, rest)))
+        });
+        Ok(Response::new(pages.boxed()))
+    }
+
+    async fn backup(&self, request: Request<pb::BackupRequest>) -> Answer<Self::BackupStream> {
+        let pb::BackupRequest { route, held } = request.into_inner();
+        check_route(&self.0, route)?;
+        self.catch_up(self.0.read_index().await.map_err(unavailable)?).await?;
+        let (rows, (parts, stream)) = (self.0.rows.clone(), mpsc::channel(2));
+        tokio::task::spawn_blocking(move || {
+            // If there is no room for it, the caller still misses the end.
+            backup::send(rows, &held, &parts).unwrap_or_else(|cause| drop(parts.try_send(Err(cause.into()))));
+        });
+        Ok(Response::new(ReceiverStream::new(stream)))
+    }
+
     async fn change_member(&self, request: Request<pb::ChangeMemberRequest>) -> Answer<pb::Blank> {
         let request = request.into_inner();
         check_route(&self.0, request.route)?;

@@ -4,20 +4,21 @@ use std::{sync::Arc, time::Duration};
 
 use futures::{StreamExt, stream::BoxStream};
 use openraft::raft::{TransferLeaderRequest, VoteRequest};
-use pombal_proto::archive::{self as pb, snapshot_part::Part};
+use pombal_proto::archive::{self as pb, command::Kind, snapshot_part::Part};
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 use tonic::{
     Request, Response, Status, Streaming,
     transport::{Server, ServerTlsConfig, server::TcpIncoming},
 };
+use tracing::{Instrument, debug_span};
 
 use super::{
     grpc::{
         operator_server::OperatorServer,
         peer_server::{Peer, PeerServer},
     },
-    operator, replication, required, snapshot, unavailable,
+    operator, replication, required, snapshot, trace, unavailable,
 };
 use crate::{
     Fault, Id,
@@ -135,7 +136,6 @@ impl Peer for Service {
         })?;
         let snapshot = blocking(|| checkpoint.into_snapshot()).await?;
         let response = self.member.raft.install_full_snapshot(vote, snapshot).await.map_err(unavailable)?;
-        metrics::counter!("pombal_cluster_snapshots_received_total").increment(1);
         Ok(Response::new(pb::SnapshotResponse { vote: Some(vote_to_pb(response.vote)) }))
     }
 
@@ -147,16 +147,24 @@ impl Peer for Service {
     }
 
     async fn propose(&self, request: Request<pb::ProposeRequest>) -> Answer<pb::Outcome> {
+        let span = trace::continuing(&request, debug_span!(target: "trace", "commit"));
         let request = request.into_inner();
         check_route(&self.member, request.route)?;
         let command = required(required(request.command)?.kind)?;
-        Ok(Response::new(self.member.propose_as_leader(command).await.map_err(unavailable)?))
+        let is_import = matches!(&command, Kind::Append(append) if append.rows.iter().any(|row| row.is_imported));
+        if is_import && self.member.disk_pressure() > 0 {
+            return Err(Status::failed_precondition(
+                "a member's free space is below disk.reserve; make room, and run this again",
+            ));
+        }
+        Ok(Response::new(self.member.propose_as_leader(command).instrument(span).await.map_err(unavailable)?))
     }
 
     async fn read_index(&self, request: Request<pb::ReadIndexRequest>) -> Answer<pb::ReadIndexResponse> {
+        let span = trace::continuing(&request, debug_span!(target: "trace", "confirm_leadership"));
         check_route(&self.member, request.into_inner().route)?;
         Ok(Response::new(pb::ReadIndexResponse {
-            index: self.member.read_index_as_leader().await.map_err(unavailable)?,
+            index: self.member.read_index_as_leader().instrument(span).await.map_err(unavailable)?,
         }))
     }
 }

@@ -39,6 +39,10 @@ impl Checkpoint {
         DB::open_cf_for_read_only(&base_options(Memory::MIN), &self.path, FAMILIES, false).map_err(io::Error::other)
     }
 
+    pub fn log_index(&self) -> io::Result<u64> {
+        Ok(read_progress(&self.open()?)?.applied.map_or(0, |id| id.index))
+    }
+
     pub fn into_snapshot(self) -> io::Result<Snapshot> {
         let meta = raft::snapshot_meta(&read_progress(&self.open()?)?)?;
         Ok(Snapshot { meta, snapshot: Source::Received(self) })

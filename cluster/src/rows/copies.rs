@@ -49,8 +49,8 @@ impl Database {
             return Ok(false);
         };
         let position = Position { timestamp: row.timestamp, sequence: row.sequence };
-        for signer in [&[][..], &index.signer] {
-            if self.get(TOMBSTONES, &key::tombstone(partition, position, signer))? == Some(Tombstone::default()) {
+        for tombstone in key::tombstones_for(partition, position, index) {
+            if self.get(TOMBSTONES, &tombstone)? == Some(Tombstone::default()) {
                 return Ok(true);
             }
         }

@@ -12,7 +12,7 @@
 //! | `nonce_ages` | issue time, nonce digest | nothing |
 //! | `erased` | row key, log index | nothing |
 //! | `catalog` | stream id | `CatalogEntry` |
-//! | `default` | `progress` | `Progress` |
+//! | `default` | `progress`; `blocked/` and a stream id or owner | `Progress`; nothing |
 //!
 //! `erased` lists the rows whose bytes may still be in a file, and each member clears it in its own time. Every other
 //! family is the same on all members.
@@ -21,7 +21,6 @@
 //! at one log index, and Raft applies the rest again.
 
 use std::{
-    collections::HashMap,
     fs, io,
     path::{Path, PathBuf},
     sync::atomic::{AtomicBool, Ordering},
@@ -29,14 +28,13 @@ use std::{
 
 use parking_lot::RwLock;
 use pombal_proto::{
-    StreamId,
-    archive::{CatalogEntry, ChainCursor, Progress, StreamFacts},
+    archive::Progress,
     memory::{Memory, Share},
 };
 use prost::Message;
 use rocksdb::{BlockBasedOptions, Cache, ColumnFamily, DB, DBCompressionType, FlushOptions, Options, ReadOptions};
 
-use super::{key::PartitionKey, view::Views};
+use super::{Catalog, key::PartitionKey, view::Views};
 use crate::{
     error::{Alarm, damaged},
     raft::check_format,
@@ -56,37 +54,9 @@ pub const ERASED: &str = "erased";
 pub const FAMILIES: [&str; 11] =
     [INDEX, MESSAGES, TOTALS, TOMBSTONES, UNMATCHED, UNVERIFIED, NONCES, NONCE_AGES, ERASED, CATALOG, DEFAULT];
 pub const PROGRESS: &[u8] = b"progress";
+pub const BLOCKED: &str = "blocked/";
 
 type Pair = (Box<[u8]>, Box<[u8]>);
-
-/// The streams that the archive knows, as of the last applied command.
-#[derive(Default)]
-pub struct Catalog {
-    pub(crate) streams: HashMap<StreamId, CatalogEntry>,
-    pub(crate) progress: Progress,
-}
-
-impl Catalog {
-    pub fn entry(&self, stream: &str) -> Option<&CatalogEntry> {
-        self.streams.get(stream)
-    }
-
-    pub fn ids(&self) -> impl Iterator<Item = &StreamId> {
-        self.streams.keys()
-    }
-
-    pub fn facts(&self, stream: &str) -> Option<&StreamFacts> {
-        self.streams.get(stream)?.facts.as_ref()
-    }
-
-    pub fn streams(&self) -> impl Iterator<Item = (&StreamId, &StreamFacts)> {
-        self.streams.iter().filter_map(|(id, entry)| Some((id, entry.facts.as_ref()?)))
-    }
-
-    pub fn cursor(&self) -> Option<ChainCursor> {
-        self.progress.cursor
-    }
-}
 
 pub struct Database {
     pub db: DB,
@@ -151,12 +121,10 @@ impl Database {
         });
         let db = DB::open_cf_with_opts(&options, path, families).map_err(io::Error::other)?;
 
-        let mut catalog = Catalog { streams: HashMap::new(), progress: read_progress(&db)? };
-        for item in db.iterator_cf(family(&db, CATALOG), rocksdb::IteratorMode::Start) {
-            let (key, value) = item.map_err(io::Error::other)?;
-            let stream = str::from_utf8(&key).map_err(damaged)?.parse().map_err(damaged)?;
-            catalog.streams.insert(stream, CatalogEntry::decode(&*value).map_err(damaged)?);
-        }
+        // RocksDB would otherwise rewrite a new file as soon as a read ends, only to zero its sequence numbers.
+        let delay = [("bottommost_file_compaction_delay", "86400")];
+        db.set_options_cf(family(&db, MESSAGES), &delay).map_err(io::Error::other)?;
+        let catalog = Catalog::load(&db)?;
         let files = Files { path: path.to_owned(), retired: AtomicBool::new(false) };
         let (catalog, has_new_catalog) = (RwLock::new(catalog), AtomicBool::new(false));
         Ok(Database { db, catalog, has_new_catalog, views: Views::default(), alarm, files })

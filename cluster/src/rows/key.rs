@@ -4,9 +4,11 @@
 //! | stream number: 8 | partition: 4 | timestamp: 8 | sequence: 4 | digest: 16 |
 //! ```
 //!
-//! A tombstone's key has its signer, or nothing if it covers every signer, in place of the digest.
+//! A tombstone's key has the signer or publisher that it covers, or nothing if it covers all, in place of the digest.
 
 use std::io;
+
+use pombal_proto::archive::RowIndex;
 
 use crate::error::damaged;
 
@@ -40,6 +42,19 @@ pub fn partition(stream_number: u64, partition: u32) -> PartitionKey {
     key
 }
 
+/// The stream number and the partition with which a key starts.
+pub fn parse_partition(key: &[u8]) -> io::Result<(u64, u32)> {
+    let (number, rest) = key.split_first_chunk().ok_or_else(|| damaged("a key is too short"))?;
+    let partition = rest.first_chunk().ok_or_else(|| damaged("a key is too short"))?;
+    Ok((u64::from_be_bytes(*number), u32::from_be_bytes(*partition)))
+}
+
+/// The position of a row or a tombstone, and its digest or author.
+pub fn parse_place(key: &[u8]) -> io::Result<(Position, &[u8])> {
+    let sequence = key.get(20..24).unwrap_or_default().try_into().map_err(damaged)?;
+    Ok((Position { timestamp: timestamp_of(key)?, sequence: u32::from_be_bytes(sequence) }, &key[24..]))
+}
+
 pub fn row(partition: PartitionKey, position: Position, digest: Digest) -> RowKey {
     let mut key = [0; 40];
     key[..12].copy_from_slice(&partition);
@@ -56,6 +71,12 @@ pub fn span(partition: PartitionKey, from: Position, to: Position) -> (RowKey, R
 
 pub fn tombstone(partition: PartitionKey, position: Position, signer: &[u8]) -> Vec<u8> {
     [&moment(partition, position.timestamp)[..], &position.sequence.to_be_bytes(), signer].concat()
+}
+
+/// The keys of the tombstones that would keep a row out.
+pub fn tombstones_for(partition: PartitionKey, position: Position, index: &RowIndex) -> impl Iterator<Item = Vec<u8>> {
+    let publisher = Some(&index.publisher[..]).filter(|publisher| *publisher != index.signer);
+    [&[][..], &index.signer].into_iter().chain(publisher).map(move |author| tombstone(partition, position, author))
 }
 
 /// Notes that the entry at `index` erased a row.

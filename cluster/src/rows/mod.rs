@@ -4,9 +4,11 @@
 //! member is there to receive it. Installing one opens it as the next generation of the database.
 
 mod apply;
+mod catalog;
 mod checkpoint;
 mod copies;
 mod database;
+mod dump;
 pub mod key;
 mod scan;
 mod scrub;
@@ -37,8 +39,10 @@ use tokio::sync::watch;
 
 pub use self::{
     apply::apply,
+    catalog::Catalog,
     checkpoint::Checkpoint,
-    database::{Catalog, Database, base_options, decode},
+    database::{Database, base_options, decode},
+    dump::Dump,
     key::Position,
     scan::{Filter, Query, Row, Scan, Selection, Summary, find, summarize},
     view::Lease,
@@ -174,7 +178,7 @@ impl Rows {
     }
 
     /// The rename is the one step that counts: a crash before it leaves the old rows, and after it the new.
-    fn install(&self, checkpoint: &Checkpoint) -> io::Result<()> {
+    pub fn install(&self, checkpoint: &Checkpoint) -> io::Result<()> {
         let generation = self.current.read().0 + 1;
         let path = generation_path(&self.folder, generation);
         sync_folder(&checkpoint.path)?;
@@ -183,6 +187,7 @@ impl Rows {
         let database = Arc::new(Database::open(&path, self.memory, self.alarm.clone())?);
         let (_, old) = std::mem::replace(&mut *self.current.write(), (generation, database));
         old.retire();
+        metrics::counter!("pombal_cluster_snapshots_received_total").increment(1);
         self.announce();
         Ok(())
     }

@@ -161,7 +161,7 @@ fn seek_to_newest(index: &mut DBRawIterator<'_>, count: usize) -> io::Result<()>
 }
 
 /// Rows are mostly neighbours, and a step is much cheaper than a seek.
-fn message_at(cursor: &mut DBRawIterator<'_>, key: &RowKey) -> io::Result<Bytes> {
+pub(super) fn message_at(cursor: &mut DBRawIterator<'_>, key: &RowKey) -> io::Result<Bytes> {
     if cursor.valid() {
         cursor.next();
     }

@@ -42,6 +42,16 @@ impl View {
         self.borrow_dependent().raw_iterator_cf_opt(self.borrow_owner().family(family), options)
     }
 
+    /// At `start`, and good up to but excluding `end`. It leaves the cache alone.
+    pub fn cursor_from(&self, family: &str, start: &[u8], end: &[u8]) -> DBRawIterator<'_> {
+        let mut options = ReadOptions::default();
+        options.set_iterate_upper_bound(end);
+        options.fill_cache(false);
+        let mut cursor = self.borrow_dependent().raw_iterator_cf_opt(self.borrow_owner().family(family), options);
+        cursor.seek(start);
+        cursor
+    }
+
     /// Reads everything, and so checks every block's checksum too.
     pub fn digest(&self) -> io::Result<DigestResponse> {
         let (mut hash, mut rows) = (Context::new(&SHA256), 0);

@@ -195,6 +195,25 @@ fn count(outcome: &'static str, rows: usize) {
     metrics::counter!("pombal_spool_drained_total", "outcome" => outcome).increment(rows as u64);
 }
 
+/// Publishers send their last few messages again to a member that comes back. Its copies would be stamped late, so it
+/// holds them while a member that stayed is draining the same messages with their real times of arrival.
+pub async fn let_others_drain_first(member: Arc<Member>) {
+    if member.spool.bytes() > 0 {
+        return;
+    }
+    let _ = member.raft.wait(None).metrics(|metrics| metrics.current_leader.is_some(), "a leader").await;
+    let is_any_draining = async || {
+        let members = crate::status::gather(&member.peers.dialler, member.hello()).await.members;
+        members.iter().any(|other| other.id.0 != member.id && other.spool_bytes.is_some_and(|bytes| bytes > 0))
+    };
+    let waiting = async {
+        while is_any_draining().await {
+            sleep(crate::limits::RETRY_PAUSE).await;
+        }
+    };
+    let _ = timeout(crate::limits::DRAIN_PRECEDENCE, waiting).await;
+}
+
 /// Returns if the disk fails.
 pub async fn run(member: Arc<Member>, Requests(queue): Requests, writer: Arc<Writer<NewRow>>) {
     let spool = &member.spool;
@@ -248,6 +267,7 @@ async fn drain(member: &Member, writer: &Writer<NewRow>) -> io::Result<()> {
                 Ok(RowOutcome::Duplicate) => "duplicate",
                 Ok(RowOutcome::Erased) => "erased",
                 Ok(RowOutcome::Expired) => "expired",
+                Ok(RowOutcome::Blocked) => "blocked",
                 Ok(RowOutcome::Invalid) => "damaged",
                 Err(Unavailable) => return Ok(()),
             };

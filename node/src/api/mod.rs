@@ -18,7 +18,7 @@ mod socket;
 mod targets;
 mod websocket;
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Instant};
 
 use axum::{
     body::Body,
@@ -33,6 +33,7 @@ use pombal_overlay::Overlay;
 use pombal_proto::{StreamId, memory::Share};
 use serde::Serialize;
 use tokio::{sync::Semaphore, time::timeout};
+use tracing::{Instrument, debug_span, field};
 
 use self::{
     error::{ApiError, json},
@@ -78,7 +79,11 @@ impl Api {
 
     async fn answer(&self, request: Request<Incoming>) -> Response {
         let (origin, is_head) = (request.headers().get(header::ORIGIN).cloned(), request.method() == Method::HEAD);
-        let mut response = self.dispatch(request).await.into_response();
+        let (route, start) = (route_label(&request), Instant::now());
+        let span = debug_span!(target: "trace", "request", route, status = field::Empty);
+        let mut response = self.dispatch(request).instrument(span.clone()).await.into_response();
+        span.record("status", i64::from(response.status().as_u16()));
+        metrics::histogram!("pombal_api_response_seconds", "route" => route).record(start.elapsed());
         let length = response.body().size_hint().exact();
         let headers = response.headers_mut();
         cors::allow(origin, headers);
@@ -126,12 +131,21 @@ impl Api {
     /// Whether the partition is assigned to this provider.
     async fn storage(&self, target: &Target) -> Result<Response, ApiError> {
         let stream = target.stream.parse::<StreamId>().map(|id| id.canonical().to_string()).unwrap_or_default();
-        let facts = self.look_up(&stream, READ_PATIENCE).await?.1.map(|known| known.facts);
+        let known = self.look_up(&stream, READ_PATIENCE).await?.1;
+        let facts =
+            known.filter(|it| !self.cluster.with_catalog(|catalog| catalog.is_blocked(&it.id))).map(|it| it.facts);
         Ok(match facts.is_some_and(|facts| facts.assigned && target.stored_partition() < facts.partitions) {
             true => json(serde_json::json!({})),
             false => StatusCode::NOT_FOUND.into_response(),
         })
     }
+}
+
+/// One of a few fixed words, whatever the client sent.
+fn route_label(request: &Request<Incoming>) -> &'static str {
+    let last = request.uri().path().trim_end_matches('/').rsplit('/').next();
+    let routes = ["last", "from", "range", "purge", "stored"];
+    routes.into_iter().find(|route| last == Some(route) && request.method() != Method::OPTIONS).unwrap_or("other")
 }
 
 /// The refusal goes out at once. But a client that is cut off while it is still sending may never show it.

@@ -41,6 +41,7 @@ pub async fn serve(listener: TcpListener, tls: Option<TlsAcceptor>, api: Arc<Api
         connections.spawn(async move {
             let Some(tls) = tls else { return converse(socket, signals, api, stop).await };
             if let Some(Ok(Ok(stream))) = stop.run_until_cancelled(timeout(HANDSHAKE_TIMEOUT, tls.accept(socket))).await
+                && stream.get_ref().1.alpn_protocol() != Some(crate::tls::ACME_PROTOCOL)
             {
                 converse(stream, signals, api, stop).await;
             }

@@ -17,7 +17,8 @@ use pombal_proto::{Address, StreamId};
 use tokio::time::{Instant, timeout_at};
 
 use super::{
-    At, Event, Head, Question, Registry, StreamState, Subject, Unreachable, Until, abi, forever_if, rpc::Transport,
+    At, Event, Head, Question, Registry, StreamState, Subject, Unreachable, Until, abi, forever_if,
+    rpc::{Failure, Sighting, Transport},
 };
 use crate::{config, policy::model::Gate};
 
@@ -78,6 +79,11 @@ impl Contracts {
             }
         }
         Ok(())
+    }
+
+    /// Each RPC URL's host, and what came of asking it alone.
+    pub async fn probe(&self) -> Vec<(String, Result<Sighting, Failure>)> {
+        self.rpc.as_ref().probe().await
     }
 
     /// Calls a registry's view. None that we use reverts for a stream that exists.

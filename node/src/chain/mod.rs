@@ -10,7 +10,10 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use pombal_proto::{Address, StreamId, signature::ContractCheck};
 
-pub use self::contracts::Contracts;
+pub use self::{
+    contracts::Contracts,
+    rpc::{Failure as RpcFailure, Sighting},
+};
 use crate::policy::model::Gate;
 
 /// No RPC gave an answer. Never a "no": a revert is an answer, and a rate limit is not.

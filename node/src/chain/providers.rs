@@ -20,6 +20,10 @@ struct NodeMetadata {
     urls: Vec<String>,
 }
 
+pub(super) fn urls_in(metadata: &str) -> Vec<String> {
+    serde_json::from_str::<NodeMetadata>(metadata).unwrap_or_default().urls
+}
+
 /// `None` if the stream does not exist. No view lists a stream's providers, so each registered one is asked about.
 pub async fn of(contracts: &Contracts, stream: &StreamId) -> Result<Option<Vec<Listing>>, Unreachable> {
     if !contracts.exists(stream, BlockNumber::Latest).await? {
@@ -27,7 +31,7 @@ pub async fn of(contracts: &Contracts, stream: &StreamId) -> Result<Option<Vec<L
     }
     let nodes = contracts.view(contracts.settings.node_registry, "getNodes()", &[], BlockNumber::Latest).await?;
     let check = async |(provider, metadata): (Address, String)| {
-        let NodeMetadata { urls } = serde_json::from_str(&metadata).unwrap_or_default();
+        let urls = urls_in(&metadata);
         Ok(contracts.is_stored_by(stream, provider, BlockNumber::Latest).await?.then_some(Listing { provider, urls }))
     };
     let checked = stream::iter(abi::nodes(&nodes)?).map(check).buffered(CALLS_AT_ONCE);

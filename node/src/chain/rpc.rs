@@ -93,6 +93,8 @@ pub struct Transport {
 struct Server {
     /// When the newest block that it has shown us was made, in seconds since the epoch.
     head_time: AtomicU64,
+    /// What its last `Date` header said, in seconds since the epoch. Zero if there was none.
+    date: AtomicU64,
     url: Url,
     is_on_our_chain: AtomicBool,
 }
@@ -114,6 +116,17 @@ impl fmt::Debug for Transport {
     }
 }
 
+/// What one RPC URL showed, in seconds ahead of our clock.
+pub struct Sighting {
+    pub head_ahead: i64,
+    pub clock_ahead: Option<i64>,
+}
+
+#[derive(Deserialize)]
+struct Block {
+    timestamp: U64,
+}
+
 #[derive(Deserialize)]
 struct Reply {
     #[serde(default)]
@@ -126,7 +139,12 @@ impl Transport {
         let client = http_client(tls);
         let servers = urls
             .into_iter()
-            .map(|url| Server { url, head_time: AtomicU64::new(0), is_on_our_chain: AtomicBool::new(false) })
+            .map(|url| Server {
+                url,
+                head_time: AtomicU64::new(0),
+                date: AtomicU64::new(0),
+                is_on_our_chain: AtomicBool::new(false),
+            })
             .collect();
         Transport { client, servers, preferred: AtomicUsize::new(0), chain_id, max_head_age }
     }
@@ -141,6 +159,23 @@ impl Transport {
         let checks = self.servers.iter().map(|server| timeout_at(deadline, self.check_chain(server)));
         let failures = futures::future::join_all(checks).await.into_iter().filter_map(|check| check.ok()?.err());
         failures.into_iter().find(|failure| matches!(failure, Failure::WrongChain { .. }))
+    }
+
+    /// Each URL's host, and what came of asking it alone.
+    pub async fn probe(&self) -> Vec<(String, Result<Sighting, Failure>)> {
+        let look = async |server: &Server| {
+            self.check_chain(server).await?;
+            let Block { timestamp } = self.post(server, "eth_getBlockByNumber", &json!(["latest", false])).await?;
+            let ahead = |seconds: u64| seconds.cast_signed().saturating_sub(clock::now_seconds().cast_signed());
+            let date = Some(server.date.load(Ordering::Relaxed)).filter(|&date| date > 0);
+            Ok(Sighting { head_ahead: ahead(timestamp.as_u64()), clock_ahead: date.map(ahead) })
+        };
+        let deadline = Instant::now() + CALL_TIMEOUT;
+        let one = async |server: &Server| {
+            let outcome = timeout_at(deadline, look(server)).await;
+            (server.host().to_owned(), outcome.unwrap_or_else(|_| Err(server.no_answer("no answer in time"))))
+        };
+        futures::future::join_all(self.servers.iter().map(one)).await
     }
 
     async fn check_chain(&self, server: &Server) -> Result<(), Failure> {
@@ -166,10 +201,6 @@ impl Transport {
 
     /// A URL that has fallen behind would answer for a past in which a banned reader was still a member.
     async fn check_head(&self, server: &Server) -> Result<(), Failure> {
-        #[derive(Deserialize)]
-        struct Block {
-            timestamp: U64,
-        }
         if self.is_too_old(server.head_time.load(Ordering::Relaxed)) {
             let Block { timestamp } = self.post(server, "eth_getBlockByNumber", &json!(["latest", false])).await?;
             if self.is_too_old(timestamp.as_u64()) {
@@ -189,6 +220,9 @@ impl Transport {
         if !response.status().is_success() {
             return Err(server.no_answer(format!("HTTP {}", response.status())));
         }
+        let date =
+            response.headers().get(header::DATE).and_then(|date| httpdate::parse_http_date(date.to_str().ok()?).ok());
+        server.date.store(date.map_or(0, |date| clock::millis(date) / 1000), Ordering::Relaxed);
         let body = Limited::new(response.into_body(), RESPONSE_BYTES_MAX).collect().await;
         let body = body.map_err(|error| server.no_answer(error))?.to_bytes();
         let reply: Reply = serde_json::from_slice(&body).map_err(|_| server.no_answer("the answer is not JSON-RPC"))?;

@@ -73,12 +73,12 @@ pub struct Purge {
 }
 
 #[derive(Clone, Copy)]
-struct Point {
-    timestamp: i64,
-    sequence: Option<u32>,
+pub struct Point {
+    pub timestamp: i64,
+    pub sequence: Option<u32>,
 }
 
-fn point(text: &str) -> Result<Point, &'static str> {
+pub fn point(text: &str) -> Result<Point, &'static str> {
     let (timestamp, sequence) = text.split_once(':').map_or((text, None), |(first, second)| (first, Some(second)));
     let timestamp = timestamp.trim().parse().ok().filter(|it| (0..=TIMESTAMP_MAX).contains(it));
     match (timestamp, sequence.map(|it| it.trim().parse()).transpose()) {

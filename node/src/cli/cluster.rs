@@ -1,13 +1,17 @@
 //! `member`, `compact` and `verify`: the commands that act on the cluster as a whole.
 
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, Write};
 
 use anyhow::{anyhow, bail, ensure};
 use clap::Subcommand;
 use pombal_cluster::{ByMember, MemberStatus, Operator, Role, Status};
 use serde_json::{Value, json};
 
-use super::{Report, status::print_members};
+use super::{
+    Report,
+    status::print_members,
+    terminal::{confirm, say},
+};
 use crate::{admin::member_reports, config::Config};
 
 #[derive(Subcommand)]
@@ -37,17 +41,6 @@ pub enum MemberCommand {
     },
 }
 
-fn operator(config: &Config) -> anyhow::Result<Operator> {
-    let secret = config.read_cluster_secret(&config.read_key()?)?;
-    Ok(match &config.cluster {
-        Some(cluster) => {
-            let others = cluster.peers.iter().filter(|peer| **peer != cluster.advertise);
-            Operator::new(&secret, [&cluster.advertise].into_iter().chain(others).cloned().collect())?
-        }
-        None => Operator::of_single(&secret, &config.data_dir)?,
-    })
-}
-
 fn find(status: Status, name: &str) -> anyhow::Result<MemberStatus> {
     let name = name.trim().to_lowercase();
     match status.members.iter().filter(|it| it.id.to_string() == name || it.address == name).collect::<Vec<_>>()[..] {
@@ -57,13 +50,9 @@ fn find(status: Status, name: &str) -> anyhow::Result<MemberStatus> {
     }
 }
 
-fn say(line: impl std::fmt::Display) -> anyhow::Result<()> {
-    Ok(writeln!(io::stdout(), "{line}")?)
-}
-
 impl MemberCommand {
     pub async fn run(self, config: Config) -> anyhow::Result<()> {
-        let operator = operator(&config)?;
+        let operator = config.operator()?;
         let named = async |name: &str| find(operator.status().await?, name);
         match self {
             MemberCommand::List(Report { json: true }) => {
@@ -108,12 +97,7 @@ async fn recover(config: &Config, operator: &Operator, is_confirmed: bool) -> an
     }
     let warning = "Writes and purges that this member had not received will be lost: erased messages may come back.";
     writeln!(io::stderr(), "This makes a new cluster of {:?} alone. {warning}", config.data_dir)?;
-    if !is_confirmed {
-        ensure!(io::stdin().is_terminal(), "nothing was changed; pass --yes to go ahead");
-        write!(io::stderr(), "Type \"recover\" to go ahead: ")?;
-        let answer = tokio::task::spawn_blocking(|| io::stdin().lines().next()).await?.transpose()?;
-        ensure!(answer.is_some_and(|answer| answer.trim() == "recover"), "nothing was changed");
-    }
+    confirm("recover", is_confirmed)?;
     let provider = config.read_key()?.address();
     let id = pombal_cluster::recover(&config.data_dir, provider, cluster.advertise.clone()).await?;
     say(format!("This member is now cluster {id}. Start it, and start the others with empty folders."))
@@ -146,7 +130,7 @@ fn report<T>(
 }
 
 pub async fn compact(config: Config, json: bool) -> anyhow::Result<()> {
-    let answers = operator(&config)?.compact().await?;
+    let answers = config.operator()?.compact().await?;
     let failed = report(&answers, json!({}), json, |()| ("holds no erased message".into(), json!({ "error": null })))?;
     ensure!(
         failed == 0,
@@ -157,7 +141,7 @@ pub async fn compact(config: Config, json: bool) -> anyhow::Result<()> {
 }
 
 pub async fn verify(config: Config, json: bool) -> anyhow::Result<()> {
-    let (index, answers) = operator(&config)?.digests().await?;
+    let (index, answers) = config.operator()?.digests().await?;
     let digests: Vec<_> = answers.iter().filter_map(|(_, answer)| answer.as_ref().ok()).collect();
     let are_equal = digests.windows(2).all(|pair| pair[0] == pair[1]);
     let failed = report(&answers, json!({ "index": index, "equal": are_equal }), json, |digest| {

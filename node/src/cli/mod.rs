@@ -1,25 +1,27 @@
 //! The command line. A command that fails prints one line and exits with 1.
 
+mod backup;
 mod client;
 mod cluster;
+mod doctor;
+mod examples;
+mod init;
 mod inspect;
 mod register;
 mod status;
+mod streams;
+mod takedown;
+mod terminal;
+mod transfer;
 
 use std::{io::Write, path::PathBuf, process::ExitCode, sync::Arc, time::Duration};
 
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
-use crate::{
-    chain::Contracts,
-    config::{BaseUrl, Config},
-    dev,
-    member::Member,
-    telemetry,
-};
+use crate::{chain::Contracts, config::Config, dev, member::Member, telemetry};
 
 /// A replicated storage provider for the Streamr Network.
 #[derive(Parser)]
@@ -40,16 +42,18 @@ enum Command {
         #[arg(long, default_value = "pombal-dev")]
         dir: PathBuf,
     },
+    /// Write a key and a settings file, asking for what the flags leave out
+    Init(init::Init),
     /// Register the provider on-chain, or change its URLs; sends only the transactions that are still needed
-    Register {
-        /// Where clients read: every member's URL, or the load balancer's [default: api.shared_url]
-        #[arg(value_name = "URL", value_delimiter = ',')]
-        urls: Vec<BaseUrl>,
-    },
+    Register(register::Register),
     /// Run one member
     Serve,
+    /// Check the key, disk, RPC, clock, registration, DNS, certificate, overlay and cluster; exits with 1 on a failure
+    Doctor(Report),
     /// Show the members and their lag, as a running member sees them
     Status(Report),
+    /// List the streams, with their roles, sizes, retention and quotas
+    Streams(streams::Streams),
     /// List, remove or promote members, move the leadership, or recover from a lost majority
     #[command(subcommand)]
     Member(cluster::MemberCommand),
@@ -57,6 +61,22 @@ enum Command {
     Compact(Report),
     /// Compare every member's rows at one log index; exits with 1 if they differ
     Verify(Report),
+    /// Add a backup of the running cluster to a folder, or check those that are there
+    Backup(backup::Backup),
+    /// Make a new cluster in an empty data folder, from a backup
+    Restore(backup::Restore),
+    /// Write rows and tombstones to a file or a pipe
+    Export(transfer::Export),
+    /// Copy history in, from another storage node or from an export
+    Import(transfer::Import),
+    /// Erase a row, a publisher's rows, or a whole stream from this provider
+    Erase(takedown::Erase),
+    /// Stop storing a stream, or all of an owner's
+    Block(streams::Block),
+    /// Store a blocked stream or owner again
+    Unblock(streams::Block),
+    /// Judge the rows that are still unverified by today's chain
+    Recheck(takedown::Recheck),
     /// Read a stream's history from its providers
     Read(client::Read),
     /// Erase messages at every provider of a stream
@@ -69,6 +89,8 @@ enum Command {
         #[arg(long, hide = true)]
         json: bool,
     },
+    /// Print a script that completes these commands in a shell
+    Completions { shell: clap_complete::Shell },
 }
 
 #[derive(Args)]
@@ -79,7 +101,8 @@ pub struct Report {
 }
 
 pub fn main() -> ExitCode {
-    match run(Cli::parse()) {
+    let cli = Cli::from_arg_matches(&examples::add(Cli::command()).get_matches()).unwrap_or_else(|error| error.exit());
+    match run(cli) {
         Ok(()) => ExitCode::SUCCESS,
         // Our reader, such as `head`, has seen enough.
         Err(error)
@@ -97,7 +120,23 @@ pub fn main() -> ExitCode {
 fn run(Cli { config, command }: Cli) -> anyhow::Result<()> {
     match command {
         Command::Inspect { file, .. } => inspect::run(file.as_deref()),
-        Command::Register { urls } => block_on(register::run(Config::load(&config)?, urls)),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "pombal", &mut script);
+            Ok(std::io::stdout().write_all(&script)?)
+        }
+        Command::Init(init) => init.run(&config),
+        Command::Register(register) => block_on(register.run(Config::load(&config)?)),
+        Command::Doctor(Report { json }) => block_on(doctor::run(Config::load(&config)?, json)),
+        Command::Streams(streams) => block_on(streams.run(Config::load(&config)?)),
+        Command::Backup(backup) => block_on(backup.run(&config)),
+        Command::Restore(restore) => block_on(restore.run(Config::load(&config)?)),
+        Command::Export(export) => block_on(export.run(Config::load(&config)?)),
+        Command::Import(import) => block_on(import.run(Config::load(&config)?)),
+        Command::Erase(erase) => block_on(erase.run(Config::load(&config)?)),
+        Command::Block(block) => block_on(block.block(Config::load(&config)?)),
+        Command::Unblock(block) => block_on(block.unblock(Config::load(&config)?)),
+        Command::Recheck(recheck) => block_on(recheck.run(Config::load(&config)?)),
         Command::Status(Report { json }) => block_on(status::run(Config::load(&config)?, json)),
         Command::Member(command) => block_on(command.run(Config::load(&config)?)),
         Command::Compact(Report { json }) => block_on(cluster::compact(Config::load(&config)?, json)),
@@ -105,7 +144,9 @@ fn run(Cli { config, command }: Cli) -> anyhow::Result<()> {
         Command::Read(read) => block_on(read.run(&config)),
         Command::Purge(purge) => block_on(purge.run(&config)),
         Command::Serve => block_on(serve(Config::load(&config)?)),
-        Command::Dev { dir } => block_on(async { dev::run(&dir, telemetry::start("warn")?, prepare_daemon()?).await }),
+        Command::Dev { dir } => block_on(async {
+            dev::run(&dir, telemetry::start("warn", &Default::default(), "")?, prepare_daemon()?).await
+        }),
     }
 }
 
@@ -118,7 +159,8 @@ fn block_on(command: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result
 }
 
 async fn serve(config: Config) -> anyhow::Result<()> {
-    let (stop, metrics) = (prepare_daemon()?, telemetry::start("info")?);
+    let (stop, metrics) =
+        (prepare_daemon()?, telemetry::start("info", &config.telemetry, config.api.public_url.as_str())?);
     let key = config.read_key()?;
     let contracts = Contracts::new(config.real_chain()?, key.address())?;
     contracts.check_settings().await?;

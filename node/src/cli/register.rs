@@ -1,34 +1,96 @@
-use std::io::{Write, stdout};
+//! `pombal register`.
 
 use anyhow::{Context, ensure};
+use clap::Args;
+use serde_json::json;
 
+use super::terminal::{confirm, is_attended, say};
 use crate::{
-    chain::{Contracts, register},
+    chain::{
+        Contracts,
+        register::{self, Quote},
+    },
     config::{BaseUrl, Config},
 };
 
-pub async fn run(config: Config, mut urls: Vec<BaseUrl>) -> anyhow::Result<()> {
-    if urls.is_empty() {
-        urls.extend(config.api.shared_url.clone());
-    }
-    ensure!(!urls.is_empty(), "no URL to register; name every member's URL, or set api.shared_url");
-    let urls: Vec<&str> = urls.iter().map(BaseUrl::as_str).collect();
-    let key = config.read_key()?;
-    let provider = key.address();
-    let contracts = Contracts::new(config.real_chain()?, provider)?;
-    contracts.check_settings().await?;
+#[derive(Args)]
+pub struct Register {
+    /// Where clients read: every member's URL, or the load balancer's [default: api.shared_url, or a single member's own]
+    #[arg(value_name = "URL", value_delimiter = ',')]
+    urls: Vec<BaseUrl>,
+    /// Show the transactions and their cost, and send none
+    #[arg(long)]
+    dry_run: bool,
+    /// Do not ask first. It asks only on a terminal
+    #[arg(long)]
+    yes: bool,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
 
-    let steps =
-        register::plan(&contracts, provider, &urls).await.context("cannot read the chain; check chain.rpc_urls")?;
-    // A closed pipe must not stop the work halfway.
-    let say = |line: String| _ = writeln!(stdout(), "{line}");
-    for step in &steps {
-        let hash = register::carry_out(&contracts, &key, step)
-            .await
-            .with_context(|| format!("cannot {}", step.description))?;
-        say(format!("done: {} ({hash})", step.description));
+impl Register {
+    fn urls<'a>(&'a self, config: &'a Config, is_public: bool) -> anyhow::Result<Vec<&'a str>> {
+        let is_alone = config.cluster.as_ref().is_none_or(|cluster| cluster.peers.len() == 1);
+        let default = config.api.shared_url.as_ref().or(is_alone.then_some(&config.api.public_url));
+        let mut urls = Vec::new();
+        for url in self.urls.iter().chain(default.filter(|_| self.urls.is_empty())) {
+            ensure!(
+                if is_public { url.is_https_on_a_real_hostname() } else { url.suits_browsers() },
+                "browsers cannot use {}; give an https URL on a public host name",
+                url.as_str()
+            );
+            urls.extend(Some(url.as_str()).filter(|url| !urls.contains(url)));
+        }
+        ensure!(!urls.is_empty(), "no URL to register; name every member's URL, or set api.shared_url");
+        Ok(urls)
     }
-    let state = if steps.is_empty() { "was already" } else { "is now" };
-    say(format!("Provider {provider} {state} registered at {}", urls.join(", ")));
-    Ok(())
+
+    pub async fn run(self, config: Config) -> anyhow::Result<()> {
+        const UNREAD: &str = "cannot read the chain; check chain.rpc_urls";
+        let (key, chain) = (config.read_key()?, config.real_chain()?);
+        let (provider, chain_id, urls) = (key.address(), chain.chain_id, self.urls(&config, chain.is_public)?);
+        let contracts = Contracts::new(chain, provider)?;
+        contracts.check_settings().await?;
+        let steps = register::plan(&contracts, provider, &urls).await.context(UNREAD)?;
+        let Quote { costs, total, balance, is_affordable } =
+            register::quote(&contracts, provider, &steps).await.context(UNREAD)?;
+
+        // A closed pipe must not stop the work halfway.
+        let tell = |line: String| _ = self.json || say(line).is_ok();
+        if !steps.is_empty() {
+            tell(format!("Provider {provider} will send these transactions on chain {chain_id}:"));
+            steps.iter().zip(&costs).for_each(|(step, cost)| tell(format!("  {} (at most {cost})", step.description)));
+            tell(format!("They cost at most {total} of the chain's own coin, and the provider has {balance}."));
+        }
+        let mut hashes = Vec::new();
+        if !self.dry_run && !steps.is_empty() {
+            let lack = if balance == "0" { "has no funds" } else { "has too little" };
+            ensure!(
+                is_affordable,
+                "{provider} {lack}; send it {total} of the native coin of chain {chain_id}, and run this again"
+            );
+            confirm("yes", self.yes || !is_attended())?;
+            for step in &steps {
+                let sent = register::carry_out(&contracts, &key, step).await;
+                let hash = sent.with_context(|| format!("cannot {}", step.description))?;
+                tell(format!("done: {} ({hash})", step.description));
+                hashes.push(hash);
+            }
+        }
+        let state = match (steps.is_empty(), self.dry_run) {
+            (true, _) => "was already",
+            (false, true) => "would be",
+            (false, false) => "is now",
+        };
+        tell(format!("Provider {provider} {state} registered at {}", urls.join(", ")));
+        if self.json {
+            let describe = |at: usize| json!({ "description": steps[at].description, "cost_max": costs[at], "hash": hashes.get(at) });
+            let transactions: Vec<_> = (0..steps.len()).map(describe).collect();
+            say(
+                json!({ "provider": provider.to_string(), "urls": urls, "balance": balance, "transactions": transactions }),
+            )?;
+        }
+        Ok(())
+    }
 }

@@ -1,6 +1,6 @@
 use std::{
     io::{self, Write},
-    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+    net::SocketAddr,
     time::Duration,
 };
 
@@ -19,10 +19,7 @@ const PATIENCE: Duration = Duration::from_secs(5);
 const REPORT_BYTES_MAX: usize = 1 << 20;
 
 pub async fn run(config: Config, json: bool) -> anyhow::Result<()> {
-    let mut address = config.admin_listen;
-    if address.ip().is_unspecified() {
-        address.set_ip(if address.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() });
-    }
+    let address = config.admin_address();
     let report = fetch(address).await.map_err(|error| {
         anyhow!("no member answers at {address} ({}); start `pombal serve`, or check admin.listen", error.root_cause())
     })?;

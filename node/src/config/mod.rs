@@ -9,7 +9,7 @@ mod text;
 mod values;
 
 use std::{
-    net::{Ipv4Addr, SocketAddr},
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
     num::NonZeroU32,
     path::{Path, PathBuf},
     time::Duration,
@@ -17,9 +17,9 @@ use std::{
 
 use anyhow::{anyhow, ensure};
 use bytesize::ByteSize;
-use pombal_cluster::LogKeep;
+use pombal_cluster::{LogKeep, Operator};
 use pombal_overlay::{Endpoint, EntryPoint};
-use pombal_proto::{Address, SigningKey, memory::Memory};
+use pombal_proto::{Address, SigningKey, limits::PARTITIONS_MAX, memory::Memory};
 use url::Url;
 
 use self::{
@@ -27,7 +27,7 @@ use self::{
     values::{HostPort, HttpUrl},
 };
 pub use self::{text::read_text, values::BaseUrl};
-use crate::policy::{ingest::Window, retention::Retention};
+use crate::policy::{ingest::Window, quota::Quotas, retention::Retention};
 
 const SECRET_CHARACTERS_MIN: usize = 32;
 const NETWORK_VARIABLE: &str = "POMBAL_CHAIN__NETWORK";
@@ -50,17 +50,35 @@ pub struct Config {
     pub spool_bytes_max: u64,
     pub erase_within: Duration,
     pub memory: Memory,
+    pub quotas: Quotas,
+    /// `None` leaves it to the size of the disk.
+    pub disk_reserve: Option<u64>,
+    pub telemetry: Telemetry,
+}
+
+#[derive(Default)]
+pub struct Telemetry {
+    pub logs_json: bool,
+    pub otlp_endpoint: Option<Url>,
+    pub sample_ratio: f64,
 }
 
 pub struct Api {
     pub listen: SocketAddr,
     pub public_url: BaseUrl,
     pub shared_url: Option<BaseUrl>,
-    pub tls: Option<TlsFiles>,
+    pub certificate: Option<Certificate>,
     pub signed_reads: bool,
     pub serve_stale: bool,
 }
 
+/// Where the API's certificate comes from.
+pub enum Certificate {
+    Files(TlsFiles),
+    Acme { email: String, directory: Url, domain: String },
+}
+
+#[derive(Clone)]
 pub struct TlsFiles {
     pub cert: PathBuf,
     pub key: PathBuf,
@@ -75,6 +93,8 @@ pub struct Cluster {
 
 #[derive(Clone)]
 pub struct Chain {
+    /// Whether it is one of the named networks, on which Pombo's apps run.
+    pub is_public: bool,
     pub chain_id: u64,
     pub stream_registry: Address,
     pub storage_registry: Address,
@@ -100,6 +120,11 @@ impl Config {
 
     pub fn load_with(file: &Path, environment: impl Iterator<Item = (String, String)>) -> anyhow::Result<Config> {
         Config::from_source(Source::new(file, &read_settings(file)?, environment)?)
+    }
+
+    /// What [`Config::load`] would give if `file` held `text`.
+    pub fn preview(file: &Path, text: &str) -> anyhow::Result<Config> {
+        Config::from_source(Source::new(file, text, environment())?)
     }
 
     fn from_source(mut source: Source) -> anyhow::Result<Config> {
@@ -132,6 +157,14 @@ impl Config {
             spool_bytes_max: source.get("storage.spool_max")?.unwrap_or(ByteSize::gib(4)).as_u64(),
             erase_within: duration(source, "erasure.within")?.unwrap_or(Duration::from_secs(86_400)),
             memory: memory_limit(source)?,
+            quotas: Quotas {
+                stream_bytes: source.get("quota.stream_bytes")?.unwrap_or(ByteSize::gib(50)).as_u64(),
+                owner_bytes: source.get("quota.owner_bytes")?.unwrap_or(ByteSize::gib(200)).as_u64(),
+                stream_partitions: source.get("quota.stream_partitions")?.unwrap_or(PARTITIONS_MAX),
+                owner_partitions: source.get("quota.owner_partitions")?.unwrap_or(25_000),
+            },
+            disk_reserve: source.get("disk.reserve")?.map(|ByteSize(bytes)| bytes),
+            telemetry: telemetry(source)?,
         })
     }
 
@@ -141,6 +174,27 @@ impl Config {
 
     pub fn read_key(&self) -> anyhow::Result<SigningKey> {
         read_key(&self.key_file, "provider.key_file")
+    }
+
+    /// The handle through which commands act on the running cluster.
+    pub fn operator(&self) -> anyhow::Result<Operator> {
+        let secret = self.read_cluster_secret(&self.read_key()?)?;
+        Ok(match &self.cluster {
+            Some(cluster) => {
+                let others = cluster.peers.iter().filter(|peer| **peer != cluster.advertise);
+                Operator::new(&secret, [&cluster.advertise].into_iter().chain(others).cloned().collect())?
+            }
+            None => Operator::of_single(&secret, &self.data_dir)?,
+        })
+    }
+
+    /// Where this machine reaches the admin port.
+    pub fn admin_address(&self) -> SocketAddr {
+        match self.admin_listen {
+            SocketAddr::V4(address) if address.ip().is_unspecified() => (Ipv4Addr::LOCALHOST, address.port()).into(),
+            SocketAddr::V6(address) if address.ip().is_unspecified() => (Ipv6Addr::LOCALHOST, address.port()).into(),
+            address => address,
+        }
     }
 
     /// What members prove to each other that they know.
@@ -160,6 +214,10 @@ impl Config {
 }
 
 impl Overlay {
+    pub fn roots(&self) -> anyhow::Result<rustls::RootCertStore> {
+        crate::tls::roots(self.ca_file.as_deref().map(|file| ("overlay.ca_file", file)))
+    }
+
     pub fn tls(&self) -> anyhow::Result<rustls::ClientConfig> {
         crate::tls::client(self.ca_file.as_deref().map(|file| ("overlay.ca_file", file)))
     }
@@ -193,10 +251,7 @@ fn read_settings(file: &Path) -> anyhow::Result<String> {
 /// `setting` is what named the file.
 pub fn read_key(file: &Path, setting: &str) -> anyhow::Result<SigningKey> {
     let text = read_text(file).map_err(|error| {
-        anyhow!(
-            "cannot read the key file {file:?}: {error}; correct {setting}, or make a new key with \
-             `(umask 077; openssl rand -hex 32 > {file:?})`"
-        )
+        anyhow!("cannot read the key file {file:?}: {error}; correct {setting}, or make a new key with `pombal init`")
     })?;
     let digits: String = text.split_whitespace().collect();
     digits.parse().map_err(|cause| anyhow!("{file:?} holds no key: {cause}; correct it, or {setting}"))
@@ -212,27 +267,57 @@ fn memory_limit(source: &Source) -> anyhow::Result<Memory> {
     Memory::new(bytes).ok_or_else(|| source.invalid("memory.limit", format!("it is under {least}")))
 }
 
-fn api(source: &Source) -> anyhow::Result<Api> {
-    if source.has("api.acme_email") {
-        return Err(
-            source.error("api.acme_email", "is not supported by this release; set api.tls_cert and api.tls_key")
-        );
-    }
-    let tls = match (source.path("api.tls_cert")?, source.path("api.tls_key")?) {
-        (None, None) => None,
-        (cert, key) => {
-            Some(TlsFiles { cert: source.require("api.tls_cert", cert)?, key: source.require("api.tls_key", key)? })
-        }
+fn telemetry(source: &Source) -> anyhow::Result<Telemetry> {
+    let logs_json = match source.get::<String>("log.format")?.as_deref() {
+        None | Some("text") => false,
+        Some("json") => true,
+        Some(_) => return Err(source.invalid("log.format", "no such format")),
     };
-    let public_url: BaseUrl = source.required("api.public_url")?;
-    if tls.is_some() && !public_url.is_https() {
-        return Err(source.error("api.public_url", "is http, but api.tls_cert is set; make it https"));
+    let sample_ratio = source.get("traces.sample_ratio")?.unwrap_or(0.01);
+    if !(0.0..=1.0).contains(&sample_ratio) {
+        return Err(source.invalid("traces.sample_ratio", "it is not between 0 and 1"));
     }
+    Ok(Telemetry {
+        logs_json,
+        otlp_endpoint: source.get("traces.otlp_endpoint")?.map(|HttpUrl(url)| url),
+        sample_ratio,
+    })
+}
+
+fn certificate(source: &Source, public_url: &BaseUrl) -> anyhow::Result<Option<Certificate>> {
+    let (cert, key) = (source.path("api.tls_cert")?, source.path("api.tls_key")?);
+    let has_files = cert.is_some() || key.is_some();
+    let certificate = match source.get::<String>("api.acme_email")? {
+        Some(_) if has_files => {
+            return Err(source.error("api.acme_email", "and api.tls_cert exclude each other; keep one"));
+        }
+        Some(email) if !email.contains('@') => return Err(source.invalid("api.acme_email", "it is no e-mail address")),
+        Some(email) => {
+            let needs_name =
+                || source.error("api.public_url", "has no host name, which api.acme_email needs; give it one");
+            let domain = public_url.domain().ok_or_else(needs_name)?.to_owned();
+            Certificate::Acme { email, directory: source.required::<HttpUrl>("api.acme_directory")?.0, domain }
+        }
+        None if has_files => Certificate::Files(TlsFiles {
+            cert: source.require("api.tls_cert", cert)?,
+            key: source.require("api.tls_key", key)?,
+        }),
+        None => return Ok(None),
+    };
+    if !public_url.is_https() {
+        return Err(source.error("api.public_url", "is http, but api.tls_cert or api.acme_email is set; make it https"));
+    }
+    Ok(Some(certificate))
+}
+
+fn api(source: &Source) -> anyhow::Result<Api> {
+    let public_url: BaseUrl = source.required("api.public_url")?;
+    let certificate = certificate(source, &public_url)?;
     Ok(Api {
         listen: source.required("api.listen")?,
         public_url,
         shared_url: source.get("api.shared_url")?,
-        tls,
+        certificate,
         signed_reads: source.get("api.signed_reads")?.unwrap_or(true),
         serve_stale: source.get("api.serve_stale")?.unwrap_or(false),
     })
@@ -276,6 +361,7 @@ fn chain(source: &mut Source) -> anyhow::Result<Option<Chain>> {
     }
     let rpc_urls = source.list("chain.rpc_urls", |value| scalar(value).map(|HttpUrl(url)| url))?;
     Ok(Some(Chain {
+        is_public: network != "custom",
         chain_id: source.required("chain.chain_id")?,
         stream_registry: source.required("chain.stream_registry")?,
         storage_registry: source.required("chain.storage_registry")?,

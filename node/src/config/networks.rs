@@ -4,6 +4,9 @@
 
 /// The Streamr contracts on Polygon, from the block in which the storage registry was deployed.
 const POLYGON: &str = r#"
+[api]
+acme_directory = "https://acme-v02.api.letsencrypt.org/directory"
+
 [chain]
 chain_id = 137
 stream_registry = "0x0D483E10612F327FC11965Fc82E90dC19b141641"
@@ -21,6 +24,9 @@ entry_points = [
 "#;
 
 const AMOY: &str = r#"
+[api]
+acme_directory = "https://acme-v02.api.letsencrypt.org/directory"
+
 [chain]
 chain_id = 80002
 stream_registry = "0xE9C98bdE63248e58E9137Db8270D9675B9E34b93"

@@ -22,6 +22,7 @@ pub const KEYS: &[(&str, &str)] = &[
     ("api.signed_reads", "true"),
     ("api.serve_stale", "false"),
     ("api.acme_email", r#""ops@example.org""#),
+    ("api.acme_directory", r#""https://acme-v02.api.letsencrypt.org/directory""#),
     ("cluster.listen", r#""0.0.0.0:7400""#),
     ("cluster.advertise", r#""a.internal:7400""#),
     ("cluster.peers", r#"["a.internal:7400", "b.internal:7400", "c.internal:7400"]"#),
@@ -49,6 +50,14 @@ pub const KEYS: &[(&str, &str)] = &[
     ("retention.max_days", "365"),
     ("retention.deleted_grace", r#""7d""#),
     ("erasure.within", r#""24h""#),
+    ("quota.stream_bytes", r#""50GiB""#),
+    ("quota.owner_bytes", r#""200GiB""#),
+    ("quota.stream_partitions", "100"),
+    ("quota.owner_partitions", "25000"),
+    ("disk.reserve", r#""2GiB""#),
+    ("log.format", r#""text" or "json""#),
+    ("traces.otlp_endpoint", r#""http://collector:4317""#),
+    ("traces.sample_ratio", "0.01"),
 ];
 
 pub struct Source {
@@ -122,10 +131,6 @@ impl Source {
         value.ok_or_else(|| self.error(key, format!("is missing; set it, for example to {}", example(key))))
     }
 
-    pub fn has(&self, key: &str) -> bool {
-        self.values.contains_key(key)
-    }
-
     pub fn has_section(&self, section: &str) -> bool {
         self.values.keys().any(|key| section_of(key) == Some(section))
     }
@@ -173,6 +178,7 @@ pub fn scalar<T: FromStr<Err: Display>>(value: &Value) -> Result<T, String> {
         Value::String(text) if text.trim().is_empty() => return Err("it is empty".into()),
         Value::String(text) => text.trim().to_owned(),
         Value::Integer(number) => number.to_string(),
+        Value::Float(number) => number.to_string(),
         Value::Boolean(flag) => flag.to_string(),
         other => return Err(format!("it is of type {}", other.type_str())),
     };

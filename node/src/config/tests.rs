@@ -37,7 +37,7 @@ fn parse(text: &str, environment: &[(&str, &str)]) -> anyhow::Result<Config> {
 #[test]
 fn relative_paths_start_at_the_file() {
     let config = parse(SETTINGS, &[]).unwrap();
-    let tls = config.api.tls.unwrap();
+    let Some(Certificate::Files(tls)) = config.api.certificate else { panic!("no certificate files") };
     assert_eq!([config.data_dir, tls.cert, tls.key], ["/srv/data", "/srv/cert.pem", "/etc/key.pem"].map(PathBuf::from));
     assert_eq!((config.overlay.endpoint.port, config.overlay.endpoint.tls), (443, true));
 }

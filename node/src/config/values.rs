@@ -75,6 +75,20 @@ impl BaseUrl {
         self.0.as_str().trim_end_matches('/')
     }
 
+    /// `None` for an IP address.
+    pub fn domain(&self) -> Option<&str> {
+        self.0.domain()
+    }
+
+    /// A name, or an IP address without brackets.
+    pub fn host(&self) -> &str {
+        self.0.host_str().unwrap_or_default().trim_matches(['[', ']'])
+    }
+
+    pub fn port(&self) -> u16 {
+        self.0.port_or_known_default().unwrap_or(443)
+    }
+
     pub fn is_https(&self) -> bool {
         self.0.scheme() == "https"
     }

@@ -14,14 +14,17 @@ use futures::{StreamExt, stream::FuturesUnordered};
 use parking_lot::RwLock;
 use pombal_cluster::{Cluster, Fellow};
 use pombal_overlay::{NodeId, Overlay};
-use pombal_proto::{SigningKey, StreamPart, archive::Duty};
+use pombal_proto::{SigningKey, StreamId, StreamPart, archive::Duty};
 use prost::Message;
 use tokio::time::{MissedTickBehavior, interval};
 use tokio_util::sync::CancellationToken;
 
 use super::acknowledge::Acknowledger;
 use crate::{
-    policy::listeners::{self, Pledge, Turn},
+    policy::{
+        listeners::{self, Pledge, Turn},
+        quota::Quotas,
+    },
     streams::{Known, Streams},
 };
 
@@ -57,6 +60,7 @@ pub struct Listener {
     cluster: Cluster,
     overlay: Overlay,
     deferred: Deferred,
+    quotas: Quotas,
     leaving: CancellationToken,
     assigned: HashMap<StreamPart, Assigned>,
     version: u64,
@@ -81,10 +85,28 @@ pub async fn handed_over(cluster: &Cluster) {
 
 impl Listener {
     /// Once `leaving` is cancelled it vouches for nothing, but stays where it is.
-    pub fn new(cluster: Cluster, overlay: Overlay, deferred: Deferred, leaving: CancellationToken) -> Listener {
+    pub fn new(
+        cluster: Cluster,
+        overlay: Overlay,
+        deferred: Deferred,
+        quotas: Quotas,
+        leaving: CancellationToken,
+    ) -> Listener {
         let duty = Duty { node_id: overlay.node_id().as_bytes().to_vec().into(), ..Duty::default() };
         let (assigned, peers) = (HashMap::new(), Vec::new());
-        Listener { cluster, overlay, deferred, leaving, assigned, version: 0, shared_out: 1, digest: 0, peers, duty }
+        Listener {
+            cluster,
+            overlay,
+            deferred,
+            quotas,
+            leaving,
+            assigned,
+            version: 0,
+            shared_out: 1,
+            digest: 0,
+            peers,
+            duty,
+        }
     }
 
     /// Takes what is known now as acknowledged before the restart, and returns the task that follows changes.
@@ -131,15 +153,15 @@ impl Listener {
 
     /// Returns the partitions that are new.
     fn assign(&mut self, known: &Known, outlet: &StreamPart) -> Vec<StreamPart> {
-        let count = |part: &StreamPart| known.get(&part.stream).filter(|it| it.assigned).map_or(0, |it| it.partitions);
+        let shares = self.partition_shares(known);
+        let count = |part: &StreamPart| shares.get(&part.stream).copied().unwrap_or(0);
         for (part, _) in self.assigned.extract_if(|part, _| part.partition >= count(part)) {
             if part != *outlet {
                 self.overlay.leave(&part);
             }
         }
         self.version += 1;
-        let streams = known.iter().filter(|(_, facts)| facts.assigned);
-        let parts = streams.flat_map(|(id, facts)| (0..facts.partitions).map(|partition| id.part(partition)));
+        let parts = shares.iter().flat_map(|(id, &count)| (0..count).map(|partition| id.part(partition)));
         let new: Vec<_> = parts.filter(|part| !self.assigned.contains_key(part)).collect();
         for part in &new {
             self.assigned
@@ -147,6 +169,21 @@ impl Listener {
         }
         self.digest = self.assigned.values().fold(0, |digest, it| digest ^ it.seed);
         new
+    }
+
+    /// How many partitions of each assigned stream are to be stored.
+    fn partition_shares<'a>(&self, known: &'a Known) -> HashMap<&'a StreamId, u32> {
+        let assigned = || known.iter().filter(|(_, facts)| facts.assigned).map(|(id, facts)| (id, facts.partitions));
+        let mut wanted: Vec<_> = self.cluster.with_catalog(|catalog| {
+            let age = |id: &StreamId| catalog.entry(id.as_str()).map_or(u64::MAX, |entry| entry.number);
+            assigned().filter(|(id, _)| !catalog.is_blocked(id)).map(|stream| (age(stream.0), stream)).collect()
+        });
+        wanted.sort_unstable_by_key(|&(age, (id, _))| (age, id.as_str()));
+        let shares = self.quotas.share_partitions(wanted.into_iter().map(|(_, stream)| stream));
+        let refused = assigned().map(|(_, count)| count).sum::<u32>() - shares.values().sum::<u32>();
+        metrics::gauge!("pombal_quota_partitions_refused").set(refused);
+        metrics::gauge!("pombal_streams_assigned").set(assigned().count() as f64);
+        shares
     }
 
     fn meet(&mut self, fellows: &[Fellow]) {

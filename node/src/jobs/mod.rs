@@ -5,3 +5,4 @@ pub mod follow_chain;
 pub mod listen;
 pub mod recheck;
 pub mod retention;
+pub mod room;

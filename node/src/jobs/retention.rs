@@ -63,6 +63,9 @@ impl Job {
                 let outcome = self.sweep().await;
                 is_complete =
                     outcome.inspect_err(|cause| tracing::warn!("a retention run fell short: {cause}")).is_ok();
+                if is_complete {
+                    metrics::gauge!("pombal_retention_last_run_timestamp_seconds").set(clock::now_seconds() as f64);
+                }
                 let outcome = if is_complete { "complete" } else { "incomplete" };
                 metrics::counter!("pombal_retention_runs_total", "outcome" => outcome).increment(1);
             }

@@ -43,6 +43,9 @@ pub enum Refusal {
     Expired,
     MissingPermission,
     ReadOnly,
+    Blocked,
+    OverQuota,
+    DiskReserve,
 }
 
 impl Refusal {
@@ -58,6 +61,9 @@ impl Refusal {
             Refusal::MissingPermission => "missing_permission",
             Refusal::Expired => "expired",
             Refusal::ReadOnly => "read_only",
+            Refusal::Blocked => "blocked",
+            Refusal::OverQuota => "over_quota",
+            Refusal::DiskReserve => "disk_reserve",
         }
     }
 }
@@ -128,6 +134,7 @@ impl Candidate {
             digest: Bytes::copy_from_slice(&signed.digest),
             index: Some(index),
             message: message.bytes.clone(),
+            is_imported: false,
         }
     }
 }

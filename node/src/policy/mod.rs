@@ -5,6 +5,7 @@ pub mod ingest;
 pub mod listeners;
 pub mod metadata;
 pub mod model;
+pub mod quota;
 pub mod read;
 pub mod retention;
 

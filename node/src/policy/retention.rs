@@ -17,13 +17,18 @@ pub struct Retention {
 }
 
 impl Retention {
-    /// Rows dated before this have expired. An admin stream has no cap, since its owner times renewals by its own value.
-    pub fn cutoff(&self, stream: &str, storage_days: Option<f64>, now_millis: u64) -> u64 {
+    /// An admin stream has no cap, since its owner times renewals by its own value.
+    pub fn days(&self, stream: &str, storage_days: Option<f64>) -> f64 {
         let days = match Role::of(stream) {
             Some(Role::Admin) => storage_days.unwrap_or(ADMIN_DEFAULT_DAYS),
             _ => storage_days.unwrap_or(self.default_days.into()).min(self.max_days.into()),
         };
-        now_millis.saturating_sub((days.max(1.0) * DAY_MILLIS).ceil() as u64)
+        days.max(1.0)
+    }
+
+    /// Rows dated before this have expired.
+    pub fn cutoff(&self, stream: &str, storage_days: Option<f64>, now_millis: u64) -> u64 {
+        now_millis.saturating_sub((self.days(stream, storage_days) * DAY_MILLIS).ceil() as u64)
     }
 
     pub fn has_grace_ended(&self, missing_since: u64, now_millis: u64) -> bool {

@@ -1,8 +1,11 @@
 //! The `pombal` binary as its users meet it, with nothing else installed but `curl`.
 
 mod dev;
+mod fixtures;
 mod http;
+mod init;
 mod inspect;
+mod site;
 mod start_up;
 
 use std::{

@@ -4,22 +4,28 @@
 
 mod admission;
 mod assignment;
+mod backup;
 mod browser;
 mod client;
 mod crashes;
 mod damage;
+mod doctor;
 mod erasure;
 mod files;
+mod import;
 mod listeners;
 mod membership;
 mod nonces;
+mod observability;
 mod openapi;
 mod outage;
 mod quorum;
+mod quotas;
 mod reading;
 mod retention;
 mod rights;
 mod scrubbing;
+mod takedown;
 
 use bytes::Bytes;
 use pombal_tests::{Client, Published};

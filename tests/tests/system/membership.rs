@@ -5,7 +5,7 @@ use pombal_tests::{Journal, Member, Provider, Testbed, Transport, publisher::Pub
 use serde_json::Value;
 
 async fn refusal(member: &Member, args: &[&str]) -> String {
-    format!("{:#}", member.run("member", args).await.expect_err("it was not refused"))
+    member.refusal("member", args).await
 }
 
 async fn wait_for_log(member: &Member, words: &str) {

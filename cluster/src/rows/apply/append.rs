@@ -14,14 +14,16 @@ impl Changes<'_> {
         else {
             return Ok(RowOutcome::Invalid);
         };
+        if self.database.catalog.read().is_blocked(&id) {
+            return Ok(RowOutcome::Blocked);
+        }
         let entry = self.stream(id);
         if row.timestamp < entry.expired_before {
             return Ok(RowOutcome::Expired);
         }
         let partition = key::partition(entry.number, row.partition);
         let position = Position { timestamp: row.timestamp, sequence: row.sequence };
-        for signer in [&[][..], &index.signer] {
-            let tombstone = key::tombstone(partition, position, signer);
+        for tombstone in key::tombstones_for(partition, position, &index) {
             if let Some(Tombstone { unmatched_serial }) = self.get(TOMBSTONES, &tombstone)? {
                 if unmatched_serial.is_some() {
                     self.put(TOMBSTONES, &tombstone, &Tombstone::default());
@@ -33,16 +35,23 @@ impl Changes<'_> {
         }
 
         let key = key::row(partition, position, digest);
-        let outcome = match self.get::<RowIndex>(INDEX, &key)? {
+        let mut stored = self.get::<RowIndex>(INDEX, &key)?;
+        if let (true, Some(stored), Some(theirs)) = (row.is_imported, &mut stored, index.stored_at)
+            && stored.stored_at.is_none_or(|ours| theirs < ours)
+        {
+            stored.stored_at = Some(theirs);
+            self.put(INDEX, &key, stored);
+        }
+        let outcome = match stored {
             None => {
-                self.add_to_totals(partition, 1, index.message_bytes.into())?;
+                self.add_to_totals(partition, 1, index.message_bytes.into());
                 if index.unverified {
                     self.put(UNVERIFIED, &key, &Blank {});
                 }
                 RowOutcome::Stored
             }
             Some(stored) if replaces(&index, &stored) => {
-                self.add_to_totals(partition, 0, i64::from(index.message_bytes) - i64::from(stored.message_bytes))?;
+                self.add_to_totals(partition, 0, i64::from(index.message_bytes) - i64::from(stored.message_bytes));
                 index.stored_at = stored.stored_at;
                 index.unverified &= stored.unverified;
                 if stored.unverified && !index.unverified {

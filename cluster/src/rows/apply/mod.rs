@@ -17,14 +17,14 @@ use std::{
 use openraft::EntryPayload;
 use pombal_proto::{
     StreamId,
-    archive::{CatalogEntry, Outcome, PartitionTotals, Progress, command::Kind},
+    archive::{Block, CatalogEntry, Outcome, PartitionTotals, Progress, command::Kind},
 };
 use prost::Message;
 use rocksdb::{WriteBatch, WriteOptions};
 
 use super::{
     database::{CATALOG, Database, PROGRESS, TOTALS, decode},
-    key::PartitionKey,
+    key::{self, PartitionKey},
 };
 use crate::raft::{self, Command, Entry};
 
@@ -33,10 +33,12 @@ pub fn apply(database: &Database, entries: Vec<Entry>) -> io::Result<Vec<Outcome
     let mut changes = Changes::new(database);
     let mut outcomes = Vec::new();
     for entry in entries {
-        // These walk or delete ranges of keys, which sees only what has been written.
+        // These walk or delete ranges of keys, which sees only what has been written. Blocks are read from the catalog.
         let stands_alone = matches!(
             entry.payload,
-            EntryPayload::Normal(Command(Kind::Purge(_) | Kind::Expire(_) | Kind::ForgetNonces(_)))
+            EntryPayload::Normal(Command(
+                Kind::Purge(_) | Kind::Erase(_) | Kind::Expire(_) | Kind::ForgetNonces(_) | Kind::Block(_)
+            ))
         );
         if stands_alone {
             changes.commit()?;
@@ -59,12 +61,16 @@ struct Changes<'a> {
     pending: HashMap<&'static str, BTreeMap<Vec<u8>, Option<Vec<u8>>>>,
     progress: Progress,
     streams: HashMap<StreamId, CatalogEntry>,
+    /// Rows and bytes gained, by partition. They reach the `totals` family at the commit.
+    growth: HashMap<PartitionKey, (i64, i64)>,
+    block: Option<Block>,
 }
 
 impl Changes<'_> {
     fn new(database: &Database) -> Changes<'_> {
         let progress = database.catalog.read().progress.clone();
-        Changes { database, batch: WriteBatch::default(), pending: HashMap::new(), progress, streams: HashMap::new() }
+        let (batch, pending, streams, growth) = Default::default();
+        Changes { database, batch, pending, progress, streams, growth, block: None }
     }
 
     fn entry(&mut self, entry: Entry) -> io::Result<Outcome> {
@@ -105,6 +111,12 @@ impl Changes<'_> {
                     outcome.push_targets(self.purge(&purge, target)?);
                 }
             }
+            Kind::Erase(erase) => {
+                for grave in &erase.graves {
+                    outcome.push_targets(self.erase(grave, erase.unmatched_max)?);
+                }
+            }
+            Kind::Block(block) => self.block(block),
             Kind::Expire(expire) => outcome.has_more = self.expire(&expire)?,
             Kind::Resolve(resolve) => self.resolve(&resolve)?,
             Kind::Verify(_) => {}
@@ -133,18 +145,18 @@ impl Changes<'_> {
     }
 
     /// A partition keeps its totals once it is empty, since they are also the list of partitions that have been used.
-    fn add_to_totals(&mut self, partition: PartitionKey, rows: i64, bytes: i64) -> io::Result<()> {
-        let old: PartitionTotals = self.get(TOTALS, &partition)?.unwrap_or_default();
-        let new = PartitionTotals {
-            rows: old.rows.saturating_add_signed(rows),
-            bytes: old.bytes.saturating_add_signed(bytes),
-        };
-        self.put(TOTALS, &partition, &new);
-        Ok(())
+    fn add_to_totals(&mut self, partition: PartitionKey, rows: i64, bytes: i64) {
+        let growth = self.growth.entry(partition).or_default();
+        *growth = (growth.0 + rows, growth.1 + bytes);
     }
 
     fn commit(&mut self) -> io::Result<()> {
         let (database, mut batch) = (self.database, std::mem::take(&mut self.batch));
+        for (partition, &(rows, bytes)) in &self.growth {
+            let old: PartitionTotals = database.get(TOTALS, partition)?.unwrap_or_default();
+            let (rows, bytes) = (old.rows.saturating_add_signed(rows), old.bytes.saturating_add_signed(bytes));
+            batch.put_cf(database.family(TOTALS), partition, PartitionTotals { rows, bytes }.encode_to_vec());
+        }
         {
             let catalog = database.catalog.read();
             self.streams.retain(|id, entry| catalog.streams.get(id) != Some(entry));
@@ -170,6 +182,14 @@ impl Changes<'_> {
         let mut catalog = database.catalog.write();
         catalog.streams.extend(self.streams.drain());
         catalog.progress = self.progress.clone();
+        for (partition, (rows, bytes)) in self.growth.drain() {
+            catalog.add_to_totals(key::parse_partition(&partition)?.0, rows, bytes);
+        }
+        match self.block.take() {
+            Some(Block { subject, is_blocked: true }) => _ = catalog.blocked.insert(subject),
+            Some(Block { subject, .. }) => _ = catalog.blocked.remove(&subject),
+            None => {}
+        }
         Ok(())
     }
 }

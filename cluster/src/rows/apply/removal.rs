@@ -1,10 +1,10 @@
-//! The three ways in which a row goes: a purge, expiry, and the chain's late refusal.
+//! The three ways in which a row goes: an erasure, expiry, and the chain's late refusal.
 
 use std::io;
 
 use pombal_proto::{
     StreamId,
-    archive::{Blank, Expire, Purge, PurgeOutcome, Resolve, RowIndex, Target, Tombstone, purge::Right},
+    archive::{Blank, Expire, Grave, Purge, PurgeOutcome, Resolve, RowIndex, Target, Tombstone, purge::Right},
 };
 use prost::Message;
 
@@ -19,7 +19,7 @@ use crate::{
 };
 
 impl Changes<'_> {
-    fn remove_row(&mut self, key: &RowKey, index: &RowIndex) -> io::Result<()> {
+    fn remove_row(&mut self, key: &RowKey, index: &RowIndex) {
         self.delete(INDEX, key);
         self.batch.delete_cf(self.database.family(MESSAGES), key);
         self.progress.erased_at = self.index();
@@ -27,21 +27,38 @@ impl Changes<'_> {
         if index.unverified {
             self.delete(UNVERIFIED, key);
         }
-        self.add_to_totals(key::partition_of(key), -1, -i64::from(index.message_bytes))
+        self.add_to_totals(key::partition_of(key), -1, -i64::from(index.message_bytes));
     }
 
     pub(super) fn purge(&mut self, purge: &Purge, target: &Target) -> io::Result<PurgeOutcome> {
-        let Ok(id) = purge.stream_id.parse::<StreamId>() else { return Ok(PurgeOutcome::NotFound) };
-        let entry = self.stream(id.clone());
-        let can_return = target.timestamp >= entry.expired_before;
-        let partition = key::partition(entry.number, purge.partition);
-        let position = Position { timestamp: target.timestamp, sequence: target.sequence };
-        // Empty stands for every signer.
         let scope = match &purge.right {
             Some(Right::Everything(_)) => Some(&[][..]),
             Some(Right::SignedBy(signer)) => Some(&signer[..]).filter(|signer| !signer.is_empty()),
             None => None,
         };
+        let position = Position { timestamp: target.timestamp, sequence: target.sequence };
+        self.remove_at(&purge.stream_id, purge.partition, position, scope, Some(purge.unmatched_max))
+    }
+
+    pub(super) fn erase(&mut self, grave: &Grave, unmatched_max: u32) -> io::Result<PurgeOutcome> {
+        let position = Position { timestamp: grave.timestamp, sequence: grave.sequence };
+        let unmatched_max = grave.is_unmatched.then_some(unmatched_max);
+        self.remove_at(&grave.stream_id, grave.partition, position, Some(&grave.author), unmatched_max)
+    }
+
+    /// `scope` is whose rows go, and is empty for everyone's. Without `unmatched_max` the tombstone is never evicted.
+    fn remove_at(
+        &mut self,
+        stream: &str,
+        partition: u32,
+        position: Position,
+        scope: Option<&[u8]>,
+        unmatched_max: Option<u32>,
+    ) -> io::Result<PurgeOutcome> {
+        let Ok(id) = stream.parse::<StreamId>() else { return Ok(PurgeOutcome::NotFound) };
+        let entry = self.stream(id.clone());
+        let can_return = position.timestamp >= entry.expired_before;
+        let partition = key::partition(entry.number, partition);
 
         let (mut has_erased, mut has_others) = (false, false);
         let (first, last) = key::span(partition, position, position);
@@ -50,8 +67,8 @@ impl Changes<'_> {
             let key = key::parse(&item?.0)?;
             // An earlier target of this purge may have taken it.
             let Some(index) = self.get::<RowIndex>(INDEX, &key)? else { continue };
-            if scope.is_some_and(|signer| signer.is_empty() || signer == index.signer) {
-                self.remove_row(&key, &index)?;
+            if scope.is_some_and(|author| author.is_empty() || author == index.signer || author == index.publisher) {
+                self.remove_row(&key, &index);
                 has_erased = true;
             } else {
                 has_others = true;
@@ -64,12 +81,12 @@ impl Changes<'_> {
             let tombstone = key::tombstone(partition, position, signer);
             let old = self.get::<Tombstone>(TOMBSTONES, &tombstone)?;
             had_erased = old.is_some_and(|old| old.unmatched_serial.is_none());
-            if has_erased || signer.is_empty() {
-                self.put(TOMBSTONES, &tombstone, &Tombstone::default());
-            } else if old.is_none() {
-                self.add_unmatched(id, tombstone, purge.unmatched_max.into())?;
+            match unmatched_max.filter(|_| !has_erased && !signer.is_empty()) {
+                None => self.put(TOMBSTONES, &tombstone, &Tombstone::default()),
+                Some(max) if old.is_none() => self.add_unmatched(id, tombstone, max.into())?,
+                Some(_) => {}
             }
-            self.add_to_totals(partition, 0, 0)?;
+            self.add_to_totals(partition, 0, 0);
         }
         Ok(match (has_erased, has_others && !had_erased) {
             (true, _) => PurgeOutcome::Deleted,
@@ -132,7 +149,7 @@ impl Changes<'_> {
             for family in [INDEX, MESSAGES] {
                 self.batch.delete_range_cf(database.family(family), &partition[..], &key::after(&last));
             }
-            self.add_to_totals(partition, -rows, -bytes)?;
+            self.add_to_totals(partition, -rows, -bytes);
             mark = key::timestamp_of(&last)? + 1;
         }
         for item in database.walk(TOMBSTONES, &partition, &end).take(*budget) {
@@ -156,7 +173,7 @@ impl Changes<'_> {
                         self.put(INDEX, &key, &RowIndex { unverified: false, ..index });
                         self.delete(UNVERIFIED, &key);
                     }
-                    Some(index) => self.remove_row(&key, &index)?,
+                    Some(index) => self.remove_row(&key, &index),
                     None => {}
                 }
             }

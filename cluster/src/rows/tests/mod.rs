@@ -60,7 +60,16 @@ fn row(timestamp: u64, stored_at: i64, kind: ContentKind, message: impl Into<Byt
         ..Default::default()
     };
     let digest = vec![0; 16].into();
-    NewRow { stream_id: "a/b".into(), partition: 1, timestamp, sequence: 0, digest, index: Some(index), message }
+    NewRow {
+        stream_id: "a/b".into(),
+        partition: 1,
+        timestamp,
+        sequence: 0,
+        digest,
+        index: Some(index),
+        message,
+        is_imported: false,
+    }
 }
 
 fn scan(database: &Arc<Database>, selection: Selection) -> Scan {

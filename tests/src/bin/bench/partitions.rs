@@ -6,7 +6,11 @@ use std::{
 };
 
 use pombal_proto::StreamId;
-use pombal_tests::{Account, Member, Provider, Testbed, Transport, publisher::Note, stock::Stock};
+use pombal_tests::{
+    Account, Member, Provider, Testbed, Transport,
+    publisher::{Note, Publisher},
+    stock::Stock,
+};
 use rand::seq::SliceRandom;
 use serde_json::json;
 use tokio::time::sleep;
@@ -16,6 +20,8 @@ use crate::stock_network::{NODE, Service, StockNetwork, new_node, new_process, u
 /// The most that a stream can have.
 const PARTITIONS_PER_STREAM: u32 = 100;
 const STOCK_PARTITIONS: usize = 500;
+/// Joining costs more than staying.
+const SETTLING: Duration = Duration::from_secs(15);
 
 /// A publisher is replaced after this many, as browsers come and go.
 const MESSAGES_PER_PUBLISHER: usize = 15;
@@ -25,12 +31,15 @@ const LINGER: Duration = Duration::from_secs(15);
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// In the last phase. The one before has a tenth
+    /// In the last phase. Those before have a tenth and a quarter
     #[arg(long, default_value_t = 20_000)]
     partitions: usize,
     /// How long the last phase lasts. The others take a sixth of it
     #[arg(long, default_value_t = 600)]
     seconds: u64,
+    /// Peers of ours that join for the last phase, since eleven stock nodes on one machine cannot hold its entries
+    #[arg(long, default_value_t = 90)]
+    own_holders: usize,
 }
 
 struct Bench {
@@ -40,7 +49,7 @@ struct Bench {
     publishers: Stock,
 }
 
-pub async fn run(Options { partitions, seconds }: Options) {
+pub async fn run(Options { partitions, seconds, own_holders: own_holder_count }: Options) {
     let (long, short) = (Duration::from_secs(seconds), Duration::from_secs(seconds / 6));
     let testbed = Testbed::start().await;
     let owner = testbed.sdk.new_account().await;
@@ -53,27 +62,34 @@ pub async fn run(Options { partitions, seconds }: Options) {
     let stock_cost = bench.stock_cost(short).await;
 
     let cluster = Provider::launch(&bench.testbed, 3, Transport::Tls).await;
-    bench.owner.assign(&bench.testbed, &shared, &cluster).await;
+    let like_the_stock_node = &streams[..STOCK_PARTITIONS / PARTITIONS_PER_STREAM as usize];
+    bench.owner.assign(&bench.testbed, &[&shared, like_the_stock_node].concat(), &cluster).await;
+    sleep(SETTLING).await;
     report(
-        "with three members, which also store the shared partition",
+        &format!("with three members in {STOCK_PARTITIONS} idle partitions and the shared one"),
         &bench.network.observe(&bench.testbed, short).await,
     );
     drop(cluster);
 
     // One member holds them all, where each of three would hold two thirds.
-    let provider = Provider::launch(&bench.testbed, 1, Transport::Tls).await;
-    let mut cores = Vec::new();
-    for (from, to, length) in [(0, count / 10, short), (count / 10, count, long)] {
-        bench.owner.assign(&bench.testbed, &streams[from..to], &provider).await;
-        cores.push(
-            bench.hold(&provider.members[0], &streams[from..to], to * PARTITIONS_PER_STREAM as usize, length).await,
-        );
+    let mut provider = Provider::configure(&bench.testbed, 1, Transport::Tls).await;
+    provider.set("POMBAL_LOG", "warn");
+    provider.set("POMBAL_QUOTA__OWNER_PARTITIONS", &partitions.to_string());
+    provider.register(&provider.urls()).await;
+    provider.start().await;
+    let (mut assigned, mut costs, mut own_holders) = (0, Vec::new(), Vec::new());
+    for (step, length) in [(count / 10, short), (count / 4, short), (count, long)] {
+        while step == count && own_holders.len() < own_holder_count {
+            own_holders.push(Publisher::start(&bench.testbed).await);
+            sleep(Duration::from_millis(500)).await;
+        }
+        let new = &streams[std::mem::replace(&mut assigned, step)..step];
+        bench.owner.assign(&bench.testbed, new, &provider).await;
+        costs.push(bench.hold(&provider.members[0], new, step * PARTITIONS_PER_STREAM as usize, length).await);
     }
-    println!(
-        "\nten times the partitions cost {:.1} times the processor time (target: at most 10)",
-        cores[1] / cores[0]
-    );
-    let ratio = stock_cost / (cores[1] / partitions as f64);
+    let (least, most) = (costs[0], costs[2]);
+    println!("\nten times the partitions cost {:.1} times the processor time (target: at most 10)", most / least);
+    let ratio = stock_cost / (most / partitions as f64);
     println!("an idle partition costs a stock node {ratio:.0} times what it costs a member (target: at least 20)");
 }
 
@@ -92,8 +108,7 @@ impl Bench {
                 node.ask::<()>("join", NODE, &unused_partition()).await;
                 sleep(Duration::from_millis(40)).await;
             }
-            // Joining costs more than staying.
-            sleep(Duration::from_secs(20)).await;
+            sleep(SETTLING).await;
             let (start, before) = (Instant::now(), node.processor_time());
             let service = self.network.observe(&self.testbed, length).await;
             let share = (node.processor_time() - before).div_duration_f64(start.elapsed());
@@ -107,11 +122,20 @@ impl Bench {
     /// Returns the member's share of a core, which includes the first messages and all its other work.
     async fn hold(&mut self, member: &Member, new_streams: &[String], partitions: usize, length: Duration) -> f64 {
         let start = Instant::now();
-        while member.gauge("pombal_overlay_partitions_announced").await.unwrap_or(0.0) < partitions as f64 {
+        let surveys = async |outcome| {
+            member.metric("pombal_overlay_surveys_total", &format!("outcome=\"{outcome}\"")).await.expect("no metrics")
+        };
+        // A partition has been joined once its list has been read.
+        let surveys_due = surveys("listed").await + (new_streams.len() * PARTITIONS_PER_STREAM as usize) as u64;
+        while member.gauge("pombal_overlay_partitions_announced").await.unwrap_or(0.0) < partitions as f64
+            || surveys("listed").await < surveys_due
+        {
             assert!(start.elapsed() < Duration::from_secs(900), "the member cannot announce {partitions} partitions");
             sleep(Duration::from_secs(1)).await;
         }
         let joining = start.elapsed();
+        let count_surveys = async || [surveys("listed").await, surveys("not_listed").await, surveys("no_answer").await];
+        let surveys_before = count_surveys().await;
 
         let stores = async || {
             member.metric("pombal_overlay_announcements_total", "outcome=\"stored\"").await.expect("no metrics")
@@ -129,9 +153,6 @@ impl Bench {
         for Note { stream, partition, .. } in &sent {
             stored += member.history(stream, *partition).await.expect("cannot read").messages.len();
         }
-        let surveys = async |outcome| {
-            member.metric("pombal_overlay_surveys_total", &format!("outcome=\"{outcome}\"")).await.expect("no metrics")
-        };
         let peak = member.peak_resident_bytes().expect("the member has exited") >> 20;
         report(&format!("with one member in {partitions} partitions, for {} s", length.as_secs()), &service);
         println!("  a stock holder: {:.1}% of a core", stock_cores * 100.0);
@@ -141,9 +162,9 @@ impl Bench {
             cores * 100.0
         );
         println!("  entries stored: {store_rate:.0}/s");
-        let [listed, unlisted, unanswered] =
-            [surveys("listed").await, surveys("not_listed").await, surveys("no_answer").await];
-        println!("  own entries read back so far: {listed} found, {unlisted} missing, {unanswered} unanswered");
+        let surveys_after = count_surveys().await;
+        let [listed, unlisted, unanswered] = [0, 1, 2].map(|outcome| surveys_after[outcome] - surveys_before[outcome]);
+        println!("  own entries read back: {listed} found, {unlisted} missing, {unanswered} unanswered");
         println!(
             "  first messages stored: {stored} of {}, {:.2}%",
             sent.len(),

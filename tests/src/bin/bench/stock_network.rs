@@ -1,6 +1,9 @@
 //! Ten stock nodes, a process each, of which some come and go, and probes of how well they serve each other.
 
-use std::time::{Duration, Instant};
+use std::{
+    cell::Cell,
+    time::{Duration, Instant},
+};
 
 use futures::future::join_all;
 use pombal_overlay::NodeId;
@@ -27,6 +30,7 @@ pub struct StockNetwork {
     receiver: Stock,
     receiver_id: NodeId,
     transient: Vec<Stock>,
+    killed_at: Cell<Instant>,
     /// The sender and the receiver are always in it.
     shared: StreamPart,
 }
@@ -64,7 +68,15 @@ impl StockNetwork {
             transient.push(new_node(testbed).await);
         }
         join_all([&sender, &receiver].map(|stock| stock.ask::<()>("join", NODE, &shared))).await;
-        StockNetwork { reader, sender, receiver, receiver_id: address.node_id, transient, shared }
+        StockNetwork {
+            reader,
+            sender,
+            receiver,
+            receiver_id: address.node_id,
+            transient,
+            killed_at: Instant::now().into(),
+            shared,
+        }
     }
 
     /// Probes about once a second, and meanwhile kills and replaces a node twice a minute.
@@ -74,6 +86,7 @@ impl StockNetwork {
             sleep(CHURN_INTERVAL / 2).await;
             while Instant::now() < end {
                 transient.swap_remove(rand::rng().random_range(0..TRANSIENT));
+                self.killed_at.set(Instant::now());
                 let left = end.saturating_duration_since(Instant::now());
                 transient.push(tokio::join!(new_node(testbed), sleep(CHURN_INTERVAL.min(left))).0);
             }
@@ -96,15 +109,23 @@ impl StockNetwork {
 
         let start = Instant::now();
         let is_listed = self.reader.has("listed", NODE, &part, self.receiver_id).await;
-        service.lookups.record(start.elapsed(), is_listed);
+        self.record(&mut service.lookups, "lookup", start, is_listed);
 
         for (part, samples) in [(&part, &mut service.first_deliveries), (&self.shared, &mut service.deliveries)] {
             let (message, start) = (unsigned_message(part, 100), Instant::now());
             self.sender.broadcast(NODE, &message).await;
             let arrives = self.receiver.call("arrives", json!({ "node": NODE, "message": hex::encode(message) })).await;
-            samples.record(start.elapsed(), arrives);
+            self.record(samples, "delivery", start, arrives);
         }
         join_all([&self.sender, &self.receiver].map(|stock| stock.ask::<()>("leave", NODE, &part))).await;
+    }
+
+    fn record(&self, samples: &mut Samples, what: &str, start: Instant, has_succeeded: bool) {
+        samples.record(start.elapsed(), has_succeeded);
+        if !has_succeeded {
+            let (time, since) = (start.elapsed(), start.saturating_duration_since(self.killed_at.get()));
+            eprintln!("  (a {what} failed after {time:.1?}; it began {since:.1?} after a node was killed)");
+        }
     }
 
     /// Of the nodes that stay, which hold their share of everyone's entries.

@@ -1,28 +1,9 @@
-//! The admin port: probes, metrics and the status report. It is read-only, and asks for no credentials.
+//! What a member says of itself, to `pombal status` and on the status page.
 
-use std::{sync::Arc, time::Duration};
-
-use axum::{Json, Router, extract::State, http::StatusCode, routing::get};
-use metrics_exporter_prometheus::PrometheusHandle;
-use pombal_cluster::{Cluster, MemberStatus, Role, Status};
-use pombal_overlay::Overlay;
-use pombal_proto::Address;
+use pombal_cluster::{MemberStatus, Role, Status};
 use serde::{Deserialize, Serialize};
-use tokio_util::sync::CancellationToken;
 
-use crate::streams::Streams;
-
-/// Under the one second that Kubernetes gives a probe by default.
-const READY_PATIENCE: Duration = Duration::from_millis(900);
-
-pub struct Admin {
-    pub provider: Address,
-    pub cluster: Cluster,
-    pub overlay: Overlay,
-    pub streams: Streams,
-    pub metrics: PrometheusHandle,
-    pub stopping: CancellationToken,
-}
+use super::Admin;
 
 #[derive(Serialize, Deserialize)]
 pub struct Report {
@@ -55,34 +36,6 @@ pub struct OverlayReport {
     pub announced: usize,
 }
 
-pub fn router(admin: Admin) -> Router {
-    Router::new()
-        .route("/healthz", get(health))
-        .route("/readyz", get(ready))
-        .route("/metrics", get(async |State(admin): State<Arc<Admin>>| admin.metrics.render()))
-        .route("/status", get(status))
-        .with_state(Arc::new(admin))
-}
-
-async fn ready(State(admin): State<Arc<Admin>>) -> (StatusCode, &'static str) {
-    if admin.stopping.is_cancelled() {
-        return (StatusCode::SERVICE_UNAVAILABLE, "stopping\n");
-    }
-    match admin.cluster.barrier(READY_PATIENCE).await {
-        Ok(()) => (StatusCode::OK, "ready\n"),
-        Err(_) => (StatusCode::SERVICE_UNAVAILABLE, "no quorum, or still catching up\n"),
-    }
-}
-
-async fn health(State(admin): State<Arc<Admin>>) -> (StatusCode, &'static str) {
-    match admin.cluster.is_healthy() {
-        true => (StatusCode::OK, "ok\n"),
-        false => {
-            (StatusCode::SERVICE_UNAVAILABLE, "the disk has failed or hangs, or the member is stopping on a fault\n")
-        }
-    }
-}
-
 pub fn member_reports(cluster: &Status) -> Vec<MemberReport> {
     let furthest = cluster.members.iter().filter_map(|member| member.applied).max().unwrap_or(0);
     let report = |&MemberStatus { id, ref address, role, applied, spool_bytes }| {
@@ -98,9 +51,9 @@ pub fn member_reports(cluster: &Status) -> Vec<MemberReport> {
     cluster.members.iter().map(report).collect()
 }
 
-async fn status(State(admin): State<Arc<Admin>>) -> Json<Report> {
+pub async fn gather(admin: &Admin) -> Report {
     let (cluster, overlay) = (admin.cluster.status().await, admin.overlay.status());
-    Json(Report {
+    Report {
         provider: admin.provider.to_string(),
         cluster_id: cluster.cluster_id.map(|id| id.to_string()),
         member_id: cluster.member_id.to_string(),
@@ -112,5 +65,5 @@ async fn status(State(admin): State<Arc<Admin>>) -> Json<Report> {
             partitions: overlay.partitions,
             announced: overlay.announced,
         },
-    })
+    }
 }

@@ -1,5 +1,7 @@
 //! The operator's handle on a running cluster. It runs outside the members, and talks to them as they do to each other.
 
+mod history;
+
 use std::{fs, path::Path, time::Duration};
 
 use bytes::Bytes;
@@ -11,6 +13,7 @@ use pombal_proto::{
 use tokio::time::{Instant, sleep};
 use tonic::Code;
 
+pub use self::history::{Inventory, Pages, Taken};
 use crate::{
     Id, MemberStatus, Status,
     folder::OPERATOR,
@@ -41,6 +44,8 @@ pub type ByMember<T> = Vec<(MemberStatus, Result<T, Refused>)>;
 pub struct Operator {
     dialler: Dialler,
     addresses: Vec<String>,
+    /// Where the last command was committed.
+    leader: parking_lot::Mutex<Option<(String, pb::Route)>>,
 }
 
 impl From<tonic::Status> for Refused {
@@ -57,7 +62,7 @@ impl Operator {
     /// `addresses` are members' `cluster.advertise`. Nothing is dialled yet.
     pub fn new(secret: &[u8], addresses: Vec<String>) -> Result<Operator, Refused> {
         let (_, tls) = peer::tls::configs(secret).map_err(|fault| Refused(fault.to_string()))?;
-        Ok(Operator { dialler: Dialler::new(tls, Memory::MIN), addresses })
+        Ok(Operator { dialler: Dialler::new(tls, Memory::MIN), addresses, leader: Default::default() })
     }
 
     /// For a member that has no peers, and so no address but the one it notes in its folder.

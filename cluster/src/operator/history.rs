@@ -1,0 +1,216 @@
+//! The operator's ways of moving history in and out, and of taking it down.
+
+use std::io::Write;
+
+use pombal_proto::{
+    Address,
+    archive::{
+        self as pb, Append, BackupManifest, Block, DumpPage, DumpRequest, Erase, FORMAT, Grave, NewRow, PurgeOutcome,
+        Resolve, RowOutcome, StreamListing, backup_part::Part, command::Kind,
+    },
+};
+use prost::Message;
+use tokio::task::block_in_place;
+use tonic::Streaming;
+
+use super::{Operator, Refused, route};
+use crate::{
+    Position, Shelf,
+    limits::{BULK_CALL_TIMEOUT, PAGE_ROWS_MAX, PROPOSAL_BYTES, ROW_BYTES_MAX, UNMATCHED_TOMBSTONES_MAX},
+    peer::{Lane, within},
+    rows::key,
+};
+
+/// The catalog, as a dump begins with it.
+#[derive(Default)]
+pub struct Inventory {
+    /// Sorted by id.
+    pub streams: Vec<StreamListing>,
+    pub blocked: Vec<String>,
+}
+
+/// The rest of a dump.
+pub struct Pages {
+    first: Option<DumpPage>,
+    rest: Option<Streaming<DumpPage>>,
+}
+
+/// A backup that has been made.
+pub struct Taken {
+    pub manifest: BackupManifest,
+    pub bytes_copied: u64,
+}
+
+fn broken() -> Refused {
+    Refused("the member broke off its answer; see its log, and run this again".into())
+}
+
+impl Pages {
+    /// `None` only once everything has come.
+    pub async fn next(&mut self) -> Result<Option<DumpPage>, Refused> {
+        let page = match (self.first.take(), &mut self.rest) {
+            (Some(page), _) => page,
+            (None, Some(rest)) => rest.message().await?.ok_or_else(broken)?,
+            (None, None) => return Ok(None),
+        };
+        self.rest.take_if(|_| page.is_last);
+        Ok(Some(page))
+    }
+}
+
+/// Cuts `items` into runs that each fit a command.
+fn batches<T: Message>(items: Vec<T>) -> impl Iterator<Item = Vec<T>> {
+    let mut items = items.into_iter().peekable();
+    std::iter::from_fn(move || {
+        let (mut batch, mut bytes) = (Vec::new(), 0);
+        while let Some(item) = items.next_if(|_| bytes < PROPOSAL_BYTES && batch.len() < PAGE_ROWS_MAX) {
+            bytes += item.encoded_len() + 8;
+            batch.push(item);
+        }
+        Some(batch).filter(|batch| !batch.is_empty())
+    })
+}
+
+impl Operator {
+    async fn commit(&self, kind: Kind) -> Result<pb::Outcome, Refused> {
+        let propose = async |address: &str, route| {
+            let request =
+                pb::ProposeRequest { route: Some(route), command: Some(pb::Command { kind: Some(kind.clone()) }) };
+            let outcome = within(BULK_CALL_TIMEOUT, self.dialler.client(address, Lane::Bulk)?.propose(request)).await?;
+            *self.leader.lock() = Some((address.to_owned(), route));
+            Ok(outcome)
+        };
+        let known = self.leader.lock().clone();
+        if let Some((address, route)) = known
+            && let Ok(outcome) = propose(&address, route).await
+        {
+            return Ok(outcome);
+        }
+        Ok(self.ask_leader(propose).await?.1)
+    }
+
+    /// The outcome of each row, in order.
+    pub async fn import(&self, mut rows: Vec<NewRow>) -> Result<Vec<RowOutcome>, Refused> {
+        for row in &mut rows {
+            // An empty row is refused as invalid, and keeps its place in the order.
+            *row = NewRow {
+                is_imported: true,
+                ..if row.encoded_len() < ROW_BYTES_MAX { row.clone() } else { NewRow::default() }
+            };
+        }
+        let mut outcomes = Vec::new();
+        for rows in batches(rows) {
+            outcomes.extend(self.commit(Kind::Append(Append { rows })).await?.rows());
+        }
+        Ok(outcomes)
+    }
+
+    /// Returns how many of the graves removed something.
+    pub async fn erase(&self, graves: Vec<Grave>) -> Result<usize, Refused> {
+        let mut removed = 0;
+        for graves in batches(graves) {
+            let outcome = self.commit(Kind::Erase(Erase { graves, unmatched_max: UNMATCHED_TOMBSTONES_MAX })).await?;
+            removed += outcome.targets().filter(|&outcome| outcome == PurgeOutcome::Deleted).count();
+        }
+        Ok(removed)
+    }
+
+    /// `subject` is a stream id or an owner.
+    pub async fn set_blocked(&self, subject: String, is_blocked: bool) -> Result<(), Refused> {
+        self.commit(Kind::Block(Block { subject, is_blocked })).await.map(drop)
+    }
+
+    /// Settles at most a page of unverified rows. Those paired with `false` are removed.
+    pub async fn resolve(&self, inventory: &Inventory, verdicts: &[(NewRow, bool)]) -> Result<(), Refused> {
+        let mut resolve = Resolve::default();
+        for (row, is_confirmed) in verdicts {
+            let number = inventory.stream(&row.stream_id).and_then(|stream| Some(stream.entry.as_ref()?.number));
+            let (Some(number), Ok(digest)) = (number, row.digest[..].try_into()) else { continue };
+            let position = Position { timestamp: row.timestamp, sequence: row.sequence };
+            let key = key::row(key::partition(number, row.partition), position, digest);
+            if *is_confirmed { &mut resolve.confirmed } else { &mut resolve.refused }.push(key.to_vec().into());
+        }
+        self.commit(Kind::Resolve(resolve)).await.map(drop)
+    }
+
+    /// Asks the first listed member that can answer. It is mostly the same one, whose files an earlier backup has.
+    async fn ask_any<T>(
+        &self,
+        ask: impl AsyncFn(&str, pb::Route) -> Result<tonic::Response<T>, tonic::Status>,
+    ) -> Result<T, Refused> {
+        let leading = async |address: &str, route| {
+            let request = pb::ReadIndexRequest { route: Some(route) };
+            within(BULK_CALL_TIMEOUT, self.dialler.client(address, Lane::Control)?.read_index(request)).await
+        };
+        let (status, _) = self.ask_leader(leading).await?;
+        let mut members: Vec<_> = status.members.iter().filter(|member| member.applied.is_some()).collect();
+        members.sort_by_key(|member| self.addresses.iter().position(|it| *it == member.address).unwrap_or(usize::MAX));
+        let mut failure = Refused("no member answers".into());
+        for member in members {
+            match ask(&member.address, route(&status, member.id)).await {
+                Ok(answer) => return Ok(answer.into_inner()),
+                Err(cause) => failure = cause.into(),
+            }
+        }
+        Err(failure)
+    }
+
+    pub async fn dump(&self, request: DumpRequest) -> Result<(Inventory, Pages), Refused> {
+        let ask = async |address: &str, route| {
+            self.dialler.operator(address)?.dump(DumpRequest { route: Some(route), ..request.clone() }).await
+        };
+        let (mut pages, mut inventory) =
+            (Pages { first: None, rest: Some(self.ask_any(ask).await?) }, Inventory::default());
+        while let Some(page) = pages.next().await? {
+            if page.streams.is_empty() && page.blocked.is_empty() {
+                pages.first = Some(page);
+                break;
+            }
+            inventory.streams.extend(page.streams);
+            inventory.blocked.extend(page.blocked);
+        }
+        Ok((inventory, pages))
+    }
+
+    pub async fn inventory(&self) -> Result<Inventory, Refused> {
+        Ok(self.dump(DumpRequest::default()).await?.0)
+    }
+
+    /// Adds a backup called `name` to the shelf. It needs a runtime with several threads.
+    pub async fn back_up(&self, shelf: &Shelf, name: &str, provider: Address, taken_at: u64) -> Result<Taken, Refused> {
+        let held = block_in_place(|| shelf.held())?;
+        let ask = async |address: &str, route| {
+            self.dialler.operator(address)?.backup(pb::BackupRequest { route: Some(route), held: held.clone() }).await
+        };
+        let mut parts = self.ask_any(ask).await?;
+        let mut next = async || parts.message().await?.and_then(|part| part.part).ok_or_else(broken);
+        let (mut files, mut bytes_copied) = (Vec::new(), 0);
+        let log_index = loop {
+            let file = match next().await? {
+                Part::File(file) => file,
+                Part::End(log_index) => break log_index,
+                Part::Block(_) => return Err(broken()),
+            };
+            if !held.contains(&file.sha256) {
+                let mut draft = shelf.new_draft()?;
+                for _ in &file.blocks {
+                    let Part::Block(block) = next().await? else { return Err(broken()) };
+                    block_in_place(|| draft.write_all(&block)).map_err(|cause| shelf.failed(cause))?;
+                }
+                block_in_place(|| shelf.keep_draft(draft, &file))?;
+                bytes_copied += file.bytes;
+            }
+            files.push(file);
+        };
+        let manifest =
+            BackupManifest { format: FORMAT, provider: provider.0.to_vec().into(), taken_at, log_index, files };
+        block_in_place(|| shelf.add(name, &manifest))?;
+        Ok(Taken { manifest, bytes_copied })
+    }
+}
+
+impl Inventory {
+    pub fn stream(&self, id: &str) -> Option<&StreamListing> {
+        self.streams.binary_search_by(|stream| stream.stream_id.as_str().cmp(id)).ok().map(|at| &self.streams[at])
+    }
+}

@@ -1,0 +1,121 @@
+//! Whole streams as of one moment, a page at a time, for the operator's tools. Everything here blocks.
+
+use std::{collections::VecDeque, io, sync::Arc};
+
+use bytes::Bytes;
+use pombal_proto::archive::{
+    DumpPage, DumpRequest, Grave, NewRow, RowIndex, StreamListing, Tombstone, dump_request::Rows,
+};
+use prost::Message;
+
+use super::{
+    database::{Database, INDEX, MESSAGES, TOMBSTONES, UNVERIFIED},
+    key,
+    scan::message_at,
+    view::{Lease, View},
+};
+use crate::{
+    error::damaged,
+    limits::{CATALOG_UPDATE_STREAMS_MAX, PAGE_BYTES, PAGE_ROWS_MAX},
+};
+
+pub struct Dump {
+    lease: Arc<Lease>,
+    listings: Vec<StreamListing>,
+    blocked: Vec<String>,
+    walks: VecDeque<Walk>,
+    with_messages: bool,
+}
+
+/// What is left of one stream in one family.
+struct Walk {
+    stream_id: String,
+    family: &'static str,
+    start: Vec<u8>,
+    end: [u8; 8],
+}
+
+impl Dump {
+    pub fn new(database: Arc<Database>, request: &DumpRequest) -> Dump {
+        // First, so that the catalog has every stream that the view has.
+        let lease = Lease::of(database.clone());
+        let catalog = database.catalog.read();
+        let is_wanted =
+            |it: &StreamListing| request.stream_ids.is_empty() || request.stream_ids.contains(&it.stream_id);
+        let mut listings: Vec<_> = catalog.listings().filter(is_wanted).collect();
+        listings.sort_by(|one, other| one.stream_id.cmp(&other.stream_id));
+
+        let rows = match request.rows() {
+            Rows::None => None,
+            Rows::WithoutMessages | Rows::Whole => Some(INDEX),
+            Rows::Unverified => Some(UNVERIFIED),
+        };
+        let mut walks = VecDeque::new();
+        for StreamListing { stream_id, entry, .. } in &listings {
+            let number = entry.as_ref().map_or(0, |entry| entry.number);
+            for family in request.tombstones.then_some(TOMBSTONES).into_iter().chain(rows) {
+                let (start, end) = (number.to_be_bytes().into(), (number + 1).to_be_bytes());
+                walks.push_back(Walk { stream_id: stream_id.clone(), family, start, end });
+            }
+        }
+        let (blocked, with_messages) =
+            (catalog.blocked().iter().cloned().collect(), request.rows() != Rows::WithoutMessages);
+        Dump { lease, listings, blocked, walks, with_messages }
+    }
+
+    pub fn next_page(&mut self) -> io::Result<DumpPage> {
+        let mut page = DumpPage::default();
+        if self.listings.is_empty() && self.blocked.is_empty() {
+            while page == DumpPage::default()
+                && let Some(walk) = self.walks.front_mut()
+            {
+                if !self.lease.read(|view| walk.fill(view, &mut page, self.with_messages))? {
+                    self.walks.pop_front();
+                }
+            }
+            page.is_last = self.walks.is_empty();
+        } else {
+            page.streams = self.listings.drain(..self.listings.len().min(CATALOG_UPDATE_STREAMS_MAX)).collect();
+            page.blocked = self.blocked.drain(..self.blocked.len().min(CATALOG_UPDATE_STREAMS_MAX)).collect();
+        }
+        Ok(page)
+    }
+}
+
+impl Walk {
+    /// Returns whether there is more.
+    fn fill(&mut self, view: &View, page: &mut DumpPage, with_messages: bool) -> io::Result<bool> {
+        let mut cursor = view.cursor_from(self.family, &self.start, &self.end);
+        let (mut messages, mut bytes) = (None, 0);
+        while let Some((key, value)) = cursor.item() {
+            if bytes >= PAGE_BYTES || page.rows.len() + page.graves.len() >= PAGE_ROWS_MAX {
+                self.start = key.to_vec();
+                return Ok(true);
+            }
+            let (stream_id, (_, partition), (position, suffix)) =
+                (self.stream_id.clone(), key::parse_partition(key)?, key::parse_place(key)?);
+            let (timestamp, sequence, suffix) = (position.timestamp, position.sequence, Bytes::copy_from_slice(suffix));
+            bytes += stream_id.len() + key.len() + value.len();
+            if self.family == TOMBSTONES {
+                let is_unmatched = Tombstone::decode(value).map_err(damaged)?.unmatched_serial.is_some();
+                page.graves.push(Grave { stream_id, partition, timestamp, sequence, author: suffix, is_unmatched });
+            } else {
+                let index = match self.family {
+                    INDEX => Some(RowIndex::decode(value).map_err(damaged)?),
+                    _ => view.get(INDEX, key)?,
+                };
+                let mut row =
+                    NewRow { stream_id, partition, timestamp, sequence, digest: suffix, index, ..NewRow::default() };
+                if with_messages {
+                    let messages = messages.get_or_insert_with(|| view.cursor_from(MESSAGES, &self.start, &self.end));
+                    row.message = message_at(messages, &key::parse(key)?)?;
+                    bytes += row.message.len();
+                }
+                page.rows.push(row);
+            }
+            cursor.next();
+        }
+        cursor.status().map_err(io::Error::other)?;
+        Ok(false)
+    }
+}

@@ -1,0 +1,169 @@
+# For `promtool test rules`. In each case the member "ill" must raise the alert, and "well" must not.
+rule_files: [alerts.yaml]
+tests:
+  - interval: 1m
+    input_series:
+      - { series: 'up{job="pombal", instance="well"}', values: 1+0x300 }
+      - { series: 'up{job="pombal", instance="ill"}', values: 0+0x300 }
+    alert_rule_test:
+      - alertname: PombalMemberDown
+        eval_time: 5h
+        exp_alerts:
+          - exp_labels: { job: pombal, instance: ill, severity: warning }
+            exp_annotations:
+              summary: "ill does not answer Prometheus"
+              runbook_url: docs/runbooks.md#a-member-is-down
+  - interval: 1m
+    input_series:
+      - { series: 'pombal_cluster_has_leader{job="pombal", instance="well"}', values: 1+0x300 }
+      - { series: 'pombal_cluster_has_leader{job="pombal", instance="ill"}', values: 0+0x300 }
+    alert_rule_test:
+      - alertname: PombalNoLeader
+        eval_time: 5h
+        exp_alerts:
+          - exp_labels: { job: pombal, instance: ill, severity: critical }
+            exp_annotations:
+              summary: "ill has no quorum, and refuses reads"
+              runbook_url: docs/runbooks.md#there-is-no-quorum
+  - interval: 1m
+    input_series:
+      - { series: 'pombal_cluster_voters{job="pombal", instance="well"}', values: 3+0x300 }
+      - { series: 'pombal_cluster_voters{job="pombal", instance="ill"}', values: 3+0x300 }
+      - { series: 'pombal_cluster_voters_reachable{job="pombal", instance="well"}', values: 3+0x300 }
+      - { series: 'pombal_cluster_voters_reachable{job="pombal", instance="ill"}', values: 2+0x300 }
+    alert_rule_test:
+      - alertname: PombalVoterUnreachable
+        eval_time: 5h
+        exp_alerts:
+          - exp_labels: { job: pombal, instance: ill, severity: warning }
+            exp_annotations:
+              summary: "ill cannot reach every voter"
+              runbook_url: docs/runbooks.md#a-member-hangs-or-is-cut-off
+  - interval: 1m
+    input_series:
+      - { series: 'pombal_cluster_lag_entries{job="pombal", instance="well"}', values: 20+0x300 }
+      - { series: 'pombal_cluster_lag_entries{job="pombal", instance="ill"}', values: 5000+0x300 }
+    alert_rule_test:
+      - alertname: PombalMemberLags
+        eval_time: 5h
+        exp_alerts:
+          - exp_labels: { job: pombal, instance: ill, severity: warning }
+            exp_annotations:
+              summary: "ill is far behind the others"
+              runbook_url: docs/runbooks.md#a-disk-is-slow
+  - interval: 1m
+    input_series:
+      - { series: 'pombal_spool_bytes{job="pombal", instance="well"}', values: 0+0x300 }
+      - { series: 'pombal_spool_bytes{job="pombal", instance="ill"}', values: 900+0x300 }
+    alert_rule_test:
+      - alertname: PombalSpooling
+        eval_time: 5h
+        exp_alerts:
+          - exp_labels: { job: pombal, instance: ill, severity: warning }
+            exp_annotations:
+              summary: "ill holds messages that it cannot commit"
+              runbook_url: docs/runbooks.md#there-is-no-quorum
+  - interval: 1m
+    input_series:
+      - { series: 'pombal_ingest_messages_total{job="pombal", instance="well", outcome="spool_full"}', values: 7+0x300 }
+      - { series: 'pombal_ingest_messages_total{job="pombal", instance="ill", outcome="spool_full"}', values: 0+1x300 }
+    alert_rule_test:
+      - alertname: PombalSpoolFull
+        eval_time: 5h
+        exp_alerts:
+          - exp_labels: { job: pombal, instance: ill, severity: critical, outcome: spool_full }
+            exp_annotations:
+              summary: "ill is losing messages, because its spool is full"
+              runbook_url: docs/runbooks.md#there-is-no-quorum
+  - interval: 1m
+    input_series:
+      - { series: 'pombal_chain_reachable{job="pombal", instance="well"}', values: 1+0x300 }
+      - { series: 'pombal_chain_reachable{job="pombal", instance="ill"}', values: 0+0x300 }
+    alert_rule_test:
+      - alertname: PombalChainUnreachable
+        eval_time: 5h
+        exp_alerts:
+          - exp_labels: { job: pombal, instance: ill, severity: critical }
+            exp_annotations:
+              summary: "ill cannot reach the chain, and refuses private reads"
+              runbook_url: docs/runbooks.md#the-chain-is-unreachable
+  - interval: 1m
+    input_series:
+      - { series: 'pombal_overlay_partitions{job="pombal", instance="well"}', values: 1000+0x300 }
+      - { series: 'pombal_overlay_partitions{job="pombal", instance="ill"}', values: 1000+0x300 }
+      - { series: 'pombal_overlay_partitions_announced{job="pombal", instance="well"}', values: 995+0x300 }
+      - { series: 'pombal_overlay_partitions_announced{job="pombal", instance="ill"}', values: 900+0x300 }
+    alert_rule_test:
+      - alertname: PombalNotAnnounced
+        eval_time: 5h
+        exp_alerts:
+          - exp_labels: { job: pombal, instance: ill, severity: critical }
+            exp_annotations:
+              summary: "ill cannot be found by publishers"
+              runbook_url: docs/runbooks.md#publishers-cannot-find-a-member
+  - interval: 1m
+    input_series:
+      - { series: 'pombal_disk_reserve_bytes{job="pombal", instance="well"}', values: 100+0x300 }
+      - { series: 'pombal_disk_reserve_bytes{job="pombal", instance="ill"}', values: 100+0x300 }
+      - { series: 'pombal_disk_free_bytes{job="pombal", instance="well"}', values: 900+0x300 }
+      - { series: 'pombal_disk_free_bytes{job="pombal", instance="ill"}', values: 150+0x300 }
+    alert_rule_test:
+      - alertname: PombalDiskLow
+        eval_time: 5h
+        exp_alerts:
+          - exp_labels: { job: pombal, instance: ill, severity: warning }
+            exp_annotations:
+              summary: "ill is running out of disk"
+              runbook_url: docs/runbooks.md#a-disk-is-filling-up
+  - interval: 1m
+    input_series:
+      - { series: 'pombal_disk_reserve_bytes{job="pombal", instance="well"}', values: 100+0x300 }
+      - { series: 'pombal_disk_reserve_bytes{job="pombal", instance="ill"}', values: 100+0x300 }
+      - { series: 'pombal_disk_free_bytes{job="pombal", instance="well"}', values: 150+0x300 }
+      - { series: 'pombal_disk_free_bytes{job="pombal", instance="ill"}', values: 99+0x300 }
+    alert_rule_test:
+      - alertname: PombalDiskReserve
+        eval_time: 5h
+        exp_alerts:
+          - exp_labels: { job: pombal, instance: ill, severity: critical }
+            exp_annotations:
+              summary: "ill is in its disk reserve, and refuses messages"
+              runbook_url: docs/runbooks.md#a-disk-is-filling-up
+  - interval: 1m
+    input_series:
+      - { series: 'pombal_ingest_messages_total{job="pombal", instance="well", outcome="over_quota"}', values: 7+0x300 }
+      - { series: 'pombal_ingest_messages_total{job="pombal", instance="ill", outcome="over_quota"}', values: 0+1x300 }
+    alert_rule_test:
+      - alertname: PombalOverQuota
+        eval_time: 5h
+        exp_alerts:
+          - exp_labels: { job: pombal, instance: ill, severity: info, outcome: over_quota }
+            exp_annotations:
+              summary: "ill drops the messages of a stream that is over its quota"
+              runbook_url: docs/runbooks.md#a-disk-is-filling-up
+  - interval: 1m
+    input_series:
+      - { series: 'pombal_retention_runs_total{job="pombal", instance="well", outcome="incomplete"}', values: 0+1x300 }
+      - { series: 'pombal_retention_runs_total{job="pombal", instance="ill", outcome="incomplete"}', values: 0+1x300 }
+      - { series: 'pombal_retention_last_run_timestamp_seconds{job="pombal", instance="well"}', values: 0+60x300 }
+      - { series: 'pombal_retention_last_run_timestamp_seconds{job="pombal", instance="ill"}', values: 0+0x300 }
+    alert_rule_test:
+      - alertname: PombalRetentionFails
+        eval_time: 5h
+        exp_alerts:
+          - exp_labels: { job: pombal, instance: ill, severity: warning, outcome: incomplete }
+            exp_annotations:
+              summary: "ill leads, and cannot finish a retention run"
+              runbook_url: docs/runbooks.md#the-chain-is-unreachable
+  - interval: 1m
+    input_series:
+      - { series: 'pombal_tls_certificate_expiry_timestamp_seconds{job="pombal", instance="well"}', values: 9000000+0x300 }
+      - { series: 'pombal_tls_certificate_expiry_timestamp_seconds{job="pombal", instance="ill"}', values: 900000+0x300 }
+    alert_rule_test:
+      - alertname: PombalCertificateExpires
+        eval_time: 5h
+        exp_alerts:
+          - exp_labels: { job: pombal, instance: ill, severity: warning }
+            exp_annotations:
+              summary: "ill has a certificate that expires within 14 days"
+              runbook_url: docs/runbooks.md#a-certificate-is-about-to-expire

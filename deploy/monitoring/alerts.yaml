@@ -1,0 +1,1 @@
+../../helm/pombal/files/alerts.yaml

@@ -1,0 +1,95 @@
+# Prometheus rules. They expect the job to be called "pombal".
+groups:
+  - name: pombal
+    rules:
+      - alert: PombalMemberDown
+        expr: up{job="pombal"} == 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} does not answer Prometheus"
+          runbook_url: docs/runbooks.md#a-member-is-down
+      - alert: PombalNoLeader
+        expr: pombal_cluster_has_leader == 0 or pombal_cluster_voters_reachable * 2 <= pombal_cluster_voters
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} has no quorum, and refuses reads"
+          runbook_url: docs/runbooks.md#there-is-no-quorum
+      - alert: PombalVoterUnreachable
+        expr: pombal_cluster_voters_reachable < pombal_cluster_voters
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} cannot reach every voter"
+          runbook_url: docs/runbooks.md#a-member-hangs-or-is-cut-off
+      - alert: PombalMemberLags
+        expr: pombal_cluster_lag_entries > 1000
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} is far behind the others"
+          runbook_url: docs/runbooks.md#a-disk-is-slow
+      - alert: PombalSpooling
+        expr: pombal_spool_bytes > 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} holds messages that it cannot commit"
+          runbook_url: docs/runbooks.md#there-is-no-quorum
+      - alert: PombalSpoolFull
+        expr: increase(pombal_ingest_messages_total{outcome="spool_full"}[10m]) > 0
+        for: 0m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} is losing messages, because its spool is full"
+          runbook_url: docs/runbooks.md#there-is-no-quorum
+      - alert: PombalChainUnreachable
+        expr: pombal_chain_reachable == 0
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} cannot reach the chain, and refuses private reads"
+          runbook_url: docs/runbooks.md#the-chain-is-unreachable
+      - alert: PombalNotAnnounced
+        expr: pombal_overlay_partitions_announced < 0.99 * pombal_overlay_partitions or pombal_overlay_entries_found_ratio < 0.9
+        for: 10m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} cannot be found by publishers"
+          runbook_url: docs/runbooks.md#publishers-cannot-find-a-member
+      - alert: PombalDiskLow
+        expr: pombal_disk_free_bytes < 2 * pombal_disk_reserve_bytes or predict_linear(pombal_disk_free_bytes[6h], 86400) < 0
+        for: 30m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} is running out of disk"
+          runbook_url: docs/runbooks.md#a-disk-is-filling-up
+      - alert: PombalDiskReserve
+        expr: pombal_disk_free_bytes < pombal_disk_reserve_bytes
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} is in its disk reserve, and refuses messages"
+          runbook_url: docs/runbooks.md#a-disk-is-filling-up
+      - alert: PombalOverQuota
+        expr: increase(pombal_ingest_messages_total{outcome="over_quota"}[30m]) > 0
+        for: 0m
+        labels: { severity: info }
+        annotations:
+          summary: "{{ $labels.instance }} drops the messages of a stream that is over its quota"
+          runbook_url: docs/runbooks.md#a-disk-is-filling-up
+      - alert: PombalRetentionFails
+        expr: increase(pombal_retention_runs_total{outcome="incomplete"}[30m]) > 0 and on (job, instance) time() - pombal_retention_last_run_timestamp_seconds > 3 * 3600
+        for: 1h
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} leads, and cannot finish a retention run"
+          runbook_url: docs/runbooks.md#the-chain-is-unreachable
+      - alert: PombalCertificateExpires
+        expr: pombal_tls_certificate_expiry_timestamp_seconds - time() < 14 * 86400
+        for: 1h
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} has a certificate that expires within 14 days"
+          runbook_url: docs/runbooks.md#a-certificate-is-about-to-expire

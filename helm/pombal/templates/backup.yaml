@@ -1,0 +1,30 @@
+{{- if and .Values.backup.enabled (not .Values.restore.enabled) }}
+apiVersion: batch/v1
+kind: CronJob
+metadata:
+  name: {{ include "pombal.name" . }}-backup
+  labels:
+    {{- include "pombal.labels" . | nindent 4 }}
+spec:
+  schedule: {{ .Values.backup.schedule | quote }}
+  concurrencyPolicy: Forbid
+  jobTemplate:
+    spec:
+      backoffLimit: 2
+      template:
+        metadata:
+          labels:
+            {{- include "pombal.release" . | nindent 12 }}
+            app.kubernetes.io/component: backup
+        spec:
+          {{- include "pombal.pod" . | nindent 10 }}
+          restartPolicy: Never
+          containers:
+            - args: [backup, /backups, --keep, "{{ .Values.backup.keep }}"]
+              {{- include "pombal.tool" . | nindent 14 }}
+                - { name: backups, mountPath: /backups }
+          volumes:
+            {{- include "pombal.volumes" . | nindent 12 }}
+            - name: backups
+              persistentVolumeClaim: { claimName: {{ .Values.backup.existingClaim | quote }} }
+{{- end }}

@@ -1,0 +1,42 @@
+{{- if .Values.restore.enabled }}
+{{- $name := include "pombal.name" . }}
+# Under the name that the StatefulSet will look for.
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  name: data-{{ $name }}-0
+  labels:
+    {{- include "pombal.labels" . | nindent 4 }}
+  annotations:
+    helm.sh/resource-policy: keep
+spec:
+  {{- include "pombal.claimSpec" . | nindent 2 }}
+---
+apiVersion: batch/v1
+kind: Job
+metadata:
+  name: {{ $name }}-restore
+  labels:
+    {{- include "pombal.labels" . | nindent 4 }}
+spec:
+  backoffLimit: 0
+  template:
+    metadata:
+      labels:
+        {{- include "pombal.release" . | nindent 8 }}
+        app.kubernetes.io/component: restore
+    spec:
+      {{- include "pombal.pod" . | nindent 6 }}
+      restartPolicy: Never
+      containers:
+        - args: [restore, /backups]
+          {{- include "pombal.tool" . | nindent 10 }}
+            - { name: data, mountPath: /var/lib/pombal }
+            - { name: backups, mountPath: /backups, readOnly: true }
+      volumes:
+        {{- include "pombal.volumes" . | nindent 8 }}
+        - name: data
+          persistentVolumeClaim: { claimName: data-{{ $name }}-0 }
+        - name: backups
+          persistentVolumeClaim: { claimName: {{ .Values.backup.existingClaim | quote }} }
+{{- end }}

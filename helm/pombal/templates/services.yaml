@@ -1,0 +1,41 @@
+{{- $name := include "pombal.name" . }}
+# Members find each other through this one, ready or not.
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ $name }}-peers
+  labels:
+    {{- include "pombal.labels" . | nindent 4 }}
+    app.kubernetes.io/component: peers
+spec:
+  clusterIP: None
+  publishNotReadyAddresses: true
+  selector:
+    {{- include "pombal.members" . | nindent 4 }}
+  ports:
+    - { name: peers, port: 7400, targetPort: peers }
+    - { name: admin, port: 7401, targetPort: admin }
+{{- range $host, $service := include "pombal.routes" . | fromYaml }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: {{ $service }}
+  labels:
+    {{- include "pombal.labels" $ | nindent 4 }}
+  {{- if include "pombal.endsTls" $ }}
+  annotations:
+    {{- merge (dict "external-dns.alpha.kubernetes.io/hostname" $host) $.Values.expose.annotations | toYaml | nindent 4 }}
+  {{- end }}
+spec:
+  type: {{ if include "pombal.endsTls" $ }}LoadBalancer{{ else }}ClusterIP{{ end }}
+  ports:
+    - { name: api, port: {{ if include "pombal.endsTls" $ }}443{{ else }}80{{ end }}, targetPort: api }
+  selector:
+    {{- include "pombal.members" $ | nindent 4 }}
+    {{- if ne $service $name }}
+    statefulset.kubernetes.io/pod-name: {{ $service }}
+  # A member without a quorum is unready, and must still hear publishers.
+  publishNotReadyAddresses: true
+    {{- end }}
+{{- end }}

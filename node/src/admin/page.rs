@@ -1,0 +1,148 @@
+//! The status page. It has no script and loads nothing, and the markup macro escapes every value.
+
+use std::{cmp::Reverse, collections::VecDeque, sync::Arc};
+
+use axum::{
+    extract::State,
+    http::header,
+    response::{Html, IntoResponse},
+};
+use bytesize::ByteSize;
+use maud::{DOCTYPE, Markup, PreEscaped, html};
+
+use super::{
+    Admin, MemberReport, Report,
+    activity::{INTERVAL, SAMPLES_KEPT},
+    report,
+};
+use crate::{telemetry::Readings, usage::StreamUsage};
+
+const STREAMS_SHOWN: usize = 10;
+const CHART_HEIGHT: f64 = 40.0;
+const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; frame-ancestors 'none'";
+
+pub async fn show(State(admin): State<Arc<Admin>>) -> impl IntoResponse {
+    let (report, readings) = (report::gather(&admin).await, Readings::take(&admin.metrics));
+    let activity = admin.activity.lock().clone();
+    let page = html! {
+        (DOCTYPE)
+        html lang="en" {
+            head {
+                meta charset="utf-8";
+                meta name="viewport" content="width=device-width, initial-scale=1";
+                meta http-equiv="refresh" content=(INTERVAL.as_secs());
+                link rel="icon" href="data:,";
+                title { "Pombal" }
+                style { (PreEscaped(include_str!("page.css"))) }
+            }
+            body {
+                header {
+                    h1 { "Pombal " small { (env!("CARGO_PKG_VERSION")) } }
+                    p { "Provider " code { (report.provider) } }
+                }
+                div.cards { (health(&report, &readings)) }
+                div.cards {
+                    (chart("Messages received", &activity.received))
+                    (chart("Requests answered", &activity.answered))
+                }
+                (members(&report))
+                (largest_streams(&admin))
+            }
+        }
+    };
+    ([(header::CONTENT_SECURITY_POLICY, POLICY), (header::CACHE_CONTROL, "no-store")], Html(page.into_string()))
+}
+
+fn card(title: &str, is_well: bool, verdicts: [&str; 2], detail: String) -> Markup {
+    html! {
+        section {
+            h2 { (title) }
+            p.verdict.well[is_well].ill[!is_well] { (verdicts[usize::from(!is_well)]) }
+            p.detail { (detail) }
+        }
+    }
+}
+
+fn health(Report { leader, members, streams, overlay, .. }: &Report, readings: &Readings) -> Markup {
+    let answering = members.iter().filter(|member| member.applied.is_some()).count();
+    let trouble = if leader.is_some() { "Degraded" } else { "No leader" };
+    let is_whole = leader.is_some() && answering == members.len();
+    let is_findable = overlay.connections > 0 && overlay.announced == overlay.partitions;
+    let [free, reserve, stored] = ["pombal_disk_free_bytes", "pombal_disk_reserve_bytes", "pombal_stored_bytes"]
+        .map(|name| ByteSize(readings.sum(name) as u64));
+    let announced =
+        format!("{} of {} partitions, {} peers", overlay.announced, overlay.partitions, overlay.connections);
+    html! {
+        (card("Cluster", is_whole, ["Healthy", trouble], format!("{answering} of {} members answer", members.len())))
+        (card("Chain", readings.sum("pombal_chain_reachable") > 0.0, ["Reachable", "Unreachable"], format!("{streams} streams assigned")))
+        (card("Overlay", is_findable, ["Announced", "Not announced"], announced))
+        (card("Disk", free >= reserve, ["Has room", "In its reserve"], format!("{stored} stored, {free} free")))
+    }
+}
+
+fn chart(title: &str, rates: &VecDeque<f64>) -> Markup {
+    let peak = rates.iter().copied().fold(0.0, f64::max);
+    let minutes = INTERVAL.as_secs() * SAMPLES_KEPT as u64 / 60;
+    html! {
+        section {
+            h2 { (title) }
+            p.verdict { (format!("{:.1}", rates.back().unwrap_or(&0.0))) small { " a second" } }
+            svg viewBox=(format!("0 0 {SAMPLES_KEPT} {CHART_HEIGHT}")) preserveAspectRatio="none" role="img" aria-label=(title) {
+                @for (slot, rate) in (SAMPLES_KEPT - rates.len()..).zip(rates) {
+                    @let height = CHART_HEIGHT * rate / peak.max(1.0);
+                    rect x=(slot) y=(format!("{:.1}", CHART_HEIGHT - height)) width="0.8" height=(format!("{height:.1}")) {}
+                }
+            }
+            p.detail { (format!("The last {minutes} minutes, with a peak of {peak:.1}")) }
+        }
+    }
+}
+
+fn members(report: &Report) -> Markup {
+    let or_dash = |text: Option<String>| text.unwrap_or("–".into());
+    html! {
+        section.wide {
+            h2 { "Members" }
+            table {
+                tr { th { "Member" } th { "Address" } th { "Role" } th.number { "Applied" } th.number { "Lag" } th.number { "Spool" } }
+                @for MemberReport { id, address, role, applied, lag, spool_bytes } in &report.members {
+                    tr {
+                        td { code { (id) } @if *id == report.member_id { small { " this one" } } }
+                        td { (address) }
+                        td.ill[applied.is_none()] { (role) }
+                        @for number in [applied, lag] { td.number { (or_dash(number.map(|it| it.to_string()))) } }
+                        td.number { (or_dash(spool_bytes.map(|bytes| ByteSize(bytes).to_string()))) }
+                    }
+                }
+            }
+        }
+    }
+}
+
+fn largest_streams(admin: &Admin) -> Markup {
+    let streams: Vec<_> = admin.cluster.with_catalog(|catalog| {
+        let mut listings: Vec<_> = catalog.listings().collect();
+        listings.sort_by_cached_key(|it| (Reverse(it.totals.unwrap_or_default().bytes), it.stream_id.clone()));
+        let usage = |listing| StreamUsage::of(listing, |id| catalog.is_blocked(id), &admin.retention, &admin.quotas);
+        listings.into_iter().take(STREAMS_SHOWN).map(usage).collect()
+    });
+    html! {
+        section.wide {
+            h2 { "Largest streams" }
+            table {
+                tr { th { "Stream" } th { "Role" } th { "State" } th.number { "Rows" } th.number { "Size" } th.number { "Days kept" } }
+                @for stream in &streams {
+                    tr {
+                        td.id { code { (stream.id) } }
+                        td { (stream.role) }
+                        td { (stream.state) }
+                        td.number { (stream.rows) }
+                        td.number { (ByteSize(stream.bytes).to_string()) }
+                        td.number { (stream.kept_days) }
+                    }
+                }
+            }
+            @if streams.is_empty() { p.detail { "No stream has been assigned to this provider yet." } }
+        }
+    }
+}

@@ -1,0 +1,65 @@
+//! The examples at the end of `--help`.
+
+use clap::Command;
+
+const FIRST_STEPS: &[&str] =
+    &["dev", "init --url https://store.example.org --acme-email ops@example.org", "register", "serve", "doctor"];
+
+/// Each is also shown in the help of the command that it starts with.
+const EXAMPLES: &[&str] = &[
+    "dev --dir /tmp/pombal",
+    "init",
+    "init --url https://store.example.org --acme-email ops@example.org",
+    "init --url https://store.example.org --behind-proxy --key-from old-node.json",
+    "init --url https://a.example.org --tls-cert cert.pem --tls-key key.pem --advertise a:7400 --peers a:7400,b:7400,c:7400",
+    "register --dry-run",
+    "register https://a.example.org https://b.example.org https://c.example.org",
+    "serve --config /etc/pombal/pombal.toml",
+    "doctor --json",
+    "status --json",
+    "streams --sort rows",
+    "member list",
+    "member remove c.internal:7400",
+    "compact",
+    "verify --json",
+    "backup /mnt/backups --keep 14",
+    "backup /mnt/backups --check",
+    "restore /mnt/backups",
+    "export history.export",
+    "export --tombstones-only erasures.export",
+    "import --from https://old.example.org --dry-run",
+    "import history.export --stream example.eth/chat-1",
+    "erase example.eth/chat-1 --partition 0 --at 1789000000000",
+    "erase example.eth/chat-1 --publisher 0x1111111111111111111111111111111111111111",
+    "block example.eth",
+    "unblock example.eth/chat-1",
+    "recheck --apply",
+    "read example.eth/chat-1 --network polygon --last 50",
+    "purge example.eth/chat-1 1789000000000 --network polygon --key-file my.key",
+    "inspect answer.raw",
+    "completions bash",
+];
+
+fn section<'a>(lines: impl Iterator<Item = &'a &'a str>) -> String {
+    lines.fold("Examples:".to_owned(), |text, line| format!("{text}\n  pombal {line}"))
+}
+
+pub fn add(command: Command) -> Command {
+    command.after_help(section(FIRST_STEPS.iter())).mut_subcommands(|subcommand| {
+        let text = section(EXAMPLES.iter().filter(|line| line.split(' ').next() == Some(subcommand.get_name())));
+        subcommand.after_help(text)
+    })
+}
+
+#[test]
+fn every_command_has_an_example_and_every_example_parses() {
+    use clap::CommandFactory;
+    let command = add(super::Cli::command());
+    command.clone().debug_assert();
+    for subcommand in command.get_subcommands() {
+        assert!(subcommand.get_after_help().unwrap().to_string().contains("pombal"), "{subcommand}");
+    }
+    for line in FIRST_STEPS.iter().chain(EXAMPLES) {
+        command.clone().try_get_matches_from(format!("pombal {line}").split(' ')).unwrap();
+    }
+}

@@ -1,0 +1,101 @@
+//! `streams`, `block` and `unblock`.
+
+use std::cmp::Reverse;
+
+use anyhow::{anyhow, ensure};
+use bytesize::ByteSize;
+use clap::{Args, ValueEnum};
+use pombal_proto::StreamId;
+use serde_json::json;
+
+use super::terminal::{confirm, remark, say};
+use crate::{config::Config, usage::StreamUsage};
+
+#[derive(Args)]
+pub struct Streams {
+    #[arg(long, value_enum, default_value_t = Order::Bytes)]
+    sort: Order,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+/// Numbers come largest first.
+#[derive(Clone, Copy, ValueEnum)]
+enum Order {
+    Bytes,
+    Rows,
+    Retention,
+    Role,
+    Id,
+}
+
+#[derive(Args)]
+pub struct Block {
+    /// A stream id, or an owner's address or ENS name
+    subject: String,
+    /// Do not ask first
+    #[arg(long)]
+    yes: bool,
+}
+
+impl Streams {
+    pub async fn run(self, config: Config) -> anyhow::Result<()> {
+        let inventory = config.operator()?.inventory().await?;
+        let (blocked, mut streams) = (inventory.blocked.clone(), StreamUsage::list(inventory, &config));
+        match self.sort {
+            Order::Bytes => streams.sort_by_key(|it| Reverse(it.bytes)),
+            Order::Rows => streams.sort_by_key(|it| Reverse(it.rows)),
+            Order::Retention => streams.sort_by(|one, other| other.kept_days.total_cmp(&one.kept_days)),
+            Order::Role => streams.sort_by_key(|it| it.role),
+            Order::Id => {}
+        }
+        if self.json {
+            return say(json!({ "streams": streams, "blocked": blocked }));
+        }
+        say(format!(
+            "{:12}  {:10}  {:>10}  {:>10}  {:>6}  {:>6}  STREAM",
+            "ROLE", "STATE", "ROWS", "BYTES", "DAYS", "QUOTA"
+        ))?;
+        for StreamUsage { id, role, state, rows, bytes, quota_bytes, kept_days, .. } in streams {
+            let (size, used) = (ByteSize(bytes).to_string(), 100.0 * bytes as f64 / quota_bytes.max(1) as f64);
+            say(format!("{role:12}  {state:10}  {rows:>10}  {size:>10}  {kept_days:>6}  {used:>5.1}%  {id}"))?;
+        }
+        blocked.iter().try_for_each(|subject| say(format!("Blocked: {subject}")))
+    }
+}
+
+impl Block {
+    /// In the spelling that the chain uses.
+    fn subject(&self) -> anyhow::Result<String> {
+        let text = self.subject.trim();
+        let is_owner = !text.contains('/');
+        let id = format!("{text}{}", if is_owner { "/x" } else { "" }).parse::<StreamId>().map(|id| id.canonical());
+        let is_sound = |id: &StreamId| id.owner().contains('.') || id.owner().parse::<pombal_proto::Address>().is_ok();
+        let id = id.ok().filter(is_sound).ok_or_else(|| anyhow!("{text:?} is no stream id, address or ENS name"))?;
+        Ok(if is_owner { id.owner().to_owned() } else { id.to_string() })
+    }
+
+    pub async fn block(self, config: Config) -> anyhow::Result<()> {
+        let (subject, operator) = (self.subject()?, config.operator()?);
+        let streams = operator.inventory().await?.streams;
+        let is_hit = |id: &str| id == subject || id.split('/').next() == Some(&subject);
+        let count = streams.iter().filter(|it| is_hit(&it.stream_id)).count();
+        remark(format!(
+            "New messages of {subject} will be dropped, and cannot be had again. That is {count} streams now."
+        ));
+        confirm("block", self.yes)?;
+        operator.set_blocked(subject.clone(), true).await?;
+        say(format!("Blocked {subject}. What is stored is still served; `pombal erase` removes it."))
+    }
+
+    pub async fn unblock(self, config: Config) -> anyhow::Result<()> {
+        let (subject, operator) = (self.subject()?, config.operator()?);
+        ensure!(
+            operator.inventory().await?.blocked.contains(&subject),
+            "{subject} is not blocked; `pombal streams` lists what is"
+        );
+        operator.set_blocked(subject.clone(), false).await?;
+        say(format!("Unblocked {subject}."))
+    }
+}

@@ -1,0 +1,38 @@
+//! Talking to whoever runs a command.
+
+use std::{
+    fmt::Display,
+    io::{self, IsTerminal, Write},
+};
+
+use anyhow::{Context, ensure};
+
+/// Control characters are blanked, since stream ids and URLs come from strangers.
+pub fn say(line: impl Display) -> anyhow::Result<()> {
+    Ok(writeln!(io::stdout(), "{}", line.to_string().replace(char::is_control, " "))?)
+}
+
+/// On standard error, and never a reason to stop.
+pub fn remark(line: impl Display) {
+    let _ = writeln!(io::stderr(), "{}", line.to_string().replace(char::is_control, " "));
+}
+
+pub fn is_attended() -> bool {
+    io::stdin().is_terminal()
+}
+
+/// The trimmed answer.
+pub fn ask(question: &str) -> anyhow::Result<String> {
+    write!(io::stderr(), "{question} ")?;
+    let answer = tokio::task::block_in_place(|| io::stdin().lines().next());
+    Ok(answer.context("nothing was changed")??.trim().to_owned())
+}
+
+/// Goes on only with `--yes`, or if someone types `word`.
+pub fn confirm(word: &str, has_said_yes: bool) -> anyhow::Result<()> {
+    if !has_said_yes {
+        ensure!(is_attended(), "nothing was changed; pass --yes to go ahead");
+        ensure!(ask(&format!("Type {word:?} to go ahead:"))?.eq_ignore_ascii_case(word), "nothing was changed");
+    }
+    Ok(())
+}

@@ -1,0 +1,180 @@
+//! `import` and `export`.
+
+use std::{
+    fs::File,
+    io::{self, BufWriter, IsTerminal, Write},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context, bail, ensure};
+use bytesize::ByteSize;
+use clap::{ArgGroup, Args};
+use pombal_cluster::Pages;
+use pombal_proto::{
+    StreamId,
+    archive::{DumpRequest, ExportedRow, dump_request::Rows},
+    export::{Record, Writer},
+    limits::PARTITIONS_MAX,
+};
+use serde_json::json;
+use tokio::task::block_in_place;
+
+use super::terminal::{remark, say};
+use crate::{
+    config::{BaseUrl, Config},
+    import::{
+        self, Importer, Options,
+        node::{Outcome, Source},
+    },
+    tls,
+};
+
+#[derive(Args)]
+#[command(group(ArgGroup::new("origin").required(true)))]
+pub struct Import {
+    /// An export, or - for standard input
+    #[arg(group = "origin")]
+    file: Option<PathBuf>,
+    /// A running Pombo or plain Streamr storage node
+    #[arg(long, value_name = "URL", group = "origin")]
+    from: Option<BaseUrl>,
+    /// Only this stream; may be repeated [default: all in the file, or all that are assigned to this provider]
+    #[arg(long = "stream", value_name = "ID")]
+    streams: Vec<StreamId>,
+    /// Read and check everything, and store nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// Leave out rows that are past this provider's retention, instead of refusing to start
+    #[arg(long)]
+    drop_expired: bool,
+    /// How many partitions to read of each stream [default: as the chain says]
+    #[arg(long, value_name = "N", requires = "from", value_parser = clap::value_parser!(u32).range(1..=i64::from(PARTITIONS_MAX)))]
+    partitions: Option<u32>,
+    /// Where an import from a node keeps its place
+    #[arg(long, value_name = "FILE", default_value = "pombal-import.json")]
+    state: PathBuf,
+    /// How long the node may be silent before it is asked again
+    #[arg(long, value_name = "TIME", default_value = "30s")]
+    timeout: humantime::Duration,
+    /// Also trust the certificates in this PEM file
+    #[arg(long, value_name = "FILE", requires = "from")]
+    ca_file: Option<PathBuf>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Args)]
+pub struct Export {
+    /// A new file, or - for standard output
+    #[arg(default_value = "-")]
+    file: PathBuf,
+    /// Only this stream; may be repeated
+    #[arg(long = "stream", value_name = "ID")]
+    streams: Vec<StreamId>,
+    /// Leave the rows out: for carrying erasures over to a restored backup
+    #[arg(long)]
+    tombstones_only: bool,
+}
+
+impl Import {
+    pub async fn run(self, config: Config) -> anyhow::Result<()> {
+        let mut streams: Vec<_> = self.streams.iter().map(StreamId::canonical).collect();
+        streams.sort_by(|one, other| one.as_str().cmp(other.as_str()));
+        streams.dedup();
+        let importer =
+            Importer::new(&config, Options { streams, is_dry_run: self.dry_run, may_drop_expired: self.drop_expired })
+                .await?;
+        let Outcome { tally, failures, has_stamps } = match (self.from, &self.file) {
+            (Some(url), _) => {
+                let trusted = self.ca_file.as_deref().map(|file| ("--ca-file", file));
+                let tls = if trusted.is_some() { tls::client(trusted) } else { config.overlay.tls() };
+                let source = Source { url, http: tls::http_client(tls?), patience: self.timeout.into() };
+                import::node::run(&importer, &source, &self.state, self.partitions).await?
+            }
+            (None, file) => {
+                let tally = import::file::run(&importer, file.as_deref().unwrap_or("-".as_ref())).await?;
+                Outcome { tally, failures: Default::default(), has_stamps: true }
+            }
+        };
+
+        if self.json {
+            say(json!({ "dry_run": self.dry_run, "streams": tally.streams, "failures": failures }))?;
+        }
+        for (id, counts) in tally.streams.iter().filter(|_| !self.json) {
+            let (verb, size) = (if self.dry_run { "to import" } else { "imported" }, ByteSize(counts.stored_bytes));
+            let others = [("already there".to_owned(), counts.present), ("tombstones".to_owned(), counts.tombstones)];
+            let skipped = counts.skipped.iter().map(|(reason, &count)| (format!("skipped as {reason}"), count));
+            let rest = others
+                .into_iter()
+                .chain(skipped)
+                .filter(|it| it.1 > 0)
+                .map(|(what, count)| format!(", {count} {what}"));
+            say(format!("{id}: {} rows {verb} ({size}){}", counts.stored, rest.collect::<String>()))?;
+        }
+        if !has_stamps {
+            remark("The node has no metadata format, so these rows have no storedAt.");
+        }
+        for id in importer.unassigned(&tally) {
+            remark(format!("{id} cannot be read here until its owner assigns it to this provider."));
+        }
+        failures.iter().for_each(|(part, cause)| remark(format!("cannot copy {part}: {cause}")));
+        if let Some((part, cause)) = failures.first_key_value() {
+            bail!(
+                "{} partitions are incomplete, and running this again goes on with them; the first is {part}: {cause}",
+                failures.len()
+            );
+        }
+        Ok(())
+    }
+}
+
+impl Export {
+    pub async fn run(self, config: Config) -> anyhow::Result<()> {
+        let (file, is_piped) = (&self.file, self.file == Path::new("-"));
+        ensure!(!is_piped || !io::stdout().is_terminal(), "an export is binary; name a file, or pipe it");
+        ensure!(!file.is_file(), "{file:?} exists already; name a new file");
+        let stream_ids: Vec<_> = self.streams.iter().map(|id| id.canonical().to_string()).collect();
+        let rows = if self.tombstones_only { Rows::None } else { Rows::Whole };
+        let request = DumpRequest { stream_ids: stream_ids.clone(), tombstones: true, rows: rows.into(), route: None };
+        let (inventory, pages) = config.operator()?.dump(request).await?;
+        if let Some(unknown) = stream_ids.iter().find(|id| inventory.stream(id).is_none()) {
+            bail!("this provider holds no stream {unknown:?}; see `pombal streams`");
+        }
+
+        let unwritable = || format!("cannot write {file:?}");
+        let (rows, tombstones) = if is_piped {
+            write(pages, io::stdout()).await?
+        } else if file.exists() {
+            write(pages, File::options().write(true).open(file).with_context(unwritable)?).await?
+        } else {
+            // It gets its name only when it is whole.
+            let folder = std::path::absolute(file)?.with_file_name("");
+            let mut draft = tempfile::NamedTempFile::new_in(folder).with_context(unwritable)?;
+            let counts = write(pages, &mut draft).await?;
+            draft.as_file().sync_all().with_context(unwritable)?;
+            draft.persist_noclobber(file).with_context(unwritable)?;
+            counts
+        };
+        remark(format!("Exported {rows} rows and {tombstones} tombstones of {} streams.", inventory.streams.len()));
+        Ok(())
+    }
+}
+
+/// Returns the numbers of rows and of tombstones.
+async fn write(mut pages: Pages, out: impl Write) -> anyhow::Result<(usize, usize)> {
+    // Not an `io::Error`, which a closed pipe would turn into a success.
+    let unwritten = |cause: io::Error| anyhow::anyhow!("the export is incomplete: {cause}");
+    let (mut writer, mut rows, mut tombstones) = (Writer::new(BufWriter::new(out)).map_err(unwritten)?, 0, 0);
+    while let Some(page) = pages.next().await? {
+        (rows, tombstones) = (rows + page.rows.len(), tombstones + page.graves.len());
+        let exported = page.rows.into_iter().map(|row| {
+            let index = row.index.unwrap_or_default();
+            Record::Row(ExportedRow { message: row.message, stored_at: index.stored_at, unverified: index.unverified })
+        });
+        let mut records = page.graves.into_iter().map(Record::Tombstone).chain(exported);
+        block_in_place(|| records.try_for_each(|record| writer.write(record))).map_err(unwritten)?;
+    }
+    writer.finish().map_err(unwritten)?;
+    Ok((rows, tombstones))
+}

@@ -1,0 +1,99 @@
+//! The key, the disk, and the running cluster with its streams.
+
+use std::os::unix::fs::PermissionsExt;
+
+use bytesize::ByteSize;
+
+use super::{Finding, fail, failure, ok, warn};
+use crate::{config::Config, disk, policy::quota, usage::StreamUsage};
+
+/// What Pombo's earlier storage node gives a stream without `storageDays`.
+const EARLIER_DEFAULT_DAYS: f64 = 365.0;
+
+pub fn key(config: &Config) -> Finding {
+    let file = &config.key_file;
+    match config.read_key() {
+        Err(error) => failure("key", error),
+        Ok(_) if file.metadata().is_ok_and(|it| it.permissions().mode() & 0o004 != 0) => {
+            warn("key", format!("every user can read {file:?}"), "run `chmod 600` on it")
+        }
+        Ok(key) => ok("key", format!("provider {}", key.address())),
+    }
+}
+
+pub fn disk(config: &Config) -> Finding {
+    let space = match disk::space(&config.data_dir) {
+        Ok(space) => space,
+        Err(cause) => return fail("disk", format!("cannot look at {:?}: {cause}", config.data_dir), "check data_dir"),
+    };
+    let reserve = quota::reserve(config.disk_reserve, space.size);
+    let detail =
+        format!("{} free of {}, and disk.reserve is {}", ByteSize(space.free), ByteSize(space.size), ByteSize(reserve));
+    let cure = "enlarge the disk, or see what fills it with `pombal streams`";
+    match space.free {
+        free if free < reserve => fail("disk", format!("low, so messages are refused: {detail}"), cure),
+        free if free / 2 < reserve => warn("disk", format!("low: {detail}"), cure),
+        _ => ok("disk", detail),
+    }
+}
+
+pub async fn cluster(config: &Config) -> Vec<Finding> {
+    let asking = async {
+        let operator = config.operator()?;
+        anyhow::Ok((operator.status().await?, operator))
+    };
+    let (status, operator) = match asking.await {
+        Ok(answer) => answer,
+        Err(error) => return vec![failure("cluster", error)],
+    };
+    let silent: Vec<_> =
+        status.members.iter().filter(|it| it.applied.is_none()).map(|it| it.address.as_str()).collect();
+    let members = match (status.leader, &silent[..]) {
+        (None, _) => {
+            return vec![fail("cluster", "there is no leader", "start a majority of the voters, and see their logs")];
+        }
+        (_, []) => ok("cluster", format!("{0} of {0} members answer", status.members.len())),
+        _ => warn(
+            "cluster",
+            format!("no answer from {}", silent.join(", ")),
+            "start them, or `pombal member remove` them",
+        ),
+    };
+    match operator.inventory().await {
+        Ok(inventory) => [members].into_iter().chain(streams(&StreamUsage::list(inventory, config))).collect(),
+        Err(error) => vec![failure("cluster", error)],
+    }
+}
+
+fn streams(streams: &[StreamUsage]) -> Vec<Finding> {
+    let named = |is_meant: &dyn Fn(&StreamUsage) -> bool| {
+        let mut meant = streams.iter().filter(|it| matches!(it.state, "assigned" | "over quota") && is_meant(it));
+        let first = meant.next()?;
+        Some((
+            first,
+            match meant.count() {
+                0 => first.id.clone(),
+                others => format!("{} (and {others} more)", first.id),
+            },
+        ))
+    };
+    let retention = match named(&|it| it.asked_days.is_some_and(|asked| asked > it.kept_days)) {
+        Some((StreamUsage { asked_days, kept_days, .. }, names)) => {
+            let detail = format!("{names} asks for {} days and gets {kept_days}", asked_days.unwrap_or_default());
+            warn("retention", detail, "raise retention.max_days, or tell its owner")
+        }
+        None => match named(&|it| it.asked_days.is_none() && it.kept_days < EARLIER_DEFAULT_DAYS) {
+            Some((first, names)) => {
+                let days = first.kept_days;
+                ok(
+                    "retention",
+                    format!("{names} names no period and gets {days} days, where Pombo's earlier node gave 365"),
+                )
+            }
+            None => ok("retention", "every stream gets the period that it asks for"),
+        },
+    };
+    let full = named(&|it| it.state == "over quota");
+    let cure = "raise quota.stream_bytes, or erase some of it";
+    [retention].into_iter().chain(full.map(|(_, names)| warn("quota", format!("{names} is full"), cure))).collect()
+}

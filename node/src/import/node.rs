@@ -1,0 +1,275 @@
+//! An import from a running Pombo or plain Streamr node, a partition and a window of time at once.
+
+use std::{
+    cell::{Cell, RefCell},
+    collections::BTreeMap,
+    fs, io,
+    path::Path,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context, bail, ensure};
+use futures::{StreamExt, TryStreamExt, stream};
+use http::StatusCode;
+use pombal_proto::{
+    StreamId, StreamPart,
+    limits::{MESSAGE_BYTES_MAX, TIMESTAMP_MAX},
+};
+use serde::{Deserialize, Serialize};
+
+pub use super::source::Source;
+use super::{
+    Importer, Tally,
+    answer::Place,
+    pairing::{Belief, believe},
+    progress::Progress,
+    source::{ANSWER_BYTES_MAX, Failure, Format},
+};
+
+const PARTITIONS_AT_ONCE: usize = 4;
+const ATTEMPTS_MAX: u32 = 12;
+const FIRST_PAUSE: Duration = Duration::from_millis(20);
+const PAUSE_MAX: Duration = Duration::from_secs(5);
+const FIRST_WINDOW_MILLIS: i64 = 86_400_000;
+/// A window that held fewer rows is followed by a wider one.
+const WINDOW_ROWS: usize = 4096;
+const SAVE_INTERVAL: Duration = Duration::from_secs(1);
+
+/// How far an import has got. It is kept in a file until the import is complete.
+#[derive(Default, Serialize, Deserialize)]
+struct State {
+    source: String,
+    cluster: String,
+    /// For each partition, the first place that is not in yet.
+    cursors: BTreeMap<String, Place>,
+    bytes: u64,
+    tally: Tally,
+}
+
+pub struct Outcome {
+    pub tally: Tally,
+    /// The partitions that could not be copied, and why.
+    pub failures: BTreeMap<String, String>,
+    pub has_stamps: bool,
+}
+
+struct Copier<'a> {
+    importer: &'a Importer,
+    source: &'a Source,
+    state: RefCell<State>,
+    state_file: &'a Path,
+    saved_at: Cell<Instant>,
+    twin_format: Cell<Format>,
+}
+
+/// Tries until `attempt` gives something, or fails for good.
+async fn insist<T>(mut attempt: impl AsyncFnMut() -> Result<T, Failure>) -> Result<T, Failure> {
+    for failures in 1..ATTEMPTS_MAX {
+        match attempt().await {
+            Err(Failure::Passing(_)) => tokio::time::sleep((FIRST_PAUSE * (1 << failures)).min(PAUSE_MAX)).await,
+            outcome => return outcome,
+        }
+    }
+    attempt().await
+}
+
+/// `partitions` gives the count of a stream that the catalog does not know.
+pub async fn run(
+    importer: &Importer,
+    source: &Source,
+    state_file: &Path,
+    partitions: Option<u32>,
+) -> anyhow::Result<Outcome> {
+    let parts = wanted_parts(importer, partitions)?;
+    source.check().await?;
+    let state = load_state(importer, source, state_file).await?.into();
+    let copier = Copier {
+        importer,
+        source,
+        state,
+        state_file,
+        saved_at: Instant::now().into(),
+        twin_format: Format::Metadata.into(),
+    };
+
+    let surveys = stream::iter(&parts).map(async |part| (part, copier.survey(part).await));
+    let (mut failures, mut todo, mut total) = (BTreeMap::new(), Vec::new(), 0);
+    for (part, survey) in surveys.buffered(PARTITIONS_AT_ONCE).collect::<Vec<_>>().await {
+        match survey {
+            Ok(Survey { has_expired: true, .. }) if !importer.options.may_drop_expired => {
+                return Err(importer.refusal_to_lose_rows(part.stream.as_str()));
+            }
+            Ok(Survey { newest, bytes, .. }) => {
+                todo.push((part, newest));
+                total += bytes;
+            }
+            Err(failure) => _ = failures.insert(part.to_string(), failure.to_string()),
+        }
+    }
+
+    copier.save()?;
+    let progress = Progress::start(copier.state.borrow().bytes, total);
+    let copies =
+        stream::iter(todo).map(async |(part, newest)| anyhow::Ok((part, copier.copy(part, newest, &progress).await?)));
+    let copied = copies.buffer_unordered(PARTITIONS_AT_ONCE).try_collect::<Vec<_>>().await;
+    copier.save()?;
+    failures.extend(copied?.into_iter().filter_map(|(part, failure)| Some((part.to_string(), failure?.to_string()))));
+    if failures.is_empty() && !importer.options.is_dry_run {
+        fs::remove_file(state_file).with_context(|| format!("cannot remove {state_file:?}"))?;
+    }
+    let (mut tally, has_stamps) = (copier.state.take().tally, copier.twin_format.get() == Format::Metadata);
+    parts.iter().for_each(|part| _ = tally.stream(part.stream.as_str()));
+    Ok(Outcome { tally, failures, has_stamps })
+}
+
+fn wanted_parts(importer: &Importer, partitions: Option<u32>) -> anyhow::Result<Vec<StreamPart>> {
+    let facts = |id: &str| importer.inventory.stream(id)?.entry.as_ref()?.facts.as_ref().filter(|facts| facts.exists);
+    let mut streams = importer.options.streams.clone();
+    if streams.is_empty() {
+        let listed = importer.inventory.streams.iter().map(|listing| listing.stream_id.as_str());
+        streams.extend(
+            listed.filter(|id| facts(id).is_some_and(|it| it.assigned)).filter_map(|id| id.parse::<StreamId>().ok()),
+        );
+        ensure!(
+            !streams.is_empty(),
+            "no stream is assigned to this provider yet; see `pombal streams`, or pass --stream"
+        );
+    }
+    let mut parts = Vec::new();
+    for stream in streams {
+        let Some(count) = partitions.or(facts(stream.as_str()).map(|facts| facts.partitions)) else {
+            bail!("{stream} has never been assigned to this provider; assign it, or pass --partitions");
+        };
+        parts.extend((0..count).map(|partition| stream.part(partition)));
+    }
+    Ok(parts)
+}
+
+async fn load_state(importer: &Importer, source: &Source, file: &Path) -> anyhow::Result<State> {
+    let cluster = importer.operator.status().await?.cluster_id.map(|id| id.to_string()).unwrap_or_default();
+    let fresh = State { source: source.url.as_str().to_owned(), cluster, ..State::default() };
+    let saved: State = match fs::read(file) {
+        _ if importer.options.is_dry_run => return Ok(fresh),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(fresh),
+        bytes => serde_json::from_slice(&bytes?)
+            .with_context(|| format!("{file:?} is no import's state; remove it, or pass --state"))?,
+    };
+    // Another source or another cluster has nothing to resume.
+    Ok(if (&saved.source, &saved.cluster) == (&fresh.source, &fresh.cluster) { saved } else { fresh })
+}
+
+struct Survey {
+    newest: Option<i64>,
+    bytes: u64,
+    has_expired: bool,
+}
+
+impl Copier<'_> {
+    fn save(&self) -> anyhow::Result<()> {
+        let (file, draft) = (self.state_file, self.state_file.with_extension("new"));
+        if !self.importer.options.is_dry_run {
+            let text = serde_json::to_vec(&*self.state.borrow())?;
+            let write = || fs::write(&draft, text).and_then(|()| fs::rename(&draft, file));
+            tokio::task::block_in_place(write)
+                .with_context(|| format!("cannot write {file:?}; name another place with --state"))?;
+        }
+        self.saved_at.set(Instant::now());
+        Ok(())
+    }
+
+    async fn survey(&self, part: &StreamPart) -> Result<Survey, Failure> {
+        let newest = insist(async || self.source.newest(part).await).await?;
+        let expired_until = self.importer.cutoff(part.stream.as_str()).cast_signed() - 1;
+        let has_expired = expired_until >= 0
+            && insist(async || self.read(part, (0, 0), expired_until, 2 * MESSAGE_BYTES_MAX, true).await).await?
+                != Belief::Nothing;
+        let bytes = if newest.is_some() { self.source.total_bytes(part).await } else { 0 };
+        Ok(Survey { newest, bytes, has_expired })
+    }
+
+    /// Asks twice. With `is_probe`, any row at all is an answer.
+    async fn read(
+        &self,
+        part: &StreamPart,
+        from: Place,
+        to: i64,
+        bytes_max: usize,
+        is_probe: bool,
+    ) -> Result<Belief, Failure> {
+        let raw = self.source.range(part, from, to, Format::Raw, bytes_max).await?;
+        if is_probe && !raw.lines.is_empty() {
+            return Ok(Belief::Unsure);
+        }
+        let to = raw.lines.last().map_or(to, |line| line.place.0.clamp(from.0, to));
+        let format = self.twin_format.get();
+        let twin = match self.source.range(part, from, to, format, bytes_max).await {
+            // A plain Streamr node, which has no receipt times.
+            Err(Failure::Refused(StatusCode::BAD_REQUEST)) if format == Format::Metadata => {
+                self.twin_format.set(Format::Raw);
+                self.source.range(part, from, to, Format::Raw, bytes_max).await?
+            }
+            twin => twin?,
+        };
+        match believe(&raw, &twin) {
+            Belief::Unsure => Err(Failure::Passing(format!("its answers from {}:{} on do not agree", from.0, from.1))),
+            // Once more, since two answers that were both cut to nothing would look the same.
+            Belief::Nothing => match self.source.range(part, from, to, Format::Raw, bytes_max).await? {
+                again if again.seems_whole && again.lines.is_empty() => Ok(Belief::Nothing),
+                _ => Err(Failure::Passing("it cuts its answers short".into())),
+            },
+            belief => Ok(belief),
+        }
+    }
+
+    /// Returns how the source failed, if it did. An error is the cluster's, and ends the whole import.
+    async fn copy(
+        &self,
+        part: &StreamPart,
+        newest: Option<i64>,
+        progress: &Progress,
+    ) -> anyhow::Result<Option<Failure>> {
+        let mut from = self.state.borrow().cursors.get(&part.to_string()).copied().unwrap_or_default();
+        let (mut width, mut rows_in_window) = (FIRST_WINDOW_MILLIS, 0);
+        // The first window reaches to the retention period, and the last to the end of time.
+        let window_end = |from: Place, width: i64| {
+            let end = from.0.saturating_add(width).max(self.importer.cutoff(part.stream.as_str()).cast_signed());
+            if newest.is_some_and(|newest| end < newest) { end } else { TIMESTAMP_MAX }
+        };
+        let mut to = window_end(from, width);
+        while from.0 <= TIMESTAMP_MAX {
+            let (tally, bytes) = match insist(async || self.read(part, from, to, ANSWER_BYTES_MAX, false).await).await {
+                Err(failure) => return Ok(Some(failure)),
+                Ok(Belief::Rows { rows, next }) => {
+                    let bytes = rows.iter().map(|row| row.message.len() as u64).sum();
+                    (from, rows_in_window) = (next, rows_in_window + rows.len());
+                    // The node goes on preparing an answer that we have stopped reading.
+                    if bytes > ANSWER_BYTES_MAX as u64 / 2 {
+                        width = (width / 4).max(1000);
+                        to = to.min(window_end(from, width));
+                    }
+                    (self.importer.store(rows, Some((part.stream.clone(), part.partition))).await?, bytes)
+                }
+                Ok(_) => {
+                    if std::mem::take(&mut rows_in_window) < WINDOW_ROWS {
+                        width = width.saturating_mul(4);
+                    }
+                    from = (to + 1, 0);
+                    to = window_end(from, width);
+                    (Tally::default(), 0)
+                }
+            };
+            progress.advance(bytes);
+            self.record(part, from, tally, bytes)?;
+        }
+        Ok(None)
+    }
+
+    fn record(&self, part: &StreamPart, cursor: Place, tally: Tally, bytes: u64) -> anyhow::Result<()> {
+        let mut state = self.state.borrow_mut();
+        state.tally.absorb(tally);
+        state.bytes += bytes;
+        state.cursors.insert(part.to_string(), cursor);
+        drop(state);
+        if self.saved_at.get().elapsed() >= SAVE_INTERVAL { self.save() } else { Ok(()) }
+    }
+}

@@ -1,0 +1,108 @@
+//! How much of the provider one stream or one owner may take. Anyone can assign a stream to us, and fill it.
+
+use std::collections::HashMap;
+
+use pombal_proto::StreamId;
+
+use super::ingest::Refusal;
+
+/// At this pressure every new row is refused.
+pub const PRESSURE_MAX: u32 = 16;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Quotas {
+    pub stream_bytes: u64,
+    pub owner_bytes: u64,
+    pub stream_partitions: u32,
+    pub owner_partitions: u32,
+}
+
+/// What is stored now, as it bears on one stream.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Usage {
+    pub stream_bytes: u64,
+    pub owner_bytes: u64,
+    pub largest_stream_bytes: u64,
+    pub disk_pressure: u32,
+}
+
+impl Quotas {
+    /// Under pressure the largest streams are refused first: at the first step those over half the size of the largest,
+    /// then those over a quarter, and so on.
+    pub fn admit(&self, usage: Usage, message_bytes: u64) -> Result<(), Refusal> {
+        let Usage { stream_bytes, owner_bytes, largest_stream_bytes, disk_pressure } = usage;
+        if stream_bytes + message_bytes > self.stream_bytes || owner_bytes + message_bytes > self.owner_bytes {
+            return Err(Refusal::OverQuota);
+        }
+        match disk_pressure {
+            0 => Ok(()),
+            1..PRESSURE_MAX if stream_bytes < largest_stream_bytes >> disk_pressure => Ok(()),
+            _ => Err(Refusal::DiskReserve),
+        }
+    }
+
+    /// How many of its partitions each stream gets. Give the streams oldest first, so that a new one displaces none.
+    pub fn share_partitions<'a>(
+        &self,
+        wanted: impl Iterator<Item = (&'a StreamId, u32)>,
+    ) -> HashMap<&'a StreamId, u32> {
+        let mut room = HashMap::new();
+        let share = |(stream, wanted): (&'a StreamId, u32)| {
+            let room = room.entry(stream.owner()).or_insert(self.owner_partitions);
+            let given = wanted.min(self.stream_partitions).min(*room);
+            *room -= given;
+            (stream, given)
+        };
+        wanted.map(share).collect()
+    }
+}
+
+/// Without a setting: room for the log and a compaction, but never a large part of a small disk.
+pub fn reserve(setting: Option<u64>, disk_bytes: u64) -> u64 {
+    setting.unwrap_or((disk_bytes / 5).min(2 << 30))
+}
+
+/// Zero while the reserve is untouched, and [`PRESSURE_MAX`] once only a quarter of it is left.
+pub fn pressure(free_bytes: u64, reserve: u64) -> u32 {
+    let step = (reserve / 4 * 3 / u64::from(PRESSURE_MAX)).max(1);
+    reserve.saturating_sub(free_bytes).div_ceil(step).min(PRESSURE_MAX.into()) as u32
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{Refusal::*, *};
+
+    const QUOTAS: Quotas =
+        Quotas { stream_bytes: 1000, owner_bytes: 2000, stream_partitions: 10, owner_partitions: 25 };
+
+    #[test]
+    fn bytes() {
+        for (stream_bytes, owner_bytes, disk_pressure, expected) in [
+            (990, 1990, 0, Ok(())),
+            (991, 991, 0, Err(OverQuota)),
+            (0, 1991, 0, Err(OverQuota)),
+            (400, 400, 1, Err(DiskReserve)),
+            (399, 399, 1, Ok(())),
+            (399, 399, 2, Err(DiskReserve)),
+            (0, 0, 9, Ok(())),
+            (0, 0, PRESSURE_MAX, Err(DiskReserve)),
+        ] {
+            let usage = Usage { stream_bytes, owner_bytes, largest_stream_bytes: 800, disk_pressure };
+            assert_eq!(QUOTAS.admit(usage, 10), expected, "{usage:?}");
+        }
+    }
+
+    #[test]
+    fn partitions_go_to_an_owners_older_streams() {
+        let streams = ["a/1", "a/2", "b/1", "a/3", "a/4"].map(|id| id.parse::<StreamId>().unwrap());
+        let shares = QUOTAS.share_partitions(streams.iter().zip([100, 9, 3, 10, 1]));
+        assert_eq!(streams.each_ref().map(|id| shares[id]), [10, 9, 3, 6, 0]);
+    }
+
+    #[test]
+    fn pressure_rises_as_the_reserve_goes() {
+        assert_eq!([9999, 6400, 6399, 4000, 1600, 0].map(|free| pressure(free, 6400)), [0, 0, 1, 8, 16, 16]);
+        assert_eq!(pressure(0, 0), 0);
+        assert_eq!([reserve(None, 1 << 40), reserve(None, 1000), reserve(Some(0), 1000)], [2 << 30, 200, 0]);
+    }
+}

@@ -1,0 +1,96 @@
+//! Every metric, with its help text. Series start at zero, so that an alert on a rate sees the first event too.
+
+use metrics::{counter, describe_counter, describe_gauge, describe_histogram, gauge};
+
+use self::Kind::*;
+
+enum Kind {
+    Counter,
+    /// With a label, and those of its values that exist from the start.
+    CounterBy(&'static str, &'static str),
+    Gauge,
+    /// Absent until it is set, since a zero would mislead.
+    LateGauge,
+    Histogram,
+}
+
+/// Each name follows `pombal_`.
+#[rustfmt::skip]
+const METRICS: &[(&str, Kind, &str)] = &[
+    ("api_responses_total", CounterBy("status", "200 400 401 403 404 500 503"), "Responses of the read API"),
+    ("api_response_seconds", Histogram, "Time until the headers of a response"),
+    ("api_storage_errors_total", Counter, "Reads that failed on this member's disk"),
+    ("build_info", LateGauge, "1, with the version as a label"),
+    ("chain_reachable", Gauge, "1 if the last poll of the chain succeeded"),
+    ("chain_unanswered_calls_total", Counter, "Calls that no RPC URL answered"),
+    ("cluster_has_leader", Gauge, "1 if this member knows of a leader"),
+    ("cluster_is_leader", Gauge, "1 on the leader"),
+    ("cluster_lag_entries", Gauge, "Log entries by which this member is behind the furthest"),
+    ("cluster_snapshots_received_total", Counter, "Snapshots installed"),
+    ("cluster_voters", Gauge, "Members that vote"),
+    ("cluster_voters_reachable", Gauge, "Voters that answer this member, itself included"),
+    ("disk_free_bytes", Gauge, "Free space on the data folder's disk"),
+    ("disk_reserve_bytes", Gauge, "The free space below which new rows are refused"),
+    ("disk_size_bytes", Gauge, "The size of the data folder's disk"),
+    ("erasure_scrubs_total", Counter, "Times that erased messages were taken off the disk"),
+    ("ingest_messages_total", CounterBy("outcome", "stored stored_unverified duplicate spooled spool_full over_quota disk_reserve"), "Messages that this member received"),
+    ("ingest_seconds", Histogram, "Time from the arrival of a message until it is committed or spooled"),
+    ("overlay_announcements_total", CounterBy("outcome", "stored not_stored"), "Attempts to store this member's entry for a partition"),
+    ("overlay_announcements_waiting", Gauge, "Partitions whose announcement is due and has not begun"),
+    ("overlay_connections", Gauge, "Connected Streamr nodes"),
+    ("overlay_connections_refused_total", Counter, "Callers dropped for lack of room"),
+    ("overlay_dials_failed_total", Counter, "Dials that failed or were forbidden"),
+    ("overlay_entries_found_ratio", LateGauge, "The share of about the last 200 surveys that found this member's entry"),
+    ("overlay_entries_refused_total", CounterBy("reason", "malformed full"), "Other nodes' entries that were not held"),
+    ("overlay_frames_ignored_total", CounterBy("reason", "malformed unexpected unknown_service"), "Frames received and skipped"),
+    ("overlay_frames_unsent_total", CounterBy("reason", "slow_peer too_large"), "Frames not sent to one peer"),
+    ("overlay_held_entry_bytes", Gauge, "Entries held for the network's hash table"),
+    ("overlay_inbox_waits_total", Counter, "Times that a socket waited for ingest"),
+    ("overlay_messages_published_total", Counter, "Messages that this member published"),
+    ("overlay_messages_total", CounterBy("outcome", "new duplicate misplaced"), "Stream messages that reached a socket"),
+    ("overlay_partitions", Gauge, "Joined partitions"),
+    ("overlay_partitions_announced", Gauge, "Partitions in which publishers can find this member"),
+    ("overlay_routed_for_others_total", Counter, "Messages and lookups relayed for the network"),
+    ("overlay_surveys_total", CounterBy("outcome", "listed not_listed no_answer"), "Lookups of this member's own entries"),
+    ("quota_partitions_refused", Gauge, "Assigned partitions that are left out, by a quota or a block"),
+    ("recheck_rows_total", CounterBy("outcome", "confirmed removed undecided"), "Unverified rows that this member judged as the leader"),
+    ("resident_bytes", Gauge, "Resident memory"),
+    ("retention_last_run_timestamp_seconds", Gauge, "When this member, as the leader, last completed a retention run; 0 if never"),
+    ("retention_runs_total", CounterBy("outcome", "complete incomplete"), "Retention runs that this member made as the leader"),
+    ("spool_bytes", Gauge, "Messages that wait on this member's disk for a quorum"),
+    ("spool_drained_total", CounterBy("outcome", "stored duplicate erased expired blocked damaged"), "Rows that have left the spool; damaged ones are lost"),
+    ("start_timestamp_seconds", LateGauge, "When this process started"),
+    ("stored_bytes", Gauge, "The size of all stored messages"),
+    ("stored_rows", Gauge, "Stored messages"),
+    ("streams_assigned", Gauge, "Streams that are assigned to the provider"),
+    ("tls_certificate_expiry_timestamp_seconds", LateGauge, "When the API's certificate expires; absent without one"),
+];
+
+pub fn declare() {
+    for (name, kind, help) in METRICS {
+        let name = format!("pombal_{name}");
+        match kind {
+            Counter | CounterBy(..) => describe_counter!(name.clone(), *help),
+            Gauge | LateGauge => describe_gauge!(name.clone(), *help),
+            Histogram => describe_histogram!(name.clone(), *help),
+        }
+        match kind {
+            Counter => counter!(name).increment(0),
+            CounterBy(label, values) => {
+                values.split(' ').for_each(|value| counter!(name.clone(), *label => value).increment(0))
+            }
+            Gauge => gauge!(name).set(0),
+            LateGauge | Histogram => {}
+        }
+    }
+    gauge!("pombal_build_info", "version" => env!("CARGO_PKG_VERSION")).set(1);
+    gauge!("pombal_start_timestamp_seconds").set(crate::clock::now_seconds() as f64);
+}
+
+#[test]
+fn the_manual_lists_every_metric() {
+    let manual = include_str!("../../../docs/monitoring.md");
+    for (name, ..) in METRICS {
+        assert!(manual.contains(&format!("| `{name}`")) || manual.contains(&format!("| `{name}{{")), "{name}");
+    }
+}

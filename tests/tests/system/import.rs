@@ -1,0 +1,69 @@
+//! History from an old node arrives whole, however badly that node behaves.
+
+use pombal_tests::{
+    Provider, Testbed, Transport,
+    migration::Migration,
+    old_node::Manners,
+    publisher::{Note, Publisher},
+};
+use serde_json::json;
+
+const ROWS: usize = 6000;
+const FLAKY: Manners =
+    Manners { truncates: 0.3, breaks: 0.1, stalls: 0.02, lacks_metadata: false, wants_signatures: false };
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_import_outlasts_a_flaky_source_and_its_own_death() {
+    let testbed = Testbed::start().await;
+    let mut provider = Provider::launch(&testbed, 3, Transport::Tls).await;
+    let mut migration = Migration::prepare(&testbed, &provider, ROWS).await;
+    let (stream, url) = (migration.stream.clone(), migration.old.url.clone());
+    let state = testbed.folder().join("state.json");
+    let from = ["--from", &url, "--state", state.to_str().unwrap()];
+    migration.purge_ahead(&provider.members[0], 1500).await;
+
+    migration.old.behave(Manners { wants_signatures: true, ..Manners::default() });
+    assert!(provider.members[0].refusal("import", &from).await.contains("signed reads off"));
+    migration.old.behave(Manners::default());
+    provider.members[1].set("POMBAL_RETENTION__DEFAULT_DAYS", "50");
+    assert!(provider.members[1].refusal("import", &from).await.contains("--drop-expired"));
+    let dry_run = provider.members[0].output("import", &[&from[..], &["--dry-run"]].concat()).await.unwrap();
+    assert!(String::from_utf8(dry_run.stdout).unwrap().contains(&format!("{} rows to import", ROWS - 1)));
+    assert!(String::from_utf8(dry_run.stderr).unwrap().contains(": invalid_signature"));
+    assert_eq!(provider.members[0].report("streams", &[]).await["streams"][0]["rows"], 0);
+
+    // An old row that also arrives live gets the old node's earlier stamp, and a new one is stored meanwhile.
+    let (member, publisher, key) =
+        (&provider.members[2], Publisher::start(&testbed).await, migration.owner.signing_key());
+    let own = migration.old.partitions()[0].iter().find(|row| row.publisher == migration.owner.address).unwrap();
+    publisher.send(&stream, 0, own.message.clone()).await;
+    member.wait_for_rows(&stream, 0, 1).await;
+    migration.old.behave(FLAKY);
+    let has_saved = || {
+        let saved = std::fs::read(member.settings_file().with_file_name("pombal-import.json")).unwrap_or_default();
+        serde_json::from_slice::<serde_json::Value>(&saved).is_ok_and(|state| state["bytes"].as_u64() > Some(0))
+    };
+    assert_eq!(migration.import(member, &["--timeout", "1s"], has_saved).await.0, None);
+    let live = Note::json(&stream, 2, json!("live"));
+    let ((report, _), live) =
+        tokio::join!(migration.import(member, &["--timeout", "1s"], || false), publisher.publish(&live, &key));
+
+    let counts = &report.unwrap()["streams"][&stream];
+    assert_eq!(counts["skipped"], json!({ "invalid_signature": 1, "erased": migration.left_out.len() - 1 }));
+    let arrived = migration.assert_arrived(&provider.members[0], true).await;
+    assert_eq!(counts["stored"].as_u64().unwrap() + counts["present"].as_u64().unwrap(), arrived as u64);
+    assert_eq!(arrived, ROWS - migration.left_out.len());
+    assert!(migration.old.faults() > 5 && !has_saved());
+    assert_eq!(member.wait_for_rows(&stream, 2, ROWS / 3 + 1).await.messages.last(), Some(&live));
+    member.run("verify", &[]).await.unwrap();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn rows_from_a_plain_streamr_node_get_no_stamp() {
+    let testbed = Testbed::start().await;
+    let provider = Provider::launch(&testbed, 1, Transport::Plain).await;
+    let migration = Migration::prepare(&testbed, &provider, 900).await;
+    migration.old.behave(Manners { lacks_metadata: true, ..FLAKY });
+    migration.import(&provider.members[0], &["--timeout", "1s", "--stream", &migration.stream], || false).await;
+    assert_eq!(migration.assert_arrived(&provider.members[0], false).await, 899);
+}

@@ -1,0 +1,103 @@
+//! One stream cannot take the provider from the others.
+
+use std::time::Duration;
+
+use anyhow::ensure;
+use pombal_tests::{
+    Journal, Provider, Server, Testbed, Transport, eventually,
+    publisher::{DAY, Note, Publisher, now},
+};
+use serde_json::json;
+
+const CHUNK_BYTES: usize = 240 << 10;
+
+#[tokio::test]
+async fn a_stream_or_an_owner_stops_at_its_quota_and_goes_on_when_there_is_room() {
+    let testbed = Testbed::start().await;
+    let mut provider = Provider::configure(&testbed, 1, Transport::Plain).await;
+    provider.set("POMBAL_QUOTA__STREAM_BYTES", "1MiB");
+    provider.set("POMBAL_QUOTA__OWNER_PARTITIONS", "5");
+    provider.register(&provider.urls()).await;
+    provider.start().await;
+    let mut flood = Journal::assign(&testbed, &provider, Publisher::start(&testbed).await).await;
+    let mut chat = Journal::assign(&testbed, &provider, Publisher::start(&testbed).await).await;
+    let member = &provider.members[0];
+
+    flood.add(&provider, 4, CHUNK_BYTES).await;
+    flood.publisher.publish(&flood.note(CHUNK_BYTES), &flood.key).await;
+    provider.wait_for_outcome("over_quota", 1).await;
+    chat.add(&provider, 1, CHUNK_BYTES).await;
+    let listed = member.report("streams", &["--sort", "rows"]).await;
+    let first = &listed["streams"][0];
+    assert_eq!(
+        [&first["id"], &first["rows"], &first["state"]],
+        [&json!(flood.stream), &json!(4), &json!("over quota")]
+    );
+
+    let target = flood.rows.remove(0).0.target();
+    member.purge(&flood.key, &flood.stream, 0, &[target]).await.unwrap().results();
+    flood.add(&provider, 1, CHUNK_BYTES).await;
+
+    let owner = testbed.sdk.new_account().await;
+    owner.assign(&testbed, &owner.create_open_streams(&testbed, "wide", 2, 4).await, &provider).await;
+    let is_held_to_five = async || {
+        ensure!(member.gauge("pombal_quota_partitions_refused").await? == 3.0);
+        // The two journals, and the acknowledgements.
+        ensure!(member.status().await?.overlay.partitions == 5 + 3);
+        Ok(())
+    };
+    member.eventually("listens on five of the owner's eight partitions", is_held_to_five).await;
+}
+
+#[tokio::test]
+async fn a_flood_stops_at_the_reserve_of_the_smallest_disk_and_all_else_goes_on() {
+    let testbed = Testbed::start().await;
+    let mut provider = Provider::configure(&testbed, 3, Transport::Plain).await;
+    for (variable, value) in [
+        ("STORAGE__LOG_KEEP", "2MiB"),
+        ("MEMORY__LIMIT", "256MiB"),
+        ("RETENTION__INTERVAL", "1s"),
+        ("DISK__RESERVE", "160MiB"),
+    ] {
+        provider.set(&format!("POMBAL_{variable}"), value);
+    }
+    let small = &mut provider.members[2];
+    std::fs::create_dir(small.data_dir()).unwrap();
+    let mount = r#"mount -t tmpfs -o size=224M none "$0" && exec "$@""#;
+    small.entrance =
+        ["unshare", "--mount", "sh", "-c", mount, small.data_dir().to_str().unwrap()].map(String::from).into();
+    provider.register(&provider.urls()).await;
+    provider.start().await;
+    let mut chat = Journal::assign(&testbed, &provider, Publisher::start(&testbed).await).await;
+    let (owner, client) = testbed.sdk.user(Server::None).await;
+    let (flood, key) = (client.create_public_stream("/flood").await, owner.signing_key());
+    client.assign(&flood, provider.address()).await;
+    chat.add(&provider, 2, 100).await;
+
+    let (content, start) = (chat.note(CHUNK_BYTES).content, now() - 10 * DAY);
+    let mut refused = 0;
+    for timestamp in start..start + 2000 {
+        chat.publisher.publish(&Note { timestamp, ..Note::binary(&flood, 0, content.clone()) }, &key).await;
+        tokio::time::sleep(Duration::from_millis(25)).await;
+        refused = provider.outcomes("disk_reserve").await.unwrap();
+        if refused >= 40 {
+            break;
+        }
+    }
+    assert!(refused >= 40, "only {refused} were refused");
+    chat.add(&provider, 2, 100).await;
+    let target = chat.rows.remove(0).0.target();
+    assert_eq!(provider.members[2].purge(&chat.key, &chat.stream, 0, &[target]).await.unwrap().results(), ["deleted"]);
+    chat.assert_served(&provider).await;
+
+    client.set_metadata(&flood, json!({ "partitions": 1, "storageDays": 1 })).await;
+    let has_room =
+        async || Ok(ensure!(provider.members[2].gauge("pombal_disk_free_bytes").await? > f64::from(180 << 20)));
+    eventually("expiry has made room on the small disk", has_room).await;
+    let is_stored = async || {
+        let message = chat.publisher.publish(&Note::json(&flood, 0, json!("again")), &key).await;
+        tokio::time::sleep(Duration::from_millis(500)).await;
+        Ok(ensure!(provider.members[2].history(&flood, 0).await?.messages.contains(&message)))
+    };
+    eventually("the stream is stored again", is_stored).await;
+}

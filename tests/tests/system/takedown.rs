@@ -1,0 +1,84 @@
+//! The operator erases, blocks and rechecks.
+
+use anyhow::ensure;
+use pombal_tests::{
+    Journal, Provider, Testbed, Transport, files_holding,
+    publisher::{Note, Publisher},
+    rpc_proxy::{Fault, RpcProxy},
+    signed::throwaway_key,
+};
+use serde_json::json;
+
+#[tokio::test]
+async fn rows_publishers_and_streams_are_erased_for_good_and_a_block_keeps_new_ones_out() {
+    let testbed = Testbed::start().await;
+    let provider = Provider::launch(&testbed, 3, Transport::Tls).await;
+    let (owner, publisher) = (testbed.sdk.new_account().await, Publisher::start(&testbed).await);
+    let streams = owner.create_open_streams(&testbed, "open", 1, 1).await;
+    owner.assign(&testbed, &streams, &provider).await;
+    let (stream, member, [alice, bob]) = (&streams[0], &provider.members[1], [throwaway_key(), throwaway_key()]);
+    let notes = [0, 1, 2].map(|number| Note::json(stream, 0, json!(format!("secret {number}"))));
+    let mut sent = Vec::new();
+    for (note, key) in [(0, &alice), (1, &alice), (1, &bob), (2, &bob)] {
+        sent.push(publisher.publish(&notes[note], key).await);
+    }
+    provider.agreed_history(stream, 0, 4).await;
+    let left = async || provider.agreed_history(stream, 0, 0).await.messages;
+
+    let asked = member.refusal("erase", &[stream, "--publisher", &bob.address().to_string()]).await;
+    assert!(asked.contains("erases 2 rows") && asked.contains("--yes") && left().await.len() == 4, "{asked}");
+    member.run("erase", &[stream, "--publisher", &bob.address().to_string(), "--yes"]).await.unwrap();
+    assert_eq!(left().await, sent[..2]);
+    member.run("erase", &[stream, "--at", &notes[0].timestamp.to_string(), "--yes"]).await.unwrap();
+    assert_eq!(left().await, sent[1..2]);
+    member.run("erase", &[stream, "--yes"]).await.unwrap();
+    member.run("compact", &[]).await.unwrap();
+    for member in &provider.members {
+        assert_eq!(files_holding(&member.data_dir(), b"secret "), [] as [std::path::PathBuf; 0]);
+    }
+    publisher.publish(&notes[2], &bob).await;
+    provider.wait_for_outcome("erased", 1).await;
+    assert_eq!(left().await.len(), 0);
+
+    let is_listening = async |expected: bool| {
+        let has_followed = async || Ok(ensure!((publisher.neighbours(stream, 0) > 0) == expected));
+        member.eventually(&format!("listening is {expected}"), has_followed).await;
+    };
+    for subject in [stream.clone(), format!("0x{}", owner.address[2..].to_uppercase())] {
+        assert!(member.refusal("block", &[&subject]).await.contains("--yes"));
+        member.run("block", &[&subject, "--yes"]).await.unwrap();
+        assert_eq!(member.report("streams", &[]).await["streams"][0]["state"], "blocked");
+        is_listening(false).await;
+        member.run("unblock", &[&subject]).await.unwrap();
+        is_listening(true).await;
+    }
+    assert!(member.refusal("unblock", &[stream]).await.contains("is not blocked"));
+    let again = publisher.publish(&Note::json(stream, 0, json!("again")), &alice).await;
+    assert_eq!(provider.agreed_history(stream, 0, 1).await.messages, [again]);
+}
+
+#[tokio::test]
+async fn recheck_judges_what_the_members_could_not_and_changes_nothing_unasked() {
+    let testbed = Testbed::start().await;
+    let (mut provider, rpc) =
+        (Provider::configure(&testbed, 1, Transport::Plain).await, RpcProxy::start(&testbed).await);
+    provider.register(&provider.urls()).await;
+    let operator = provider.members[0].remote();
+    provider.set("POMBAL_CHAIN__RPC_URLS", &rpc.url);
+    provider.start().await;
+    let mut journal = Journal::assign(&testbed, &provider, Publisher::start(&testbed).await).await;
+    journal.publisher.join(&journal.stream, 0, 1).await;
+
+    // The member's RPC stays away, and the operator's works.
+    rpc.fail(Fault::Down).await;
+    journal.add(&provider, 1, 100).await;
+    journal.publisher.publish(&journal.note(100), &throwaway_key()).await;
+    provider.wait_for_outcome("stored_unverified", 2).await;
+    let counts = json!([{ "id": journal.stream, "accepted": 1, "refused": 1, "undecided": 0 }]);
+    assert_eq!(operator.report("recheck", &[]).await["streams"], counts);
+    assert!(operator.refusal("recheck", &["--apply"]).await.contains("removes 1 unverified rows"));
+    assert!(provider.members[0].refusal("recheck", &["--apply", "--yes"]).await.contains("no answer on 2 rows"));
+    assert_eq!(operator.report("recheck", &["--apply", "--yes"]).await["streams"], counts);
+    journal.assert_served(&provider).await;
+    assert_eq!(operator.report("recheck", &[]).await["streams"], json!([]));
+}
