@@ -50,7 +50,7 @@ test-long soak bench-partitions: PROFILE = release
 
 test-long: test-tools ## Run the tests that move gigabytes or wait for minutes
 	$(CARGO) build $(WORKSPACE) --bins --test long
-	$(TESTBED) $(CARGO) test $(WORKSPACE) $(ISOLATED) --test long -- --nocapture
+	$(TESTBED) $(CARGO) test $(WORKSPACE) $(ISOLATED) --test long -- --nocapture --test-threads 1
 	OUTAGE_SECONDS=60 $(TESTBED) $(CARGO) test $(WORKSPACE) $(ISOLATED) --test system -- quorum
 
 SEEDS ?= 1-50

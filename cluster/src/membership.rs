@@ -112,7 +112,8 @@ pub async fn promote(member: &Arc<Member>, id: u64) -> Result<(), Status> {
     let is_up = !Leading::of(member)?.answering(member, [id].into_iter()).await.is_empty();
     change(member, move |member, leading| {
         let learner = pb::Member { id, address: leading.node(id)?.addr.clone() };
-        if !leading.voters().contains(&id) && !(is_up && leading.has_caught_up(id)) {
+        let is_fit = leading.voters().contains(&id) || (is_up && leading.has_caught_up(id));
+        if !is_fit {
             return Err(unavailable(format!("member {} is down or has not caught up; try again when it has", Id(id))));
         }
         Ok(Some(take_place(member, &leading, &learner, true)))

@@ -167,3 +167,16 @@ tests:
             exp_annotations:
               summary: "ill has a certificate that expires within 14 days"
               runbook_url: docs/runbooks.md#a-certificate-is-about-to-expire
+  - interval: 1m
+    input_series:
+      - { series: 'up{job="pombal", instance="gone"}', values: 1+0x10 stale }
+    alert_rule_test:
+      - alertname: PombalGone
+        eval_time: 10m
+      - alertname: PombalGone
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: { severity: critical }
+            exp_annotations:
+              summary: No member answers Prometheus, so messages are being lost
+              runbook_url: docs/runbooks.md#there-is-no-quorum

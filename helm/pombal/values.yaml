@@ -50,7 +50,7 @@ persistence:
   size: 100Gi
   storageClassName: ""
 
-# memory.limit follows the container's limit by itself.
+# memory.limit is three quarters of the container's limit, up to 1 GiB. For more, set settings.memory.limit.
 resources:
   requests:
     cpu: 250m
@@ -108,5 +108,10 @@ backup:
 # Stops the members, and runs a Job that restores the newest backup onto member 0's empty volume.
 restore:
   enabled: false
+
+# Stops the members, and runs `pombal member recover` on this one's volume, after the loss of most others.
+recover:
+  enabled: false
+  member: 0
 
 clusterDomain: cluster.local

@@ -64,7 +64,7 @@ impl Migration {
         partitions[1][7].message = forged.into();
         let left_out = vec![partitions[1][7].message.clone()];
         let has_facts =
-            async || Ok(anyhow::ensure!(provider.members[0].report("streams", &[]).await.to_string().contains(id)));
+            async || crate::holds!(provider.members[0].report("streams", &[]).await.to_string().contains(id));
         provider.members[0].eventually("lists the stream", has_facts).await;
         Migration { owner, stream, old: OldNode::start(partitions).await, left_out }
     }

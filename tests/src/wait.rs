@@ -5,6 +5,15 @@ use std::time::Duration;
 /// How long any one step may take. Generous, because only a failing test waits it out.
 pub const PATIENCE: Duration = Duration::from_secs(60);
 
+/// `anyhow::ensure!` as a value, for the body of a check.
+#[macro_export]
+macro_rules! holds {
+    ($($condition:tt)+) => {{
+        anyhow::ensure!($($condition)+);
+        anyhow::Ok(())
+    }};
+}
+
 /// Polls until `check` succeeds. After [`PATIENCE`], panics with its last error.
 pub async fn eventually<T>(what: &str, mut check: impl AsyncFnMut() -> anyhow::Result<T>) -> T {
     let mut last_error = None;

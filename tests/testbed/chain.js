@@ -2,7 +2,7 @@
 'use strict'
 
 const contracts = require('contracts-bytecode')
-const { Contract, ContractFactory, JsonRpcProvider, Wallet, ZeroAddress, id, parseEther, toQuantity } = require('ethers')
+const { Contract, ContractFactory, FeeData, JsonRpcProvider, Wallet, ZeroAddress, id, parseEther, toQuantity } = require('ethers')
 const { compiled } = require('./compile')
 
 class Chain {
@@ -15,6 +15,8 @@ class Chain {
     constructor(url, chainId) {
         // A cached answer would hand out one nonce twice.
         this.rpc = new JsonRpcProvider(url, chainId, { staticNetwork: true, cacheTimeout: -1, pollingInterval: 50 })
+        // anvil suggests the tip that was last paid, so senders that add a margin would raise it without end.
+        this.rpc.getFeeData = async () => new FeeData(null, 100_000_000_000n, 1_000_000_000n)
     }
 
     /** A funded account. Keys follow a fixed sequence, so addresses are the same in every run. */

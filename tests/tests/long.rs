@@ -5,12 +5,12 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::ensure;
 use http::StatusCode;
 use pombal_proto::keccak256;
 use pombal_tests::{
     Bulk, Journal, Protocol, Provider, Testbed, Transport, data_path, disk_bytes,
     faults::Site,
+    holds,
     migration::Migration,
     old_node::Manners,
     publisher::{DAY, Note, Publisher, now},
@@ -158,7 +158,7 @@ async fn a_wiped_first_member_rejoins_five_gigabytes_over_a_slow_link_with_one_s
         send().await;
         if sent % 16 == 0 || sent == ROWS {
             let awaited = if sent == ROWS { sent } else { sent.saturating_sub(32) };
-            in_the_end(async || Ok(ensure!(rows(&provider.members[0], stream).await? >= awaited))).await;
+            in_the_end(async || holds!(rows(&provider.members[0], stream).await? >= awaited)).await;
         }
     }
     provider.list_peers(&[0, 1, 2]);
@@ -197,9 +197,7 @@ async fn a_wiped_first_member_rejoins_five_gigabytes_over_a_slow_link_with_one_s
         let served = reply.json::<Vec<serde::de::IgnoredAny>>()?.len() as u64;
         assert!(served >= known, "a 200 had {served} rows after another member had shown {known}");
         let status = other.status().await?;
-        Ok(ensure!(
-            status.members.len() == 3 && status.members.iter().all(|it| matches!(&*it.role, "leader" | "follower"))
-        ))
+        holds!(status.members.len() == 3 && status.members.iter().all(|it| matches!(&*it.role, "leader" | "follower")))
     });
     tokio::select! {
         () = rejoining => {}
@@ -216,7 +214,7 @@ async fn a_wiped_first_member_rejoins_five_gigabytes_over_a_slow_link_with_one_s
     );
     assert!(snapshots == 1.0 && peaks[0] < 512.0 && refusals.get() > 0);
     assert_eq!(newcomer.status().await.unwrap().cluster_id, cluster_id);
-    newcomer.eventually("has every message", async || Ok(ensure!(rows(newcomer, stream).await? == sent.get()))).await;
+    newcomer.eventually("has every message", async || holds!(rows(newcomer, stream).await? == sent.get())).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]

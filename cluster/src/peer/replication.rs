@@ -74,7 +74,9 @@ impl<S: Stream<Item = Request> + Unpin> Pipeline<'_, S> {
         };
         self.unanswered.push_back((request.encoded_len(), Instant::now()));
         // If the connection is gone, the responses say why.
-        let _ = self.wire.as_ref().map(|wire| wire.send(request));
+        if let Some(wire) = &self.wire {
+            let _ = wire.send(request);
+        }
     }
 
     async fn next_answer(

@@ -30,7 +30,7 @@ use crate::{
     Unavailable,
     error::blocking,
     folder::sync_folder,
-    limits::{COMMIT_PATIENCE, SPOOL_FILE_BYTES},
+    limits::{COMMIT_PATIENCE, DRAIN_PRECEDENCE, RETRY_PAUSE, SPOOL_FILE_BYTES},
     member::Member,
     raft::check_format,
     writer::Writer,
@@ -92,7 +92,9 @@ impl Spool {
         let files = Arc::new(Files { folder: folder.to_owned(), bytes_max, sizes: watch::Sender::new(sizes), writing });
         files.report();
         let (requests, queue) = mpsc::unbounded_channel();
-        Ok((Spool { requests, files, is_stalled: AtomicBool::new(false) }, Requests(queue)))
+        // Publishers repeat their last messages to a member that has restarted. These must queue behind the first copies.
+        let is_stalled = AtomicBool::new(files.bytes() > 0);
+        Ok((Spool { requests, files, is_stalled }, Requests(queue)))
     }
 
     pub fn bytes(&self) -> u64 {
@@ -201,17 +203,18 @@ pub async fn let_others_drain_first(member: Arc<Member>) {
     if member.spool.bytes() > 0 {
         return;
     }
-    let _ = member.raft.wait(None).metrics(|metrics| metrics.current_leader.is_some(), "a leader").await;
+    // The leader that it remembers may be long gone.
+    until_quorum(&member).await;
     let is_any_draining = async || {
         let members = crate::status::gather(&member.peers.dialler, member.hello()).await.members;
         members.iter().any(|other| other.id.0 != member.id && other.spool_bytes.is_some_and(|bytes| bytes > 0))
     };
     let waiting = async {
         while is_any_draining().await {
-            sleep(crate::limits::RETRY_PAUSE).await;
+            sleep(RETRY_PAUSE).await;
         }
     };
-    let _ = timeout(crate::limits::DRAIN_PRECEDENCE, waiting).await;
+    let _ = timeout(DRAIN_PRECEDENCE, waiting).await;
 }
 
 /// Returns if the disk fails.
@@ -238,7 +241,17 @@ async fn fill(files: &Arc<Files>, mut queue: mpsc::UnboundedReceiver<Request>) -
     Ok(())
 }
 
+async fn until_quorum(member: &Member) {
+    while member.read_index().await.is_err() {
+        sleep(RETRY_PAUSE).await;
+    }
+}
+
 async fn watch_quorum(member: &Member) -> io::Result<()> {
+    if member.spool.bytes() > 0 {
+        until_quorum(member).await;
+        let _ = timeout(DRAIN_PRECEDENCE, member.spool.drained()).await;
+    }
     loop {
         sleep(QUORUM_POLL).await;
         if member.spool.is_stalled.load(Ordering::Relaxed) && member.read_index().await.is_ok() {
@@ -252,9 +265,7 @@ async fn drain(member: &Member, writer: &Writer<NewRow>) -> io::Result<()> {
     loop {
         let oldest = sizes.wait_for(|sizes| !sizes.is_empty()).await.ok().and_then(|it| it.keys().next().copied());
         let Some(oldest) = oldest else { return Ok(()) };
-        while member.read_index().await.is_err() {
-            sleep(QUORUM_POLL).await;
-        }
+        until_quorum(member).await;
         let files = member.spool.files.clone();
         let rows = member.rows.with_database(move |database| {
             let mut rows = files.read(oldest)?;

@@ -9,6 +9,13 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} does not answer Prometheus"
           runbook_url: docs/runbooks.md#a-member-is-down
+      - alert: PombalGone
+        expr: absent(up{job="pombal"} == 1)
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: No member answers Prometheus, so messages are being lost
+          runbook_url: docs/runbooks.md#there-is-no-quorum
       - alert: PombalNoLeader
         expr: pombal_cluster_has_leader == 0 or pombal_cluster_voters_reachable * 2 <= pombal_cluster_voters
         for: 1m

@@ -5,7 +5,7 @@ metadata:
   labels:
     {{- include "pombal.labels" . | nindent 4 }}
 spec:
-  replicas: {{ ternary 0 .Values.replicas .Values.restore.enabled }}
+  replicas: {{ ternary 0 .Values.replicas (or .Values.restore.enabled .Values.recover.enabled) }}
   serviceName: {{ include "pombal.name" . }}-peers
   # No member is ready without a quorum, so they cannot be started one after another.
   podManagementPolicy: Parallel
@@ -30,6 +30,10 @@ spec:
         - topologyKey: {{ $key }}
           whenUnsatisfiable: {{ $rule }}
           maxSkew: 1
+          {{- if eq $rule "DoNotSchedule" }}
+          # The most members there can be. Without it, members would share hosts wherever there are too few.
+          minDomains: 5
+          {{- end }}
           labelSelector:
             matchLabels:
               {{- include "pombal.members" $ | nindent 14 }}

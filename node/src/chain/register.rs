@@ -36,7 +36,12 @@ pub struct Quote {
     pub total: String,
     pub balance: String,
     pub is_affordable: bool,
+    pub price: GasPrice,
 }
+
+/// What the operator has been shown. No transaction pays more.
+#[derive(Clone, Copy)]
+pub struct GasPrice(U256);
 
 pub struct Step {
     pub description: String,
@@ -122,16 +127,22 @@ pub async fn quote(contracts: &Contracts, provider: Address, steps: &[Step]) -> 
     }
     let total = costs.iter().fold(U256::zero(), |sum, &cost| sum.saturating_add(cost));
     let (costs, is_affordable) = (costs.into_iter().map(coins).collect(), balance >= total);
-    Ok(Quote { costs, total: coins(total), balance: coins(balance), is_affordable })
+    Ok(Quote { costs, total: coins(total), balance: coins(balance), is_affordable, price: GasPrice(price) })
 }
 
 /// Sends the step's transaction, waits until it is mined, and returns its hash.
-pub async fn carry_out(contracts: &Contracts, key: &SigningKey, step: &Step) -> anyhow::Result<String> {
+pub async fn carry_out(
+    contracts: &Contracts,
+    key: &SigningKey,
+    step: &Step,
+    GasPrice(price): GasPrice,
+) -> anyhow::Result<String> {
     let (rpc, chain_id, provider) = (&contracts.rpc, contracts.settings.chain_id, key.address());
     let sender = H160(provider.0);
     let request = step.request(provider);
 
-    let (price, balance) = (with_margin(rpc.get_gas_price().await?), rpc.get_balance(sender, None).await?);
+    ensure!(rpc.get_gas_price().await? <= price.saturating_mul(2), "gas has become much dearer; run this again");
+    let balance = rpc.get_balance(sender, None).await?;
     let fund = format!("send it some of the native coin of chain {chain_id} (0.1 is plenty) and run this again");
     let gas = with_margin(rpc.estimate_gas(&request.clone().into(), None).await.context("the chain refuses it")?);
     let cost = gas.saturating_mul(price);

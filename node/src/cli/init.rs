@@ -70,10 +70,11 @@ impl Init {
             (kept, "Kept")
         } else {
             let key = given.unwrap_or_else(new_key);
-            create(key_file, 0o600, &format!("{}\n", hex::encode(key.secret_bytes())))?;
+            create(key_file, &format!("{}\n", hex::encode(key.secret_bytes())))?;
             (key, "Wrote")
         };
-        create(file, 0o644, &text)?;
+        // RPC URLs often hold an API key.
+        create(file, &text)?;
 
         say(format!(
             "{deed} {key_file:?}, the key of provider {}. Keep a copy: it is the provider's identity.",
@@ -175,10 +176,10 @@ fn read_foreign_key(file: &Path) -> anyhow::Result<SigningKey> {
     })
 }
 
-fn create(path: &Path, mode: u32, text: &str) -> anyhow::Result<()> {
+fn create(path: &Path, text: &str) -> anyhow::Result<()> {
     let write = || {
         path.parent().map(fs::create_dir_all).transpose()?;
-        let mut file = File::options().write(true).create_new(true).mode(mode).open(path)?;
+        let mut file = File::options().write(true).create_new(true).mode(0o600).open(path)?;
         file.write_all(text.as_bytes())?;
         file.sync_all()
     };

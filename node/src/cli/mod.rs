@@ -42,7 +42,7 @@ enum Command {
         #[arg(long, default_value = "pombal-dev")]
         dir: PathBuf,
     },
-    /// Write a key and a settings file, asking for what the flags leave out
+    /// Write a key and a settings file; without --url, it asks
     Init(init::Init),
     /// Register the provider on-chain, or change its URLs; sends only the transactions that are still needed
     Register(register::Register),

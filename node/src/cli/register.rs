@@ -4,7 +4,7 @@ use anyhow::{Context, ensure};
 use clap::Args;
 use serde_json::json;
 
-use super::terminal::{confirm, is_attended, say};
+use super::terminal::{confirm, is_attended, remark, say};
 use crate::{
     chain::{
         Contracts,
@@ -53,11 +53,11 @@ impl Register {
         let contracts = Contracts::new(chain, provider)?;
         contracts.check_settings().await?;
         let steps = register::plan(&contracts, provider, &urls).await.context(UNREAD)?;
-        let Quote { costs, total, balance, is_affordable } =
+        let Quote { costs, total, balance, is_affordable, price } =
             register::quote(&contracts, provider, &steps).await.context(UNREAD)?;
 
         // A closed pipe must not stop the work halfway.
-        let tell = |line: String| _ = self.json || say(line).is_ok();
+        let tell = |line: String| if self.json { remark(line) } else { drop(say(line)) };
         if !steps.is_empty() {
             tell(format!("Provider {provider} will send these transactions on chain {chain_id}:"));
             steps.iter().zip(&costs).for_each(|(step, cost)| tell(format!("  {} (at most {cost})", step.description)));
@@ -72,7 +72,7 @@ impl Register {
             );
             confirm("yes", self.yes || !is_attended())?;
             for step in &steps {
-                let sent = register::carry_out(&contracts, &key, step).await;
+                let sent = register::carry_out(&contracts, &key, step, price).await;
                 let hash = sent.with_context(|| format!("cannot {}", step.description))?;
                 tell(format!("done: {} ({hash})", step.description));
                 hashes.push(hash);

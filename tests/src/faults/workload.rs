@@ -147,7 +147,8 @@ impl Workload {
                 ((row, row), reply.map(|it| Vec::from_iter((it.results() == ["present"]).then_some((row, None)))))
             } else {
                 let from = if kind <= 2 { 0 } else { timestamp - RECENT_MILLIS };
-                let rows = self.rows(member, index, from, if kind % 3 == 0 { "object" } else { "metadata" }).await;
+                let rows =
+                    self.rows(member, index, from, if kind.is_multiple_of(3) { "object" } else { "metadata" }).await;
                 let rows = rows.map(|rows| rows.into_iter().map(|(row, stored_at)| (row, Some(stored_at))).collect());
                 (((index, from), (index, u64::MAX)), rows)
             };

@@ -2,8 +2,7 @@
 
 use std::fs;
 
-use anyhow::ensure;
-use pombal_tests::{Ca, Folder, eventually, free_port, process::Process, require_loopback_only};
+use pombal_tests::{Ca, Folder, eventually, free_port, holds, process::Process, require_loopback_only};
 use serde_json::{Value, json};
 
 use crate::{
@@ -116,7 +115,7 @@ impl Kubernetes {
     async fn comes_to_have(&self, kinds: &str, count: usize) {
         eventually(&format!("there are {count} of {kinds}"), async || {
             let names = self.run(&format!("kubectl get {kinds} --output name")).await?;
-            Ok(ensure!(names.lines().count() == count, "there are {names}"))
+            holds!(names.lines().count() == count, "there are {names}")
         })
         .await;
     }
@@ -171,6 +170,8 @@ async fn the_chart_installs_upgrades_scales_and_uninstalls_under_the_restricted_
     kubernetes.deploy(&[&everything, &json!({ "restore": { "enabled": true } })]).await;
     kubernetes.comes_to_have("pods --selector app.kubernetes.io/component=restore", 1).await;
     kubernetes.comes_to_have("pods", 1).await;
+    kubernetes.deploy(&[&everything, &json!({ "recover": { "enabled": true } })]).await;
+    kubernetes.comes_to_have("pods --selector app.kubernetes.io/component=recover", 1).await;
     kubernetes.deploy(&[&everything]).await;
     kubernetes.comes_to_have("pods --selector app.kubernetes.io/component=member", 3).await;
     kubernetes.comes_to_have("persistentvolumeclaims", 5).await;

@@ -3,8 +3,7 @@
 
 use std::{fs, path::Path, process::Command};
 
-use anyhow::ensure;
-use pombal_tests::{Protocol, Server, Testbed, eventually, free_port, process::Process};
+use pombal_tests::{Protocol, Server, Testbed, eventually, free_port, holds, process::Process};
 use serde_json::{Value, json};
 
 use crate::{binary, line, run, shipped};
@@ -71,7 +70,7 @@ async fn the_guide_ends_with_a_stored_message_read_back_under_a_certificate_from
     testbed.sdk.fund(provider).await;
     run(shell(register)).await.unwrap();
     let member = Process::spawn(shell(serve), &folder.join("member.log"));
-    let is_well = async || Ok(ensure!(run(shell(doctor)).await?.lines().all(|line| line.starts_with("ok "))));
+    let is_well = async || holds!(run(shell(doctor)).await?.lines().all(|line| line.starts_with("ok ")));
     eventually("the doctor finds nothing", is_well).await;
 
     // This client cannot resolve the member's name, so it is in the partition first, and the member dials it.
@@ -85,15 +84,13 @@ async fn the_guide_ends_with_a_stored_message_read_back_under_a_certificate_from
         let mut read = shell(read);
         read.env("STREAM", &stream);
         let rows: Vec<Value> = serde_json::from_str(&run(read).await?)?;
-        Ok(ensure!(
-            rows.last().is_some_and(|row| row["timestamp"] == sent.timestamp && row["content"]["text"] == "hello")
-        ))
+        holds!(rows.last().is_some_and(|row| row["timestamp"] == sent.timestamp && row["content"]["text"] == "hello"))
     };
     eventually("the message is read back", is_read_back).await;
 
     // The certificate outlives a restart, with no authority to ask.
     drop((pebble, member));
-    eventually("the member has stopped", async || Ok(ensure!(run(shell("pombal status")).await.is_err()))).await;
+    eventually("the member has stopped", async || holds!(run(shell("pombal status")).await.is_err())).await;
     let _member = Process::spawn(shell(serve), &folder.join("member.log"));
     eventually("the message is read back again", is_read_back).await;
 }

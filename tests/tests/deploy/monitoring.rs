@@ -2,10 +2,10 @@
 
 use std::fs;
 
-use anyhow::ensure;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use pombal_tests::{
-    Journal, Protocol, Provider, Testbed, Transport, eventually, free_port, process::Process, publisher::Publisher,
+    Journal, Protocol, Provider, Testbed, Transport, eventually, free_port, holds, process::Process,
+    publisher::Publisher,
 };
 use serde_json::Value;
 
@@ -62,7 +62,7 @@ async fn prometheus_finds_every_metric_that_the_dashboard_and_the_alerts_name() 
     let outcomes =
         named.split("outcome=\"").skip(1).map(|rest| format!("{{outcome=\"{}\"}}", rest.split('"').next().unwrap()));
     for series in words.map(str::to_owned).chain(outcomes).chain(["up{job=\"pombal\"} == 1".to_owned()]) {
-        eventually(&format!("{series} is there"), async || Ok(ensure!(query(&series).await?[0].is_object()))).await;
+        eventually(&format!("{series} is there"), async || holds!(query(&series).await?[0].is_object())).await;
     }
     let dashboard: Value = read("dashboard.json").parse().unwrap();
     for target in dashboard["panels"].as_array().unwrap().iter().flat_map(|panel| panel["targets"].as_array().unwrap())

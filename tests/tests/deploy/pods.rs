@@ -11,7 +11,7 @@ use std::{
 
 use anyhow::ensure;
 use pombal_tests::{
-    Journal, Provider, Testbed, Transport, data_path, eventually, faults::Network, process::Process,
+    Journal, Provider, Testbed, Transport, data_path, eventually, faults::Network, holds, process::Process,
     publisher::Publisher,
 };
 use serde_json::{Value, json};
@@ -238,11 +238,10 @@ async fn the_rendered_pods_form_a_cluster_pass_their_probes_and_come_back_from_a
     run(kubelet.container(backup, "backup", NODE, None)).await.unwrap();
 
     members.truncate(1);
-    eventually("the survivor is unready", async || Ok(ensure!(kubelet.probe(0, "readinessProbe").await.is_err())))
-        .await;
+    eventually("the survivor is unready", async || holds!(kubelet.probe(0, "readinessProbe").await.is_err())).await;
     kubelet.probe(0, "livenessProbe").await.unwrap();
     members.clear();
-    eventually("it has stopped", async || Ok(ensure!(kubelet.probe(0, "livenessProbe").await.is_err()))).await;
+    eventually("it has stopped", async || holds!(kubelet.probe(0, "livenessProbe").await.is_err())).await;
     assert!(helm_test().await.is_err());
 
     (0..MEMBERS).for_each(|host| fs::remove_dir_all(kubelet.folder.join(format!("data-pombal-{host}"))).unwrap());
@@ -255,6 +254,9 @@ async fn the_rendered_pods_form_a_cluster_pass_their_probes_and_come_back_from_a
     ))
     .await
     .unwrap();
+    let recovering = render(&[&values, &json!({ "recover": { "enabled": true } })]).await.unwrap();
+    let recover = &find(&recovering, "Job", "pombal-recover")["spec"]["template"]["spec"];
+    run(kubelet.container(recover, "recover", NODE, None)).await.unwrap();
     let _members = kubelet.start_members();
     kubelet.wait_for_probes().await;
     assert_eq!(read_everywhere().await.unwrap(), before);

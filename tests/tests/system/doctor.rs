@@ -1,7 +1,6 @@
 //! `pombal doctor` names what is wrong, and a certificate can be mended without a restart.
 
-use anyhow::ensure;
-use pombal_tests::{Ca, Member, Protocol, Provider, Server, Testbed, Transport, faults::Machine, free_port};
+use pombal_tests::{Ca, Member, Protocol, Provider, Server, Testbed, Transport, faults::Machine, free_port, holds};
 use serde_json::{Value, json};
 
 /// The checks that do not pass, each as its name and its text.
@@ -67,7 +66,7 @@ async fn doctor_names_each_fault_and_nothing_when_all_is_well() {
     let stream = owner.create_stream("/archive", json!({ "partitions": 1, "storageDays": 3650 })).await;
     owner.assign(&stream, provider.address()).await;
     let is_named =
-        async || Ok(ensure!(format!("{:?}", complaints(&member).await).contains("asks for 3650 days and gets 365")));
+        async || holds!(format!("{:?}", complaints(&member).await).contains("asks for 3650 days and gets 365"));
     provider.members[0].eventually("knows of the long period", is_named).await;
     provider.account.delete_stream(&testbed, &format!("{}/assignments", provider.address())).await;
     assert_names(&member, "assignments", "is missing").await;
@@ -75,7 +74,7 @@ async fn doctor_names_each_fault_and_nothing_when_all_is_well() {
     // A certificate from a stranger is served without a restart, and so is the good one after it. Half a pair is not.
     let (folder, running) = (member.settings_file().with_file_name(""), &provider.members[0]);
     let is_trusted = async |expected: bool| {
-        let has_changed = async || Ok(ensure!(member.get(Protocol::Http2, "/capabilities").await.is_ok() == expected));
+        let has_changed = async || holds!(member.get(Protocol::Http2, "/capabilities").await.is_ok() == expected);
         running.eventually("serves the new certificate", has_changed).await;
     };
     Ca::create(folder.join("stranger.pem")).unwrap().issue(&folder).unwrap();
@@ -84,6 +83,6 @@ async fn doctor_names_each_fault_and_nothing_when_all_is_well() {
     testbed.ca.issue(&folder).unwrap();
     is_trusted(true).await;
     std::fs::write(folder.join("cert.pem"), "").unwrap();
-    running.eventually("says so", async || Ok(ensure!(running.log().contains("keeping the old certificate")))).await;
+    running.eventually("says so", async || holds!(running.log().contains("keeping the old certificate"))).await;
     is_trusted(true).await;
 }

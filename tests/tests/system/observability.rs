@@ -5,12 +5,11 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use anyhow::ensure;
 use opentelemetry_proto::tonic::collector::trace::v1::{
     ExportTraceServiceRequest, ExportTraceServiceResponse,
     trace_service_server::{TraceService, TraceServiceServer},
 };
-use pombal_tests::{Journal, Provider, Testbed, Transport, eventually, free_port, publisher::Publisher};
+use pombal_tests::{Journal, Provider, Testbed, Transport, eventually, free_port, holds, publisher::Publisher};
 use tonic::{Request, Response, Status};
 
 #[derive(Clone, Default)]
@@ -61,7 +60,7 @@ async fn a_trace_follows_a_request_to_the_leader_and_nothing_names_a_reader() {
     let follower = &provider.members[(provider.leader().await + 1) % 3];
     follower.purge(&journal.key, &journal.stream, 0, &[journal.rows[0].0.target()]).await.unwrap().results();
     let spans_two = async || {
-        Ok(ensure!(collector.has_trace("request", "confirm_leadership") && collector.has_trace("request", "commit")))
+        holds!(collector.has_trace("request", "confirm_leadership") && collector.has_trace("request", "commit"))
     };
     eventually("a read and a purge are traced across two members", spans_two).await;
 

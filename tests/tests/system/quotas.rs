@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::ensure;
 use pombal_tests::{
-    Journal, Provider, Server, Testbed, Transport, eventually,
+    Journal, Provider, Server, Testbed, Transport, eventually, holds,
     publisher::{DAY, Note, Publisher, now},
 };
 use serde_json::json;
@@ -91,13 +91,12 @@ async fn a_flood_stops_at_the_reserve_of_the_smallest_disk_and_all_else_goes_on(
     chat.assert_served(&provider).await;
 
     client.set_metadata(&flood, json!({ "partitions": 1, "storageDays": 1 })).await;
-    let has_room =
-        async || Ok(ensure!(provider.members[2].gauge("pombal_disk_free_bytes").await? > f64::from(180 << 20)));
+    let has_room = async || holds!(provider.members[2].gauge("pombal_disk_free_bytes").await? > f64::from(180 << 20));
     eventually("expiry has made room on the small disk", has_room).await;
     let is_stored = async || {
         let message = chat.publisher.publish(&Note::json(&flood, 0, json!("again")), &key).await;
         tokio::time::sleep(Duration::from_millis(500)).await;
-        Ok(ensure!(provider.members[2].history(&flood, 0).await?.messages.contains(&message)))
+        holds!(provider.members[2].history(&flood, 0).await?.messages.contains(&message))
     };
     eventually("the stream is stored again", is_stored).await;
 }

@@ -1,8 +1,7 @@
 //! The operator erases, blocks and rechecks.
 
-use anyhow::ensure;
 use pombal_tests::{
-    Journal, Provider, Testbed, Transport, files_holding,
+    Journal, Provider, Testbed, Transport, files_holding, holds,
     publisher::{Note, Publisher},
     rpc_proxy::{Fault, RpcProxy},
     signed::throwaway_key,
@@ -41,7 +40,7 @@ async fn rows_publishers_and_streams_are_erased_for_good_and_a_block_keeps_new_o
     assert_eq!(left().await.len(), 0);
 
     let is_listening = async |expected: bool| {
-        let has_followed = async || Ok(ensure!((publisher.neighbours(stream, 0) > 0) == expected));
+        let has_followed = async || holds!((publisher.neighbours(stream, 0) > 0) == expected);
         member.eventually(&format!("listening is {expected}"), has_followed).await;
     };
     for subject in [stream.clone(), format!("0x{}", owner.address[2..].to_uppercase())] {
