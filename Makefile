@@ -15,7 +15,7 @@ TESTBED = POMBAL_BIN="$(BIN_DIR)/pombal" scripts/with-testbed
 # Cargo stays outside the namespace, where it can download; each test binary gets a namespace of its own.
 ISOLATED = --config 'target."cfg(unix)".runner = ["$(CURDIR)/scripts/isolated"]'
 
-.PHONY: help run build dist sandbox test test-deploy test-long soak test-mutants fuzz bench-partitions test-install test-pombo-vectors lint test-tools
+.PHONY: help run build dist sandbox test test-deploy test-long soak test-mutants fuzz bench bench-partitions test-install test-pombo-vectors lint test-tools
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -46,7 +46,7 @@ test-deploy: test-tools ## Run the chart, HAProxy's file, the alerts and the ins
 	$(TESTBED) scripts/with-tools deploy $(CARGO) test $(WORKSPACE) $(ISOLATED) --test deploy $(ARGS)
 	scripts/with-tools deploy cargo deny --locked check bans licenses sources
 
-test-long soak bench-partitions: PROFILE = release
+test-long soak bench bench-partitions: PROFILE = release
 
 test-long: test-tools ## Run the tests that move gigabytes or wait for minutes
 	$(CARGO) build $(WORKSPACE) --bins --test long
@@ -64,6 +64,10 @@ test-mutants: test-tools ## Show that the fault harness fails when a safeguard i
 fuzz: ## Fuzz the parsers for ten minutes each; ARGS picks frame, message or query
 	@scripts/install-packages build
 	scripts/with-rocksdb scripts/fuzz $(ARGS)
+
+bench: test-tools ## Measure the release binary beside etcd, NATS and nginx; ARGS=reads picks a part
+	$(CARGO) build $(WORKSPACE) --bins
+	$(TESTBED) scripts/with-tools bench scripts/isolated "$(BIN_DIR)/bench" speed --out "$(BIN_DIR)/bench.json" $(ARGS)
 
 bench-partitions: test-tools ## Hold 20,000 idle partitions among stock nodes, and print what it costs
 	$(CARGO) build $(WORKSPACE) --bins

@@ -108,6 +108,8 @@ backup:
 # Stops the members, and runs a Job that restores the newest backup onto member 0's empty volume.
 restore:
   enabled: false
+  # Which one, if not the newest. Required if the claim has backups of several clusters.
+  backup: ""
 
 # Stops the members, and runs `pombal member recover` on this one's volume, after the loss of most others.
 recover:

@@ -99,6 +99,19 @@ impl Http {
         self.begin(protocol, Request::get(url).body(Bytes::new())?).await
     }
 
+    /// An HTTP/1.1 connection over TLS, for many requests.
+    pub async fn connect(&self, url: &str) -> anyhow::Result<http1::SendRequest<Full<Bytes>>> {
+        let authority = url.parse::<Uri>()?.into_parts().authority.context("the URL has no host")?;
+        let tcp = TcpStream::connect(authority.as_str()).await?;
+        tcp.set_nodelay(true)?;
+        let tls = TlsConnector::from(Arc::new(self.tls.clone()))
+            .connect(authority.host().to_owned().try_into()?, tcp)
+            .await?;
+        let (sender, connection) = http1::handshake(TokioIo::new(tls)).await?;
+        tokio::spawn(connection);
+        Ok(sender)
+    }
+
     async fn begin(&self, protocol: Protocol, request: Request<Bytes>) -> anyhow::Result<Response<Incoming>> {
         let uri = request.uri().clone();
         let authority = uri.authority().context("the URL has no host")?;

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use crate::{
     Account, Member, Protocol, Provider, Server, Testbed, data_path,
-    old_node::{OldNode, OldRow},
+    old_node::{BUCKET_ROWS, OldNode, OldRow},
     process::memory,
     publisher::{DAY, Note, now},
     signed::throwaway_key,
@@ -31,7 +31,11 @@ fn history(stream: &str, partition: u32, count: usize, authors: &[SigningKey]) -
     let mut rng = StdRng::seed_from_u64(partition.into());
     let (mut timestamp, step) = (now() - 100 * DAY, 180 * DAY / count as u64);
     let mut row = |number: usize| {
+        let before = timestamp;
         timestamp += if rng.random_ratio(1, 5) { 0 } else { rng.random_range(1..step) };
+        if number % BUCKET_ROWS == 1 {
+            timestamp = before + rng.random_range(1..50_000);
+        }
         let mut content = vec![0; if number % 1000 == 500 { 240 << 10 } else { rng.random_range(20..900) }];
         rng.fill(&mut content[..]);
         let author = &authors[rng.random_range(0..authors.len())];

@@ -108,6 +108,21 @@ fn plain(status: StatusCode, body: serde_json::Value) -> Response<Body> {
     Response::builder().status(status).body(Body::new(body)).expect("it is valid")
 }
 
+/// A bucket has this many rows.
+pub const BUCKET_ROWS: usize = 97;
+
+/// A row that closely follows the start of a bucket came from a clock that ran ahead, and lies in the bucket before.
+/// So it comes early, and only if the question starts before that bucket ends.
+fn in_bucket_order(rows: &[OldRow], from: (u64, u32), to: u64) -> Vec<usize> {
+    let is_stray =
+        |at: usize| at % BUCKET_ROWS == 1 && (1..60_000).contains(&(rows[at].timestamp - rows[at - 1].timestamp));
+    let span = rows.partition_point(|row| (row.timestamp, row.sequence) < from)
+        ..rows.partition_point(|row| row.timestamp <= to);
+    let mut chosen: Vec<_> = span.filter(|&at| !is_stray(at) || from.0 < rows[at - 1].timestamp).collect();
+    chosen.sort_by_key(|&at| if is_stray(at) { 2 * at - 2 } else { 2 * at + 1 });
+    chosen
+}
+
 impl Shared {
     fn answer(self: &Arc<Self>, request: &Request<Incoming>) -> Response<Body> {
         let segments: Vec<&str> = request.uri().path().split('/').collect();
@@ -132,27 +147,24 @@ impl Shared {
         }
 
         let (from, to) = ((number("fromTimestamp"), number("fromSequenceNumber") as u32), number("toTimestamp"));
-        let (start, mut end) = match kind {
-            ["last"] => (rows.len().saturating_sub(1), rows.len()),
-            _ => (
-                rows.partition_point(|row| (row.timestamp, row.sequence) < from),
-                rows.partition_point(|row| row.timestamp <= to),
-            ),
+        let mut chosen: Vec<usize> = match kind {
+            ["last"] => (rows.len().saturating_sub(1)..rows.len()).collect(),
+            _ => in_bucket_order(rows, from, to),
         };
         assert!(kind == ["last"] || from.0 < to || from.1 == 0, "the real node answers this question wrongly");
         let is_truncated = !std::mem::take(&mut was_truncated[partition]) && rng.random_bool(manners.truncates);
         let (is_broken, is_stalled) = (rng.random_bool(manners.breaks), rng.random_bool(manners.stalls));
-        if (is_truncated || is_broken || is_stalled) && start < end {
-            end = rng.random_range(start..end);
+        if (is_truncated || is_broken || is_stalled) && !chosen.is_empty() {
+            chosen.truncate(rng.random_range(0..chosen.len()));
             was_truncated[partition] = is_truncated;
             self.faults.fetch_add(1, Ordering::Relaxed);
         }
 
         let shared = self.clone();
-        let pieces = stream::iter(start..end).map(move |at| {
+        let pieces = stream::iter(chosen).enumerate().map(move |(number, at)| {
             let OldRow { timestamp, sequence, publisher, message, stored_at } = &shared.partitions[partition][at];
             shared.rows_sent.fetch_add(is_raw.into(), Ordering::Relaxed);
-            let comma = if at == start { "" } else { "," };
+            let comma = if number == 0 { "" } else { "," };
             match is_raw {
                 true => [&(message.len() as u32).to_be_bytes()[..], message].concat(),
                 false => format!(r#"{comma}{{"timestamp":{timestamp},"sequenceNumber":{sequence},"publisherId":"{publisher}","size":null,"storedAt":{stored_at}}}"#).into(),

@@ -161,6 +161,11 @@ impl Sdk {
         (account, client)
     }
 
+    /// How many times a second the SDK's validator checks this message's signature.
+    pub async fn validations_per_second(&self, message: &[u8], time: Duration) -> f64 {
+        self.call("validationRate", json!({ "hex": hex::encode(message), "millis": time.as_millis() as u64 })).await
+    }
+
     pub async fn registered_urls(&self, provider: &str) -> Vec<String> {
         self.call("registeredUrls", json!({ "provider": provider })).await
     }

@@ -135,6 +135,16 @@ const operations = {
         return describe(message)
     },
 
+    validationRate: ({ hex, millis }) =>
+        withLoneClient(null, async (client) => {
+            // The SDK does not export its validator, so borrow the one that a client checks resends with.
+            const validator = Reflect.get(client, 'resends').messagePipelineFactory.signatureValidator
+            const [message, start] = [decode(hex), performance.now()]
+            let count = 0
+            for (; performance.now() - start < millis; count++) await validator.assertSignatureIsValid(message)
+            return (1000 * count) / (performance.now() - start)
+        }),
+
     registeredUrls: ({ provider }) =>
         withLoneClient(null, async (client) => (await client.getStorageNodeMetadata(provider)).urls),
 

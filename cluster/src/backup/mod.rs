@@ -92,7 +92,18 @@ impl Shelf {
     pub fn create(path: &Path) -> Result<Shelf, Refused> {
         let prepare = || {
             fs::create_dir_all(path)?;
-            if !path.join(FILES).is_dir() && fs::read_dir(path)?.flatten().any(|it| it.file_name() != "lost+found") {
+            let has_strangers = |folder: &Path, is_ours: fn(&str) -> bool| {
+                fs::read_dir(folder)
+                    .into_iter()
+                    .flatten()
+                    .flatten()
+                    .any(|it| !it.file_name().to_str().is_some_and(is_ours))
+            };
+            if has_strangers(path, |name| [FILES, "lock", "lost+found"].contains(&name) || name.ends_with(".backup"))
+                || has_strangers(&path.join(FILES), |name| {
+                    name == DRAFT || hex::decode(name).is_ok_and(|it| it.len() == 32)
+                })
+            {
                 return Err(io::Error::other("it holds other files; name a new or empty folder"));
             }
             // Private history is in there.
@@ -195,16 +206,23 @@ impl Shelf {
         write().map_err(|cause| self.failed(cause))
     }
 
-    /// Removes all but the newest `keep` backups, and the files that no remaining one needs. `latest` counts as the newest,
-    /// whatever the clock has named the others.
+    /// Removes all but the newest `keep` backups of the cluster that `latest` is of, and the files that none needs.
+    ///
+    /// Other clusters' stay: after the loss of every disk, backups of the empty successor must not push them out.
     pub fn prune(&self, keep: usize, latest: &str) -> Result<(), Refused> {
-        let (mut names, mut needed) = (self.names()?, HashSet::new());
+        let (mut names, cluster_id) = (self.names()?, self.manifest(latest)?.cluster_id);
+        // Whatever the clock has named the others.
         names.sort_by_key(|name| name == latest);
-        let (old, kept) = names.split_at(names.len().saturating_sub(keep));
-        for name in kept {
+        let (mut old, mut kept, mut needed) = (Vec::new(), 0, HashSet::new());
+        for name in names.iter().rev() {
             // Its files cannot be told from the rest, so none is removed while it stays.
             let Ok(manifest) = self.manifest(name) else { return Ok(()) };
-            needed.extend(manifest.files.iter().map(|file| self.file_path(file)));
+            kept += usize::from(manifest.cluster_id == cluster_id);
+            if manifest.cluster_id == cluster_id && kept > keep {
+                old.push(name);
+            } else {
+                needed.extend(manifest.files.iter().map(|file| self.file_path(file)));
+            }
         }
         let remove = || {
             old.iter().try_for_each(|name| fs::remove_file(self.manifest_path(name)))?;

@@ -183,6 +183,7 @@ impl Operator {
             self.dialler.operator(address)?.backup(pb::BackupRequest { route: Some(route), held: held.clone() }).await
         };
         let mut parts = self.ask_any(ask).await?;
+        let cluster_id = self.status().await?.cluster_id.map_or(0, |id| id.0);
         let mut next = async || parts.message().await?.and_then(|part| part.part).ok_or_else(broken);
         let (mut files, mut bytes_copied) = (Vec::new(), 0);
         let log_index = loop {
@@ -202,8 +203,14 @@ impl Operator {
             }
             files.push(file);
         };
-        let manifest =
-            BackupManifest { format: FORMAT, provider: provider.0.to_vec().into(), taken_at, log_index, files };
+        let manifest = BackupManifest {
+            format: FORMAT,
+            provider: provider.0.to_vec().into(),
+            taken_at,
+            log_index,
+            files,
+            cluster_id,
+        };
         block_in_place(|| shelf.add(name, &manifest))?;
         Ok(Taken { manifest, bytes_copied })
     }

@@ -29,7 +29,7 @@ spec:
       {{- include "pombal.pod" . | nindent 6 }}
       restartPolicy: Never
       containers:
-        - args: [restore, /backups]
+        - args: [restore, /backups{{ with .Values.restore.backup }}, --backup, {{ quote . }}{{ end }}]
           {{- include "pombal.tool" . | nindent 10 }}
             - { name: data, mountPath: /var/lib/pombal }
             - { name: backups, mountPath: /backups, readOnly: true }

@@ -38,7 +38,11 @@ impl Encoder {
     /// Fails only if a stored message is damaged.
     pub fn page(&mut self, rows: &[Row], is_last: bool) -> io::Result<Vec<u8>> {
         let message_bytes: usize = rows.iter().map(|row| frame::HEADER_BYTES + row.message.len()).sum();
-        let mut out = Vec::with_capacity(message_bytes);
+        let mut out = Vec::with_capacity(match self.format {
+            Format::Raw => message_bytes,
+            Format::Object => 2 * message_bytes + 64 * rows.len(),
+            Format::Metadata => 160 * rows.len(),
+        });
         for row in rows {
             let lead = if std::mem::replace(&mut self.has_rows, true) { ',' } else { '[' };
             match self.format {
@@ -114,7 +118,7 @@ fn write_hex(out: &mut Vec<u8>, prefix: &str, bytes: &[u8]) -> io::Result<()> {
     write!(out, "\"{prefix}")?;
     let start = out.len();
     out.resize(start + 2 * bytes.len(), 0);
-    hex::encode_to_slice(bytes, &mut out[start..]).map_err(io::Error::other)?;
+    const_hex::encode_to_slice(bytes, &mut out[start..]).map_err(io::Error::other)?;
     write!(out, "\"")
 }
 

@@ -22,6 +22,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::{
     error::{ApiError, storage_failed},
     format::{Encoder, Format},
+    gzip::{self, Gzip},
     limits::{PAGE_READS_AT_ONCE, READ_PATIENCE},
     socket::{Claim, Signals},
 };
@@ -62,17 +63,29 @@ impl AsRef<[u8]> for Page {
 struct Download {
     scan: Scan,
     encoder: Encoder,
+    /// Until the first page has settled it.
+    may_compress: bool,
+    gzip: Option<Gzip>,
     budget: Budget,
     connection: Arc<Signals>,
 }
 
 impl Download {
-    /// The next bytes, and the rest of the download if there is any.
-    async fn next(mut self) -> Result<(Bytes, Option<Download>), ApiError> {
+    fn rest(self) -> Option<Download> {
+        (!self.scan.is_finished()).then_some(self)
+    }
+
+    async fn next(mut self) -> Result<(Bytes, Download), ApiError> {
         let turn = self.budget.reads.clone().acquire_owned().await.map_err(|_| ApiError::Overloaded)?;
         let read = tokio::task::spawn_blocking(move || {
             let rows = self.scan.blocking_next_page().map_err(storage_failed)?;
-            let bytes = self.encoder.page(&rows, self.scan.is_finished()).map_err(storage_failed)?;
+            let mut bytes = self.encoder.page(&rows, self.scan.is_finished()).map_err(storage_failed)?;
+            if std::mem::take(&mut self.may_compress) && gzip::is_worthwhile(&rows) {
+                self.gzip = Some(Gzip::default());
+            }
+            if let Some(gzip) = &mut self.gzip {
+                bytes = gzip.page(&bytes, self.scan.is_finished()).map_err(storage_failed)?;
+            }
             Ok::<_, ApiError>((bytes, self, turn))
         });
         // The turn is held until the page is paid for, so pages outside the budget are few.
@@ -80,7 +93,7 @@ impl Download {
         let share = download.budget.unsent.clone().acquire_many_owned(bytes.capacity() as u32).await;
         let page =
             Page { bytes, _share: share.map_err(|_| ApiError::Overloaded)?, _claim: download.connection.claim() };
-        Ok((Bytes::from_owner(page), Some(download).filter(|download| !download.scan.is_finished())))
+        Ok((Bytes::from_owner(page), download))
     }
 }
 
@@ -88,21 +101,27 @@ impl Download {
 pub async fn respond(
     scan: Scan,
     format: Format,
+    accepts_gzip: bool,
     budget: &Budget,
     connection: Arc<Signals>,
 ) -> Result<Response, ApiError> {
-    let download = Download { scan, encoder: Encoder::new(format), budget: budget.clone(), connection };
-    let (first, rest) = timeout(READ_PATIENCE, download.next()).await.map_err(|_| ApiError::Overloaded)??;
-    let body = match rest {
+    let may_compress = accepts_gzip && format == Format::Object;
+    let download =
+        Download { scan, encoder: Encoder::new(format), may_compress, gzip: None, budget: budget.clone(), connection };
+    let (first, download) = timeout(READ_PATIENCE, download.next()).await.map_err(|_| ApiError::Overloaded)??;
+    let encoding = download.gzip.as_ref().map(|_| [(header::CONTENT_ENCODING, "gzip")]);
+    let body = match download.rest() {
         None => Body::from(first),
         Some(rest) => {
             let later = stream::try_unfold(Some(rest), |rest| async move {
                 let Some(download) = rest else { return Ok(None) };
                 // A task of its own, so that a client that stops reading cannot stop it while it holds a turn.
-                AbortOnDropHandle::new(tokio::spawn(download.next())).await.map_err(storage_failed)?.map(Some)
+                let (bytes, download) =
+                    AbortOnDropHandle::new(tokio::spawn(download.next())).await.map_err(storage_failed)??;
+                Ok(Some((bytes, download.rest())))
             });
             Body::from_stream(stream::iter([Ok::<_, ApiError>(first)]).chain(later))
         }
     };
-    Ok(([(header::CONTENT_TYPE, format.content_type())], body).into_response())
+    Ok(([(header::CONTENT_TYPE, format.content_type())], encoding, body).into_response())
 }

@@ -9,6 +9,7 @@ mod error;
 mod format;
 #[cfg(fuzzing)]
 pub mod fuzzing;
+mod gzip;
 mod history;
 mod limits;
 mod reads;

@@ -16,7 +16,7 @@ use super::{
     Api, envelope,
     error::{ApiError, json, storage_failed},
     format::Format,
-    history,
+    gzip, history,
     limits::READ_PATIENCE,
     request::{self, Target},
 };
@@ -66,7 +66,11 @@ impl Api {
         let connection = request.extensions.get().cloned().unwrap_or_default();
         let marks = pass.marks();
         let scan = self.redeem(pass, target).await?.scan(target.stored_partition(), query);
-        Ok((marks, history::respond(scan, format, &self.budget, connection).await?).into_response())
+        Ok((
+            marks,
+            history::respond(scan, format, gzip::is_accepted(&request.headers), &self.budget, connection).await?,
+        )
+            .into_response())
     }
 
     pub(super) async fn summary(&self, target: &Target, request: &Parts) -> Result<Response, ApiError> {

@@ -141,7 +141,7 @@ pub async fn carry_out(
     let sender = H160(provider.0);
     let request = step.request(provider);
 
-    ensure!(rpc.get_gas_price().await? <= price.saturating_mul(2), "gas has become much dearer; run this again");
+    ensure!(rpc.get_gas_price().await? <= price, "gas has become dearer than was shown; run this again");
     let balance = rpc.get_balance(sender, None).await?;
     let fund = format!("send it some of the native coin of chain {chain_id} (0.1 is plenty) and run this again");
     let gas = with_margin(rpc.estimate_gas(&request.clone().into(), None).await.context("the chain refuses it")?);

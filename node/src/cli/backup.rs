@@ -25,7 +25,7 @@ pub struct Backup {
     /// Make no backup, but read those in the folder through. This needs no settings and no cluster
     #[arg(long)]
     check: bool,
-    /// How many backups the folder keeps
+    /// How many backups of this cluster the folder keeps
     #[arg(long, value_name = "N", default_value = "7", conflicts_with = "check")]
     keep: NonZeroUsize,
     /// Print JSON
@@ -48,7 +48,7 @@ pub struct Restore {
 fn describe(name: &str, manifest: &BackupManifest) -> (String, Value) {
     let (bytes, index) = (manifest.files.iter().map(|file| file.bytes).sum(), manifest.log_index);
     let object = json!({ "name": name, "bytes": bytes, "log_index": index, "taken_at": manifest.taken_at });
-    (format!("{name}  {} at log index {index}", ByteSize(bytes)), object)
+    (format!("{name}  {} at log index {index} of cluster {:016x}", ByteSize(bytes), manifest.cluster_id), object)
 }
 
 impl Backup {
@@ -100,6 +100,13 @@ impl Backup {
 impl Restore {
     pub async fn run(self, config: Config) -> anyhow::Result<()> {
         let shelf = Shelf::open(&self.dir)?;
+        let clusters: HashSet<_> =
+            shelf.names()?.iter().flat_map(|name| shelf.manifest(name)).map(|it| it.cluster_id).collect();
+        ensure!(
+            clusters.len() < 2 || self.backup.is_some(),
+            "{:?} has backups of several clusters; choose from `pombal backup --check`, and pass --backup NAME",
+            self.dir
+        );
         let chosen = shelf.names()?.into_iter().rfind(|name| self.backup.as_ref().is_none_or(|wanted| wanted == name));
         let name =
             chosen.ok_or_else(|| anyhow!("{:?} has no such backup; `pombal backup --check` lists them", self.dir))?;

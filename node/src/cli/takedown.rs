@@ -77,7 +77,7 @@ impl Erase {
         };
         let (inventory, mut pages) = operator.dump(request).await?;
         ensure!(!inventory.streams.is_empty(), "this provider holds no stream {stream:?}; see `pombal streams`");
-        let (mut count, mut bytes) = (0, 0);
+        let (mut count, mut bytes, mut previous) = (0, 0, None);
         while let Some(mut page) = pages.next().await? {
             page.rows.retain(|row| self.covers(row));
             count += page.rows.len();
@@ -88,7 +88,10 @@ impl Erase {
                 Grave { stream_id, partition, timestamp, sequence, author, is_unmatched: false }
             };
             if is_for_real {
-                operator.erase(page.rows.into_iter().map(grave).collect()).await?;
+                // One grave takes every row at its place.
+                let graves =
+                    page.rows.into_iter().map(grave).filter(|it| previous.replace(it.clone()).as_ref() != Some(it));
+                operator.erase(graves.collect()).await?;
             }
         }
         Ok((count, bytes))
@@ -121,7 +124,7 @@ impl Recheck {
         let contracts = Contracts::new(config.real_chain()?, config.read_key()?.address())?;
         let authority = Authority::new(Arc::new(contracts), streams, Duration::ZERO);
 
-        let mut counts = pass(&operator, &authority, false).await?;
+        let mut counts = pass(&operator, &authority, None).await?;
         let total = |counts: &Counts, kind: usize| counts.values().map(|it| it[kind]).sum::<u64>();
         if self.apply {
             if total(&counts, 1) > 0 {
@@ -131,7 +134,7 @@ impl Recheck {
                 ));
                 confirm("remove", self.yes)?;
             }
-            counts = pass(&operator, &authority, true).await?;
+            counts = pass(&operator, &authority, Some(&counts)).await?;
         }
         if self.json {
             let object = |(id, [accepted, refused, undecided]): (_, &[u64; 3])| json!({ "id": id, "accepted": accepted, "refused": refused, "undecided": undecided });
@@ -151,7 +154,8 @@ impl Recheck {
     }
 }
 
-async fn pass(operator: &Operator, authority: &Authority, is_for_real: bool) -> anyhow::Result<Counts> {
+/// With `agreed` it acts on the verdicts, and removes no more from a stream than was shown.
+async fn pass(operator: &Operator, authority: &Authority, agreed: Option<&Counts>) -> anyhow::Result<Counts> {
     let request = DumpRequest { rows: Rows::Unverified.into(), ..Default::default() };
     let ((inventory, mut pages), mut counts) = (operator.dump(request).await?, Counts::new());
     let judge = async |row: NewRow| {
@@ -167,10 +171,13 @@ async fn pass(operator: &Operator, authority: &Authority, is_for_real: bool) -> 
                 Verdict::Refuse(_) => 1,
                 Verdict::StoreUnverified => 2,
             };
-            counts.entry(row.stream_id.clone()).or_default()[kind] += 1;
+            let counted = counts.entry(row.stream_id.clone()).or_default();
+            counted[kind] += 1;
+            let is_agreed = agreed.is_none_or(|agreed| counted[1] <= agreed.get(&row.stream_id).map_or(0, |it| it[1]));
+            ensure!(is_agreed, "the chain now refuses more rows than were shown; run this again");
             verdicts.extend((kind < 2).then_some((row, kind == 0)));
         }
-        if is_for_real && !verdicts.is_empty() {
+        if agreed.is_some() && !verdicts.is_empty() {
             operator.resolve(&inventory, &verdicts).await?;
         }
     }

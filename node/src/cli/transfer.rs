@@ -19,7 +19,7 @@ use pombal_proto::{
 use serde_json::json;
 use tokio::task::block_in_place;
 
-use super::terminal::{remark, say};
+use super::terminal::{confirm, remark, say};
 use crate::{
     config::{BaseUrl, Config},
     import::{
@@ -47,6 +47,9 @@ pub struct Import {
     /// Leave out rows that are past this provider's retention, instead of refusing to start
     #[arg(long)]
     drop_expired: bool,
+    /// Do not ask before the export's tombstones erase rows that are here
+    #[arg(long)]
+    yes: bool,
     /// How many partitions to read of each stream [default: as the chain says]
     #[arg(long, value_name = "N", requires = "from", value_parser = clap::value_parser!(u32).range(1..=i64::from(PARTITIONS_MAX)))]
     partitions: Option<u32>,
@@ -93,7 +96,11 @@ impl Import {
                 import::node::run(&importer, &source, &self.state, self.partitions).await?
             }
             (None, file) => {
-                let tally = import::file::run(&importer, file.as_deref().unwrap_or("-".as_ref())).await?;
+                let allow = |count| {
+                    remark(format!("The export's tombstones erase {count} rows that are stored here, for good."));
+                    confirm("erase", self.yes || self.dry_run)
+                };
+                let tally = import::file::run(&importer, file.as_deref().unwrap_or("-".as_ref()), allow).await?;
                 Outcome { tally, failures: Default::default(), has_stamps: true }
             }
         };

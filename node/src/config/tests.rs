@@ -91,7 +91,7 @@ fn each_mistake_gets_one_line_that_names_it() {
         ("0.0.0.0:443", "443", "api.listen is not valid"),
         ("https://a.example.org", "a.example.org", "must start with http:// or https://"),
         ("https://a.example.org", "https://a.example.org/pombal", "may not have a path"),
-        ("https://a.example.org", "http://a.example.org", "api.tls_cert is set"),
+        ("https://a.example.org", "http://a.example.org", "is http, but api.tls_cert or api.acme_email is set"),
         (plain, "public_url = 'http://a.example.org'", "overlay.allow_plain_public"),
         ("tls_key = \"/etc/key.pem\"", "", "api.tls_key is missing"),
         ("advertise = \"a.internal:7400\"", "advertise = '0.0.0.0:7400'", "cluster.advertise is not valid"),

@@ -1,7 +1,9 @@
 //! An import from an export. The whole file is checked before anything is written.
 
 use std::{
+    collections::{HashMap, HashSet},
     fs::File,
+    hash::{BuildHasher, BuildHasherDefault, DefaultHasher},
     io::{self, BufReader, Seek},
     path::Path,
 };
@@ -10,7 +12,7 @@ use anyhow::{Context, anyhow};
 use futures::{StreamExt, stream};
 use pombal_proto::{
     Message,
-    archive::{ExportedRow, Grave},
+    archive::{DumpRequest, ExportedRow, Grave, NewRow, dump_request::Rows},
     export::{Reader, Record, Unreadable},
 };
 use tokio::task::block_in_place;
@@ -27,13 +29,22 @@ struct Batch {
     bytes: u64,
 }
 
-/// `-` is standard input.
-pub async fn run(importer: &Importer, path: &Path) -> anyhow::Result<Tally> {
+/// `-` is standard input. `allow` is asked if its tombstones would erase rows that are here, with their number.
+pub async fn run(
+    importer: &Importer,
+    path: &Path,
+    allow: impl FnOnce(usize) -> anyhow::Result<()>,
+) -> anyhow::Result<Tally> {
     let mut file = block_in_place(|| open(path))?;
     let unreadable = |cause: Unreadable| anyhow!("nothing was imported from {path:?}: {cause}");
-    let (length, losing) = block_in_place(|| check(importer, &file)).map_err(unreadable)?;
+    let Contents { length, losing, graves } = block_in_place(|| check(importer, &file)).map_err(unreadable)?;
     if let Some(stream) = losing.filter(|_| !importer.options.may_drop_expired) {
         return Err(importer.refusal_to_lose_rows(&stream));
+    }
+
+    let doomed = count_covered(importer, &graves).await?;
+    if doomed > 0 {
+        allow(doomed)?;
     }
 
     file.rewind()?;
@@ -64,11 +75,52 @@ fn open(path: &Path) -> anyhow::Result<File> {
     Ok(copy)
 }
 
-/// The file's length, and a stream that would lose rows to retention.
-fn check(importer: &Importer, file: &File) -> Result<(u64, Option<String>), Unreadable> {
+/// The hash of a tombstone's place and author, since there may be millions.
+fn mark(stream: &str, partition: u32, timestamp: u64, sequence: u32, author: &[u8]) -> u64 {
+    BuildHasherDefault::<DefaultHasher>::new().hash_one((stream, partition, timestamp, sequence, author))
+}
+
+struct Contents {
+    length: u64,
+    /// A stream that would lose rows to retention.
+    losing: Option<String>,
+    /// The marks of each stream's tombstones.
+    graves: HashMap<String, HashSet<u64>>,
+}
+
+async fn count_covered(importer: &Importer, graves: &HashMap<String, HashSet<u64>>) -> anyhow::Result<usize> {
+    let has_rows =
+        |id: &&String| importer.inventory.stream(id).is_some_and(|it| it.totals.unwrap_or_default().rows > 0);
+    let mut count = 0;
+    for stream in graves.keys().filter(has_rows) {
+        let request =
+            DumpRequest { stream_ids: vec![stream.clone()], rows: Rows::WithoutMessages.into(), ..Default::default() };
+        let (_, mut pages) = importer.operator.dump(request).await?;
+        while let Some(page) = pages.next().await? {
+            let is_covered = |row: &&NewRow| {
+                let mut authors = row.index.iter().flat_map(|index| [&[][..], &index.signer, &index.publisher]);
+                authors.any(|author| {
+                    graves[stream].contains(&mark(stream, row.partition, row.timestamp, row.sequence, author))
+                })
+            };
+            count += page.rows.iter().filter(is_covered).count();
+        }
+    }
+    Ok(count)
+}
+
+fn check(importer: &Importer, file: &File) -> Result<Contents, Unreadable> {
+    let mut graves = HashMap::<_, HashSet<_>>::new();
     let (mut reader, mut losing) = (Reader::new(BufReader::new(file))?, None);
     while let Some(record) = reader.read()? {
-        if let (None, Record::Row(row)) = (&losing, record)
+        if let Record::Tombstone(Grave { stream_id, partition, timestamp, sequence, author, .. }) = &record
+            && importer.wants(stream_id)
+        {
+            graves
+                .entry(stream_id.clone())
+                .or_default()
+                .insert(mark(stream_id, *partition, *timestamp, *sequence, author));
+        } else if let (None, Record::Row(row)) = (&losing, record)
             && let Ok(Message { part, timestamp, .. }) = Message::parse(row.message)
             && importer.wants(part.stream.as_str())
             && timestamp < importer.cutoff(part.stream.as_str())
@@ -76,7 +128,7 @@ fn check(importer: &Importer, file: &File) -> Result<(u64, Option<String>), Unre
             losing = Some(part.stream.to_string());
         }
     }
-    Ok((reader.offset(), losing))
+    Ok(Contents { length: reader.offset(), losing, graves })
 }
 
 fn next_batch(importer: &Importer, unread: &mut Option<Reader<BufReader<File>>>) -> anyhow::Result<Option<Batch>> {

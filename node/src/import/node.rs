@@ -2,8 +2,9 @@
 
 use std::{
     cell::{Cell, RefCell},
-    collections::BTreeMap,
-    fs, io,
+    collections::{BTreeMap, HashSet},
+    fs,
+    io::{self, Write},
     path::Path,
     time::{Duration, Instant},
 };
@@ -12,16 +13,17 @@ use anyhow::{Context, bail, ensure};
 use futures::{StreamExt, TryStreamExt, stream};
 use http::StatusCode;
 use pombal_proto::{
-    StreamId, StreamPart,
+    StreamId, StreamPart, keccak256,
     limits::{MESSAGE_BYTES_MAX, TIMESTAMP_MAX},
 };
 use serde::{Deserialize, Serialize};
+use tokio::task::block_in_place;
 
 pub use super::source::Source;
 use super::{
     Importer, Tally,
     answer::Place,
-    pairing::{Belief, believe},
+    pairing::{Belief, OVERLAP_MILLIS, after, believe},
     progress::Progress,
     source::{ANSWER_BYTES_MAX, Failure, Format},
 };
@@ -33,6 +35,9 @@ const PAUSE_MAX: Duration = Duration::from_secs(5);
 const FIRST_WINDOW_MILLIS: i64 = 86_400_000;
 /// A window that held fewer rows is followed by a wider one.
 const WINDOW_ROWS: usize = 4096;
+const WINDOW_MILLIS_MIN: i64 = 6 * OVERLAP_MILLIS;
+/// Rows remembered so that the overlap does not send them twice. Past that they are only counted twice.
+const REMEMBERED_ROWS_MAX: usize = 200_000;
 const SAVE_INTERVAL: Duration = Duration::from_secs(1);
 
 /// How far an import has got. It is kept in a file until the import is complete.
@@ -60,6 +65,8 @@ struct Copier<'a> {
     state_file: &'a Path,
     saved_at: Cell<Instant>,
     twin_format: Cell<Format>,
+    /// From then on, a refusal of that format is a failure, and no reason to do without stamps.
+    has_shown_metadata: Cell<bool>,
 }
 
 /// Tries until `attempt` gives something, or fails for good.
@@ -81,7 +88,7 @@ pub async fn run(
     partitions: Option<u32>,
 ) -> anyhow::Result<Outcome> {
     let parts = wanted_parts(importer, partitions)?;
-    source.check().await?;
+    let lists_metadata = source.lists_metadata().await?;
     let state = load_state(importer, source, state_file).await?.into();
     let copier = Copier {
         importer,
@@ -90,6 +97,7 @@ pub async fn run(
         state_file,
         saved_at: Instant::now().into(),
         twin_format: Format::Metadata.into(),
+        has_shown_metadata: lists_metadata.into(),
     };
 
     let surveys = stream::iter(&parts).map(async |part| (part, copier.survey(part).await));
@@ -154,8 +162,11 @@ async fn load_state(importer: &Importer, source: &Source, file: &Path) -> anyhow
         bytes => serde_json::from_slice(&bytes?)
             .with_context(|| format!("{file:?} is no import's state; remove it, or pass --state"))?,
     };
-    // Another source or another cluster has nothing to resume.
-    Ok(if (&saved.source, &saved.cluster) == (&fresh.source, &fresh.cluster) { saved } else { fresh })
+    if (&saved.source, &saved.cluster) != (&fresh.source, &fresh.cluster) {
+        return Ok(fresh);
+    }
+    let _ = writeln!(io::stderr(), "Going on from {file:?}. Remove it to read everything again.");
+    Ok(saved)
 }
 
 struct Survey {
@@ -170,8 +181,7 @@ impl Copier<'_> {
         if !self.importer.options.is_dry_run {
             let text = serde_json::to_vec(&*self.state.borrow())?;
             let write = || fs::write(&draft, text).and_then(|()| fs::rename(&draft, file));
-            tokio::task::block_in_place(write)
-                .with_context(|| format!("cannot write {file:?}; name another place with --state"))?;
+            block_in_place(write).with_context(|| format!("cannot write {file:?}; name another place with --state"))?;
         }
         self.saved_at.set(Instant::now());
         Ok(())
@@ -180,40 +190,39 @@ impl Copier<'_> {
     async fn survey(&self, part: &StreamPart) -> Result<Survey, Failure> {
         let newest = insist(async || self.source.newest(part).await).await?;
         let expired_until = self.importer.cutoff(part.stream.as_str()).cast_signed() - 1;
-        let has_expired = expired_until >= 0
-            && insist(async || self.read(part, (0, 0), expired_until, 2 * MESSAGE_BYTES_MAX, true).await).await?
-                != Belief::Nothing;
+        let has_any_expired = async || {
+            let raw = self.source.range(part, (0, 0), expired_until, Format::Raw, 2 * MESSAGE_BYTES_MAX).await?;
+            Ok(!raw.lines.is_empty() || self.read(part, (0, 0), expired_until, true).await? != Belief::Nothing)
+        };
+        let has_expired = expired_until >= 0 && insist(has_any_expired).await?;
         let bytes = if newest.is_some() { self.source.total_bytes(part).await } else { 0 };
         Ok(Survey { newest, bytes, has_expired })
     }
 
-    /// Asks twice. With `is_probe`, any row at all is an answer.
-    async fn read(
-        &self,
-        part: &StreamPart,
-        from: Place,
-        to: i64,
-        bytes_max: usize,
-        is_probe: bool,
-    ) -> Result<Belief, Failure> {
-        let raw = self.source.range(part, from, to, Format::Raw, bytes_max).await?;
-        if is_probe && !raw.lines.is_empty() {
-            return Ok(Belief::Unsure);
+    /// Asks twice.
+    async fn read(&self, part: &StreamPart, from: Place, to: i64, is_lenient: bool) -> Result<Belief, Failure> {
+        if from.0 > to {
+            return Ok(Belief::Nothing);
         }
-        let to = raw.lines.last().map_or(to, |line| line.place.0.clamp(from.0, to));
+        let ask = async |to, format| self.source.range(part, from, to, format, ANSWER_BYTES_MAX).await;
+        let raw = ask(to, Format::Raw).await?;
+        let to = raw.lines.iter().map(|line| line.place.0.max(from.0)).max().unwrap_or(to);
         let format = self.twin_format.get();
-        let twin = match self.source.range(part, from, to, format, bytes_max).await {
+        let twin = match ask(to, format).await {
             // A plain Streamr node, which has no receipt times.
-            Err(Failure::Refused(StatusCode::BAD_REQUEST)) if format == Format::Metadata => {
+            Err(Failure::Refused(StatusCode::BAD_REQUEST)) if !self.has_shown_metadata.get() => {
                 self.twin_format.set(Format::Raw);
-                self.source.range(part, from, to, Format::Raw, bytes_max).await?
+                ask(to, Format::Raw).await?
             }
-            twin => twin?,
+            twin => twin.inspect(|_| self.has_shown_metadata.update(|shown| shown || format == Format::Metadata))?,
         };
-        match believe(&raw, &twin) {
+        let raw_bytes: usize = raw.lines.iter().map(|line| line.message.len()).sum();
+        let is_full = raw_bytes > ANSWER_BYTES_MAX / 2;
+        match believe(from, &raw, &twin, is_lenient || is_full) {
+            Belief::Unsure if is_full && raw.lines.iter().all(|line| line.place == from) => Err(Failure::Crowded(from)),
             Belief::Unsure => Err(Failure::Passing(format!("its answers from {}:{} on do not agree", from.0, from.1))),
             // Once more, since two answers that were both cut to nothing would look the same.
-            Belief::Nothing => match self.source.range(part, from, to, Format::Raw, bytes_max).await? {
+            Belief::Nothing => match ask(to, Format::Raw).await? {
                 again if again.seems_whole && again.lines.is_empty() => Ok(Belief::Nothing),
                 _ => Err(Failure::Passing("it cuts its answers short".into())),
             },
@@ -229,39 +238,46 @@ impl Copier<'_> {
         progress: &Progress,
     ) -> anyhow::Result<Option<Failure>> {
         let mut from = self.state.borrow().cursors.get(&part.to_string()).copied().unwrap_or_default();
-        let (mut width, mut rows_in_window) = (FIRST_WINDOW_MILLIS, 0);
-        // The first window reaches to the retention period, and the last to the end of time.
-        let window_end = |from: Place, width: i64| {
-            let end = from.0.saturating_add(width).max(self.importer.cutoff(part.stream.as_str()).cast_signed());
-            if newest.is_some_and(|newest| end < newest) { end } else { TIMESTAMP_MAX }
-        };
-        let mut to = window_end(from, width);
-        while from.0 <= TIMESTAMP_MAX {
-            let (tally, bytes) = match insist(async || self.read(part, from, to, ANSWER_BYTES_MAX, false).await).await {
+        // What is published from now on reaches us live. Without an end, a busy partition would never be done.
+        let end = newest.unwrap_or(0).clamp(self.importer.started_at.cast_signed(), TIMESTAMP_MAX) + OVERLAP_MILLIS;
+        let mut done_until = from.0.max(self.importer.cutoff(part.stream.as_str()).cast_signed());
+        let mut width = if newest.is_some() { FIRST_WINDOW_MILLIS } else { end };
+        let (mut rows_in_window, mut recent, mut shortfall) = (0, HashSet::new(), None);
+        let window_end = |start: i64, width| start.saturating_add(width).min(end);
+        let mut to = window_end(done_until, width);
+        while from.0 <= end {
+            let attempts = Cell::new(0);
+            let attempt = async || self.read(part, from, to, attempts.replace(attempts.get() + 1) >= 2).await;
+            let (mut tally, mut bytes) = (Tally::default(), 0);
+            match insist(attempt).await {
+                Err(Failure::Crowded(place)) => (from, shortfall) = (after(place), Some(Failure::Crowded(place))),
                 Err(failure) => return Ok(Some(failure)),
                 Ok(Belief::Rows { rows, next }) => {
-                    let bytes = rows.iter().map(|row| row.message.len() as u64).sum();
-                    (from, rows_in_window) = (next, rows_in_window + rows.len());
+                    let new = rows.into_iter().filter(|(place, row)| recent.insert((place.0, keccak256(&row.message))));
+                    let new: Vec<_> = block_in_place(|| new.map(|(_, row)| row).collect());
+                    bytes = new.iter().map(|row| row.message.len() as u64).sum();
+                    (from, rows_in_window) = (next, rows_in_window + new.len());
+                    let is_crowded = recent.len() > REMEMBERED_ROWS_MAX;
+                    recent.retain(|&(timestamp, _)| !is_crowded && timestamp >= from.0 - OVERLAP_MILLIS);
                     // The node goes on preparing an answer that we have stopped reading.
                     if bytes > ANSWER_BYTES_MAX as u64 / 2 {
-                        width = (width / 4).max(1000);
-                        to = to.min(window_end(from, width));
+                        width = (width / 4).max(WINDOW_MILLIS_MIN);
+                        to = to.min(window_end(done_until.max(from.0), width));
                     }
-                    (self.importer.store(rows, Some((part.stream.clone(), part.partition))).await?, bytes)
+                    tally = self.importer.store(new, Some((part.stream.clone(), part.partition))).await?;
                 }
                 Ok(_) => {
                     if std::mem::take(&mut rows_in_window) < WINDOW_ROWS {
                         width = width.saturating_mul(4);
                     }
-                    from = (to + 1, 0);
-                    to = window_end(from, width);
-                    (Tally::default(), 0)
+                    (done_until, from) = (to, (if to == end { end + 1 } else { to - OVERLAP_MILLIS }, 0));
+                    to = window_end(done_until, width);
                 }
-            };
+            }
             progress.advance(bytes);
             self.record(part, from, tally, bytes)?;
         }
-        Ok(None)
+        Ok(shortfall)
     }
 
     fn record(&self, part: &StreamPart, cursor: Place, tally: Tally, bytes: u64) -> anyhow::Result<()> {

@@ -2,16 +2,22 @@
 //!
 //! An old node may cut an answer short and still end it properly. So only rows on which both answers agree are taken,
 //! and the next question starts where they end. A window is done only when both answers are empty.
+//!
+//! Nor are its rows always in order. It answers bucket by bucket, starting with the one in which the question starts,
+//! and a row from a clock that runs ahead lies in the bucket before its time. So questions overlap.
 
 use pombal_proto::archive::ExportedRow;
 
 use super::answer::{Answer, Line, Place};
 
+/// How far ahead a publisher's clock may have been.
+pub const OVERLAP_MILLIS: i64 = 600_000;
+
 #[derive(Debug, PartialEq)]
 pub enum Belief {
-    /// Take these rows, and ask again from `next`.
+    /// Take these rows, some of which may have come before, and ask again from `next`.
     Rows {
-        rows: Vec<ExportedRow>,
+        rows: Vec<(Place, ExportedRow)>,
         next: Place,
     },
     /// There is nothing from the start of the question to the end of the window.
@@ -19,44 +25,54 @@ pub enum Belief {
     Unsure,
 }
 
-/// `twin` is the same question in the `metadata` format, or in `raw` again. Both leave out what is before the question.
-pub fn believe(raw: &Answer, twin: &Answer) -> Belief {
+/// Old nodes fail on a sequence number that has more than 32 bits.
+pub fn after((timestamp, sequence): Place) -> Place {
+    if sequence < i32::MAX.into() { (timestamp, sequence + 1) } else { (timestamp.saturating_add(1), 0) }
+}
+
+/// `twin` is the same question, which starts at `from`, in the `metadata` format or in `raw` again.
+///
+/// With `is_lenient`, broken answers may move the start by less than the overlap, or dense history would never pass.
+pub fn believe(from: Place, raw: &Answer, twin: &Answer, is_lenient: bool) -> Belief {
     let agrees = |(one, other): &(&Line, &Line)| {
         let is_alike = one.publisher.is_empty() || (one.place, &one.publisher) == (other.place, &other.publisher);
         is_alike && (other.message.is_empty() || one.message == other.message)
     };
     let agreed: Vec<_> = raw.lines.iter().zip(&twin.lines).take_while(agrees).collect();
-    let is_whole = [raw, twin].iter().all(|it| it.seems_whole && it.lines.len() == agreed.len());
-    if !agreed.is_sorted_by_key(|(_, twin)| twin.place) {
-        return Belief::Unsure;
-    }
+    let rests = [raw, twin].map(|answer| (&answer.lines[agreed.len()..], answer.seems_whole));
     let Some(last) = agreed.last().map(|(_, twin)| twin.place) else {
-        return if is_whole { Belief::Nothing } else { Belief::Unsure };
+        let is_empty = rests.iter().all(|&(rest, seems_whole)| seems_whole && rest.is_empty());
+        return if is_empty { Belief::Nothing } else { Belief::Unsure };
     };
-    // Rows that share the last place may have been cut apart, so they wait until they are first in an answer.
-    let earlier = agreed.iter().take_while(|(_, twin)| twin.place < last).count();
-    let has_passed = |it: &Answer| it.lines.get(agreed.len()).map_or(it.seems_whole, |next| next.place > last);
-    let (count, next) = match earlier {
-        0 if has_passed(raw) && has_passed(twin) => (agreed.len(), (last.0, last.1 + 1)),
-        0 => return Belief::Unsure,
-        _ => (earlier, last),
+    let unsettled =
+        rests.iter().flat_map(|(rest, _)| *rest).map(|line| line.place).filter(|&place| place >= from).min();
+    let reached = unsettled.map_or(last, |place| place.min(last));
+    let may_creep = is_lenient || rests.iter().all(|&(_, seems_whole)| seems_whole);
+    // Rows that share a place may have been cut apart.
+    let has_passed =
+        unsettled.is_none_or(|place| place > last) && rests.iter().all(|(rest, whole)| *whole || !rest.is_empty());
+    let next = match (reached.0.saturating_sub(OVERLAP_MILLIS), 0) {
+        overlapping if overlapping > from => overlapping,
+        _ if may_creep && reached > from => reached,
+        _ if may_creep && has_passed => after(from),
+        _ => return Belief::Unsure,
     };
-    let row = |(raw, twin): &(&Line, &Line)| ExportedRow {
-        message: raw.message.clone(),
-        stored_at: twin.stored_at,
-        unverified: false,
+    let row = |(raw, twin): (&Line, &Line)| {
+        (twin.place, ExportedRow { message: raw.message.clone(), stored_at: twin.stored_at, unverified: false })
     };
-    Belief::Rows { rows: agreed[..count].iter().map(row).collect(), next }
+    Belief::Rows { rows: agreed.into_iter().map(row).collect(), next }
 }
 
 #[cfg(test)]
 mod tests {
+    use std::collections::BTreeSet;
+
     use rand::{Rng, SeedableRng, rngs::StdRng};
 
     use super::*;
 
     #[test]
-    fn answers_that_are_cut_at_random_still_give_every_row_once_with_its_own_stamp() {
+    fn answers_that_are_cut_at_random_still_give_every_row_with_its_own_stamp() {
         let seed = std::env::var("SEED").map_or(1, |seed| seed.parse().unwrap());
         println!("SEED={seed}");
         let mut rng = StdRng::seed_from_u64(seed);
@@ -68,7 +84,7 @@ mod tests {
             };
             let mut lines: Vec<Line> = (0..30).map(&mut line).collect();
             lines.sort_by_key(|line| line.place);
-            let (mut taken, mut from) = (Vec::new(), (0, 0));
+            let (mut taken, mut from) = (BTreeSet::new(), (0, 0));
             loop {
                 let rest: Vec<Line> = lines.iter().filter(|line| line.place >= from).cloned().collect();
                 let mut answers = [(); 2].map(|()| Answer { lines: rest.clone(), seems_whole: true });
@@ -80,29 +96,37 @@ mod tests {
                         answer.seems_whole = index == liar;
                     }
                 }
-                match believe(&answers[0], &answers[1]) {
+                match believe(from, &answers[0], &answers[1], true) {
                     Belief::Rows { rows, next } => {
-                        taken.extend(rows);
+                        taken.extend(rows.into_iter().map(|(_, row)| (row.message, row.stored_at)));
                         from = next;
                     }
                     Belief::Nothing => break,
                     Belief::Unsure => {}
                 }
             }
-            let expected = lines.iter().map(|it| (&it.message, it.stored_at));
-            assert!(taken.iter().map(|row| (&row.message, row.stored_at)).eq(expected));
+            assert_eq!(taken, lines.into_iter().map(|it| (it.message, it.stored_at)).collect());
         }
     }
 
     #[test]
-    fn a_row_that_one_answer_lacks_shifts_no_stamp() {
+    fn no_stamp_is_shifted_and_no_row_is_passed_over() {
         let line = |at| Line { place: (at, 0), publisher: vec![1], stored_at: Some(at), ..Line::default() };
         let answer = |places: &[i64]| Answer { lines: places.iter().copied().map(line).collect(), seems_whole: true };
-        let first = ExportedRow { stored_at: Some(1), ..Default::default() };
-        assert_eq!(
-            believe(&answer(&[1, 2, 4]), &answer(&[1, 2, 3, 4])),
-            Belief::Rows { rows: vec![first], next: (2, 0) }
-        );
-        assert_eq!(believe(&answer(&[4]), &answer(&[3, 4])), Belief::Unsure);
+        let far = 2 * OVERLAP_MILLIS;
+        for (raw, twin, expected) in [
+            (&[1, 2, 4][..], &[1, 2, 3, 4][..], Some((&[1, 2][..], 2))),
+            (&[4], &[3, 4], None),
+            (&[1, 5, 3, 4], &[1, 5, 3, 4], Some((&[1, 5, 3, 4], 4))),
+            (&[1, 5], &[1, 5, 3, 4], Some((&[1, 5], 3))),
+            (&[1, far], &[1, far], Some((&[1, far], OVERLAP_MILLIS))),
+        ] {
+            let found = match believe((0, 0), &answer(raw), &answer(twin), false) {
+                Belief::Rows { rows, next } => Some((rows.iter().flat_map(|(_, row)| row.stored_at).collect(), next.0)),
+                _ => None,
+            };
+            assert_eq!(found, expected.map(|(stamps, next)| (stamps.to_vec(), next)), "{raw:?} {twin:?}");
+        }
+        assert_eq!([after((5, 1)), after((5, i32::MAX.into()))], [(5, 2), (6, 0)]);
     }
 }

@@ -30,6 +30,8 @@ pub enum Failure {
     Passing(String),
     #[error("it is private (401); run the old node on loopback with signed reads off, and import from there")]
     Private,
+    #[error("the rows at {}:{} are more than one answer may hold, and were left out", .0.0, .0.1)]
+    Crowded(Place),
     #[error("it answers {0}")]
     Refused(StatusCode),
 }
@@ -75,16 +77,19 @@ impl Source {
         format!("/streams/{stream}/{section}/partitions/{}", part.partition)
     }
 
-    /// Whether anything answers at all.
-    pub async fn check(&self) -> anyhow::Result<()> {
+    /// Whether it says that it has the `metadata` format. Fails if nothing answers at all.
+    pub async fn lists_metadata(&self) -> anyhow::Result<bool> {
         let mut attempts = 0;
-        while let Err(Failure::Passing(cause)) = self.get("/capabilities", 1).await {
+        loop {
             attempts += 1;
-            if attempts == 4 {
-                bail!("cannot read from {}: {cause}; check --from", self.url.as_str());
+            match self.get("/capabilities", 64 << 10).await {
+                Err(Failure::Passing(cause)) if attempts == 4 => {
+                    bail!("cannot read from {}: {cause}; check --from", self.url.as_str())
+                }
+                Err(Failure::Passing(_)) => {}
+                answer => return Ok(String::from_utf8_lossy(&answer.unwrap_or_default().0).contains(r#""metadata""#)),
             }
         }
-        Ok(())
     }
 
     /// The rows from `from` to the end of the millisecond `to`.
@@ -97,15 +102,15 @@ impl Source {
         bytes_max: usize,
     ) -> Result<Answer, Failure> {
         // Old nodes answer wrongly when both ends are in one millisecond and a sequence number is given.
-        let sequence = if from.0 < to { from.1 } else { 0 };
+        let ((timestamp, sequence), end) = (from, if from.1 > 0 { to.max(from.0 + 1) } else { to });
         let name = if format == Format::Raw { "raw" } else { "metadata" };
-        let query = format!("fromTimestamp={}&fromSequenceNumber={sequence}&toTimestamp={to}&format={name}", from.0);
+        let query = format!("fromTimestamp={timestamp}&fromSequenceNumber={sequence}&toTimestamp={end}&format={name}");
         let (body, has_ended) = self.get(&format!("{}/range?{query}", Source::path(part, "data")), bytes_max).await?;
         let mut answer = match format {
             Format::Raw => Answer::from_raw(body, has_ended),
             Format::Metadata => Answer::from_metadata(&body, has_ended),
         };
-        answer.lines.retain(|line| line.place >= from || line.place.0 < 0);
+        answer.lines.retain(|line| (line.place >= from && line.place.0 <= to) || line.place.0 < 0);
         Ok(answer)
     }
 

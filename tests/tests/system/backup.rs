@@ -80,11 +80,19 @@ async fn a_backup_taken_under_load_outlives_every_disk() {
     );
     assert!(rows(&restored).iter().all(|row| rows(&after).contains(row)), "a row has changed");
 
-    provider.members[2].run("import", &[tombstones.to_str().unwrap()]).await.unwrap();
+    assert!(provider.members[2].refusal("import", &[tombstones.to_str().unwrap()]).await.contains("erase 1 rows"));
+    provider.members[2].run("import", &[tombstones.to_str().unwrap(), "--yes"]).await.unwrap();
     assert_eq!(provider.members[0].history(&stream, 0).await.unwrap().messages[0], journal.rows[1].1);
     provider.members[0].run("verify", &[]).await.unwrap();
-    provider.members[0].run("backup", &[dir, "--keep", "1"]).await.unwrap();
-    assert_eq!(provider.members[0].report("backup", &[dir, "--check"]).await["backups"].as_array().unwrap().len(), 1);
+
+    // The new cluster's backups push out only each other, and a restore no longer guesses.
+    for _ in 0..2 {
+        provider.members[0].run("backup", &[dir, "--keep", "1"]).await.unwrap();
+    }
+    assert_eq!(provider.members[0].report("backup", &[dir, "--check"]).await["backups"].as_array().unwrap().len(), 3);
+    assert!(provider.members[0].refusal("restore", &[dir]).await.contains("--backup"));
+    fs::write(folder.join("notes.txt"), "").unwrap();
+    assert!(provider.members[0].refusal("backup", &[dir]).await.contains("holds other files"));
 }
 
 #[tokio::test]

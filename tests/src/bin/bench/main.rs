@@ -1,20 +1,81 @@
 //! Benchmarks of the real binary beside its peers. `docs/performance.md` has the method and the figures.
 
+mod client;
+mod dataset;
+mod ingest;
 mod partitions;
+mod peers;
+mod reads;
+mod report;
 mod samples;
+mod scale;
+mod scenarios;
 mod stock_network;
 
-use clap::Parser;
+use std::{path::PathBuf, time::Duration};
+
+use clap::{Args, Parser};
+use pombal_tests::Testbed;
+
+use self::report::Report;
 
 #[derive(Parser)]
 enum Benchmark {
+    /// Measure ingest and reads beside etcd, NATS and nginx
+    Speed(Options),
     /// Hold many idle partitions among stock nodes that come and go
     Partitions(partitions::Options),
+}
+
+#[derive(Args)]
+struct Options {
+    /// Only these parts
+    #[arg(value_parser = ["ingest", "reads", "scenarios", "scale"])]
+    parts: Vec<String>,
+    /// How often each ratio is measured
+    #[arg(long, default_value_t = 3)]
+    rounds: usize,
+    /// How long each measurement lasts
+    #[arg(long, default_value_t = 3)]
+    seconds: u64,
+    /// The GiB that are sent at a steady 24 MiB/s
+    #[arg(long, default_value_t = 5.0)]
+    steady_gib: f64,
+    /// The scenarios' channels. There are five inboxes for each
+    #[arg(long, default_value_t = 20)]
+    channels: usize,
+    /// The rows of the larger history
+    #[arg(long, default_value_t = 10_000_000)]
+    rows: usize,
+    /// Where the figures go, as JSON and as a chart beside it
+    #[arg(long, default_value = "bench.json")]
+    out: PathBuf,
+}
+
+impl Options {
+    fn time(&self) -> Duration {
+        Duration::from_secs(self.seconds)
+    }
 }
 
 #[tokio::main]
 async fn main() {
     match Benchmark::parse() {
         Benchmark::Partitions(options) => partitions::run(options).await,
+        Benchmark::Speed(options) => speed(options).await,
+    }
+}
+
+async fn speed(options: Options) {
+    let (testbed, mut report) = (Testbed::start().await, Report::default());
+    for part in ["ingest", "reads", "scenarios", "scale"] {
+        match part {
+            _ if !options.parts.is_empty() && !options.parts.iter().any(|named| named == part) => continue,
+            "ingest" => ingest::run(&testbed, &options, &mut report).await,
+            "reads" => reads::run(&testbed, &options, &mut report).await,
+            "scenarios" => scenarios::run(&testbed, &options, &mut report).await,
+            _ => scale::run(&testbed, &options, &mut report).await,
+        }
+        report.write(&options.out).expect("cannot write the figures");
     }
 }

@@ -16,6 +16,16 @@ impl Samples {
         }
     }
 
+    pub fn merge(&mut self, other: Samples) {
+        self.times.extend(other.times);
+        self.times.sort();
+        self.failures += other.failures;
+    }
+
+    pub fn count(&self) -> usize {
+        self.times.len()
+    }
+
     /// Of the attempts that succeeded, in milliseconds.
     pub fn percentile(&self, percent: usize) -> f64 {
         let rank = (self.times.len() * percent).div_ceil(100).saturating_sub(1);

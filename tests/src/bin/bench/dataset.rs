@@ -1,0 +1,88 @@
+//! Signed messages made ahead of time, and histories that are put in by an import.
+
+use std::{fs::File, io::BufWriter};
+
+use bytes::Bytes;
+use pombal_proto::{
+    SigningKey,
+    archive::ExportedRow,
+    export::{Record, Writer},
+};
+use pombal_tests::{Member, Provider, Testbed, Transport, publisher::Note};
+use rand::{
+    Rng,
+    distr::{Alphanumeric, SampleString},
+};
+use serde_json::json;
+
+/// With its envelope, a message of about 600 bytes.
+pub const TEXT_BYTES: usize = 400;
+pub const CHUNK_BYTES: usize = 240 << 10;
+
+/// Text is JSON, and anything from 16 KiB up is random bytes.
+pub fn note(stream: &str, partition: u32, timestamp: u64, bytes: usize) -> Note {
+    let (rng, binary) = (&mut rand::rng(), bytes >= 16 << 10);
+    let mut content = match binary {
+        true => vec![0; bytes],
+        false => json!({ "text": Alphanumeric.sample_string(rng, bytes) }).to_string().into(),
+    };
+    if binary {
+        rng.fill(&mut content[..]);
+    }
+    Note { stream: stream.to_owned(), partition, timestamp, content: content.into(), binary, gate: None }
+}
+
+/// On every core, and in order.
+pub fn sign_all(count: usize, key: &SigningKey, make: impl Fn(usize) -> Note + Sync) -> Vec<Bytes> {
+    let each = count.div_ceil(std::thread::available_parallelism().map_or(1, usize::from)).max(1);
+    let sign = |start: usize| (start..count.min(start + each)).map(|number| make(number).sign(key)).collect::<Vec<_>>();
+    std::thread::scope(|scope| {
+        let sign = &sign;
+        let threads: Vec<_> = (0..count).step_by(each).map(|start| scope.spawn(move || sign(start))).collect();
+        threads.into_iter().flat_map(|thread| thread.join().expect("signing does not fail")).collect()
+    })
+}
+
+pub async fn import(member: &Member, messages: impl IntoIterator<Item = Bytes>) {
+    let path = member.settings_file().with_file_name("history.export");
+    let write = || {
+        let (mut writer, stored_at) =
+            (Writer::new(BufWriter::new(File::create(&path)?))?, pombal_tests::publisher::now());
+        for message in messages {
+            writer.write(Record::Row(ExportedRow {
+                message,
+                stored_at: Some(stored_at.cast_signed()),
+                unverified: false,
+            }))?;
+        }
+        writer.finish()
+    };
+    write().expect("cannot write an export");
+    let output =
+        tokio::process::Command::from(member.pombal("import")).arg(&path).output().await.expect("cannot run pombal");
+    let said = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success() && !said.contains("skipped"), "{said}");
+}
+
+/// Three members with the default settings. Their folders go with it.
+pub struct Trio(pub Provider);
+
+impl Trio {
+    pub async fn launch(testbed: &Testbed) -> Trio {
+        Trio(Provider::launch(testbed, 3, Transport::Tls).await)
+    }
+
+    pub async fn follower(&self) -> &Member {
+        &self.0.members[(self.0.leader().await + 1) % 3]
+    }
+
+    pub fn peak_resident_bytes(&self) -> u64 {
+        self.0.members.iter().map(|member| member.peak_resident_bytes().expect("a member has exited")).sum()
+    }
+}
+
+impl Drop for Trio {
+    fn drop(&mut self) {
+        self.0.members.iter_mut().for_each(Member::wipe);
+    }
+}

@@ -1,0 +1,174 @@
+//! Messages from the overlay until they are readable, beside puts into etcd and NATS. Each round starts all of them empty.
+
+use std::{
+    cell::{Cell, RefCell},
+    collections::VecDeque,
+    time::{Duration, Instant},
+};
+
+use bytes::Bytes;
+use pombal_tests::{
+    Journal, PATIENCE, Testbed,
+    publisher::{Note, Publisher, now},
+    stream_path,
+};
+use tokio::time::sleep;
+
+use crate::{
+    Options,
+    client::{Connection, MIB, closed_loop},
+    dataset::{CHUNK_BYTES, TEXT_BYTES, Trio, note, sign_all},
+    peers::{Etcd, Nats},
+    report::{Report, Target},
+};
+
+const POLL: Duration = Duration::from_millis(3);
+const STEADY_BYTES_PER_SECOND: f64 = 24.0 * MIB;
+
+struct Work {
+    content_bytes: usize,
+    in_flight: usize,
+    /// A second's worth at the most that could be reached.
+    per_second_max: usize,
+}
+
+const TEXT: Work = Work { content_bytes: TEXT_BYTES, in_flight: 512, per_second_max: 20_000 };
+const CHUNKS: Work = Work { content_bytes: CHUNK_BYTES, in_flight: 32, per_second_max: 500 };
+
+/// Messages a second, and the three members' peak memory in MiB.
+#[derive(Clone, Copy)]
+struct Pace {
+    rate: f64,
+    memory: f64,
+}
+
+/// A publisher that is linked to both listeners, and a reader on a follower.
+struct Feed {
+    journal: Journal,
+    reader: Connection,
+    totals: String,
+    trio: Trio,
+}
+
+impl Feed {
+    async fn start(testbed: &Testbed) -> Feed {
+        let trio = Trio::launch(testbed).await;
+        let journal = Journal::assign(testbed, &trio.0, Publisher::start(testbed).await).await;
+        journal.publisher.join(&journal.stream, 0, 2).await;
+        // Until then all three listen.
+        let has_settled = async || Ok(anyhow::ensure!(journal.publisher.neighbours(&journal.stream, 0) == 2));
+        sleep(Duration::from_secs(1)).await;
+        pombal_tests::eventually("two members listen", has_settled).await;
+        let reader = Connection::open(&testbed.http, &trio.follower().await.url).await;
+        Feed { totals: stream_path(&journal.stream, "metadata", 0), journal, reader, trio }
+    }
+
+    /// Also returns a message like those that it sent.
+    async fn flood(mut self, work: &Work, time: Duration) -> (Pace, Bytes) {
+        let (Journal { stream, key, publisher, .. }, first) = (&self.journal, now() - 600_000);
+        let count = work.per_second_max * time.as_secs() as usize;
+        let messages = sign_all(count, key, |number| note(stream, 0, first + number as u64, work.content_bytes));
+        let (start, mut sent, mut readable) = (Instant::now(), 0, 0);
+        while readable < sent || (sent < count && start.elapsed() < time) {
+            while sent < count.min(readable + work.in_flight) && start.elapsed() < time {
+                assert!(publisher.send_now(stream, 0, messages[sent].clone()), "the publisher is congested");
+                sent += 1;
+            }
+            sleep(POLL).await;
+            readable = self.reader.rows(&self.totals).await;
+            assert!(start.elapsed() < time + PATIENCE, "{} messages are lost", sent - readable);
+        }
+        let pace = Pace {
+            rate: readable as f64 / start.elapsed().as_secs_f64(),
+            memory: self.trio.peak_resident_bytes() as f64 / MIB,
+        };
+        publisher.stop().await;
+        (pace, messages[0].clone())
+    }
+
+    /// Returns the MiB/s that were held, and the longest that a chunk was sent and not readable.
+    async fn steady(mut self, bytes: f64) -> (f64, Duration) {
+        let Journal { stream, key, publisher, .. } = &self.journal;
+        let (count, content) = ((bytes / CHUNK_BYTES as f64) as usize, note(stream, 0, 0, CHUNK_BYTES).content);
+        let (start, unseen) = (Instant::now(), RefCell::new(VecDeque::new()));
+        let sending = async {
+            let mut ticks =
+                tokio::time::interval(Duration::from_secs_f64(CHUNK_BYTES as f64 / STEADY_BYTES_PER_SECOND));
+            for _ in 0..count {
+                unseen.borrow_mut().push_back(ticks.tick().await);
+                publisher.send_now(stream, 0, Note::binary(stream, 0, content.clone()).sign(key));
+            }
+        };
+        let watching = async {
+            let (mut seen, mut longest) = (0, Duration::ZERO);
+            while seen < count && longest < PATIENCE {
+                sleep(Duration::from_millis(50)).await;
+                let readable = self.reader.rows(&self.totals).await;
+                longest = unseen.borrow().front().map_or(longest, |due| longest.max(due.elapsed()));
+                unseen.borrow_mut().drain(..readable - std::mem::replace(&mut seen, readable));
+            }
+            (seen, longest)
+        };
+        let ((), (seen, longest)) = tokio::join!(sending, watching);
+        publisher.stop().await;
+        ((seen * CHUNK_BYTES) as f64 / MIB / start.elapsed().as_secs_f64(), longest)
+    }
+}
+
+async fn etcd(work: &Work, message: &Bytes, time: Duration) -> Pace {
+    let (etcd, next) = (Etcd::start().await, Cell::new(0));
+    let put = async |(): &mut ()| etcd.put(next.replace(next.get() + 1), message.clone()).await;
+    let (rate, _) = closed_loop(&mut vec![(); work.in_flight], time, put).await;
+    Pace { rate, memory: etcd.peak_resident_bytes() as f64 / MIB }
+}
+
+pub async fn run(testbed: &Testbed, options: &Options, report: &mut Report) {
+    let idle = Trio::launch(testbed).await;
+    sleep(Duration::from_secs(3)).await;
+    let (times, start) = (|| idle.0.members.iter().map(|member| member.processor_time()), Instant::now());
+    let before: Vec<_> = times().collect();
+    sleep(4 * options.time()).await;
+    let busiest = times().zip(before).map(|(after, before)| after - before).max().unwrap_or_default();
+    report.value("An idle member, % of a core", Target::AtMost(1.0), 100.0 * busiest.div_duration_f64(start.elapsed()));
+    let largest = idle.0.members.iter().map(|member| member.resident_bytes().expect("it has exited")).max();
+    report.value("An idle member, MiB", Target::AtMost(60.0), largest.unwrap_or(0) as f64 / MIB);
+    drop(idle);
+
+    for (work, name, unit, each, target) in
+        [(TEXT, "600 B", "/s", 1.0, 1.5), (CHUNKS, "240 KiB", "MiB/s", CHUNK_BYTES as f64 / MIB, 1.0)]
+    {
+        let mut rounds = Vec::new();
+        for _ in 0..options.rounds {
+            let (ours, message) = Feed::start(testbed).await.flood(&work, options.time()).await;
+            let etcd = etcd(&work, &message, options.time()).await;
+            let nats =
+                Nats::start().await.publish(&message, work.in_flight, options.time()).await.expect("NATS failed");
+            rounds.push((
+                ours,
+                [etcd.rate, nats, testbed.sdk.validations_per_second(&message, options.time() / 3).await],
+                etcd.memory,
+            ));
+        }
+        let peers = [
+            ("etcd's puts", Target::AtLeast(target)),
+            ("NATS, which does not sync", Target::None),
+            ("the SDK's validator alone", Target::None),
+        ];
+        for (index, (peer, target)) in peers.into_iter().enumerate() {
+            let rates = rounds.iter().map(|(ours, theirs, _)| (ours.rate * each, theirs[index] * each));
+            report.ratio(&format!("Ingest of {name}, to {peer}"), unit, target, rates);
+        }
+        if work.content_bytes == CHUNK_BYTES {
+            let memories = rounds.iter().map(|(ours, _, etcd)| (ours.memory, *etcd));
+            report.ratio("Memory of three members meanwhile, to etcd's", "MiB", Target::AtMost(0.5), memories);
+        }
+    }
+
+    let (rate, longest) = Feed::start(testbed).await.steady(options.steady_gib * 1024.0 * MIB).await;
+    report.value(
+        &format!("24 MiB/s offered for {} GiB: MiB/s stored", options.steady_gib),
+        Target::AtLeast(23.5),
+        rate,
+    );
+    report.value("Meanwhile, the longest that a chunk was invisible, s", Target::AtMost(2.0), longest.as_secs_f64());
+}
