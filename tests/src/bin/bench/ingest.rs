@@ -8,7 +8,7 @@ use std::{
 
 use bytes::Bytes;
 use pombal_tests::{
-    Journal, PATIENCE, Testbed,
+    Journal, PATIENCE, Testbed, holds,
     publisher::{Note, Publisher, now},
     stream_path,
 };
@@ -56,7 +56,7 @@ impl Feed {
         let journal = Journal::assign(testbed, &trio.0, Publisher::start(testbed).await).await;
         journal.publisher.join(&journal.stream, 0, 2).await;
         // Until then all three listen.
-        let has_settled = async || Ok(anyhow::ensure!(journal.publisher.neighbours(&journal.stream, 0) == 2));
+        let has_settled = async || holds!(journal.publisher.neighbours(&journal.stream, 0) == 2);
         sleep(Duration::from_secs(1)).await;
         pombal_tests::eventually("two members listen", has_settled).await;
         let reader = Connection::open(&testbed.http, &trio.follower().await.url).await;
@@ -95,7 +95,8 @@ impl Feed {
             let mut ticks =
                 tokio::time::interval(Duration::from_secs_f64(CHUNK_BYTES as f64 / STEADY_BYTES_PER_SECOND));
             for _ in 0..count {
-                unseen.borrow_mut().push_back(ticks.tick().await);
+                let due = ticks.tick().await;
+                unseen.borrow_mut().push_back(due);
                 publisher.send_now(stream, 0, Note::binary(stream, 0, content.clone()).sign(key));
             }
         };

@@ -44,7 +44,8 @@ impl Client {
             line.clear();
             ensure!(self.0.read_line(&mut line).await? > 0, "it has hung up");
         }
-        Ok(ensure!(!line.contains("\"error\""), "{line}"))
+        ensure!(!line.contains("\"error\""), "{line}");
+        Ok(())
     }
 }
 
