@@ -139,7 +139,10 @@ const operations = {
         withLoneClient(null, async (client) => {
             // The SDK does not export its validator, so borrow the one that a client checks resends with.
             const validator = Reflect.get(client, 'resends').messagePipelineFactory.signatureValidator
-            const [message, start] = [decode(hex), performance.now()]
+            const message = decode(hex)
+            // The first call loads its libraries.
+            await validator.assertSignatureIsValid(message)
+            const start = performance.now()
             let count = 0
             for (; performance.now() - start < millis; count++) await validator.assertSignatureIsValid(message)
             return (1000 * count) / (performance.now() - start)
