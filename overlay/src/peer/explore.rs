@@ -49,7 +49,12 @@ impl Peer {
     pub(super) fn enter_through(&mut self, node: NodeId) {
         self.explorer.asked.clear();
         self.ask_about(node, self.me.id);
-        self.ask_about(node, self.me.id.as_bytes().map(|byte| !byte).into());
+        // An id in each of the eight farthest buckets. Whatever is routed to a bucket with no link may be lost.
+        for bit in 0..8 {
+            let mut id = *self.me.id.as_bytes();
+            id[0] ^= 0x80 >> bit;
+            self.ask_about(node, id.into());
+        }
     }
 
     /// The question also puts us in the node's table.
