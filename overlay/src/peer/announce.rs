@@ -2,7 +2,8 @@
 //!
 //! A *round* stores it directly at the linked nodes nearest to the partition's key, with no lookup: `survey` keeps those
 //! links current. A partition remembers its holders, and is stored again early once two of them have been lost or
-//! outranked. A round gives up its place at the first answer, so a slow holder delays nothing.
+//! outranked, or the nearest one has been outranked. A round gives up its place at the first answer, so a slow holder
+//! delays nothing.
 
 use std::{collections::HashMap, time::Instant};
 
@@ -105,7 +106,8 @@ impl Peer {
             }
             announcement.holders.retain(|&holder| holder != distance);
             announcement.wear = announcement.wear.saturating_add(1);
-            if announcement.wear >= WEAR_MAX || announcement.holders.len() < usize::from(WEAR_MAX) {
+            let lookups_end_there = is_linked && announcement.holders.first().is_some_and(|&first| distance < first);
+            if lookups_end_there || announcement.wear >= WEAR_MAX || announcement.holders.len() < usize::from(WEAR_MAX) {
                 announcement.ticket = Some(self.announcer.queue.push(name, Urgency::Upkeep, None));
             }
         }

@@ -74,7 +74,9 @@ impl Peer {
         let is_its_business = |&key: &NodeId| {
             let nearest: Vec<NodeId> = self.links.by_distance(key).take(NEAREST - 1).collect();
             let is_nearer = |other: &NodeId| *other != node && other.distance(key) < self.me.id.distance(key);
-            nearest.contains(&node) && !nearest.iter().any(is_nearer)
+            let is_ours_to_copy = nearest.contains(&node) && !nearest.iter().any(is_nearer);
+            // It may take charge without ever linking to the node that was in charge.
+            is_ours_to_copy || nearest.first() == Some(&node)
         };
         let entries = self.store.keys().filter(is_its_business).flat_map(|key| self.store.get(key, self.now));
         let entries: Vec<Entry> = entries.filter(|entry| !entry.deleted).take(ENTRIES_PASSED_ON_MAX).collect();
