@@ -21,6 +21,7 @@ mod address;
 mod handle;
 mod inbox;
 mod limits;
+mod maps;
 mod net;
 mod outbox;
 mod peer;

@@ -2,10 +2,7 @@
 //!
 //! Nothing here is authenticated, so the bounds are all that protects us.
 
-use std::{
-    collections::HashMap,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use pombal_proto::overlay::dht::{Any, Entry, Time};
@@ -13,6 +10,7 @@ use pombal_proto::overlay::dht::{Any, Entry, Time};
 use crate::{
     address::NodeId,
     limits::{ENTRIES_PER_KEY_MAX, ENTRY_BYTES_MAX, ENTRY_LIFE, ITEM_BYTES},
+    maps::HashMap,
 };
 
 pub struct Store {
@@ -49,7 +47,7 @@ pub enum Refusal {
 
 impl Store {
     pub fn new(bytes_max: usize) -> Store {
-        Store { keys: HashMap::new(), bytes: 0, bytes_max }
+        Store { keys: HashMap::default(), bytes: 0, bytes_max }
     }
 
     /// Whether it was news. An entry no later than the one held is not, and is no error: replicas arrive many times.

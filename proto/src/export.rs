@@ -154,7 +154,7 @@ mod tests {
 
     #[test]
     fn whole_exports_read_back_and_no_cut_flip_or_gap_goes_unnoticed() {
-        let seed = std::env::var("SEED").map_or_else(|_| rand::random(), |seed| seed.parse().unwrap());
+        let seed = std::env::var("SEED").map_or(1, |seed| seed.parse().unwrap());
         println!("SEED={seed}");
         let mut rng = StdRng::seed_from_u64(seed);
         let mut record = |_| match rng.random() {

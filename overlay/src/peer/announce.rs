@@ -5,7 +5,7 @@
 //! outranked, or the nearest one has been outranked. A round gives up its place at the first answer, so a slow holder
 //! delays nothing.
 
-use std::{collections::HashMap, time::Instant};
+use std::time::Instant;
 
 use pombal_proto::overlay::dht::{Entry, StoreRequest};
 
@@ -20,6 +20,7 @@ use crate::{
         ANNOUNCE_RETRY_MIN, ANNOUNCEMENTS_AT_ONCE, ENTRY_LIFE, HOLDERS_WHEN_MANY, MANY_PARTITIONS, NEAREST,
         REFRESH_PERIOD, STORE_TIMEOUT, WEAR_MAX,
     },
+    maps::HashMap,
     rpc::{Body, service},
     timers::TimerKey,
 };
@@ -107,7 +108,8 @@ impl Peer {
             announcement.holders.retain(|&holder| holder != distance);
             announcement.wear = announcement.wear.saturating_add(1);
             let lookups_end_there = is_linked && announcement.holders.first().is_some_and(|&first| distance < first);
-            if lookups_end_there || announcement.wear >= WEAR_MAX || announcement.holders.len() < usize::from(WEAR_MAX) {
+            if lookups_end_there || announcement.wear >= WEAR_MAX || announcement.holders.len() < usize::from(WEAR_MAX)
+            {
                 announcement.ticket = Some(self.announcer.queue.push(name, Urgency::Upkeep, None));
             }
         }

@@ -4,7 +4,6 @@
 //! socket whose handshake is complete.
 
 use std::{
-    collections::{HashMap, HashSet},
     sync::{Arc, atomic::AtomicUsize},
     time::Instant,
 };
@@ -17,6 +16,7 @@ use crate::{
     limits::{
         HOLDER_SILENCE_MAX, ITEM_BYTES, LOCK_LIFE, NEAREST, OPENING_BYTES_MAX, SHUNNED_FOR, STORES_PER_HOLDER_MAX,
     },
+    maps::{HashMap, HashSet},
     outbox::Outbox,
     table::Table,
     timers::TimerKey,

@@ -1,7 +1,5 @@
 //! Fetches what the network holds under a key, by the same two paths that a publisher's fetch would take.
 
-use std::collections::HashMap;
-
 use pombal_proto::overlay::dht::{
     Any, Entry, ExternalFetchResponse, LookupRequest, LookupResponse, Operation, Routed, envelope,
 };
@@ -11,6 +9,7 @@ use super::{Name, Peer, Timer, calls::CallId, routing::Mode};
 use crate::{
     address::{Contact, NodeId},
     limits::{ENTRIES_PER_KEY_MAX, ENTRY_BYTES_MAX, LOOKUP_GRACE, LOOKUP_TIMEOUT, NEAREST},
+    maps::HashMap,
     rpc::{self, Body, service},
     timers::TimerKey,
 };

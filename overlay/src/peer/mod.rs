@@ -42,7 +42,7 @@ mod survey;
 mod tests;
 
 use std::{
-    collections::{HashMap, VecDeque},
+    collections::VecDeque,
     sync::Arc,
     time::{Duration, Instant, SystemTime},
 };
@@ -72,6 +72,7 @@ pub use self::{
 use crate::{
     address::{Contact, Endpoint, EntryPoint, NodeId},
     limits::{EXPLORE_PERIOD, MESSAGES_REMEMBERED, SWEEP_PERIOD, WITHDRAWALS_AT_SHUTDOWN_MAX},
+    maps::HashMap,
     recent::Recent,
     replay::ReplayBudget,
     store::Store,
@@ -166,16 +167,16 @@ impl Peer {
             stopped: false,
             timers: Timers::new(),
             links: Links::new(memory.of(Share::Outboxes)),
-            calls: HashMap::new(),
+            calls: HashMap::default(),
             router: Router::new(),
             store: Store::new(memory.of(Share::HeldEntries)),
             gateways: Vec::new(),
             explorer: Explorer::default(),
-            lookups: Lookups::new(),
+            lookups: Lookups::default(),
             unbriefed: VecDeque::new(),
             surveyor: Surveyor::default(),
             announcer: Announcer::default(),
-            partitions: HashMap::new(),
+            partitions: HashMap::default(),
             fellows: Vec::new(),
             seen_messages: Recent::new(MESSAGES_REMEMBERED),
             replay_budget: ReplayBudget::new(memory.of(Share::Replay)),

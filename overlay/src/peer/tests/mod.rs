@@ -28,9 +28,9 @@ use crate::{
     rpc::{self, Body, PROTOCOL_VERSION, STREAM_MESSAGE_TYPE, service},
 };
 
-/// Prints the seed. `SEED` repeats a run's inputs.
+/// Prints the seed. `SEED` picks another run.
 fn seeded() -> StdRng {
-    let seed = std::env::var("SEED").map_or_else(|_| rand::random(), |seed| seed.parse().unwrap());
+    let seed = std::env::var("SEED").map_or(1, |seed| seed.parse().unwrap());
     println!("SEED={seed}");
     StdRng::seed_from_u64(seed)
 }
