@@ -24,6 +24,9 @@ use crate::{
 const SAMPLE: f64 = 200.0;
 /// How often in a row a survey is repeated at once because it revealed nearer holders.
 const MOVES_MAX: u8 = 3;
+/// Misses in a row that have the entry stored again. Once is too few: the withdrawal of a partition that was left and
+/// joined again travels hop by hop, and can arrive after that store too.
+const MISSES_MENDED_MAX: u8 = 3;
 
 #[derive(Default)]
 pub(super) struct Surveyor {
@@ -138,12 +141,12 @@ impl Peer {
         self.timers.cancel(survey.timer);
         survey.timer = Some(self.timers.set(self.now + rest, Timer::Survey(name.clone())));
 
-        let (urgency, is_first_miss) = (partition.urgency, survey.failures == 1);
+        let (urgency, is_early_miss) = (partition.urgency, survey.failures <= MISSES_MENDED_MAX);
         let is_final = is_complete && (!has_moved || survey.moves > MOVES_MAX);
         if is_final {
             self.await_members(name);
         }
-        if (has_moved && !is_final) || (!is_listed && is_first_miss) {
+        if (has_moved && !is_final) || (!is_listed && is_early_miss) {
             self.announce(name, urgency.min(Urgency::Upkeep));
         }
     }
