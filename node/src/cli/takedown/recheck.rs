@@ -1,0 +1,122 @@
+//! `pombal recheck`. It judges unverified rows by today's chain, where [`crate::jobs::recheck`] goes by their own time.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use anyhow::{anyhow, ensure};
+use clap::Args;
+use futures::{StreamExt, stream};
+use pombal_cluster::Operator;
+use pombal_proto::{
+    Message,
+    archive::{DumpRequest, NewRow, dump_request::Rows},
+    signature,
+};
+use serde_json::json;
+
+use crate::{
+    authority::Authority,
+    chain::Contracts,
+    cli::terminal::{confirm, remark, say},
+    config::Config,
+    policy::ingest::Verdict,
+    streams::Streams,
+};
+
+const QUESTIONS_AT_ONCE: usize = 8;
+
+#[derive(Args)]
+pub struct Recheck {
+    /// Remove the rows that the chain refuses, and clear the mark on the others [default: only count them]
+    #[arg(long)]
+    apply: bool,
+    /// Do not ask first
+    #[arg(long, requires = "apply")]
+    yes: bool,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+/// What the chain says of one stream's rows.
+#[derive(Default)]
+struct Count {
+    accepted: u64,
+    refused: u64,
+    /// Those that it could not be asked about.
+    undecided: u64,
+}
+
+/// By stream id.
+type Counts = BTreeMap<String, Count>;
+
+impl Recheck {
+    pub async fn run(self, config: Config) -> anyhow::Result<()> {
+        let (operator, streams) = (config.operator()?, Streams::default());
+        for listing in operator.inventory().await?.streams {
+            if let (Ok(id), Some(facts)) = (listing.stream_id.parse(), listing.entry.and_then(|entry| entry.facts)) {
+                streams.learn(id, facts);
+            }
+        }
+        let contracts = Contracts::new(config.real_chain()?, config.read_key()?.address())?;
+        let authority = Authority::new(Arc::new(contracts), streams, Duration::ZERO);
+
+        let mut counts = pass(&operator, &authority, None).await?;
+        if self.apply {
+            let refused: u64 = counts.values().map(|it| it.refused).sum();
+            if refused > 0 {
+                remark(format!("This removes {refused} unverified rows whose publishers the chain refuses today."));
+                confirm("remove", self.yes)?;
+            }
+            counts = pass(&operator, &authority, Some(&counts)).await?;
+        }
+        if self.json {
+            let object = |(id, count): (&String, &Count)| {
+                let Count { accepted, refused, undecided } = count;
+                json!({ "id": id, "accepted": accepted, "refused": refused, "undecided": undecided })
+            };
+            say(json!({ "applied": self.apply, "streams": counts.iter().map(object).collect::<Vec<_>>() }))?;
+        } else {
+            for (id, Count { accepted, refused, undecided }) in &counts {
+                say(format!("{id}: {accepted} accepted, {refused} refused, {undecided} undecided"))?;
+            }
+            say(match (counts.is_empty(), self.apply) {
+                (true, _) => "There is no unverified row.",
+                (false, true) => "The refused rows are removed.",
+                (false, false) => "Nothing was changed; pass --apply to remove the refused rows.",
+            })?;
+        }
+        let undecided: u64 = counts.values().map(|it| it.undecided).sum();
+        ensure!(undecided == 0, "the chain gave no answer on {undecided} rows; check chain.rpc_urls");
+        Ok(())
+    }
+}
+
+/// With `agreed` it acts on the verdicts, and removes no more from a stream than was shown.
+async fn pass(operator: &Operator, authority: &Authority, agreed: Option<&Counts>) -> anyhow::Result<Counts> {
+    let request = DumpRequest { rows: Rows::Unverified.into(), ..Default::default() };
+    let ((inventory, mut pages), mut counts) = (operator.dump(request).await?, Counts::new());
+    let judge = async |row: NewRow| {
+        let message = Message::parse(row.message.clone())?;
+        let signed = signature::verify(&message).map_err(|cause| anyhow!("a stored row is damaged: {cause}"))?;
+        anyhow::Ok((authority.judge_arrival(&message, &signed).await, row))
+    };
+    while let Some(page) = pages.next().await? {
+        let (mut judged, mut verdicts) = (stream::iter(page.rows).map(judge).buffered(QUESTIONS_AT_ONCE), Vec::new());
+        while let Some((verdict, row)) = judged.next().await.transpose()? {
+            let count = counts.entry(row.stream_id.clone()).or_default();
+            match verdict {
+                Verdict::Store => count.accepted += 1,
+                Verdict::Refuse(_) => count.refused += 1,
+                Verdict::StoreUnverified => count.undecided += 1,
+            }
+            let is_agreed =
+                agreed.is_none_or(|agreed| count.refused <= agreed.get(&row.stream_id).map_or(0, |it| it.refused));
+            ensure!(is_agreed, "the chain now refuses more rows than were shown; run this again");
+            verdicts.extend((verdict != Verdict::StoreUnverified).then_some((row, verdict == Verdict::Store)));
+        }
+        if agreed.is_some() && !verdicts.is_empty() {
+            operator.resolve(&inventory, &verdicts).await?;
+        }
+    }
+    Ok(counts)
+}
