@@ -25,6 +25,8 @@ use crate::{config, policy::model::Gate};
 /// Ample for a gate that asks a token, and too little for a hostile contract to tie up the RPC.
 const STRANGERS_GAS_MAX: u64 = 1_000_000;
 const IS_VALID_SIGNATURE: &str = "isValidSignature(bytes32,bytes)";
+/// What a user holds in their own right, without what the public holds.
+const OWN_PERMISSIONS: &str = "getDirectPermissionsForUserId(string,bytes)";
 const START_CHECK_PATIENCE: Duration = Duration::from_secs(2);
 
 pub struct Contracts {
@@ -218,9 +220,8 @@ impl Registry for Contracts {
     async fn stream(&self, stream: &StreamId, block: u64) -> Result<Option<StreamState>, Unreachable> {
         let Some(metadata) = self.metadata(stream, block).await? else { return Ok(None) };
         let with_everyone = [abi::string(stream), Token::Bytes(vec![0; 20])];
-        let function = "getDirectPermissionsForUserId(string,bytes)";
         let public = async {
-            abi::permission(&self.view(self.settings.stream_registry, function, &with_everyone, block).await?)
+            abi::permission(&self.view(self.settings.stream_registry, OWN_PERMISSIONS, &with_everyone, block).await?)
         };
         let (assigned, public) = tokio::try_join!(self.is_stored_by(stream, self.provider, block), public)?;
         let (public_publish_until, public_subscribe_until) = (public.publish_until, public.subscribe_until);
@@ -242,7 +243,6 @@ impl Registry for Contracts {
     }
 
     async fn ask(&self, question: &Question, at: At) -> Result<Until, Unreachable> {
-        const OWN: &str = "getDirectPermissionsForUserId(string,bytes)";
         let block = match at {
             At::Latest => BlockNumber::Latest,
             At::Block(number) => number.into(),
@@ -264,8 +264,12 @@ impl Registry for Contracts {
             Question::Publish { stream, user } => {
                 Ok(permission("getPermissionsForUserId(string,bytes)", stream, user).await?.publish_until)
             }
-            Question::Subscribe { stream, user } => Ok(permission(OWN, stream, &user.0).await?.subscribe_until),
-            Question::Delete { stream, user } => Ok(forever_if(permission(OWN, stream, &user.0).await?.can_delete)),
+            Question::Subscribe { stream, user } => {
+                Ok(permission(OWN_PERMISSIONS, stream, &user.0).await?.subscribe_until)
+            }
+            Question::Delete { stream, user } => {
+                Ok(forever_if(permission(OWN_PERMISSIONS, stream, &user.0).await?.can_delete))
+            }
             Question::Access { gate, user } => flag(gate, "checkAccess(address)", user).await,
             Question::Moderator { gate, user } => flag(gate, "moderators(address)", user).await,
             Question::Banned { gate, user } => flag(gate, "banned(address)", user).await,

@@ -82,9 +82,9 @@ pub async fn plan(contracts: &Contracts, provider: Address, urls: &[&str]) -> an
         });
     }
 
-    let node = contracts.view(nodes, "getNode(address)", &[abi::address(provider)], BlockNumber::Latest).await?;
+    let registered = node_metadata(contracts, provider).await?;
     let metadata = serde_json::json!({ "urls": urls });
-    if serde_json::from_str::<serde_json::Value>(&abi::node_metadata(&node)?).ok().as_ref() != Some(&metadata) {
+    if serde_json::from_str::<serde_json::Value>(&registered).ok().as_ref() != Some(&metadata) {
         let data = abi::call("createOrUpdateNodeSelf(string)", &[abi::string(metadata)]);
         steps.push(Step {
             description: format!("publish the URLs {}", urls.join(", ")),
@@ -98,9 +98,15 @@ pub async fn plan(contracts: &Contracts, provider: Address, urls: &[&str]) -> an
 
 /// As the provider has registered them. `None` if it is not registered.
 pub async fn registered_urls(contracts: &Contracts, provider: Address) -> anyhow::Result<Option<Vec<String>>> {
+    let metadata = node_metadata(contracts, provider).await?;
+    Ok((!metadata.is_empty()).then(|| super::providers::urls_in(&metadata)))
+}
+
+/// Empty if the provider is not registered.
+async fn node_metadata(contracts: &Contracts, provider: Address) -> anyhow::Result<String> {
     let nodes = contracts.settings.node_registry;
     let node = contracts.view(nodes, "getNode(address)", &[abi::address(provider)], BlockNumber::Latest).await?;
-    Ok(Some(abi::node_metadata(&node)?).filter(|text| !text.is_empty()).map(|text| super::providers::urls_in(&text)))
+    Ok(abi::node_metadata(&node)?)
 }
 
 fn with_margin(amount: U256) -> U256 {

@@ -165,10 +165,10 @@ impl Transport {
     pub async fn probe(&self) -> Vec<(String, Result<Sighting, Failure>)> {
         let look = async |server: &Server| {
             self.check_chain(server).await?;
-            let Block { timestamp } = self.post(server, "eth_getBlockByNumber", &json!(["latest", false])).await?;
+            let head_time = self.head_time(server).await?;
             let ahead = |seconds: u64| seconds.cast_signed().saturating_sub(clock::now_seconds().cast_signed());
             let date = Some(server.date.load(Ordering::Relaxed)).filter(|&date| date > 0);
-            Ok(Sighting { head_ahead: ahead(timestamp.as_u64()), clock_ahead: date.map(ahead) })
+            Ok(Sighting { head_ahead: ahead(head_time), clock_ahead: date.map(ahead) })
         };
         let deadline = Instant::now() + CALL_TIMEOUT;
         let one = async |server: &Server| {
@@ -202,13 +202,19 @@ impl Transport {
     /// A URL that has fallen behind would answer for a past in which a banned reader was still a member.
     async fn check_head(&self, server: &Server) -> Result<(), Failure> {
         if self.is_too_old(server.head_time.load(Ordering::Relaxed)) {
-            let Block { timestamp } = self.post(server, "eth_getBlockByNumber", &json!(["latest", false])).await?;
-            if self.is_too_old(timestamp.as_u64()) {
+            let head_time = self.head_time(server).await?;
+            if self.is_too_old(head_time) {
                 return Err(server.no_answer("its newest block is older than chain.max_head_age"));
             }
-            server.head_time.store(timestamp.as_u64(), Ordering::Relaxed);
+            server.head_time.store(head_time, Ordering::Relaxed);
         }
         Ok(())
+    }
+
+    /// When the server's newest block was made, in seconds since the epoch.
+    async fn head_time(&self, server: &Server) -> Result<u64, Failure> {
+        let Block { timestamp } = self.post(server, "eth_getBlockByNumber", &json!(["latest", false])).await?;
+        Ok(timestamp.as_u64())
     }
 
     async fn post<R: DeserializeOwned>(&self, server: &Server, method: &str, params: &Value) -> Result<R, Failure> {
