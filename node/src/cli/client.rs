@@ -13,6 +13,7 @@ use pombal_proto::{
     limits::{PARTITIONS_MAX, TIMESTAMP_MAX},
 };
 
+use super::terminal;
 use crate::{
     chain::{Contracts, providers},
     client::{self, Rotation},
@@ -155,7 +156,7 @@ impl Purge {
         let outcomes = join_all(providers.iter().map(purge)).await;
 
         // A closed pipe must not hide a failure from the exit code.
-        let say = |line: String| _ = writeln!(io::stdout(), "{}", line.replace(char::is_control, " "));
+        let say = |line: String| drop(terminal::say(line));
         let mut erased = 0;
         for ((provider, _), outcome) in providers.iter().zip(outcomes) {
             match outcome {

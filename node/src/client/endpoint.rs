@@ -140,14 +140,19 @@ impl Endpoint {
     }
 
     fn route(&self, part: &StreamPart, last_segment: &str) -> String {
-        let stream = utf8_percent_encode(part.stream.as_str(), NON_ALPHANUMERIC);
-        format!("{}/streams/{stream}/data/partitions/{}/{last_segment}", self.url.as_str(), part.partition)
+        format!("{}{}/{last_segment}", self.url.as_str(), partition_path(part, "data"))
     }
 
     async fn send(&self, request: http::request::Builder, body: Bytes) -> Result<Response<Incoming>, Failure> {
         let request = request.body(Full::new(body)).map_err(passing)?;
         timeout(SILENCE_TIMEOUT, self.http.request(request)).await.map_err(passing)?.map_err(passing)
     }
+}
+
+/// Where a storage node serves a partition. `section` is `data` or `metadata`.
+pub fn partition_path(part: &StreamPart, section: &str) -> String {
+    let stream = utf8_percent_encode(part.stream.as_str(), NON_ALPHANUMERIC);
+    format!("/streams/{stream}/{section}/partitions/{}", part.partition)
 }
 
 /// Every attempt has a nonce of its own.

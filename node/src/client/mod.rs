@@ -7,8 +7,8 @@ use std::{collections::VecDeque, time::Duration};
 use pombal_proto::{SigningKey, StreamPart, request::TARGETS_MAX};
 use rand::seq::SliceRandom;
 
-pub use self::endpoint::Read;
 use self::endpoint::{Endpoint, Failure};
+pub use self::endpoint::{Read, partition_path};
 use crate::{config::BaseUrl, tls::HttpClient};
 
 /// An endpoint that fails this many times in a row leaves the rotation.

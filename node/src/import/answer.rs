@@ -1,7 +1,7 @@
 //! An old node's answer, read as far as it makes sense. Its end proves nothing: it may have been cut anywhere.
 
 use bytes::{Buf, Bytes};
-use pombal_proto::wire::StreamMessage;
+use pombal_proto::{frame, wire::StreamMessage};
 use prost::Message;
 use serde::Deserialize;
 
@@ -28,10 +28,10 @@ pub struct Answer {
 impl Answer {
     pub fn from_raw(mut body: Bytes, has_ended: bool) -> Answer {
         let mut lines: Vec<Line> = Vec::new();
-        while let Some(length) = body.first_chunk().map(|header| pombal_proto::frame::message_length(*header))
-            && length <= body.len() - 4
+        while let Some(length) = body.first_chunk().map(|header| frame::message_length(*header))
+            && length <= body.len() - frame::HEADER_BYTES
         {
-            body.advance(4);
+            body.advance(frame::HEADER_BYTES);
             let message = body.split_to(length);
             let (place, publisher) = match StreamMessage::decode(message.clone()).ok().and_then(|it| it.id) {
                 Some(id) => ((id.timestamp, id.sequence.into()), id.publisher.into()),

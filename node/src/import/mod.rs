@@ -14,7 +14,7 @@ mod tally;
 use pombal_cluster::{Inventory, Operator};
 use pombal_proto::{
     Message, StreamId,
-    archive::{ExportedRow, NewRow, RowOutcome},
+    archive::{ExportedRow, NewRow, RowOutcome, StreamFacts},
     signature,
 };
 
@@ -55,8 +55,13 @@ impl Importer {
         self.options.streams.is_empty() || self.options.streams.iter().any(|named| named.as_str() == stream)
     }
 
+    /// `None` for a stream that the chain has never tied to this provider.
+    fn facts(&self, stream: &str) -> Option<&StreamFacts> {
+        self.inventory.stream(stream)?.entry.as_ref()?.facts.as_ref()
+    }
+
     fn storage_days(&self, stream: &str) -> Option<f64> {
-        self.inventory.stream(stream)?.entry.as_ref()?.facts.as_ref()?.storage_days
+        self.facts(stream)?.storage_days
     }
 
     /// Rows dated before this would go at the next retention run.
@@ -74,8 +79,7 @@ impl Importer {
 
     /// Streams whose rows nobody can read until the chain has tied them to this provider.
     pub fn unassigned<'a>(&self, tally: &'a Tally) -> Vec<&'a String> {
-        let is_known = |id: &str| self.inventory.stream(id).and_then(|it| it.entry.as_ref()?.facts.as_ref()).is_some();
-        tally.streams.keys().filter(|id| id.parse::<StreamId>().is_ok() && !is_known(id)).collect()
+        tally.streams.keys().filter(|id| id.parse::<StreamId>().is_ok() && self.facts(id).is_none()).collect()
     }
 
     /// `origin` is the stream and partition that the rows were asked for in, if they were.

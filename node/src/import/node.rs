@@ -131,7 +131,7 @@ pub async fn run(
 }
 
 fn wanted_parts(importer: &Importer, partitions: Option<u32>) -> anyhow::Result<Vec<StreamPart>> {
-    let facts = |id: &str| importer.inventory.stream(id)?.entry.as_ref()?.facts.as_ref().filter(|facts| facts.exists);
+    let facts = |id: &str| importer.facts(id).filter(|facts| facts.exists);
     let mut streams = importer.options.streams.clone();
     if streams.is_empty() {
         let listed = importer.inventory.streams.iter().map(|listing| listing.stream_id.as_str());

@@ -6,13 +6,12 @@ use anyhow::{anyhow, bail};
 use bytes::{Bytes, BytesMut};
 use http::StatusCode;
 use http_body_util::BodyExt;
-use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use pombal_proto::StreamPart;
 use serde::Deserialize;
 use tokio::time::timeout;
 
 use super::answer::{Answer, Place};
-use crate::{config::BaseUrl, tls::HttpClient};
+use crate::{client::partition_path, config::BaseUrl, tls::HttpClient};
 
 /// An answer is read this far. The next question goes on from there.
 pub const ANSWER_BYTES_MAX: usize = 16 << 20;
@@ -72,11 +71,6 @@ impl Source {
         Ok((bytes.freeze(), false))
     }
 
-    fn path(part: &StreamPart, section: &str) -> String {
-        let stream = utf8_percent_encode(part.stream.as_str(), NON_ALPHANUMERIC);
-        format!("/streams/{stream}/{section}/partitions/{}", part.partition)
-    }
-
     /// Whether it says that it has the `metadata` format. Fails if nothing answers at all.
     pub async fn lists_metadata(&self) -> anyhow::Result<bool> {
         let mut attempts = 0;
@@ -105,7 +99,7 @@ impl Source {
         let ((timestamp, sequence), end) = (from, if from.1 > 0 { to.max(from.0 + 1) } else { to });
         let name = if format == Format::Raw { "raw" } else { "metadata" };
         let query = format!("fromTimestamp={timestamp}&fromSequenceNumber={sequence}&toTimestamp={end}&format={name}");
-        let (body, has_ended) = self.get(&format!("{}/range?{query}", Source::path(part, "data")), bytes_max).await?;
+        let (body, has_ended) = self.get(&format!("{}/range?{query}", partition_path(part, "data")), bytes_max).await?;
         let mut answer = match format {
             Format::Raw => Answer::from_raw(body, has_ended),
             Format::Metadata => Answer::from_metadata(&body, has_ended),
@@ -116,7 +110,7 @@ impl Source {
 
     /// The timestamp of the newest row.
     pub async fn newest(&self, part: &StreamPart) -> Result<Option<i64>, Failure> {
-        let path = format!("{}/last?count=1&format=raw", Source::path(part, "data"));
+        let path = format!("{}/last?count=1&format=raw", partition_path(part, "data"));
         let (body, has_ended) = self.get(&path, ANSWER_BYTES_MAX).await?;
         match Answer::from_raw(body, has_ended) {
             Answer { lines, seems_whole: true } => Ok(lines.last().map(|line| line.place.0)),
@@ -131,7 +125,7 @@ impl Source {
         struct Totals {
             total_bytes: u64,
         }
-        let body = self.get(&Source::path(part, "metadata"), 4096).await.unwrap_or_default().0;
+        let body = self.get(&partition_path(part, "metadata"), 4096).await.unwrap_or_default().0;
         serde_json::from_slice(&body).map_or(0, |Totals { total_bytes }| total_bytes)
     }
 }
