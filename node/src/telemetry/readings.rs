@@ -9,10 +9,10 @@ impl Readings {
         Readings(metrics.render())
     }
 
-    /// The sum of the series that start with `prefix`, which is a name and perhaps the start of its labels.
-    pub fn sum(&self, prefix: &str) -> f64 {
-        let series = self.0.lines().filter_map(|line| line.strip_prefix(prefix));
-        let whole = series.filter(|rest| prefix.contains('{') || rest.starts_with([' ', '{']));
+    /// The sum of a metric's series, whatever their labels.
+    pub fn sum(&self, name: &str) -> f64 {
+        let series = self.0.lines().filter_map(|line| line.strip_prefix(name));
+        let whole = series.filter(|rest| rest.starts_with([' ', '{']));
         whole.filter_map(|rest| rest.rsplit(' ').next()?.parse::<f64>().ok()).fold(0.0, |sum, value| sum + value)
     }
 }
