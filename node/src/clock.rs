@@ -1,3 +1,5 @@
+//! The wall clock, as numbers. A time before the epoch reads as zero.
+
 use std::time::{SystemTime, UNIX_EPOCH};
 
 /// Milliseconds since the epoch.

@@ -5,7 +5,7 @@ use clap::Command;
 const FIRST_STEPS: &[&str] =
     &["dev", "init --url https://store.example.org --acme-email ops@example.org", "register", "serve", "doctor"];
 
-/// Each is also shown in the help of the command that it starts with.
+/// Each is shown in the help of the command that it starts with.
 const EXAMPLES: &[&str] = &[
     "dev --dir /tmp/pombal",
     "init",

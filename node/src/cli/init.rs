@@ -73,7 +73,7 @@ impl Init {
             create(key_file, &format!("{}\n", hex::encode(key.secret_bytes())))?;
             (key, "Wrote")
         };
-        // RPC URLs often hold an API key.
+        // As private as the key file, since RPC URLs often hold an API key.
         create(file, &text)?;
 
         say(format!(

@@ -1,3 +1,5 @@
+//! `pombal status`. It asks this member's admin port, so it needs no key.
+
 use std::{
     io::{self, Write},
     net::SocketAddr,

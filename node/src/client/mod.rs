@@ -1,4 +1,6 @@
-//! The client's side: finding a stream's providers, and reading from them and purging at them as Pombo's apps do.
+//! The client's side: reading from a stream's providers and purging at them, as Pombo's apps do.
+//!
+//! [`crate::chain::providers`] finds them.
 
 mod endpoint;
 

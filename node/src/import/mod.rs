@@ -26,7 +26,7 @@ use crate::{
 };
 
 pub struct Options {
-    /// None stands for all.
+    /// An empty list stands for all.
     pub streams: Vec<StreamId>,
     pub is_dry_run: bool,
     pub may_drop_expired: bool,
@@ -41,7 +41,7 @@ pub struct Importer {
     options: Options,
 }
 
-/// A row, and what came of it or why it was not sent.
+/// A row's place, and either the row to send or why it is left out.
 type Judged = (Skip, Result<NewRow, &'static str>);
 
 impl Importer {

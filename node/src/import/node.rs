@@ -1,4 +1,4 @@
-//! An import from a running Pombo or plain Streamr node, a partition and a window of time at once.
+//! An import from a running Pombo or plain Streamr node. Each partition is copied one window of time after another.
 
 use std::{
     cell::{Cell, RefCell},
@@ -80,7 +80,7 @@ async fn insist<T>(mut attempt: impl AsyncFnMut() -> Result<T, Failure>) -> Resu
     attempt().await
 }
 
-/// `partitions` gives the count of a stream that the catalog does not know.
+/// `partitions` overrides every stream's count. A stream that the catalog does not know needs it.
 pub async fn run(
     importer: &Importer,
     source: &Source,

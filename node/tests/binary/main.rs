@@ -1,4 +1,4 @@
-//! The `pombal` binary as its users meet it, with nothing else installed but `curl`.
+//! The `pombal` binary as its users meet it, with nothing else installed but `curl`, `bash` and `script`.
 
 mod dev;
 mod fixtures;
