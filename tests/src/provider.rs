@@ -22,7 +22,20 @@ pub struct Provider {
 impl Provider {
     /// A registered provider whose members are all ready.
     pub async fn launch(testbed: &Testbed, size: usize, transport: Transport) -> Provider {
+        Provider::launch_with(testbed, size, transport, &[]).await
+    }
+
+    /// The same, with these `POMBAL_…` variables and their values.
+    pub async fn launch_with(
+        testbed: &Testbed,
+        size: usize,
+        transport: Transport,
+        variables: &[(&str, &str)],
+    ) -> Provider {
         let mut provider = Provider::configure(testbed, size, transport).await;
+        for (variable, value) in variables {
+            provider.set(variable, value);
+        }
         provider.register(&provider.urls()).await;
         provider.start().await;
         provider
@@ -154,9 +167,14 @@ public_url = "{url}"
 
     /// How many messages the running members together have counted with this outcome.
     pub async fn outcomes(&self, outcome: &str) -> anyhow::Result<u64> {
+        self.counted("pombal_ingest_messages_total", outcome).await
+    }
+
+    /// The sum of one outcome of any counter over the running members. A message may count once for each listener.
+    pub async fn counted(&self, name: &str, outcome: &str) -> anyhow::Result<u64> {
         let mut total = 0;
         for member in self.running() {
-            total += member.metric("pombal_ingest_messages_total", &format!("outcome=\"{outcome}\"")).await?;
+            total += member.metric(name, &format!("outcome=\"{outcome}\"")).await?;
         }
         Ok(total)
     }

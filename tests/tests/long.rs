@@ -85,10 +85,8 @@ async fn gigabyte_range_to_a_slow_reader_costs_under_64_mib_of_memory() {
 #[tokio::test]
 async fn data_folders_shrink_below_a_tenth_by_themselves_after_two_gigabytes_expire() {
     let testbed = Testbed::start().await;
-    let mut provider = Provider::configure(&testbed, 3, Transport::Tls).await;
-    provider.set("POMBAL_RETENTION__INTERVAL", "5s");
-    provider.register(&provider.urls()).await;
-    provider.start().await;
+    let variables = [("POMBAL_RETENTION__INTERVAL", "5s")];
+    let provider = Provider::launch_with(&testbed, 3, Transport::Tls, &variables).await;
     let bulk = Bulk::publish_from(&testbed, &provider, EXPIRING_BYTES, now() - 10 * DAY).await;
     for member in &provider.members {
         // A read waits until the member has applied everything.
@@ -285,10 +283,8 @@ async fn a_leaders_death_delays_reads() {
 async fn a_million_rows_import_in_half_a_gigabyte_though_the_import_is_killed_halfway() {
     const ROWS: usize = 1_000_002;
     let testbed = Testbed::start().await;
-    let mut provider = Provider::configure(&testbed, 3, Transport::Tls).await;
-    provider.set("POMBAL_MEMORY__LIMIT", "512MiB");
-    provider.register(&provider.urls()).await;
-    provider.start().await;
+    let variables = [("POMBAL_MEMORY__LIMIT", "512MiB")];
+    let provider = Provider::launch_with(&testbed, 3, Transport::Tls, &variables).await;
     let mut migration = Migration::prepare(&testbed, &provider, ROWS).await;
     let member = &provider.members[0];
     migration.purge_ahead(member, 1000).await;

@@ -48,12 +48,13 @@ async fn a_trace_follows_a_request_to_the_leader_and_nothing_names_a_reader() {
     let testbed = Testbed::start().await;
     let (collector, address) = (Collector::default(), ([127, 0, 0, 1], free_port()).into());
     tokio::spawn(tonic::transport::Server::builder().serve(address, TraceServiceServer::new(collector.clone())));
-    let mut provider = Provider::configure(&testbed, 3, Transport::Tls).await;
-    provider.set("POMBAL_TRACES__OTLP_ENDPOINT", &format!("http://{address}"));
-    provider.set("POMBAL_TRACES__SAMPLE_RATIO", "1");
-    provider.set("POMBAL_LOG__FORMAT", "json");
-    provider.register(&provider.urls()).await;
-    provider.start().await;
+    let endpoint = format!("http://{address}");
+    let variables = [
+        ("POMBAL_TRACES__OTLP_ENDPOINT", endpoint.as_str()),
+        ("POMBAL_TRACES__SAMPLE_RATIO", "1"),
+        ("POMBAL_LOG__FORMAT", "json"),
+    ];
+    let provider = Provider::launch_with(&testbed, 3, Transport::Tls, &variables).await;
     let mut journal = Journal::assign(&testbed, &provider, Publisher::start(&testbed).await).await;
     journal.add(&provider, 2, 100).await;
 

@@ -45,16 +45,9 @@ async fn wait_until_reachable(provider: &Provider, is_reachable: bool) {
     }
 }
 
-/// Over all members, since the lead may pass.
-async fn counted(provider: &Provider, name: &str, outcome: &str) -> u64 {
-    let label = format!("outcome=\"{outcome}\"");
-    let counts = join_all(provider.members.iter().map(|member| member.metric(name, &label))).await;
-    counts.into_iter().map(Result::unwrap).sum()
-}
-
 async fn wait_for_count(provider: &Provider, name: &str, outcome: &str, count: u64) {
     eventually(&format!("{name} has {count} as {outcome}"), async || {
-        let counted = counted(provider, name, outcome).await;
+        let counted = provider.counted(name, outcome).await.unwrap();
         ensure!(counted >= count, "it has {counted}");
         Ok(())
     })
@@ -126,7 +119,7 @@ async fn an_outage_loses_nothing_opens_nothing_and_is_made_good_afterwards() {
 
     // In each outage a stranger got two messages in.
     let World { provider, owner, open, gated, .. } = &world;
-    let rechecked = async |outcome| counted(provider, "pombal_recheck_rows_total", outcome).await;
+    let rechecked = async |outcome| provider.counted("pombal_recheck_rows_total", outcome).await.unwrap();
     let unverified = provider.outcomes("stored_unverified").await.unwrap();
     eventually("every unverified row is judged again", async || {
         assert_eq!(rechecked("undecided").await, 0, "rows were given up on, though the chain has every block");
@@ -177,7 +170,7 @@ impl World {
         self.check_ingest(&newcomer.signing_key()).await;
 
         tokio::time::sleep(Duration::from_millis(due.saturating_sub(now()))).await;
-        let runs = async |outcome| counted(&self.provider, "pombal_retention_runs_total", outcome).await;
+        let runs = async |outcome| self.provider.counted("pombal_retention_runs_total", outcome).await.unwrap();
         let (complete, incomplete) = (runs("complete").await, runs("incomplete").await);
         tokio::join!(
             join_all(self.provider.members.iter().map(|member| self.check_requests(member))),

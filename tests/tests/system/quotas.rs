@@ -14,11 +14,8 @@ const CHUNK_BYTES: usize = 240 << 10;
 #[tokio::test]
 async fn a_stream_or_an_owner_stops_at_its_quota_and_goes_on_when_there_is_room() {
     let testbed = Testbed::start().await;
-    let mut provider = Provider::configure(&testbed, 1, Transport::Plain).await;
-    provider.set("POMBAL_QUOTA__STREAM_BYTES", "1MiB");
-    provider.set("POMBAL_QUOTA__OWNER_PARTITIONS", "5");
-    provider.register(&provider.urls()).await;
-    provider.start().await;
+    let variables = [("POMBAL_QUOTA__STREAM_BYTES", "1MiB"), ("POMBAL_QUOTA__OWNER_PARTITIONS", "5")];
+    let provider = Provider::launch_with(&testbed, 1, Transport::Plain, &variables).await;
     let mut flood = Journal::assign(&testbed, &provider, Publisher::start(&testbed).await).await;
     let mut chat = Journal::assign(&testbed, &provider, Publisher::start(&testbed).await).await;
     let member = &provider.members[0];

@@ -128,10 +128,8 @@ async fn private_stream_is_stored_but_never_served_unsigned() {
 #[tokio::test]
 async fn private_stream_is_open_while_signed_reads_are_off() {
     let testbed = Testbed::start().await;
-    let mut provider = Provider::configure(&testbed, 3, Transport::Tls).await;
-    provider.set("POMBAL_API__SIGNED_READS", "false");
-    provider.register(&provider.urls()).await;
-    provider.start().await;
+    let variables = [("POMBAL_API__SIGNED_READS", "false")];
+    let mut provider = Provider::launch_with(&testbed, 3, Transport::Tls, &variables).await;
     let (account, owner) = testbed.sdk.user(Server::None).await;
     let stream = owner.create_stream("/room-1", json!({ "partitions": 1 })).await;
     owner.assign(&stream, provider.address()).await;

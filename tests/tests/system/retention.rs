@@ -26,11 +26,9 @@ struct World {
 
 impl World {
     async fn start(testbed: &Testbed) -> World {
-        let mut provider = Provider::configure(testbed, 3, Transport::Tls).await;
-        provider.set("POMBAL_RETENTION__INTERVAL", "1s");
-        provider.set("POMBAL_RETENTION__DELETED_GRACE", &format!("{}s", GRACE.as_secs()));
-        provider.register(&provider.urls()).await;
-        provider.start().await;
+        let grace = format!("{}s", GRACE.as_secs());
+        let variables = [("POMBAL_RETENTION__INTERVAL", "1s"), ("POMBAL_RETENTION__DELETED_GRACE", grace.as_str())];
+        let provider = Provider::launch_with(testbed, 3, Transport::Tls, &variables).await;
         let (account, owner) = testbed.sdk.user(Server::None).await;
         World { provider, owner, account, publisher: Publisher::start(testbed).await }
     }
@@ -75,13 +73,7 @@ impl World {
 
     /// Returns after a whole run that began after the call.
     async fn wait_for_a_run(&self) {
-        let runs = async || {
-            let mut total = 0;
-            for member in self.provider.running() {
-                total += member.metric("pombal_retention_runs_total", r#"outcome="complete""#).await?;
-            }
-            anyhow::Ok(total)
-        };
+        let runs = async || self.provider.counted("pombal_retention_runs_total", "complete").await;
         let before = runs().await.unwrap();
         eventually("retention has run twice more", async || {
             let more = runs().await? - before;
