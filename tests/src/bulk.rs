@@ -35,6 +35,13 @@ pub struct Download {
     buffer: BytesMut,
 }
 
+/// Content that no compression shrinks or disguises on disk.
+pub fn random_bytes(length: usize) -> Vec<u8> {
+    let mut bytes = vec![0; length];
+    rand::rng().fill_bytes(&mut bytes);
+    bytes
+}
+
 impl Bulk {
     /// Publishes at least `bytes` of content from a native peer, and returns once all of it is readable.
     pub async fn publish(testbed: &Testbed, provider: &Provider, bytes: usize) -> Bulk {
@@ -48,10 +55,7 @@ impl Bulk {
         owner.assign(&stream, provider.address()).await;
         let (key, publisher) = (account.signing_key(), Publisher::start(testbed).await);
 
-        // Random, so that it takes its full size on disk.
-        let mut content = vec![0; CONTENT_BYTES];
-        rand::rng().fill_bytes(&mut content);
-        let content = Bytes::from(content);
+        let content = Bytes::from(random_bytes(CONTENT_BYTES));
         let mut bulk = Bulk { stream, owner, hashes: Vec::new(), first_timestamp };
         let count = bytes.div_ceil(CONTENT_BYTES);
         let member = provider.running().next().expect("no member runs");

@@ -2,12 +2,12 @@
 
 use bytes::Bytes;
 use pombal_proto::SigningKey;
-use rand::RngCore;
 use serde_json::json;
 
 use crate::{
     Provider, Testbed,
     publisher::{Note, Publisher},
+    random_bytes,
 };
 
 /// Partition 0 of a stream that only its owner writes to.
@@ -43,11 +43,9 @@ impl Journal {
         Journal { stream, key: owner.signing_key(), publisher, rows: Vec::new() }
     }
 
-    /// Random bytes, which no compression disguises.
+    /// Of random content.
     pub fn note(&self, bytes: usize) -> Note {
-        let mut content = vec![0; bytes];
-        rand::rng().fill_bytes(&mut content);
-        Note::binary(&self.stream, 0, content.into())
+        Note::binary(&self.stream, 0, random_bytes(bytes).into())
     }
 
     /// Publishes, and waits until every running member serves all the rows.

@@ -29,7 +29,7 @@ mod testbed;
 mod wait;
 
 pub use crate::http::{Http, Protocol, Reply};
-pub use bulk::{Bulk, Download};
+pub use bulk::{Bulk, Download, random_bytes};
 pub use ca::Ca;
 pub use disk::{disk_bytes, files_holding, files_under};
 pub use journal::Journal;

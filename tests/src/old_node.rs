@@ -62,7 +62,6 @@ struct Shared {
     partitions: Vec<Vec<OldRow>>,
     /// With the partitions whose last answer was truncated.
     mood: Mutex<(Manners, StdRng, Vec<bool>)>,
-    rows_sent: AtomicU64,
     faults: AtomicU64,
 }
 
@@ -71,7 +70,7 @@ impl OldNode {
         let port = free_port();
         let listener = TcpListener::bind(("127.0.0.1", port)).await.expect("cannot listen");
         let mood = Mutex::new((Manners::default(), StdRng::seed_from_u64(1), vec![false; partitions.len()]));
-        let shared = Arc::new(Shared { partitions, mood, rows_sent: 0.into(), faults: 0.into() });
+        let shared = Arc::new(Shared { partitions, mood, faults: 0.into() });
         let (mut server, served) = (JoinSet::new(), shared.clone());
         server.spawn(async move {
             while let Ok((socket, _)) = listener.accept().await {
@@ -90,11 +89,6 @@ impl OldNode {
 
     pub fn partitions(&self) -> &[Vec<OldRow>] {
         &self.shared.partitions
-    }
-
-    /// In the `raw` format, so far.
-    pub fn rows_sent(&self) -> u64 {
-        self.shared.rows_sent.load(Ordering::Relaxed)
     }
 
     /// Answers that it has spoiled so far.
@@ -163,7 +157,6 @@ impl Shared {
         let shared = self.clone();
         let pieces = stream::iter(chosen).enumerate().map(move |(number, at)| {
             let OldRow { timestamp, sequence, publisher, message, stored_at } = &shared.partitions[partition][at];
-            shared.rows_sent.fetch_add(is_raw.into(), Ordering::Relaxed);
             let comma = if number == 0 { "" } else { "," };
             match is_raw {
                 true => [&(message.len() as u32).to_be_bytes()[..], message].concat(),

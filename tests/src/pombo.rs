@@ -1,11 +1,11 @@
 //! Channels and inboxes, with the streams, metadata and grants that Pombo's clients give them.
 
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::Duration;
 
 use pombal_proto::{Address, SigningKey};
 use serde_json::{Value, json};
 
-use crate::{Account, Permission, Provider, Sdk, Testbed};
+use crate::{Account, Permission, Provider, Sdk, Testbed, publisher::now};
 
 /// How long one payment to a [`Mode::Paid`] gate lasts.
 pub const SUBSCRIPTION: Duration = Duration::from_secs(30 * 24 * 3600);
@@ -261,8 +261,8 @@ impl Channel {
             Kind::Protected => "password",
             Kind::Visible(_) | Kind::VisibleReadOnly(_) | Kind::Sealed(_) => "gated",
         };
-        let now = SystemTime::now().duration_since(UNIX_EPOCH).expect("the clock is set").as_millis() as u64;
-        let mut description = json!({ "n": null, "t": kind, "e": "hidden", "r": self.kind.is_read_only(), "ts": now });
+        let mut description =
+            json!({ "n": null, "t": kind, "e": "hidden", "r": self.kind.is_read_only(), "ts": now() });
         if let Some(gate) = &self.gate {
             description["g"] = gate.address.as_str().into();
         }

@@ -16,10 +16,10 @@ async fn chromium_publishes_and_reads_back_from_a_public_stream_and_a_gated_one(
     let gated = Channel::stored_by(&testbed, &provider, &owner, Kind::Visible(Mode::Closed)).await;
     gated.gate().admit(&user).await;
 
-    let errands = [(open, None), (gated, Some(()))].map(|(channel, through_gate)| Errand {
+    let errands = [open, gated].map(|channel| Errand {
         stream: channel.stream(Role::Messages),
         content: json!({ "text": "olá" }),
-        gate: through_gate.map(|()| channel.gate().address().to_string()),
+        gate: channel.is_gated().then(|| channel.gate().address().to_string()),
     });
     let [open, gated] = &browser::run(&testbed, &provider, &user, &errands).await[..] else {
         panic!("not two outcomes")

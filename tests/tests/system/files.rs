@@ -11,10 +11,10 @@ use pombal_tests::{
     Member, Protocol, Provider, Testbed, Transport, data_path, eventually,
     pombo::{Channel, Kind, Role},
     publisher::{Note, Publisher},
+    random_bytes,
     signed::{Envelope, throwaway_key},
     stream_path,
 };
-use rand::RngCore;
 use serde_json::{Value, json};
 
 const FILE_BYTES: usize = 50 << 20;
@@ -28,12 +28,6 @@ const WINDOW: usize = 27;
 async fn create(testbed: &Testbed, provider: &Provider, kind: Kind) -> (SigningKey, String) {
     let owner = testbed.sdk.new_account().await;
     (owner.signing_key(), Channel::stored_by(testbed, provider, &owner, kind).await.stream(Role::Messages))
-}
-
-fn random_bytes(length: usize) -> Vec<u8> {
-    let mut bytes = vec![0; length];
-    rand::rng().fill_bytes(&mut bytes);
-    bytes
 }
 
 #[tokio::test]
