@@ -6,7 +6,7 @@
 use pombal_tests::{Forgery, Identity, Permission, Provider, Server, Testbed, Transport, Who};
 use serde_json::json;
 
-use crate::bytes_of;
+use crate::common::bytes_of;
 
 #[tokio::test]
 async fn forged_unpermitted_and_misplaced_messages_are_on_no_member() {

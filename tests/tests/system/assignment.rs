@@ -12,7 +12,7 @@ use pombal_tests::{
 use serde_json::json;
 use tokio::time::sleep;
 
-use crate::{bytes_of, publish_many};
+use crate::common::{bytes_of, publish_many};
 
 #[tokio::test]
 async fn registering_again_sends_only_what_changed() {

@@ -2,7 +2,7 @@
 
 use pombal_tests::{Provider, Server, Testbed, Transport};
 
-use crate::{bytes_of, publish_many};
+use crate::common::{bytes_of, publish_many};
 
 #[tokio::test]
 async fn two_members_serve_and_store_on_when_the_leader_is_killed() {

@@ -13,11 +13,9 @@ use pombal_tests::{
     signed::throwaway_key,
     stream_path,
 };
-use prost::Message as _;
 use serde_json::{Value, json};
 
-/// The order of secp256k1, as its high and low halves.
-const ORDER: (u128, u128) = (0xffffffff_ffffffff_ffffffff_fffffffe, 0xbaaedce6_af48a03b_bfd25e8c_d0364141);
+use crate::common::{high_s_twin, reencode};
 
 /// Partition 0 of a stream that anyone may read and write.
 struct Room {
@@ -91,22 +89,6 @@ impl Room {
         .await;
         self.add(provider, &self.note(), &throwaway_key()).await;
     }
-}
-
-fn reencode(message: &Bytes, change: impl FnOnce(&mut StreamMessage)) -> Bytes {
-    let mut decoded = StreamMessage::decode(message.clone()).unwrap();
-    change(&mut decoded);
-    let encoded = Bytes::from(decoded.encode_to_vec());
-    assert_ne!(encoded, message);
-    encoded
-}
-
-fn with_high_s(message: &mut StreamMessage) {
-    let half = |at: usize| u128::from_be_bytes(message.signature[at..at + 16].try_into().unwrap());
-    let (low, borrow) = ORDER.1.overflowing_sub(half(48));
-    let high = ORDER.0 - half(32) - u128::from(borrow);
-    let v = 27 + 28 - message.signature[64];
-    message.signature = [&message.signature[..32], &high.to_be_bytes(), &low.to_be_bytes(), &[v]].concat().into();
 }
 
 fn as_binary(message: &mut StreamMessage) {
@@ -191,7 +173,7 @@ async fn purged_message_stays_gone_in_every_encoding_and_after_killing_all() {
             // Field 15, which no decoder knows.
             let padded = [&message[..], &[0x78, 0x01]].concat().into();
             room.assert_kept_out(&provider, "an unknown field", padded, &["erased"]).await;
-            room.assert_kept_out(&provider, "a high s", reencode(&message, with_high_s), &["erased"]).await;
+            room.assert_kept_out(&provider, "a high s", high_s_twin(&message), &["erased"]).await;
             room.assert_kept_out(&provider, "another content type", reencode(&message, as_binary), &["erased"]).await;
             messages.push(message);
         }

@@ -11,7 +11,7 @@ use pombal_tests::{Member, Protocol, Provider, Server, Testbed, Transport, data_
 use serde_json::json;
 use tokio::time::sleep;
 
-use crate::bytes_of;
+use crate::common::bytes_of;
 
 /// Each running member is also in the partition for acknowledgements.
 async fn wait_for_two_listeners(provider: &Provider, partitions: usize) {

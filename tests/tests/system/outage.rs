@@ -17,7 +17,7 @@ use pombal_tests::{
 use prost::Message;
 use serde_json::json;
 
-use crate::rights::{may_read, timestamps};
+use crate::common::{may_read, timestamps};
 
 const OUTAGES: [Fault; 5] = [Fault::Down, Fault::Slow, Fault::Stale, Fault::TooManyRequests, Fault::RateLimitError];
 

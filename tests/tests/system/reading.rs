@@ -10,7 +10,7 @@ use pombal_tests::{
 };
 use serde_json::{Value, json};
 
-use crate::{bytes_of, publish_many};
+use crate::common::{bytes_of, publish_many};
 
 #[tokio::test]
 async fn stock_publishers_messages_come_back_alike_from_each_of_three_members() {

@@ -1,20 +1,16 @@
-//! Who may publish, read and erase in each kind of Pombo channel, and how soon a change at the gate counts.
-
-use std::time::{Duration, Instant};
+//! Who may publish, read and erase in each kind of Pombo channel.
 
 use anyhow::ensure;
-use bytes::Bytes;
 use futures::future::join_all;
-use http::StatusCode;
-use pombal_proto::{Address, SigningKey, wire::StreamMessage};
+use pombal_proto::SigningKey;
 use pombal_tests::{
-    Account, Member, Protocol, Provider, Testbed, Transport, data_path, eventually,
-    pombo::{Channel, Kind, Mode, Role, SUBSCRIPTION},
+    Account, Protocol, Provider, Testbed, Transport, data_path, eventually,
+    pombo::{Channel, Kind, Mode, Role},
     publisher::{Note, Publisher},
 };
-use prost::Message;
-use serde::Deserialize;
 use serde_json::json;
+
+use crate::common::{EVERY_ROW, may_read, timestamps};
 
 // The people, in the order of the tables' columns. The banned one still has the moderator's flag. The author is a
 // member who wrote the rows that everyone tries to erase, wherever a member can write; elsewhere the owner wrote them.
@@ -111,11 +107,6 @@ const INBOX: &str = "
     -1 publish    x        x        x       x       x        x
     -1 read       x        .        .       .       .        .
     -1 erase      x        .        .       .       x        .";
-
-const EVERY_ROW: &str = "from?fromTimestamp=0&format=metadata";
-
-/// Five seconds of cache, and two to spare.
-const ACCESS_DELAY_MAX: Duration = Duration::from_secs(7);
 
 #[tokio::test]
 async fn each_person_can_do_just_what_the_kind_of_channel_allows() {
@@ -270,148 +261,4 @@ impl Scene<'_> {
         };
         publishing.chain([("read", reads), ("erase", erasures)]).map(line).collect()
     }
-}
-
-/// Of every row in partition 0.
-pub async fn timestamps(member: &Member, key: &SigningKey, stream: &str) -> anyhow::Result<Vec<u64>> {
-    #[derive(Deserialize)]
-    struct Row {
-        timestamp: u64,
-    }
-
-    let rows: Vec<Row> = member.signed_get(key, stream, 0, EVERY_ROW).await?.json()?;
-    Ok(rows.iter().map(|row| row.timestamp).collect())
-}
-
-/// Panics unless the answer is 200 or 403.
-pub async fn may_read(member: &Member, key: &SigningKey, stream: &str) -> bool {
-    let reply = member.signed_get(key, stream, 0, "last?count=1").await.unwrap();
-    assert!(matches!(reply.status, StatusCode::OK | StatusCode::FORBIDDEN), "a read of {stream} got {reply:?}");
-    reply.status == StatusCode::OK
-}
-
-#[tokio::test]
-async fn a_ban_a_sale_and_an_expiry_stop_reads_within_seconds_and_a_renewal_restores_them() {
-    let testbed = Testbed::start().await;
-    let sdk = &testbed.sdk;
-    let provider = Provider::launch(&testbed, 3, Transport::Tls).await;
-    let (owner, user, buyer) = (sdk.new_account().await, sdk.new_account().await, sdk.new_account().await);
-    let key = user.signing_key();
-    let channel = async |mode| {
-        let channel = Channel::stored_by(&testbed, &provider, &owner, Kind::Visible(mode)).await;
-        channel.gate().admit(&user).await;
-        channel
-    };
-    let (closed, token) = (channel(Mode::Closed).await, channel(Mode::Token).await);
-    let (nft, paid) = (channel(Mode::Nft).await, channel(Mode::Paid).await);
-
-    let reader = Reader { provider: &provider, key: &key };
-    tokio::join!(
-        async {
-            reader.expect("a ban", &closed, false, closed.gate().set_banned(&user, true)).await;
-            reader.expect("lifting the ban", &closed, true, closed.gate().set_banned(&user, false)).await;
-        },
-        async {
-            reader.expect("a sold token", &token, false, token.gate().sell_one_token(&user, &buyer)).await;
-            reader.expect("buying it back", &token, true, token.gate().sell_one_token(&buyer, &user)).await;
-        },
-        async {
-            reader.expect("a sold NFT", &nft, false, nft.gate().sell_one_token(&user, &buyer)).await;
-            reader.expect("buying the NFT back", &nft, true, nft.gate().sell_one_token(&buyer, &user)).await;
-        },
-        async {
-            reader.expect("an expired subscription", &paid, false, sdk.skip_time(SUBSCRIPTION)).await;
-            reader.expect("a renewal", &paid, true, paid.gate().admit(&user)).await;
-        },
-    );
-}
-
-struct Reader<'a> {
-    provider: &'a Provider,
-    key: &'a SigningKey,
-}
-
-impl Reader<'_> {
-    /// Makes a change on the chain, which must turn every member's answer to `allowed` in time.
-    ///
-    /// The delay runs to the start of the last request that got the old answer, so a slow machine adds nothing to it.
-    async fn expect(&self, what: &str, channel: &Channel, allowed: bool, change: impl Future<Output = ()>) {
-        let stream = channel.stream(Role::Messages);
-        // This also puts the old answer in every cache.
-        for member in &self.provider.members {
-            assert_eq!(may_read(member, self.key, &stream).await, !allowed, "before {what}");
-        }
-        change.await;
-        let changed = Instant::now();
-        let delays = join_all(self.provider.members.iter().map(async |member| {
-            let mut delay = Duration::ZERO;
-            eventually(&format!("{what} counts on {}", member.url), async || {
-                let started = changed.elapsed();
-                if may_read(member, self.key, &stream).await != allowed {
-                    delay = started;
-                    anyhow::bail!("the old answer stands");
-                }
-                Ok(())
-            })
-            .await;
-            delay
-        }))
-        .await;
-        println!("after {what}, the members gave the old answer for {delays:.1?}");
-        assert!(delays.iter().all(|delay| *delay < ACCESS_DELAY_MAX), "{what} took {delays:.1?}");
-    }
-}
-
-#[tokio::test]
-async fn a_high_s_twin_neither_gets_in_nor_silences_the_member() {
-    let testbed = Testbed::start().await;
-    let provider = Provider::launch(&testbed, 3, Transport::Tls).await;
-    let (owner, member) = (testbed.sdk.new_account().await, testbed.sdk.new_account().await);
-    let channel = Channel::stored_by(&testbed, &provider, &owner, Kind::Visible(Mode::Closed)).await;
-    channel.gate().admit(&member).await;
-    let (stream, key) = (channel.stream(Role::Messages), member.signing_key());
-    let publisher = Publisher::start(&testbed).await;
-    let message =
-        |text| Note { gate: Some(channel.gate().address()), ..Note::json(&stream, 0, json!(text)) }.sign(&key);
-    let history_becomes = async |expected: &[&Bytes]| {
-        for member in &provider.members {
-            let rows = eventually("the member's messages are stored", async || {
-                let rows = member.signed_get(&key, &stream, 0, "last?count=10&format=raw").await?.messages()?;
-                ensure!(rows.len() >= expected.len(), "{} are", rows.len());
-                Ok(rows)
-            })
-            .await;
-            assert_eq!(rows.iter().collect::<Vec<_>>(), expected);
-        }
-    };
-
-    // The twin wins the race, before the gate has ever been asked about this member.
-    let first = message("first");
-    publisher.send(&stream, 0, high_s_twin(&first)).await;
-    publisher.send(&stream, 0, first.clone()).await;
-    history_becomes(&[&first]).await;
-
-    // Now the gate's yes is cached, and this twin's original is never sent.
-    publisher.send(&stream, 0, high_s_twin(&message("only a twin"))).await;
-    provider.wait_for_outcome("invalid_signature", 2).await;
-
-    let last = message("after the refusals");
-    publisher.send(&stream, 0, last.clone()).await;
-    history_becomes(&[&first, &last]).await;
-}
-
-/// The same message with the other signature that recovers to its signer: `n − s`, and the other `v`.
-fn high_s_twin(message: &Bytes) -> Bytes {
-    const ORDER: [u128; 2] = [0xffffffff_ffffffff_ffffffff_fffffffe, 0xbaaedce6_af48a03b_bfd25e8c_d0364141];
-
-    let mut message = StreamMessage::decode(message.clone()).unwrap();
-    let signature = &message.signature;
-    let half = |start: usize| u128::from_be_bytes(signature[start..start + 16].try_into().unwrap());
-    let (low, borrow) = ORDER[1].overflowing_sub(half(48));
-    let high = ORDER[0] - half(32) - u128::from(borrow);
-    let v = if signature[64] == 27 { 28 } else { 27 };
-    let twin = [&signature[..32], &high.to_be_bytes(), &low.to_be_bytes(), &[v]].concat();
-    assert_eq!(Address::recover(&[1; 32], &twin), Address::recover(&[1; 32], signature));
-    message.signature = twin.into();
-    message.encode_to_vec().into()
 }
