@@ -7,7 +7,7 @@
 
 use std::time::Instant;
 
-use pombal_proto::overlay::dht::{Entry, StoreRequest};
+use pombal_proto::overlay::dht::StoreRequest;
 
 use super::{
     Name, Peer, Timer, backoff,
@@ -143,8 +143,7 @@ impl Peer {
         let body = request.pack();
         // Lookups end at us too.
         if self.links.count_nearer(key, self.me.id, NEAREST) < NEAREST {
-            let StoreRequest { key, data, creator, created, ttl_ms } = request;
-            let _ = self.hold(&Entry { key, data, creator, created, ttl_ms, ..Entry::default() });
+            let _ = self.hold_original(request);
         }
         let round = Round { name, started: self.now, unanswered: holders.len() };
         if holders.is_empty() {

@@ -2,7 +2,7 @@
 //!
 //! Of an entry's holders, the one nearest to its key is in charge of the copies. The others tell that one only.
 
-use pombal_proto::overlay::dht::{Any, Entry, PeerDescriptor, ReplicateRequest, RpcError};
+use pombal_proto::overlay::dht::{Any, Entry, PeerDescriptor, ReplicateRequest, RpcError, StoreRequest};
 
 use super::{Peer, Timer};
 use crate::{
@@ -13,8 +13,15 @@ use crate::{
 };
 
 impl Peer {
+    /// An entry straight from its creator, who gives the other holders theirs.
+    pub(super) fn hold_original(&mut self, request: StoreRequest) -> Result<(), RpcError> {
+        let StoreRequest { key, data, creator, created, ttl_ms } = request;
+        self.hold(&Entry { key, data, creator, created, ttl_ms, ..Entry::default() })?;
+        Ok(())
+    }
+
     /// Whether the entry was news.
-    pub(super) fn hold(&mut self, entry: &Entry) -> Result<bool, RpcError> {
+    fn hold(&mut self, entry: &Entry) -> Result<bool, RpcError> {
         self.store.insert(entry, self.now, self.wall_time()).map_err(|refusal| {
             let reason = match refusal {
                 Refusal::Malformed => "malformed",

@@ -4,7 +4,7 @@
 //! this would make their publishers lose messages.
 
 use pombal_proto::overlay::dht::{
-    ClosestPeersRequest, ClosestPeersResponse, ClosestRingPeersRequest, ClosestRingPeersResponse, Entry, Envelope,
+    ClosestPeersRequest, ClosestPeersResponse, ClosestRingPeersRequest, ClosestRingPeersResponse, Envelope,
     ExternalFetchRequest, ExternalStoreRequest, ExternalStoreResponse, LookupResponse, Operation, PeerDescriptor,
     PingRequest, PingResponse, ReplicateRequest, RouteError, Routed, RpcError, StoreRequest, StoreResponse, envelope,
 };
@@ -45,8 +45,7 @@ impl Peer {
             "forwardMessage" => self.serve_routed(Mode::Forward, request),
             "routeRequest" => self.serve_routed(Mode::Lookup, request),
             "storeData" => {
-                let StoreRequest { key, data, creator, created, ttl_ms } = request.read()?;
-                self.hold(&Entry { key, data, creator, created, ttl_ms, ..Entry::default() })?;
+                self.hold_original(request.read::<StoreRequest>()?)?;
                 Ok(Some(StoreResponse {}.pack()))
             }
             "replicateData" => {

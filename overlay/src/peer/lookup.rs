@@ -67,9 +67,7 @@ impl Peer {
         self.lookups.insert(id, Lookup { asker, key, open_paths, found, timer });
 
         let body = self.lookup_request(key, id.to_string(), Operation::Fetch, &hops[..open_paths]);
-        for path in 0..open_paths {
-            self.hand_over(Mode::Lookup, body.clone(), hops.iter().copied().skip(path).step_by(2).collect());
-        }
+        self.hand_over_twice(Mode::Lookup, &body, &hops);
     }
 
     pub(super) fn lookup_request(

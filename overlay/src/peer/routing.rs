@@ -3,7 +3,7 @@
 //! Routing uses the links that exist and never dials. A message is taken once, never returns to a node on its path,
 //! and is acknowledged when taken, which does not mean delivered.
 
-use std::{collections::HashMap, time::Instant};
+use std::time::Instant;
 
 use bytes::Bytes;
 use pombal_proto::overlay::dht::{Any, Envelope, RouteAck, RouteError, Routed, Rpc, RpcError, envelope};
@@ -20,6 +20,7 @@ use crate::{
         NEAREST, RELAY_LIFE, RELAYS_MAX, ROUTE_ACK_TIMEOUT, ROUTE_HOPS_MAX, ROUTE_RETRIES_MAX, ROUTE_RETRY_BYTES_MAX,
         ROUTES_REMEMBERED,
     },
+    maps::HashMap,
     recent::Recent,
     rpc::{self, Body, Incoming, Request, Served, service},
 };
@@ -60,7 +61,7 @@ pub(super) struct Retry {
 
 impl Router {
     pub fn new() -> Router {
-        Router { seen: Recent::new(ROUTES_REMEMBERED), relays: HashMap::new(), retries: 0 }
+        Router { seen: Recent::new(ROUTES_REMEMBERED), relays: HashMap::default(), retries: 0 }
     }
 
     pub fn sweep(&mut self, now: Instant) {
@@ -85,8 +86,12 @@ impl Peer {
         if hops.first() == Some(&target) {
             return self.hand_over(mode, self.signed_off(routed), vec![target]);
         }
-        // Two paths at once, each with its own share of the hops to fall back on.
         let body = self.signed_off(routed);
+        self.hand_over_twice(mode, &body, &hops);
+    }
+
+    /// Two paths at once, each with its own share of the hops to fall back on.
+    pub(super) fn hand_over_twice(&mut self, mode: Mode, body: &Any, hops: &[NodeId]) {
         for path in 0..2 {
             self.hand_over(mode, body.clone(), hops.iter().copied().skip(path).step_by(2).collect());
         }
