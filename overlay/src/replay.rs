@@ -1,6 +1,7 @@
 //! One partition's recent messages that too few neighbours have had, kept for those who arrive next.
 //!
-//! A message stays for ten seconds at most. An ordinary one also goes once two neighbours have it, or 150 newer ones wait.
+//! A message stays for ten seconds at most. An ordinary one also goes once two neighbours have it, or 150 newer ones
+//! wait.
 
 use std::{collections::VecDeque, time::Instant};
 

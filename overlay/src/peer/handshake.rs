@@ -50,7 +50,8 @@ impl Peer {
 
     /// A WebSocket was accepted, with this `action` in its URL. `None` if it is to be dropped.
     pub fn handle_inbound(&mut self, action: Option<&str>) -> Option<(SocketId, Arc<Outbox>)> {
-        // Room is made early, because a socket counts until it has closed. Otherwise idle callers could lock publishers out.
+        // Room is made early, because a socket counts until it has closed. Otherwise idle callers could lock
+        // publishers out.
         if self.links.sockets.len() >= SOCKETS_MAX - 2 * OPENINGS_MAX
             && let Some(spare) = self.links.spare(|node| self.is_entry_point(node))
         {

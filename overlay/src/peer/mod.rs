@@ -16,7 +16,7 @@
 //! | `entry_points`, `explore` | getting into the network, and the links that routing needs |
 //! | `layer0`, `holding` | our share of the hash table's work |
 //! | `lookup` | asking the hash table |
-//! | `announce`, `survey` | keeping each partition's entry stored, and reading its list |
+//! | `announce`, `survey`, `queue` | keeping each partition's entry stored, and reading its list, a few at a time |
 //! | `partition` | joining and leaving; whom we know there |
 //! | `neighbors` | a partition's links |
 //! | `flood` | stream messages |

@@ -266,7 +266,7 @@ impl Peer {
         if partition.replay.is_empty() {
             partition.replay.clear(&mut self.replay_budget);
         }
-        let is_active = !partition.neighbors.is_empty() || !partition.replay.is_empty();
+        let needs_upkeep = !partition.neighbors.is_empty() || !partition.replay.is_empty();
         let is_due = |neighbor: &&Neighbor| {
             self.now >= neighbor.heard + OWN_KIND_UPDATE_PERIOD
                 || self.links.get(neighbor.id).is_some_and(|link| !link.own_kind)
@@ -278,7 +278,7 @@ impl Peer {
             self.call(node, &service, "neighborUpdate", update, CALL_TIMEOUT, Purpose::Update(name.clone()));
         }
         self.seek(name);
-        if is_active {
+        if needs_upkeep {
             self.survey_if_older(name, false);
             self.tend_later(name);
         }

@@ -1,6 +1,7 @@
 //! Joining and leaving a partition, and the members we know of there.
 //!
-//! An idle partition is a key, its holders and two timers. On layer 1 we only answer: callers are remembered and told of each other.
+//! An idle partition is a key, its holders and two timers. On layer 1 we only answer: callers are remembered and
+//! told of each other.
 
 use std::time::Instant;
 

@@ -1,4 +1,5 @@
-//! The chart against a real kube-apiserver, etcd and controller manager. With no kubelet, pods are admitted and stay pending.
+//! The chart against a real kube-apiserver, etcd and controller manager. With no kubelet, pods are admitted and
+//! stay pending.
 
 use std::fs;
 

@@ -1,3 +1,5 @@
+//! Handshakes, tie-breaks and the limits on sockets, against scripted nodes.
+
 use pombal_proto::overlay::dht::{
     ExternalFetchRequest, HandshakeError, PingRequest, PingResponse, RpcError, envelope::Body as Content,
 };

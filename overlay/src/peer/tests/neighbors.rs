@@ -1,3 +1,5 @@
+//! One partition's neighbours and the messages between them, against scripted nodes.
+
 use pombal_proto::overlay::delivery::{
     InterleaveRequest, InterleaveResponse, LeavePartitionNotice, NeighborRequest, NeighborResponse, NeighborUpdate,
 };

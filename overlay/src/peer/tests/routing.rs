@@ -1,3 +1,5 @@
+//! Routed messages and lookups, against scripted nodes.
+
 use pombal_proto::overlay::{
     delivery::NeighborRequest,
     dht::{
