@@ -138,11 +138,7 @@ impl Operator {
         &self,
         ask: impl AsyncFn(&str, pb::Route) -> Result<tonic::Response<T>, tonic::Status>,
     ) -> Result<T, Refused> {
-        let leading = async |address: &str, route| {
-            let request = pb::ReadIndexRequest { route: Some(route) };
-            within(BULK_CALL_TIMEOUT, self.dialler.client(address, Lane::Control)?.read_index(request)).await
-        };
-        let (status, _) = self.ask_leader(leading).await?;
+        let status = self.confirmed_status().await?;
         let mut members: Vec<_> = status.members.iter().filter(|member| member.applied.is_some()).collect();
         members.sort_by_key(|member| self.addresses.iter().position(|it| *it == member.address).unwrap_or(usize::MAX));
         let mut failure = Refused("no member answers".into());

@@ -113,6 +113,15 @@ impl Operator {
         }
     }
 
+    /// The status, once its leader has shown that it still has a majority.
+    async fn confirmed_status(&self) -> Result<Status, Refused> {
+        let read_index = async |address: &str, route| {
+            let request = pb::ReadIndexRequest { route: Some(route) };
+            within(BULK_CALL_TIMEOUT, self.dialler.client(address, Lane::Control)?.read_index(request)).await
+        };
+        Ok(self.ask_leader(read_index).await?.0)
+    }
+
     async fn change(&self, change: Change, Id(member_id): Id) -> Result<(), Refused> {
         let ask = async |address: &str, route| {
             let request = pb::ChangeMemberRequest { route: Some(route), change: change.into(), member_id };
@@ -136,11 +145,7 @@ impl Operator {
 
     /// Returns once what has been erased is in no file of the members that answer. It has no time limit.
     pub async fn compact(&self) -> Result<ByMember<()>, Refused> {
-        let read_index = async |address: &str, route| {
-            let request = pb::ReadIndexRequest { route: Some(route) };
-            within(BULK_CALL_TIMEOUT, self.dialler.client(address, Lane::Control)?.read_index(request)).await
-        };
-        let (status, _) = self.ask_leader(read_index).await?;
+        let status = self.confirmed_status().await?;
         // Every spool first, since draining one can put an erased row into every log again.
         let drained =
             self.ask_each(&status, async |at, route| self.dialler.operator(at)?.drain_spool(route).await).await;

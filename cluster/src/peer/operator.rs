@@ -37,6 +37,12 @@ impl Service {
         let caught_up = timeout(CATCH_UP_PATIENCE, applied.wait_for(|applied: &Applied| applied.index >= index)).await;
         caught_up.map(drop).map_err(|_| unavailable("it is still catching up"))
     }
+
+    /// Returns once this member has applied all that was committed before the call.
+    async fn pass_barrier(&self) -> Result<(), Status> {
+        let index = self.0.read_index().await.map_err(unavailable)?;
+        self.catch_up(index).await
+    }
 }
 
 #[tonic::async_trait]
@@ -47,7 +53,7 @@ impl Operator for Service {
     async fn dump(&self, request: Request<pb::DumpRequest>) -> Answer<Self::DumpStream> {
         let request = request.into_inner();
         check_route(&self.0, request.route)?;
-        self.catch_up(self.0.read_index().await.map_err(unavailable)?).await?;
+        self.pass_barrier().await?;
         let database = self.0.rows.database();
         let dump = blocking(move || Ok(Dump::new(database, &request))).await?;
         let pages = stream::try_unfold(Some(dump), async |dump| {
@@ -62,7 +68,7 @@ impl Operator for Service {
     async fn backup(&self, request: Request<pb::BackupRequest>) -> Answer<Self::BackupStream> {
         let pb::BackupRequest { route, held } = request.into_inner();
         check_route(&self.0, route)?;
-        self.catch_up(self.0.read_index().await.map_err(unavailable)?).await?;
+        self.pass_barrier().await?;
         let (rows, (parts, stream)) = (self.0.rows.clone(), mpsc::channel(2));
         tokio::task::spawn_blocking(move || {
             // If there is no room for it, the caller still misses the end.
@@ -96,7 +102,7 @@ impl Operator for Service {
 
     async fn scrub(&self, route: Request<pb::Route>) -> Answer<pb::Blank> {
         check_route(&self.0, Some(route.into_inner()))?;
-        self.catch_up(self.0.read_index().await.map_err(unavailable)?).await?;
+        self.pass_barrier().await?;
         let member = self.0.clone();
         // Spawned, so that a caller that hangs up cannot make way for a second scrub beside this one.
         tokio::spawn(async move { erasure::scrub(&member, READ_GRACE).await }).await.map_err(unavailable)??;
