@@ -5,8 +5,8 @@ use std::io::Write;
 use pombal_proto::{
     Address,
     archive::{
-        self as pb, Append, BackupManifest, Block, DumpPage, DumpRequest, Erase, FORMAT, Grave, NewRow, PurgeOutcome,
-        Resolve, RowOutcome, StreamListing, backup_part::Part, command::Kind,
+        self as pb, Append, BackupManifest, Block, DumpPage, DumpRequest, Erase, FORMAT, Grave, NewRow, Resolve,
+        RowOutcome, StreamListing, backup_part::Part, command::Kind,
     },
 };
 use prost::Message;
@@ -105,14 +105,12 @@ impl Operator {
         Ok(outcomes)
     }
 
-    /// Returns how many of the graves removed something.
-    pub async fn erase(&self, graves: Vec<Grave>) -> Result<usize, Refused> {
-        let mut removed = 0;
+    /// Removes the rows that the graves cover, and leaves a tombstone for each grave.
+    pub async fn erase(&self, graves: Vec<Grave>) -> Result<(), Refused> {
         for graves in batches(graves) {
-            let outcome = self.commit(Kind::Erase(Erase { graves, unmatched_max: UNMATCHED_TOMBSTONES_MAX })).await?;
-            removed += outcome.targets().filter(|&outcome| outcome == PurgeOutcome::Deleted).count();
+            self.commit(Kind::Erase(Erase { graves, unmatched_max: UNMATCHED_TOMBSTONES_MAX })).await?;
         }
-        Ok(removed)
+        Ok(())
     }
 
     /// `subject` is a stream id or an owner.
