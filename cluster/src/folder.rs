@@ -43,6 +43,11 @@ impl Id {
     pub(crate) fn random() -> Id {
         Id(rand::random_range(1..=u64::MAX))
     }
+
+    /// On disk and on the wire, zero stands for no id.
+    pub(crate) fn known(id: u64) -> Option<Id> {
+        (id != 0).then_some(Id(id))
+    }
 }
 
 impl fmt::Display for Id {
@@ -98,7 +103,7 @@ impl Folder {
     }
 
     pub fn cluster_id(&self) -> Option<Id> {
-        Some(Id(self.identity.lock().cluster_id)).filter(|id| id.0 != 0)
+        Id::known(self.identity.lock().cluster_id)
     }
 
     pub fn set_cluster_id(&self, id: Id) -> io::Result<()> {

@@ -42,7 +42,7 @@ fn hellos(answers: &[Answer]) -> impl Iterator<Item = (&String, &HelloResponse)>
 
 fn cluster_of(answer: &Answer) -> Option<Id> {
     let hello = answer.1.as_ref().ok().filter(|hello| hello.has_log)?;
-    Some(Id(hello.identity.as_ref()?.cluster_id)).filter(|id| id.0 != 0)
+    Id::known(hello.identity.as_ref()?.cluster_id)
 }
 
 /// Whether so many voters' addresses have passed to other members that the rest are no majority.

@@ -55,11 +55,10 @@ pub async fn gather(dialler: &Dialler, own: HelloResponse) -> Status {
     });
     let mut members = join_all(members.collect::<Vec<_>>()).await;
     members.sort_by(|a, b| (&a.address, a.id).cmp(&(&b.address, b.id)));
-    let known = |id| Some(Id(id)).filter(|id| id.0 != 0);
     Status {
-        cluster_id: known(identity.cluster_id),
+        cluster_id: Id::known(identity.cluster_id),
         member_id: Id(identity.member_id),
-        leader: known(own.leader),
+        leader: Id::known(own.leader),
         members,
     }
 }
