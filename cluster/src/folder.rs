@@ -9,6 +9,7 @@
 //! spool/       rows that wait for a quorum; it may be left in a folder that is otherwise emptied
 //! acme/        the certificate, if the member gets its own
 //! scratch/     checkpoints on their way in or out; emptied at start
+//! restoring    marks a restore that has not finished
 //! ```
 
 use std::{

@@ -3,6 +3,7 @@
 //! ```text
 //! <time>.backup    a manifest: "pombal-backup\n", a `BackupManifest`, and the CRC-32 of that
 //! files/<sha256>   a file of one or more checkpoints
+//! files/draft      the file or manifest that is being written
 //! lock             held while the folder is used
 //! ```
 //!
@@ -26,11 +27,12 @@ pub use self::restore::{RESTORING, restore};
 use crate::{Refused, folder::sync_folder};
 
 /// Part of the format.
-pub const BLOCK_BYTES: u64 = 1 << 20;
+const BLOCK_BYTES: u64 = 1 << 20;
 const MAGIC: &[u8] = b"pombal-backup\n";
 const EXTENSION: &str = "backup";
 const FILES: &str = "files";
 const DRAFT: &str = "draft";
+const LOCK: &str = "lock";
 
 /// A folder of backups.
 pub struct Shelf {
@@ -99,7 +101,7 @@ impl Shelf {
                     .flatten()
                     .any(|it| !it.file_name().to_str().is_some_and(is_ours))
             };
-            if has_strangers(path, |name| [FILES, "lock", "lost+found"].contains(&name) || name.ends_with(".backup"))
+            if has_strangers(path, |name| [FILES, LOCK, "lost+found"].contains(&name) || name.ends_with(".backup"))
                 || has_strangers(&path.join(FILES), |name| {
                     name == DRAFT || hex::decode(name).is_ok_and(|it| it.len() == 32)
                 })
@@ -109,7 +111,7 @@ impl Shelf {
             // Private history is in there.
             let mut builder = fs::DirBuilder::new();
             std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o750).recursive(true).create(path.join(FILES))?;
-            let lock = File::create(path.join("lock"))?;
+            let lock = File::create(path.join(LOCK))?;
             lock.try_lock().map_err(|_| io::Error::other("another command is using it"))?;
             Ok(Shelf { path: path.to_owned(), _lock: Some(lock) })
         };
@@ -118,7 +120,7 @@ impl Shelf {
 
     /// For reading, which changes nothing in the folder.
     pub fn open(path: &Path) -> Result<Shelf, Refused> {
-        let lock = File::open(path.join("lock")).ok();
+        let lock = File::open(path.join(LOCK)).ok();
         if lock.as_ref().is_some_and(|lock| matches!(lock.try_lock_shared(), Err(fs::TryLockError::WouldBlock))) {
             return Err(Refused(format!("a backup is being written to {path:?}; wait for it")));
         }
@@ -145,6 +147,10 @@ impl Shelf {
 
     fn file_path(&self, file: &BackupFile) -> PathBuf {
         self.path.join(FILES).join(hex::encode(&file.sha256))
+    }
+
+    fn draft_path(&self) -> PathBuf {
+        self.path.join(FILES).join(DRAFT)
     }
 
     pub fn manifest(&self, name: &str) -> Result<BackupManifest, Refused> {
@@ -181,7 +187,7 @@ impl Shelf {
     }
 
     pub(crate) fn new_draft(&self) -> Result<File, Refused> {
-        File::create(self.path.join(FILES).join(DRAFT)).map_err(|cause| self.failed(cause))
+        File::create(self.draft_path()).map_err(|cause| self.failed(cause))
     }
 
     pub(crate) fn failed(&self, cause: io::Error) -> Refused {
@@ -189,7 +195,7 @@ impl Shelf {
     }
 
     pub(crate) fn keep_draft(&self, draft: File, file: &BackupFile) -> Result<(), Refused> {
-        let path = self.path.join(FILES).join(DRAFT);
+        let path = self.draft_path();
         check_file(&path, file, |_| Ok(()))?;
         draft.sync_all().and_then(|()| fs::rename(path, self.file_path(file))).map_err(|cause| self.failed(cause))
     }
@@ -200,7 +206,7 @@ impl Shelf {
             draft.write_all(&[MAGIC, &body, &crc32fast::hash(&body).to_be_bytes()].concat())?;
             draft.sync_all()?;
             sync_folder(&self.path.join(FILES))?;
-            fs::rename(self.path.join(FILES).join(DRAFT), self.manifest_path(name))?;
+            fs::rename(self.draft_path(), self.manifest_path(name))?;
             sync_folder(&self.path)
         };
         write().map_err(|cause| self.failed(cause))
