@@ -18,6 +18,13 @@ impl Streams {
         self.0.borrow().get(stream).cloned()
     }
 
+    /// With their partition counts.
+    pub fn assigned(&self) -> Vec<(StreamId, u32)> {
+        let known = self.0.borrow();
+        known.iter().filter(|(_, facts)| facts.assigned).map(|(id, facts)| (id.clone(), facts.partitions)).collect()
+    }
+
+    /// `look` must not touch the catalog, whose lock is taken before this one.
     pub fn with_all<T>(&self, look: impl FnOnce(&Known) -> T) -> T {
         look(&self.0.borrow())
     }

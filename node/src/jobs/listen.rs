@@ -25,7 +25,7 @@ use crate::{
         listeners::{self, Pledge, Turn},
         quota::Quotas,
     },
-    streams::{Known, Streams},
+    streams::Streams,
 };
 
 /// Enough for any one stream's partitions to wait side by side.
@@ -112,8 +112,8 @@ impl Listener {
     /// Takes what is known now as acknowledged before the restart, and returns the task that follows changes.
     pub fn start(mut self, streams: &Streams, key: SigningKey) -> impl Future<Output = ()> + use<> {
         let acknowledger = Acknowledger::new(self.overlay.clone(), key);
-        let mut changes = streams.subscribe();
-        self.assign(&changes.borrow_and_update(), &acknowledger.outlet);
+        let (mut changes, streams) = (streams.subscribe(), streams.clone());
+        self.assign(&streams, &acknowledger.outlet);
 
         async move {
             let mut fellows = self.cluster.fellows();
@@ -136,7 +136,7 @@ impl Listener {
                         continue;
                     }
                     Ok(()) = changes.changed() => {
-                        let new = self.assign(&changes.borrow_and_update(), &acknowledger.outlet);
+                        let new = self.assign(&streams, &acknowledger.outlet);
                         for part in new.iter().filter(|part| part.partition == 0) {
                             tracing::info!(stream = ?part.stream.as_str(), "storing a stream");
                         }
@@ -152,8 +152,9 @@ impl Listener {
     }
 
     /// Returns the partitions that are new.
-    fn assign(&mut self, known: &Known, outlet: &StreamPart) -> Vec<StreamPart> {
-        let shares = self.partition_shares(known);
+    fn assign(&mut self, streams: &Streams, outlet: &StreamPart) -> Vec<StreamPart> {
+        let assigned = streams.assigned();
+        let shares = self.partition_shares(&assigned);
         let count = |part: &StreamPart| shares.get(&part.stream).copied().unwrap_or(0);
         for (part, _) in self.assigned.extract_if(|part, _| part.partition >= count(part)) {
             if part != *outlet {
@@ -172,8 +173,8 @@ impl Listener {
     }
 
     /// How many partitions of each assigned stream are to be stored.
-    fn partition_shares<'a>(&self, known: &'a Known) -> HashMap<&'a StreamId, u32> {
-        let assigned = || known.iter().filter(|(_, facts)| facts.assigned).map(|(id, facts)| (id, facts.partitions));
+    fn partition_shares<'a>(&self, assigned: &'a [(StreamId, u32)]) -> HashMap<&'a StreamId, u32> {
+        let assigned = || assigned.iter().map(|(id, partitions)| (id, *partitions));
         let mut wanted: Vec<_> = self.cluster.with_catalog(|catalog| {
             let age = |id: &StreamId| catalog.entry(id.as_str()).map_or(u64::MAX, |entry| entry.number);
             assigned().filter(|(id, _)| !catalog.is_blocked(id)).map(|stream| (age(stream.0), stream)).collect()

@@ -75,7 +75,7 @@ impl Job {
         for (key, row) in rows {
             let stored_at = row.index.stored_at.map_or(row.position.timestamp, i64::cast_unsigned);
             let attempts = self.undecided.get(&key).await.unwrap_or(0);
-            if stored_at + GRACE_MILLIS > seen_until || attempts >= ATTEMPTS_MAX {
+            if stored_at.saturating_add(GRACE_MILLIS) > seen_until || attempts >= ATTEMPTS_MAX {
                 continue;
             }
             match self.judge(row, stored_at, head).await {

@@ -60,6 +60,8 @@ struct State {
     settled: Option<ChainCursor>,
     /// Live events go to the front, so that a new assignment does not wait for a backlog.
     stale: VecDeque<StreamId>,
+    /// The same streams.
+    marked: HashSet<StreamId>,
     /// The events of the last scan, and its head and time.
     seen: HashSet<Event>,
     last_scan: Option<(Head, Instant)>,
@@ -67,12 +69,14 @@ struct State {
 
 impl State {
     fn mark_urgent(&mut self, stream: StreamId) {
-        self.stale.retain(|other| *other != stream);
+        if !self.marked.insert(stream.clone()) {
+            self.stale.retain(|other| *other != stream);
+        }
         self.stale.push_front(stream);
     }
 
     fn mark(&mut self, stream: StreamId) {
-        if !self.stale.contains(&stream) {
+        if self.marked.insert(stream.clone()) {
             self.stale.push_back(stream);
         }
     }
@@ -156,8 +160,8 @@ impl Follower {
 
     async fn refresh_stale(&self, block: u64) -> Result<(), Unreachable> {
         let batch: Vec<StreamId> = {
-            let stale = &mut self.state.lock().stale;
-            stale.drain(..stale.len().min(REFRESHES_PER_POLL_MAX)).collect()
+            let State { stale, marked, .. } = &mut *self.state.lock();
+            stale.drain(..stale.len().min(REFRESHES_PER_POLL_MAX)).inspect(|stream| _ = marked.remove(stream)).collect()
         };
         let read = |id: StreamId| async move { (self.read_facts(&id, block).await, id) };
         let mut reads = stream::iter(batch).map(read).buffer_unordered(REFRESHES_AT_ONCE);
