@@ -15,6 +15,9 @@ pub struct Line {
     pub stored_at: Option<i64>,
 }
 
+/// More than fit an answer of real messages. Empty frames would otherwise take twenty times its size.
+const LINES_MAX: usize = super::source::ANSWER_BYTES_MAX / 64;
+
 /// A timestamp and a sequence number.
 pub type Place = (i64, i64);
 
@@ -30,6 +33,7 @@ impl Answer {
         let mut lines: Vec<Line> = Vec::new();
         while let Some(length) = body.first_chunk().map(|header| frame::message_length(*header))
             && length <= body.len() - frame::HEADER_BYTES
+            && lines.len() < LINES_MAX
         {
             body.advance(frame::HEADER_BYTES);
             let message = body.split_to(length);

@@ -47,6 +47,9 @@ struct State {
     cluster: String,
     /// For each partition, the first place that is not in yet.
     cursors: BTreeMap<String, Place>,
+    /// For each partition, the last place that was passed over. Every later run must report it too.
+    #[serde(default)]
+    crowded: BTreeMap<String, Place>,
     bytes: u64,
     tally: Tally,
 }
@@ -242,7 +245,7 @@ impl Copier<'_> {
         let end = newest.unwrap_or(0).clamp(self.importer.started_at.cast_signed(), TIMESTAMP_MAX) + OVERLAP_MILLIS;
         let mut done_until = from.0.max(self.importer.cutoff(part.stream.as_str()).cast_signed());
         let mut width = if newest.is_some() { FIRST_WINDOW_MILLIS } else { end };
-        let (mut rows_in_window, mut recent, mut shortfall) = (0, HashSet::new(), None);
+        let (mut rows_in_window, mut recent) = (0, HashSet::new());
         let window_end = |start: i64, width| start.saturating_add(width).min(end);
         let mut to = window_end(done_until, width);
         while from.0 <= end {
@@ -250,7 +253,10 @@ impl Copier<'_> {
             let attempt = async || self.read(part, from, to, attempts.replace(attempts.get() + 1) >= 2).await;
             let (mut tally, mut bytes) = (Tally::default(), 0);
             match insist(attempt).await {
-                Err(Failure::Crowded(place)) => (from, shortfall) = (after(place), Some(Failure::Crowded(place))),
+                Err(Failure::Crowded(place)) => {
+                    self.state.borrow_mut().crowded.insert(part.to_string(), place);
+                    from = after(place);
+                }
                 Err(failure) => return Ok(Some(failure)),
                 Ok(Belief::Rows { rows, next }) => {
                     let new = rows.into_iter().filter(|(place, row)| recent.insert((place.0, keccak256(&row.message))));
@@ -277,7 +283,7 @@ impl Copier<'_> {
             progress.advance(bytes);
             self.record(part, from, tally, bytes)?;
         }
-        Ok(shortfall)
+        Ok(self.state.borrow().crowded.get(&part.to_string()).copied().map(Failure::Crowded))
     }
 
     fn record(&self, part: &StreamPart, cursor: Place, tally: Tally, bytes: u64) -> anyhow::Result<()> {
