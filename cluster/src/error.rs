@@ -40,8 +40,8 @@ pub enum Fault {
     #[error("the data folder {0:?} belongs to a cluster of several members; put the [cluster] settings back")]
     NotAlone(PathBuf),
     #[error(
-        "the data folder {folder:?} is damaged ({cause}); delete everything in it but spool/ and start again, to have \
-         it copied from the other members"
+        "the data folder {folder:?} is damaged ({cause}); if it is the only member's, keep it and restore a backup \
+         elsewhere; otherwise delete everything in it but spool/ and start again, to have it copied from the others"
     )]
     Damaged { folder: PathBuf, cause: String },
     #[error("the disk of the data folder {0:?} is full; free some space or enlarge it, then start this member again")]

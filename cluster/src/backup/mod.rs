@@ -222,7 +222,9 @@ impl Shelf {
         let (mut old, mut kept, mut needed) = (Vec::new(), 0, HashSet::new());
         for name in names.iter().rev() {
             // Its files cannot be told from the rest, so none is removed while it stays.
-            let Ok(manifest) = self.manifest(name) else { return Ok(()) };
+            let manifest = self.manifest(name).map_err(|Refused(cause)| {
+                Refused(format!("backup {latest} is complete, but no old one was removed: {cause}"))
+            })?;
             kept += usize::from(manifest.cluster_id == cluster_id);
             if manifest.cluster_id == cluster_id && kept > keep {
                 old.push(name);
