@@ -52,7 +52,8 @@ pub async fn run_seed(testbed: &Testbed, seed: u64) -> Result<String, String> {
     }
     let _ = writeln!(run.diary, "  {published} messages, {answers} answers, {erased} purges");
     if let Err(panic) = outcome {
-        let _ = writeln!(run.diary, "  the run broke off: {}", panic.downcast_ref::<String>().map_or("", |it| it));
+        let reason = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+        let _ = writeln!(run.diary, "  the run broke off: {}", reason.unwrap_or_default());
     }
     for (anomaly, (count, example)) in anomalies {
         let _ = writeln!(run.diary, "  anomaly {anomaly:?}, {count} times, such as {example}");

@@ -121,7 +121,8 @@ async fn a_high_s_twin_neither_gets_in_nor_silences_the_member() {
 
     // Now the gate's yes is cached, and this twin's original is never sent.
     publisher.send(&stream, 0, high_s_twin(&message("only a twin"))).await;
-    provider.wait_for_outcome("invalid_signature", 2).await;
+    // Every listener refuses each twin, so the first alone counts once a member at most.
+    provider.wait_for_outcome("invalid_signature", provider.members.len() as u64 + 1).await;
 
     let last = message("after the refusals");
     publisher.send(&stream, 0, last.clone()).await;

@@ -65,6 +65,11 @@ async fn a_trace_follows_a_request_to_the_leader_and_nothing_names_a_reader() {
     };
     eventually("a read and a purge are traced across two members", spans_two).await;
 
+    // The owner's address is in the stream's id, which logs may name.
+    let stranger = pombal_tests::signed::throwaway_key();
+    follower.stored(&stranger, &journal.stream, 0, &[journal.rows[1].0.target()]).await.unwrap().results();
+    assert!(provider.members.iter().all(|member| !member.log().contains(&stranger.address().to_string()[2..])));
+
     let account = &journal.key.address().to_string()[2..];
     let metrics = String::from_utf8(follower.admin("/metrics").await.unwrap().into()).unwrap();
     assert!(!metrics.contains(account) && !format!("{:?}", collector.0.lock().unwrap()).contains(account));
