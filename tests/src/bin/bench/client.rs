@@ -21,7 +21,11 @@ pub fn get(path: &str) -> Request<Bytes> {
 
 impl Connection {
     pub async fn open(http: &Http, url: &str) -> Connection {
-        Connection(http.connect(url).await.expect("cannot connect"))
+        Connection::try_open(http, url).await.expect("cannot connect")
+    }
+
+    pub async fn try_open(http: &Http, url: &str) -> anyhow::Result<Connection> {
+        http.connect(url).await.map(Connection)
     }
 
     pub async fn many(http: &Http, url: &str, count: usize) -> Vec<Connection> {
@@ -32,7 +36,7 @@ impl Connection {
         self.0.is_closed()
     }
 
-    /// Hands each piece of the body to `take`. Anything but a whole 200 is an error.
+    /// Hands each piece of the body to `take`. Anything but a whole 200 is an error, which may be a [`StatusCode`].
     pub async fn send(&mut self, request: Request<Bytes>, mut take: impl FnMut(Bytes)) -> anyhow::Result<()> {
         let mut request = request.map(Full::new);
         request.headers_mut().insert(header::HOST, HeaderValue::from_static("localhost"));
@@ -41,7 +45,7 @@ impl Connection {
         while let Some(frame) = body.frame().await {
             take(frame?.into_data().unwrap_or_default());
         }
-        anyhow::ensure!(matches!(head.status, StatusCode::OK | StatusCode::NO_CONTENT), "it answers {}", head.status);
+        anyhow::ensure!(matches!(head.status, StatusCode::OK | StatusCode::NO_CONTENT), head.status);
         Ok(())
     }
 

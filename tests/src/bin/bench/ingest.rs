@@ -22,18 +22,38 @@ use crate::{
     report::{Report, Target},
 };
 
-const POLL: Duration = Duration::from_millis(3);
+/// Each look passes the read barrier, which etcd's puts do not pay for. A window lasts several times as long.
+const POLL: Duration = Duration::from_millis(10);
 const STEADY_BYTES_PER_SECOND: f64 = 24.0 * MIB;
 
 struct Work {
+    name: &'static str,
     content_bytes: usize,
     in_flight: usize,
     /// A second's worth at the most that could be reached.
     per_second_max: usize,
+    /// In which rates are shown, and how much of it a message is.
+    unit: (&'static str, f64),
+    /// As a ratio to etcd.
+    target: f64,
 }
 
-const TEXT: Work = Work { content_bytes: TEXT_BYTES, in_flight: 512, per_second_max: 20_000 };
-const CHUNKS: Work = Work { content_bytes: CHUNK_BYTES, in_flight: 32, per_second_max: 500 };
+const TEXT: Work = Work {
+    name: "600 B",
+    content_bytes: TEXT_BYTES,
+    in_flight: 512,
+    per_second_max: 25_000,
+    unit: ("/s", 1.0),
+    target: 1.5,
+};
+const CHUNKS: Work = Work {
+    name: "240 KiB",
+    content_bytes: CHUNK_BYTES,
+    in_flight: 32,
+    per_second_max: 500,
+    unit: ("MiB/s", CHUNK_BYTES as f64 / MIB),
+    target: 1.0,
+};
 
 /// Messages a second, and the three members' peak memory in MiB.
 #[derive(Clone, Copy)]
@@ -123,47 +143,37 @@ async fn etcd(work: &Work, message: &Bytes, time: Duration) -> Pace {
     Pace { rate, memory: etcd.peak_resident_bytes() as f64 / MIB }
 }
 
-pub async fn run(testbed: &Testbed, options: &Options, report: &mut Report) {
-    let idle = Trio::launch(testbed).await;
-    sleep(Duration::from_secs(3)).await;
-    let (times, start) = (|| idle.0.members.iter().map(|member| member.processor_time()), Instant::now());
-    let before: Vec<_> = times().collect();
-    sleep(4 * options.time()).await;
-    let busiest = times().zip(before).map(|(after, before)| after - before).max().unwrap_or_default();
-    report.value("An idle member, % of a core", Target::AtMost(1.0), 100.0 * busiest.div_duration_f64(start.elapsed()));
-    let largest = idle.0.members.iter().map(|member| member.resident_bytes().expect("it has exited")).max();
-    report.value("An idle member, MiB", Target::AtMost(60.0), largest.unwrap_or(0) as f64 / MIB);
-    drop(idle);
-
-    for (work, name, unit, each, target) in
-        [(TEXT, "600 B", "/s", 1.0, 1.5), (CHUNKS, "240 KiB", "MiB/s", CHUNK_BYTES as f64 / MIB, 1.0)]
-    {
-        let mut rounds = Vec::new();
-        for _ in 0..options.rounds {
-            let (ours, message) = Feed::start(testbed).await.flood(&work, options.time()).await;
-            let etcd = etcd(&work, &message, options.time()).await;
-            let nats =
-                Nats::start().await.publish(&message, work.in_flight, options.time()).await.expect("NATS failed");
-            rounds.push((
-                ours,
-                [etcd.rate, nats, testbed.sdk.validations_per_second(&message, options.time() / 3).await],
-                etcd.memory,
-            ));
-        }
-        let peers = [
-            ("etcd's puts", Target::AtLeast(target)),
-            ("NATS, which does not sync", Target::None),
-            ("the SDK's validator alone", Target::None),
-        ];
-        for (index, (peer, target)) in peers.into_iter().enumerate() {
-            let rates = rounds.iter().map(|(ours, theirs, _)| (ours.rate * each, theirs[index] * each));
-            report.ratio(&format!("Ingest of {name}, to {peer}"), unit, target, rates);
-        }
-        if work.content_bytes == CHUNK_BYTES {
-            let memories = rounds.iter().map(|(ours, _, etcd)| (ours.memory, *etcd));
-            report.ratio("Memory of three members meanwhile, to etcd's", "MiB", Target::AtMost(0.5), memories);
-        }
+/// Returns each round's memory, ours and etcd's.
+async fn race(testbed: &Testbed, options: &Options, report: &mut Report, work: &Work) -> Vec<(f64, f64)> {
+    let (mut rounds, mut memories) = (Vec::new(), Vec::new());
+    for _ in 0..options.rounds {
+        let (ours, message) = Feed::start(testbed).await.flood(work, options.time()).await;
+        let etcd = etcd(work, &message, options.time()).await;
+        let nats = Nats::start().await.publish(&message, work.in_flight, options.time()).await.expect("NATS failed");
+        let sdk = testbed.sdk.validations_per_second(&message, options.time() / 3).await;
+        rounds.push((ours.rate, [etcd.rate, nats, sdk]));
+        memories.push((ours.memory, etcd.memory));
     }
+    let peers = [
+        ("etcd's puts", Target::AtLeast(work.target)),
+        ("NATS, which does not sync", Target::None),
+        ("the SDK's validator alone", Target::None),
+    ];
+    let (unit, each) = work.unit;
+    for (index, (peer, target)) in peers.into_iter().enumerate() {
+        let rates = rounds.iter().map(|(ours, theirs)| (ours * each, theirs[index] * each));
+        report.ratio(&format!("Ingest of {}, to {peer}", work.name), unit, target, rates);
+    }
+    memories
+}
+
+pub async fn text(testbed: &Testbed, options: &Options, report: &mut Report) {
+    race(testbed, options, report, &TEXT).await;
+}
+
+pub async fn chunks(testbed: &Testbed, options: &Options, report: &mut Report) {
+    let memories = race(testbed, options, report, &CHUNKS).await;
+    report.ratio("Memory of three members meanwhile, to etcd's", "MiB", Target::AtMost(0.5), memories);
 
     let (rate, longest) = Feed::start(testbed).await.steady(options.steady_gib * 1024.0 * MIB).await;
     report.value(

@@ -2,6 +2,7 @@
 
 mod client;
 mod dataset;
+mod idle;
 mod ingest;
 mod partitions;
 mod peers;
@@ -19,6 +20,8 @@ use pombal_tests::Testbed;
 
 use self::report::Report;
 
+const PARTS: [&str; 6] = ["idle", "text", "chunks", "reads", "scenarios", "scale"];
+
 #[derive(Parser)]
 enum Benchmark {
     /// Measure ingest and reads beside etcd, NATS and nginx
@@ -30,7 +33,7 @@ enum Benchmark {
 #[derive(Args)]
 struct Options {
     /// Only these parts
-    #[arg(value_parser = ["ingest", "reads", "scenarios", "scale"])]
+    #[arg(value_parser = PARTS)]
     parts: Vec<String>,
     /// How often each ratio is measured
     #[arg(long, default_value_t = 3)]
@@ -68,10 +71,12 @@ async fn main() {
 
 async fn speed(options: Options) {
     let (testbed, mut report) = (Testbed::start().await, Report::default());
-    for part in ["ingest", "reads", "scenarios", "scale"] {
+    for part in PARTS {
         match part {
             _ if !options.parts.is_empty() && !options.parts.iter().any(|named| named == part) => continue,
-            "ingest" => ingest::run(&testbed, &options, &mut report).await,
+            "idle" => idle::run(&testbed, &options, &mut report).await,
+            "text" => ingest::text(&testbed, &options, &mut report).await,
+            "chunks" => ingest::chunks(&testbed, &options, &mut report).await,
             "reads" => reads::run(&testbed, &options, &mut report).await,
             "scenarios" => scenarios::run(&testbed, &options, &mut report).await,
             _ => scale::run(&testbed, &options, &mut report).await,

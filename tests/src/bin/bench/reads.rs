@@ -1,6 +1,9 @@
 //! Reads from a follower over TLS, beside nginx with the same bytes in files, and etcd's ranges.
 
-use std::{cell::RefCell, time::Instant};
+use std::{
+    cell::{Cell, RefCell},
+    time::Instant,
+};
 
 use bytes::Bytes;
 use http::{HeaderValue, Request, header};
@@ -62,9 +65,10 @@ pub async fn run(testbed: &Testbed, options: &Options, report: &mut Report) {
         closed_loop(connections, time, async |connection| _ = connection.drain(get(path)).await).await
     };
 
-    let mut rounds: [Vec<(f64, f64)>; 8] = Default::default();
+    let mut rounds: [Vec<(f64, f64)>; 10] = Default::default();
     for _ in 0..options.rounds {
         let (unsigned, _) = hammer(&mut ours, &last).await;
+        let (scanned, _) = hammer(&mut ours, &format!("{last}&toTimestamp={}", now())).await;
         let (from_nginx, _) = hammer(&mut theirs, "/last").await;
         let (from_etcd, _) = closed_loop(&mut [(); CONNECTIONS], time, async |()| etcd.range(50).await).await;
         // Signed ahead of time, and more than can be used.
@@ -85,28 +89,41 @@ pub async fn run(testbed: &Testbed, options: &Options, report: &mut Report) {
         let (reader, scanners) = ours[..=SCANS].split_at_mut(1);
         let (_, idle) = hammer(reader, &last).await;
         let history = range("raw");
-        let ((_, busy), _) = tokio::join!(hammer(reader, &last), hammer(scanners, &history));
+        let (downloaded, start) = (Cell::new(0), Instant::now());
+        let scan = async |connection: &mut Connection| {
+            let count = |piece: Bytes| downloaded.update(|bytes| bytes + piece.len());
+            connection.send(get(&history), count).await.expect("a request failed");
+        };
+        let read = async {
+            let (_, busy) = hammer(reader, &last).await;
+            (busy, downloaded.get() as f64 / MIB / start.elapsed().as_secs_f64())
+        };
+        let ((busy, paced), _) = tokio::join!(read, closed_loop(scanners, time, scan));
         let figures = [
             (unsigned, from_nginx),
             (unsigned, from_etcd),
+            (scanned, from_nginx),
             (signed, unsigned),
             (raw_size / raw_time, raw_size / nginx_time),
             (1e3 * twin_time, 1e3 * raw_time),
             (raw_size / hex_time, raw_size / raw_time),
             (gzip_size, hex_size),
             (busy.percentile(99), idle.percentile(99)),
+            (paced, raw_size / raw_time),
         ];
         rounds.iter_mut().zip(figures).for_each(|(rounds, figure)| rounds.push(figure));
     }
     let names = [
         ("last 50, to nginx", "/s", Target::AtLeast(0.5)),
         ("last 50, to etcd's linearizable ranges", "/s", Target::AtLeast(1.5)),
+        ("last 50 with a bound, which is never cached, to nginx", "/s", Target::None),
         ("Signed last 50, to unsigned", "/s", Target::AtLeast(0.5)),
         ("A 200 MiB raw range, to nginx", "MiB/s", Target::AtLeast(0.6)),
         ("The time of its metadata twin, to raw", "ms", Target::AtMost(0.1)),
         ("Its content as hex JSON, to raw", "MiB/s", Target::AtLeast(0.5)),
         ("Its bytes on the wire with gzip, to without", "MiB", Target::AtMost(0.6)),
         ("p99 of last 50 during 20 scans, to idle", "ms", Target::AtMost(3.0)),
+        ("The 20 scans meanwhile, to one alone", "MiB/s", Target::None),
     ];
     names.into_iter().zip(rounds).for_each(|((name, unit, target), rounds)| report.ratio(name, unit, target, rounds));
 }

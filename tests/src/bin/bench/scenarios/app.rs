@@ -6,7 +6,7 @@ use std::{
 };
 
 use bytes::Bytes;
-use http::{Method, Request};
+use http::{Request, StatusCode};
 use pombal_tests::{
     Http, PATIENCE, Provider, Testbed, data_path,
     pombo::{Channel, Kind, Role},
@@ -17,53 +17,80 @@ use tokio::sync::Semaphore;
 
 use crate::client::{Connection, get};
 
-const CONNECTIONS_MAX: usize = 256;
+const CONNECTIONS_MAX: usize = 384;
 
 pub struct App<'a> {
     http: &'a Http,
-    urls: Vec<&'a str>,
+    urls: Vec<String>,
     idle: [RefCell<Vec<Connection>>; 3],
     places: Semaphore,
     turn: Cell<usize>,
+    /// While members are being stopped, a read that fails is tried on the next. Otherwise it ends the benchmark.
+    pub rotates: bool,
+    /// Answers of 4xx meanwhile, which the apps take as final.
+    pub refusals: Cell<usize>,
 }
 
 impl<'a> App<'a> {
-    pub fn new(testbed: &'a Testbed, provider: &'a Provider) -> App<'a> {
+    pub fn new(testbed: &'a Testbed, provider: &Provider) -> App<'a> {
         App {
             http: &testbed.http,
-            urls: provider.urls(),
+            urls: provider.urls().into_iter().map(str::to_owned).collect(),
             idle: Default::default(),
             places: Semaphore::new(CONNECTIONS_MAX),
             turn: 0.into(),
+            rotates: false,
+            refusals: 0.into(),
+        }
+    }
+
+    /// As apps that have been open for a while. Hundreds of handshakes at once would measure the load generator.
+    pub async fn connect(&self) {
+        for (idle, url) in self.idle.iter().zip(&self.urls) {
+            idle.replace(Connection::many(self.http, url, CONNECTIONS_MAX / 3).await);
         }
     }
 
     pub async fn send(&self, request: Request<Bytes>, take: impl FnMut(Bytes)) {
+        self.try_send(request, take).await.expect("a request failed");
+    }
+
+    /// Returns the length of the answer.
+    async fn fetch(&self, request: impl Fn() -> Request<Bytes>) -> usize {
+        let start = Instant::now();
+        loop {
+            let mut length = 0;
+            let Err(cause) = self.try_send(request(), |piece| length += piece.len()).await else { return length };
+            assert!(self.rotates && start.elapsed() < PATIENCE, "a request failed: {cause:#}");
+            self.refusals.update(|it| it + usize::from(cause.downcast_ref().is_some_and(StatusCode::is_client_error)));
+        }
+    }
+
+    async fn try_send(&self, request: Request<Bytes>, take: impl FnMut(Bytes)) -> anyhow::Result<()> {
         let (_place, member) = (self.places.acquire().await, self.turn.replace(self.turn.get() + 1) % 3);
         let mut connection = loop {
             let kept = self.idle[member].borrow_mut().pop();
             match kept {
                 Some(connection) if connection.is_closed() => {}
                 Some(connection) => break connection,
-                None => break Connection::open(self.http, self.urls[member]).await,
+                None => break Connection::try_open(self.http, &self.urls[member]).await?,
             }
         };
-        connection.send(request, take).await.expect("a request failed");
+        connection.send(request, take).await?;
         self.idle[member].borrow_mut().push(connection);
+        Ok(())
     }
 
     /// Returns the length of the answer that was asked for.
     pub async fn read(&self, channel: &Channel, role: Role, partition: u32, query: String) -> usize {
         let stream = channel.stream(role);
         let one = async |query: &str| {
-            let (mut request, mut length) = (get(&data_path(&stream, partition, query)), 0);
-            if channel.kind == Kind::Inbox || (channel.is_gated() && role != Role::Admin) {
-                *request.method_mut() = Method::OPTIONS;
-                self.send(request, drop).await;
-                request = Envelope::new(&channel.owner.signing_key()).read(&stream, partition, query);
+            let path = data_path(&stream, partition, query);
+            if channel.kind != Kind::Inbox && (!channel.is_gated() || role == Role::Admin) {
+                return self.fetch(|| get(&path)).await;
             }
-            self.send(request, |piece| length += piece.len()).await;
-            length
+            self.fetch(|| Request::options(&path).body(Bytes::new()).expect("the path is valid")).await;
+            self.fetch(|| Envelope::new(&channel.owner.signing_key()).read(&stream, partition, query)).await
         };
         let twin = format!("{}&format=metadata", query.trim_end_matches("&format=raw"));
         tokio::join!(one(&query), one(&twin)).0
@@ -78,10 +105,8 @@ impl<'a> App<'a> {
 
     /// For a public stream.
     pub async fn is_visible(&self, Note { stream, partition, timestamp, .. }: &Note) -> bool {
-        let (query, mut length) =
-            (format!("range?fromTimestamp={timestamp}&toTimestamp={timestamp}&format=metadata"), 0);
-        self.send(get(&data_path(stream, *partition, &query)), |piece| length += piece.len()).await;
-        length > "[]".len()
+        let query = format!("range?fromTimestamp={timestamp}&toTimestamp={timestamp}&format=metadata");
+        self.fetch(|| get(&data_path(stream, *partition, &query))).await > "[]".len()
     }
 
     pub async fn wait_until_visible(&self, note: &Note, pause: Duration) {

@@ -19,19 +19,29 @@ use crate::{
 const CHUNKS: usize = 214;
 const PARTITIONS: std::ops::Range<u32> = 3..12;
 
-/// Returns the chunks, and the longest that one took to be visible, in seconds.
-async fn upload(app: &App<'_>, publisher: &Publisher, channel: &Channel, mib_per_second: f64) -> (Vec<Note>, f64) {
-    let (stream, key) = (channel.stream(Role::Messages), channel.owner.signing_key());
+/// Apart from the upload, since making one file would hold up the others.
+async fn prepare<'a>(publisher: &Publisher, channel: &'a Channel) -> (&'a Channel, Vec<Note>) {
+    let stream = channel.stream(Role::Messages);
     join_all(PARTITIONS.map(|partition| publisher.join(&stream, partition, 2))).await;
-    let notes: Vec<_> =
-        PARTITIONS.cycle().take(CHUNKS).map(|it| note(&stream, it, Note::next_timestamp(), CHUNK_BYTES)).collect();
+    let chunk = |partition| note(&stream, partition, Note::next_timestamp(), CHUNK_BYTES);
+    (channel, PARTITIONS.cycle().take(CHUNKS).map(chunk).collect())
+}
+
+/// Returns the longest that a chunk took to be visible, in seconds.
+async fn upload(
+    app: &App<'_>,
+    publisher: &Publisher,
+    (channel, notes): &(&Channel, Vec<Note>),
+    mib_per_second: f64,
+) -> f64 {
+    let key = channel.owner.signing_key();
     let rate = mib_per_second * MIB / CHUNK_BYTES as f64;
     let send = async |number: usize| {
         publisher.publish(&notes[number], &key).await;
-        app.wait_until_visible(&notes[number], Duration::from_millis(100)).await;
+        app.wait_until_visible(&notes[number], Duration::from_millis(250)).await;
     };
     let longest = open_loop(rate, Duration::from_secs_f64((CHUNKS as f64 + 0.5) / rate), send).await.percentile(100);
-    (notes, longest / 1e3)
+    longest / 1e3
 }
 
 async fn download(app: &App<'_>, channel: &Channel) {
@@ -42,16 +52,18 @@ async fn download(app: &App<'_>, channel: &Channel) {
 
 pub async fn run(app: &App<'_>, world: &World, publisher: &Publisher, time: Duration, report: &mut Report) {
     let channel = &world.channels[3];
-    let (notes, longest) = upload(app, publisher, channel, 24.0).await;
+    let file = prepare(publisher, channel).await;
+    let (longest, notes) = (upload(app, publisher, &file, 24.0).await, file.1);
     report.value("Upload 50 MiB at 24 MiB/s: the slowest chunk, s", Target::AtMost(2.0), longest);
-    let uploads =
-        [0, 1, 2, 4, 5].repeat(2).into_iter().map(|number| upload(app, publisher, &world.channels[number], 1.5));
-    let longest = join_all(uploads).await.iter().map(|(_, longest)| *longest).fold(0.0, f64::max);
+    let files = join_all([0, 1, 2, 4, 5].repeat(2).into_iter().map(|it| prepare(publisher, &world.channels[it]))).await;
+    let longest =
+        join_all(files.iter().map(|file| upload(app, publisher, file, 1.5))).await.into_iter().fold(0.0, f64::max);
     report.value("Ten uploads at 1.5 MiB/s each: the slowest chunk, s", Target::AtMost(2.0), longest);
 
     let start = Instant::now();
     download(app, channel).await;
     report.value("Download it as hex JSON, s", Target::AtMost(1.0), start.elapsed().as_secs_f64());
+    app.connect().await;
     let (opens, _) =
         tokio::join!(open_channels(app, world, time / 3), join_all((0..20).map(|_| download(app, channel))));
     report.value("Open a channel during 20 downloads: p99, ms", Target::AtMost(250.0), opens.percentile(99));

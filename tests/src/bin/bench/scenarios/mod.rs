@@ -2,6 +2,7 @@
 //! members in turn, and private ones are preflighted and signed.
 
 mod app;
+mod fail_over;
 mod files;
 mod world;
 
@@ -10,7 +11,10 @@ use std::time::{Duration, Instant};
 use futures::future::join_all;
 use pombal_tests::{
     Testbed,
-    pombo::Role::{self, Admin, Interactions, Keys, Messages},
+    pombo::{
+        Channel,
+        Role::{self, Admin, Interactions, Keys, Messages},
+    },
     publisher::{Note, Publisher},
 };
 
@@ -38,23 +42,26 @@ const STAY: &Reads = &[
     (Messages, 2, 3),
     (Interactions, 0, 3),
 ];
+const OPENS_PER_SECOND: f64 = 50.0;
+const SENDS_PER_SECOND: f64 = 200.0;
 const USERS_STAYING: f64 = 1000.0;
 
+/// Returns the bytes that were asked for.
+async fn open_channel(app: &App<'_>, channel: &Channel) -> usize {
+    let reads = OPEN.iter().chain(if channel.is_gated() { OPEN_GATED } else { &[] });
+    let read = |&(role, partition, count)| app.read(channel, role, partition, format!("last?count={count}"));
+    join_all(reads.map(read)).await.iter().sum()
+}
+
 async fn open_channels(app: &App<'_>, world: &World, time: Duration) -> Samples {
-    let open = async |number: usize| {
-        let channel = &world.channels[number % world.channels.len()];
-        let reads = OPEN.iter().chain(if channel.is_gated() { OPEN_GATED } else { &[] });
-        join_all(
-            reads.map(|&(role, partition, count)| app.read(channel, role, partition, format!("last?count={count}"))),
-        )
-        .await;
-    };
-    open_loop(50.0, time, open).await
+    let open = async |number: usize| _ = open_channel(app, &world.channels[number % world.channels.len()]).await;
+    open_loop(OPENS_PER_SECOND, time, open).await
 }
 
 pub async fn run(testbed: &Testbed, options: &Options, report: &mut Report) {
-    let (world, time) = (World::build(testbed, options.channels).await, 3 * options.time());
+    let (mut world, time) = (World::build(testbed, options.channels).await, 3 * options.time());
     let app = App::new(testbed, &world.trio.0);
+    app.connect().await;
     report.value(
         "Open a channel, 50 a second: p99, ms",
         Target::AtMost(250.0),
@@ -119,9 +126,10 @@ pub async fn run(testbed: &Testbed, options: &Options, report: &mut Report) {
     report.value(
         "Send, 200 a second: visible at p99, ms",
         Target::AtMost(500.0),
-        open_loop(200.0, time, send).await.percentile(99),
+        open_loop(SENDS_PER_SECOND, time, send).await.percentile(99),
     );
 
     files::run(&app, &world, &publisher, time, report).await;
+    fail_over::run(app, &mut world, &publisher, report).await;
     publisher.stop().await;
 }

@@ -50,6 +50,8 @@ impl World {
             world.channels.iter().enumerate().map(|(number, it)| world.channel_history(it, number % 100 == 0));
         let inboxes = world.inboxes.iter().enumerate().map(|(number, it)| world.inbox_history(it, number % 10 == 0));
         import(&world.trio.0.members[0], channels.chain(inboxes).flatten()).await;
+        // The members go on merging files and trimming their logs.
+        tokio::time::sleep(std::time::Duration::from_secs(20)).await;
         world
     }
 
