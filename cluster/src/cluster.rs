@@ -13,7 +13,7 @@ use futures::FutureExt;
 use openraft::async_runtime::WatchReceiver;
 use pombal_proto::{
     Address, Message, StreamPart,
-    archive::{CatalogEntry, CatalogUpdate, NewRow, Nonce, RowIndex, RowOutcome, command::Kind},
+    archive::{CatalogUpdate, NewRow, Nonce, RowOutcome, command::Kind},
     memory::{Memory, Share},
 };
 use prost::Message as _;
@@ -25,7 +25,7 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tonic::transport::ServerTlsConfig;
 
 use crate::{
-    Appended, Catalog, Fault, Fellow, LogKeep, Position, Query, Scan, Status, StorageError, Summary, Unavailable,
+    Appended, Catalog, Fault, Fellow, LogKeep, Reader, Status, StorageError, Unavailable,
     backup::RESTORING,
     barrier::Barrier,
     erasure,
@@ -39,7 +39,7 @@ use crate::{
     peer::{self, Dialler, Network, Peers},
     presence,
     raft::{self, Raft},
-    rows::{self, Database, Rows, StateMachine, key},
+    rows::{Rows, StateMachine, key},
     spool::{self, Spool},
     status,
     writer::Writer,
@@ -208,12 +208,11 @@ impl Cluster {
 
     /// This replica as it is, which may lack rows that others have served, and show rows that have been erased.
     pub fn stale_reader(&self, stream: &str) -> Reader {
-        let database = self.0.member.rows.database();
-        let entry = database.catalog.read().streams.get(stream).cloned();
-        Reader { database, entry }
+        Reader::new(self.0.member.rows.database(), stream)
     }
 
-    /// This replica's catalog, which may be behind. Commands wait while `look` runs.
+    /// This replica's catalog, which may be behind. Commands wait while `look` runs, so it must not wait for a lock
+    /// whose holder may call this.
     pub fn with_catalog<T>(&self, look: impl FnOnce(&Catalog) -> T) -> T {
         look(&self.0.member.rows.database().catalog.read())
     }
@@ -330,44 +329,4 @@ async fn supervise(member: Arc<Member>, listener: TcpListener, tls: ServerTlsCon
         }
     };
     tokio::join!(serve.map(raise), form.map(raise), watch_raft);
-}
-
-/// One stream on this replica.
-///
-/// The catalog is consulted once. So a stream that was absent when access was judged stays empty, even if its first
-/// rows arrive a moment later.
-pub struct Reader {
-    database: Arc<Database>,
-    entry: Option<CatalogEntry>,
-}
-
-impl Reader {
-    pub fn entry(&self) -> Option<&CatalogEntry> {
-        self.entry.as_ref()
-    }
-
-    pub fn scan(self, partition: u32, query: Query) -> Scan {
-        match self.entry {
-            Some(entry) => Scan::new(self.database, key::partition(entry.number, partition), query),
-            None => Scan::empty(),
-        }
-    }
-
-    /// For each position, whether it has a row that `counts`. Only the index is read.
-    pub async fn find(
-        self,
-        partition: u32,
-        positions: Vec<Position>,
-        counts: impl Fn(&RowIndex) -> bool + Send + 'static,
-    ) -> Result<Vec<bool>, StorageError> {
-        let Some(entry) = self.entry else { return Ok(vec![false; positions.len()]) };
-        let (database, partition) = (self.database, key::partition(entry.number, partition));
-        Ok(blocking(move || database.alarm.check(rows::find(&database, partition, &positions, counts))).await?)
-    }
-
-    pub async fn summary(self, partition: u32) -> Result<Summary, StorageError> {
-        let Some(entry) = self.entry else { return Ok(Summary::default()) };
-        let (database, partition) = (self.database, key::partition(entry.number, partition));
-        Ok(blocking(move || database.alarm.check(rows::summarize(database.clone(), partition))).await?)
-    }
 }

@@ -17,8 +17,6 @@ pub const CATALOG_UPDATE_STREAMS_MAX: usize = 500;
 
 /// What a waiting row costs beyond its own bytes.
 pub const PENDING_ROW_OVERHEAD_BYTES: usize = 512;
-/// Beyond these, only a full batch is sent without waiting for another to be committed.
-pub const PARTIAL_PROPOSALS_MAX: usize = 4;
 
 /// A row that is not committed by then goes to the spool.
 pub const COMMIT_PATIENCE: Duration = Duration::from_secs(2);
@@ -29,6 +27,8 @@ pub const SPOOL_FILE_BYTES: usize = 4 << 20;
 
 /// A batch of log entries is closed once it has this many bytes, so it overshoots by at most one command.
 pub const ENTRIES_BYTES: usize = 2 << 20;
+/// The newest entries, kept in memory.
+pub const LOG_TAIL_BYTES: usize = 4 << 20;
 /// Replication messages that one follower has yet to answer.
 pub const PIPELINE_MESSAGES_MAX: usize = 64;
 pub const PEER_MESSAGE_BYTES_MAX: usize = 8 << 20;
@@ -36,6 +36,8 @@ pub const SNAPSHOT_CHUNK_BYTES: usize = 1 << 20;
 
 /// A page of a scan ends after this many bytes or this many rows examined.
 pub const PAGE_BYTES: usize = 256 << 10;
+/// The first page of the newest rows is longer, so that it is nearly always the whole answer.
+pub const NEWEST_PAGE_BYTES: usize = 768 << 10;
 pub const PAGE_ROWS_MAX: usize = 2048;
 pub const BARRIER_WAITERS_MAX: usize = 65_536;
 

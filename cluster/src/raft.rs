@@ -10,7 +10,7 @@ use pombal_proto::archive::{self as pb, FORMAT, command::Kind, log_entry::Payloa
 
 use crate::{
     error::damaged,
-    limits::{ELECTION_TIMEOUT_MAX, ELECTION_TIMEOUT_MIN, HEARTBEAT},
+    limits::{ELECTION_TIMEOUT_MAX, ELECTION_TIMEOUT_MIN, HEARTBEAT, PENDING_ROW_OVERHEAD_BYTES},
     rows::StateMachine,
 };
 
@@ -110,6 +110,13 @@ pub fn snapshot_meta(progress: &pb::Progress) -> io::Result<SnapshotMeta> {
         last_log_id: progress.applied.map(log_id_from_pb),
         last_membership: StoredMembership::new(progress.membership_id.map(log_id_from_pb), membership),
     })
+}
+
+/// About the bytes that an entry takes once it is decoded.
+pub fn weight(entry: &Entry) -> usize {
+    let EntryPayload::Normal(Command(kind)) = &entry.payload else { return PENDING_ROW_OVERHEAD_BYTES };
+    let rows = if let Kind::Append(append) = kind { append.rows.len() } else { 0 };
+    kind.encoded_len() + (1 + rows) * PENDING_ROW_OVERHEAD_BYTES
 }
 
 pub fn entry_to_pb(entry: Entry) -> pb::LogEntry {

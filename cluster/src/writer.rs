@@ -15,13 +15,15 @@ use tracing::{Instrument, Span};
 
 use crate::{
     Unavailable,
-    limits::{PARTIAL_PROPOSALS_MAX, PENDING_ROW_OVERHEAD_BYTES, PROPOSAL_BYTES, RETRY_PAUSE},
+    limits::{PENDING_ROW_OVERHEAD_BYTES, PROPOSAL_BYTES, RETRY_PAUSE},
     member::Member,
     peer::trace,
 };
 
 pub trait Item: Message + Clone {
     type Result;
+    /// Beyond these, only a full batch is sent without waiting for another to be committed.
+    const PARTIAL_PROPOSALS_MAX: usize;
 
     fn command(items: Vec<Self>) -> Kind;
 
@@ -30,6 +32,7 @@ pub trait Item: Message + Clone {
 
 impl Item for NewRow {
     type Result = RowOutcome;
+    const PARTIAL_PROPOSALS_MAX: usize = 2;
 
     fn command(rows: Vec<NewRow>) -> Kind {
         Kind::Append(Append { rows })
@@ -43,6 +46,8 @@ impl Item for NewRow {
 impl Item for Nonce {
     /// The log index at which it was spent, if it was new.
     type Result = Option<u64>;
+    /// A proposal costs far more than its nonces. So, like the barrier, they go one round at a time.
+    const PARTIAL_PROPOSALS_MAX: usize = 1;
 
     fn command(nonces: Vec<Nonce>) -> Kind {
         Kind::SpendNonces(SpendNonces { nonces })
@@ -100,7 +105,7 @@ async fn run<T: Item>(member: Arc<Member>, mut queue: mpsc::UnboundedReceiver<Pe
             batch.push(pending);
             next = if bytes < PROPOSAL_BYTES { queue.try_recv().ok() } else { None };
         }
-        if bytes >= PROPOSAL_BYTES || (bytes > 0 && in_flight.len() < PARTIAL_PROPOSALS_MAX) {
+        if bytes >= PROPOSAL_BYTES || (bytes > 0 && in_flight.len() < T::PARTIAL_PROPOSALS_MAX) {
             in_flight.push(commit(&member, std::mem::take(&mut batch)));
             bytes = 0;
         }

@@ -8,7 +8,8 @@
 
 use std::{num::NonZero, sync::Arc, time::Duration};
 
-use pombal_cluster::{Appended, Cluster};
+use futures::{StreamExt, stream::FuturesUnordered};
+use pombal_cluster::{Appended, Catalog, Cluster};
 use pombal_overlay::{Inbox, Received};
 use pombal_proto::{Message, archive::RowOutcome, memory::Share};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
@@ -25,6 +26,8 @@ use crate::{
 
 /// How long a second listener leaves a message to the first.
 const DEFERRAL: Duration = Duration::from_millis(200);
+/// While the log moves, the first is more likely busy than gone, and proposing its backlog again would double the load.
+const DEFERRALS_MAX: usize = 6;
 /// What a message under way costs beyond its own bytes.
 const MESSAGE_OVERHEAD_BYTES: usize = 2048;
 const BATCH_BYTES: usize = 256 << 10;
@@ -97,45 +100,57 @@ impl Ingest {
             let Ok(mut budget) = ingest.under_way.clone().acquire_many_owned(bytes).await else { break };
             let paid = batch.into_iter().map(|message| (budget.split(cost(&message.bytes) as usize), message));
             let (later, now) = paid.partition(|(_, message)| ingest.deferred.contains(&message.part));
-            ingest.clone().check_off_thread(now, false).await;
+            ingest.clone().check_off_thread(now).await;
             if !Batch::is_empty(&later) {
-                let ingest = ingest.clone();
-                ingest.tasks.clone().spawn(async move {
-                    tokio::time::sleep(DEFERRAL).await;
-                    ingest.check_off_thread(later, true).await;
-                });
+                ingest.tasks.spawn(ingest.clone().defer(later));
             }
         }
         ingest.tasks.close();
         ingest.tasks.wait().await;
     }
 
+    async fn defer(self: Arc<Self>, mut batch: Batch) {
+        let log_index = || self.cluster.with_catalog(Catalog::log_index);
+        for _ in 0..DEFERRALS_MAX {
+            let before = log_index();
+            tokio::time::sleep(DEFERRAL).await;
+            let (_core, cluster) = (self.cores.acquire().await, self.cluster.clone());
+            batch = tokio::task::spawn_blocking(move || still_lacking(&cluster, batch)).await.unwrap_or_default();
+            if batch.is_empty() || log_index() == before {
+                break;
+            }
+        }
+        self.check_off_thread(batch).await;
+    }
+
     /// Returns once the checking has begun.
-    async fn check_off_thread(self: Arc<Self>, batch: Batch, was_deferred: bool) {
+    async fn check_off_thread(self: Arc<Self>, batch: Batch) {
         if !batch.is_empty() {
             let core = self.cores.clone().acquire_owned().await;
             self.tasks.clone().spawn_blocking(move || {
-                batch.into_iter().for_each(|(share, message)| self.check(message, share, was_deferred));
+                let checked = batch.into_iter().filter_map(|(share, message)| Some((self.check(message)?, share)));
+                // One task wakes the runtime once, and its rows reach the writer together.
+                let admissions: FuturesUnordered<_> =
+                    checked.map(|(candidate, share)| self.clone().admit(candidate, share)).collect();
+                self.tasks.spawn(admissions.collect::<()>());
                 drop(core);
             });
         }
     }
 
-    fn check(self: &Arc<Self>, received: Received, share: Option<OwnedSemaphorePermit>, was_deferred: bool) {
+    fn check(&self, received: Received) -> Option<Candidate> {
         let Received { part, bytes, arrived_at } = received;
-        let Ok(message) = Message::parse(bytes) else { return refuse(&part, Refusal::Malformed) };
-        if was_deferred && self.cluster.blocking_holds(&message) {
-            return count("duplicate");
-        }
-        if let Err(refusal) = self.room.admit(&message) {
-            return refuse(&part, refusal);
-        }
-        let facts = self.streams.facts(message.part.stream.as_str());
-        match check_locally(message, facts.as_ref(), clock::millis(arrived_at), &self.window) {
+        let checked = Message::parse(bytes).map_err(|_| Refusal::Malformed).and_then(|message| {
+            self.room.admit(&message)?;
+            let facts = self.streams.facts(message.part.stream.as_str());
+            check_locally(message, facts.as_ref(), clock::millis(arrived_at), &self.window)
+        });
+        match checked {
             Ok(candidate) if self.cluster.blocking_has_erased(&candidate.to_row(false)) => count("erased"),
-            Ok(candidate) => drop(self.tasks.spawn(self.clone().admit(candidate, share))),
+            Ok(candidate) => return Some(candidate),
             Err(refusal) => refuse(&part, refusal),
         }
+        None
     }
 
     async fn admit(self: Arc<Self>, candidate: Candidate, mut share: Option<OwnedSemaphorePermit>) {
@@ -172,6 +187,14 @@ impl Ingest {
             Err(_) => "stopped",
         });
     }
+}
+
+/// This reads the disk.
+fn still_lacking(cluster: &Cluster, mut batch: Batch) -> Batch {
+    let is_held =
+        |received: &Received| Message::parse(received.bytes.clone()).is_ok_and(|it| cluster.blocking_holds(&it));
+    batch.extract_if(.., |(_, received)| is_held(received)).for_each(|_| count("duplicate"));
+    batch
 }
 
 fn refuse(part: &pombal_proto::StreamPart, refusal: Refusal) {

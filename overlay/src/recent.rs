@@ -1,24 +1,24 @@
-//! Remembers the last so many byte strings, by a hash that a peer cannot make collide.
+//! Remembers the last so many byte strings, by a hash whose key is secret, so that a peer cannot make it collide.
 
 use std::collections::{HashSet, VecDeque};
 
-use ring::digest::{SHA256, digest};
+use highway::{HighwayHash, HighwayHasher, Key};
 
 pub struct Recent {
-    seen: HashSet<[u8; 16]>,
-    order: VecDeque<[u8; 16]>,
+    key: Key,
+    seen: HashSet<[u64; 2]>,
+    order: VecDeque<[u64; 2]>,
     capacity: usize,
 }
 
 impl Recent {
     pub fn new(capacity: usize) -> Recent {
-        Recent { seen: HashSet::new(), order: VecDeque::new(), capacity }
+        Recent { key: Key(rand::random()), seen: HashSet::new(), order: VecDeque::new(), capacity }
     }
 
     /// Whether `bytes` is new.
     pub fn insert(&mut self, bytes: &[u8]) -> bool {
-        let mut hash = [0; 16];
-        hash.copy_from_slice(&digest(&SHA256, bytes).as_ref()[..16]);
+        let hash = HighwayHasher::new(self.key).hash128(bytes);
         if !self.seen.insert(hash) {
             return false;
         }

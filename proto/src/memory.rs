@@ -29,18 +29,22 @@ pub enum Share {
     /// One RocksDB memtable. The log and the rows have about six between them.
     Memtable,
     BlockCache,
+    /// Whole answers to `last`, kept for the next reader.
+    Answers,
     /// Pages of responses that have been read and not yet sent.
     Unsent,
 }
 
 impl Share {
-    /// They come to 53, which leaves room for code, stacks and tables even if all are full at once.
+    /// They come to 54, which leaves room for code, stacks and tables even if all are full at once.
     const fn sixty_fourths(self) -> usize {
         match self {
             Share::Doubted | Share::Window | Share::Memtable => 1,
             Share::Inbox | Share::Replay | Share::Ingest | Share::Pending | Share::Uncommitted => 2,
+            Share::Answers => 3,
             Share::HeldEntries => 4,
-            Share::Outboxes | Share::BlockCache => 8,
+            Share::BlockCache => 6,
+            Share::Outboxes => 8,
             Share::Unsent => 12,
         }
     }

@@ -106,7 +106,9 @@ fn position(timestamp: i64, sequence: i32) -> Result<(u64, u32), Malformed> {
 impl wire::Content {
     /// The content as a JavaScript client decodes it: without a leading BOM, and with U+FFFD for invalid bytes.
     pub fn text(&self) -> Cow<'_, str> {
-        String::from_utf8_lossy(self.data.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&self.data))
+        let bytes = self.data.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&self.data);
+        // The lossy decoder is several times slower, even on valid text.
+        str::from_utf8(bytes).map_or_else(|_| String::from_utf8_lossy(bytes), Cow::Borrowed)
     }
 
     /// JSON is judged by grammar alone, so lone surrogates, huge numbers and deep nesting all pass.

@@ -6,11 +6,12 @@
 //! Entries are keyed by their index, as eight big-endian bytes.
 
 mod sync;
+mod tail;
 pub mod trim;
 
 use std::{
     fmt::Debug,
-    io,
+    fs, io,
     ops::{Bound, RangeBounds},
     path::Path,
     sync::{
@@ -25,17 +26,19 @@ use openraft::{
     LogState, RaftLogReader,
     storage::{IOFlushed, RaftLogStorage},
 };
+use parking_lot::Mutex;
 use pombal_proto::{
     archive as pb,
     memory::{Memory, Share},
 };
 use prost::Message;
 use rocksdb::{ColumnFamily, DB, DBCompressionType, DBRecoveryMode, ReadOptions, WriteBatch};
+use rustix::fs::{Mode, OFlags};
 
-use self::sync::Syncer;
+use self::{sync::Syncer, tail::Tail};
 use crate::{
     error::{blocking, damaged},
-    limits::ENTRIES_BYTES,
+    limits::{ENTRIES_BYTES, LOG_TAIL_BYTES},
     raft::{self, Entry, LogId, Types, Vote},
     rows::{base_options, decode, upkeep},
 };
@@ -50,14 +53,17 @@ const SCRUBBED: &[u8] = b"scrubbed";
 pub struct Log {
     db: Arc<DB>,
     syncer: Arc<Syncer>,
+    tail: Arc<Mutex<Tail>>,
     /// What was on disk at start, plus everything appended since.
     bytes_written: Arc<AtomicU64>,
 }
 
 impl Log {
     pub fn open(path: &Path, memory: Memory) -> io::Result<Log> {
-        let mut options = base_options(memory);
+        let mut options = base_options(memory)?;
         options.set_compression_type(DBCompressionType::None);
+        // Only a follower that is behind reads these files, so they are kept out of the page cache where that is possible.
+        options.set_use_direct_io_for_flush_and_compaction(allows_direct_io(path));
         // A torn last write was never acknowledged. Damage before it would lose acknowledged entries, and is refused.
         options.set_wal_recovery_mode(DBRecoveryMode::TolerateCorruptedTailRecords);
         // The rarely written vote would otherwise keep old write-ahead files alive.
@@ -66,7 +72,8 @@ impl Log {
         let on_disk = upkeep::table_bytes(&db, entries(&db))?;
         let db = Arc::new(db);
         let syncer = Arc::new(Syncer::start(db.clone(), &path.join("synced"))?);
-        Ok(Log { db, syncer, bytes_written: Arc::new(AtomicU64::new(on_disk)) })
+        let tail = Arc::new(Tail::new(LOG_TAIL_BYTES).into());
+        Ok(Log { db, syncer, tail, bytes_written: Arc::new(AtomicU64::new(on_disk)) })
     }
 
     pub fn bytes_written(&self) -> u64 {
@@ -119,6 +126,9 @@ impl Log {
 
     /// Entries from `start` up to but excluding `end`, stopping once they have `bytes` bytes.
     async fn read(&self, start: u64, end: u64, bytes: usize) -> io::Result<Vec<Entry>> {
+        if let Some(found) = self.tail.lock().read(start, end, bytes) {
+            return Ok(found);
+        }
         self.with_db(move |db| {
             let mut options = ReadOptions::default();
             options.set_iterate_upper_bound(end.to_be_bytes());
@@ -136,6 +146,15 @@ impl Log {
         })
         .await
     }
+}
+
+fn allows_direct_io(folder: &Path) -> bool {
+    let probe = folder.join("probe");
+    let _ = fs::create_dir_all(folder);
+    let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::DIRECT | OFlags::CLOEXEC;
+    let is_allowed = rustix::fs::open(&probe, flags, Mode::RUSR | Mode::WUSR).is_ok();
+    let _ = fs::remove_file(probe);
+    is_allowed
 }
 
 fn entries(db: &DB) -> &ColumnFamily {
@@ -224,19 +243,24 @@ impl RaftLogStorage<Types> for Log {
         I::IntoIter: Send,
     {
         let new: Vec<Entry> = new.into_iter().collect();
-        let bytes_written = self.bytes_written.clone();
+        let (bytes_written, kept) = (self.bytes_written.clone(), new.clone());
         self.write(move |batch, entries| {
-            for entry in new {
-                batch.put_cf(entries, entry.log_id.index.to_be_bytes(), raft::entry_to_pb(entry).encode_to_vec());
+            let new = Vec::from_iter(new.into_iter().map(|entry| (entry.log_id.index, raft::entry_to_pb(entry))));
+            // A batch that grows copies all that it holds.
+            *batch = WriteBatch::with_capacity_bytes(new.iter().map(|(_, entry)| entry.encoded_len() + 64).sum());
+            for (index, entry) in new {
+                batch.put_cf(entries, index.to_be_bytes(), entry.encode_to_vec());
             }
             bytes_written.fetch_add(batch.size_in_bytes() as u64, Ordering::Relaxed);
         })
         .await?;
+        kept.into_iter().for_each(|entry| self.tail.lock().push(entry));
         self.syncer.after_sync(move |result| flushed.io_completed(result)).await
     }
 
     async fn truncate_after(&mut self, last: Option<LogId>) -> io::Result<()> {
         let first = last.map_or(0, |id| id.index + 1);
+        self.tail.lock().clear();
         self.write(move |batch, entries| {
             batch.delete_range_cf(entries, first.to_be_bytes(), u64::MAX.to_be_bytes());
             // These entries may hold a copy of an erased row, and no apply will ever notice.
@@ -247,6 +271,7 @@ impl RaftLogStorage<Types> for Log {
     }
 
     async fn purge(&mut self, upto: LogId) -> io::Result<()> {
+        self.tail.lock().forget_up_to(upto.index);
         self.write(move |batch, entries| {
             batch.put(PURGED, raft::log_id_to_pb(upto).encode_to_vec());
             batch.delete_range_cf(entries, 0u64.to_be_bytes(), (upto.index + 1).to_be_bytes());

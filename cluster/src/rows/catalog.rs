@@ -25,6 +25,8 @@ pub struct Catalog {
     pub(crate) progress: Progress,
     /// The sum of each stream's partitions, by its number.
     pub(crate) totals: HashMap<u64, PartitionTotals>,
+    /// By stream number, a log index since which none of its rows has changed.
+    pub(crate) versions: HashMap<u64, u64>,
     pub(crate) blocked: BTreeSet<String>,
 }
 
@@ -71,7 +73,9 @@ impl Catalog {
         self.progress.applied.map_or(0, |id| id.index)
     }
 
+    /// Every change to a stream's rows is reported here, after `progress` has moved, even if it adds nothing.
     pub(super) fn add_to_totals(&mut self, stream_number: u64, rows: i64, bytes: i64) {
+        self.versions.insert(stream_number, self.log_index());
         let totals = self.totals.entry(stream_number).or_default();
         (totals.rows, totals.bytes) =
             (totals.rows.saturating_add_signed(rows), totals.bytes.saturating_add_signed(bytes));

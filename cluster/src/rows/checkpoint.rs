@@ -36,7 +36,7 @@ impl Checkpoint {
 
     /// Changes nothing in it.
     fn open(&self) -> io::Result<DB> {
-        DB::open_cf_for_read_only(&base_options(Memory::MIN), &self.path, FAMILIES, false).map_err(io::Error::other)
+        DB::open_cf_for_read_only(&base_options(Memory::MIN)?, &self.path, FAMILIES, false).map_err(io::Error::other)
     }
 
     pub fn log_index(&self) -> io::Result<u64> {

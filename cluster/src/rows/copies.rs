@@ -7,6 +7,7 @@ use pombal_proto::{
     archive::{NewRow, RowIndex, Tombstone},
 };
 use prost::Message as _;
+use rocksdb::ReadOptions;
 
 use super::{
     database::{Database, INDEX, MESSAGES, TOMBSTONES},
@@ -32,14 +33,30 @@ impl Database {
         for item in self.walk(INDEX, &first, &key::after(&last)).take(TIES_EXAMINED_MAX) {
             let (key, value) = item?;
             let index = RowIndex::decode(&*value).map_err(damaged)?;
-            if !index.unverified && index.chain_id == message.chain_id {
-                let stored = self.db.get_pinned_cf(self.family(MESSAGES), key).map_err(io::Error::other)?;
-                if stored.is_some_and(|stored| *stored == message.bytes[..]) {
-                    return Ok(true);
-                }
+            if !index.unverified && index.chain_id == message.chain_id && self.has_bytes(&key, &message.bytes)? {
+                return Ok(true);
             }
         }
         Ok(false)
+    }
+
+    /// Like [`Database::holds`]. Under load, most rows that reach the spool are committed a moment later.
+    pub fn holds_row(&self, row: &NewRow) -> io::Result<bool> {
+        let (Some(partition), Ok(digest)) =
+            (self.partition_key(&row.stream_id, row.partition), row.digest[..].try_into())
+        else {
+            return Ok(false);
+        };
+        let key = key::row(partition, Position { timestamp: row.timestamp, sequence: row.sequence }, digest);
+        Ok(self.get::<RowIndex>(INDEX, &key)?.is_some_and(|index| !index.unverified)
+            && self.has_bytes(&key, &row.message)?)
+    }
+
+    fn has_bytes(&self, key: &[u8], bytes: &[u8]) -> io::Result<bool> {
+        let mut options = ReadOptions::default();
+        options.fill_cache(false);
+        let stored = self.db.get_pinned_cf_opt(self.family(MESSAGES), key, &options).map_err(io::Error::other)?;
+        Ok(stored.is_some_and(|stored| *stored == *bytes))
     }
 
     /// Proposing such a row would write its bytes to every member's log again. A tombstone that has matched nothing

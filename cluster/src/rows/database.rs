@@ -32,7 +32,7 @@ use pombal_proto::{
     memory::{Memory, Share},
 };
 use prost::Message;
-use rocksdb::{BlockBasedOptions, Cache, ColumnFamily, DB, DBCompressionType, FlushOptions, Options, ReadOptions};
+use rocksdb::{BlockBasedOptions, Cache, ColumnFamily, DB, DBCompressionType, Env, FlushOptions, Options, ReadOptions};
 
 use super::{Catalog, key::PartitionKey, view::Views};
 use crate::{
@@ -85,8 +85,12 @@ impl Drop for Files {
 }
 
 /// What the log and the rows have in common.
-pub fn base_options(memory: Memory) -> Options {
+pub fn base_options(memory: Memory) -> io::Result<Options> {
+    // The two share their threads. With one, the log would stall behind a flush of the rows.
+    Env::new().map_err(io::Error::other)?.set_high_priority_background_threads(2);
     let mut options = Options::default();
+    // A file that is synced only when it is complete holds up the log's syncs for as long as that takes.
+    options.set_bytes_per_sync(1 << 20);
     options.create_if_missing(true);
     options.create_missing_column_families(true);
     options.set_write_buffer_size(memory.of(Share::Memtable));
@@ -95,12 +99,12 @@ pub fn base_options(memory: Memory) -> Options {
     options.set_max_open_files(384);
     options.set_keep_log_file_num(2);
     options.set_max_log_file_size(4 << 20);
-    options
+    Ok(options)
 }
 
 impl Database {
     pub(crate) fn open(path: &Path, memory: Memory, alarm: Alarm) -> io::Result<Database> {
-        let mut options = base_options(memory);
+        let mut options = base_options(memory)?;
         options.set_atomic_flush(true);
         options.set_compression_type(DBCompressionType::Lz4);
         let mut tables = BlockBasedOptions::default();
@@ -117,6 +121,12 @@ impl Database {
             }
             let mut options = options.clone();
             options.set_block_based_table_factory(&tables);
+            if name == MESSAGES {
+                // Each flush spans many partitions, so merging it rewrites the whole level below. Do that for many at once.
+                options.set_level_zero_file_num_compaction_trigger(12);
+                options.set_level_zero_slowdown_writes_trigger(36);
+                options.set_level_zero_stop_writes_trigger(52);
+            }
             (name, options)
         });
         let db = DB::open_cf_with_opts(&options, path, families).map_err(io::Error::other)?;

@@ -241,9 +241,7 @@ impl RaftStateMachine<Types> for StateMachine {
     {
         let (mut batch, mut bytes) = (Vec::new(), 0);
         while let Some(item) = entries.try_next().await? {
-            if let EntryPayload::Normal(Command(kind)) = &item.0.payload {
-                bytes += kind.encoded_len();
-            }
+            bytes += raft::weight(&item.0);
             let is_verify = matches!(item.0.payload, EntryPayload::Normal(Command(Kind::Verify(_))));
             batch.push(item);
             if is_verify || bytes >= ENTRIES_BYTES || batch.len() >= ENTRIES_PER_WRITE_MAX {

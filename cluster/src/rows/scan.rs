@@ -18,7 +18,7 @@ use super::{
 use crate::{
     StorageError,
     error::damaged,
-    limits::{PAGE_BYTES, PAGE_ROWS_MAX},
+    limits::{NEWEST_PAGE_BYTES, PAGE_BYTES, PAGE_ROWS_MAX},
 };
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -107,7 +107,7 @@ impl Scan {
         self.0.is_none()
     }
 
-    /// The next rows in ascending order: about 256 KiB of them, or none if a filter passed over all that it examined.
+    /// The next rows in ascending order: a few hundred KiB of them, or none if a filter passed over all that it examined.
     ///
     /// This reads the disk: call it off the async threads.
     pub fn blocking_next_page(&mut self) -> Result<Vec<Row>, StorageError> {
@@ -131,8 +131,9 @@ impl Unread {
         }
         let mut messages = self.with_messages.then(|| view.cursor(MESSAGES, self.span, self.fill_cache));
         let (mut rows, mut bytes) = (Vec::new(), 0);
+        let bytes_max = if self.last_count.is_some() { NEWEST_PAGE_BYTES } else { PAGE_BYTES };
         for _ in 0..PAGE_ROWS_MAX {
-            let Some(key) = key_at(&index)?.filter(|_| bytes < PAGE_BYTES) else { break };
+            let Some(key) = key_at(&index)?.filter(|_| bytes < bytes_max) else { break };
             let value = index.value().unwrap_or_default();
             let row_index = RowIndex::decode(value).map_err(damaged)?;
             if self.filter.accepts(&row_index) {

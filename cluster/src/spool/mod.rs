@@ -11,10 +11,7 @@ use std::{
     fs::{self, File},
     io::{self, Write},
     path::{Path, PathBuf},
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
+    sync::Arc,
     time::Duration,
 };
 
@@ -56,7 +53,7 @@ pub struct Spool {
     requests: mpsc::UnboundedSender<Request>,
     files: Arc<Files>,
     /// The last row timed out. Until a leader is heard of again, the next ones do not wait in memory first.
-    is_stalled: AtomicBool,
+    is_stalled: watch::Sender<bool>,
 }
 
 /// The other end of a [`Spool`], for [`run`].
@@ -93,7 +90,7 @@ impl Spool {
         files.report();
         let (requests, queue) = mpsc::unbounded_channel();
         // Publishers repeat their last messages to a member that has restarted. These must queue behind the first copies.
-        let is_stalled = AtomicBool::new(files.bytes() > 0);
+        let is_stalled = watch::Sender::new(files.bytes() > 0);
         Ok((Spool { requests, files, is_stalled }, Requests(queue)))
     }
 
@@ -103,12 +100,12 @@ impl Spool {
 
     /// Fails only if the member has stopped.
     pub async fn commit_or_keep(&self, writer: &Writer<NewRow>, row: NewRow) -> Result<Appended, Unavailable> {
-        if !self.is_stalled.load(Ordering::Relaxed)
+        if !*self.is_stalled.borrow()
             && let Ok(outcome) = timeout(COMMIT_PATIENCE, writer.write(row.clone())).await
         {
             return outcome.map(Appended::Committed);
         }
-        self.is_stalled.store(true, Ordering::Relaxed);
+        self.is_stalled.send_replace(true);
         let (answer, answered) = oneshot::channel();
         self.requests.send((row, answer)).map_err(|_| Unavailable)?;
         answered.await.map_err(|_| Unavailable)
@@ -253,9 +250,11 @@ async fn watch_quorum(member: &Member) -> io::Result<()> {
         let _ = timeout(DRAIN_PRECEDENCE, member.spool.drained()).await;
     }
     loop {
+        // It cannot fail, since the spool holds the sender.
+        let _ = member.spool.is_stalled.subscribe().wait_for(|&is_stalled| is_stalled).await.map(drop);
         sleep(QUORUM_POLL).await;
-        if member.spool.is_stalled.load(Ordering::Relaxed) && member.read_index().await.is_ok() {
-            member.spool.is_stalled.store(false, Ordering::Relaxed);
+        if member.read_index().await.is_ok() {
+            member.spool.is_stalled.send_replace(false);
         }
     }
 }
@@ -270,6 +269,7 @@ async fn drain(member: &Member, writer: &Writer<NewRow>) -> io::Result<()> {
         let rows = member.rows.with_database(move |database| {
             let mut rows = files.read(oldest)?;
             count("erased", rows.extract_if(.., |row| database.has_erased(row).unwrap_or(false)).count());
+            count("duplicate", rows.extract_if(.., |row| database.holds_row(row).unwrap_or(false)).count());
             Ok(rows)
         });
         for outcome in join_all(rows.await?.into_iter().map(|row| writer.write(row))).await {

@@ -1,11 +1,12 @@
 //! The three shapes in which rows are served.
 
-use std::io::{self, Write};
+use std::io;
 
 use pombal_cluster::Row;
 use pombal_proto::{Message, archive::ContentKind, frame};
+use serde::Serialize;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Format {
     /// The received bytes, each after its length.
     Raw,
@@ -44,11 +45,13 @@ impl Encoder {
             Format::Metadata => 160 * rows.len(),
         });
         for row in rows {
-            let lead = if std::mem::replace(&mut self.has_rows, true) { ',' } else { '[' };
+            if self.format != Format::Raw {
+                out.push(if std::mem::replace(&mut self.has_rows, true) { b',' } else { b'[' });
+            }
             match self.format {
                 Format::Raw => frame::write(&mut out, &row.message),
-                Format::Object => write_object(&mut out, lead, row)?,
-                Format::Metadata => write_metadata(&mut out, lead, row)?,
+                Format::Object => write_object(&mut out, row)?,
+                Format::Metadata => write_metadata(&mut out, row)?,
             }
         }
         if is_last && self.format != Format::Raw {
@@ -58,68 +61,66 @@ impl Encoder {
     }
 }
 
-fn write_object(out: &mut Vec<u8>, lead: char, row: &Row) -> io::Result<()> {
+fn write_object(out: &mut Vec<u8>, row: &Row) -> io::Result<()> {
     let message = Message::parse(row.message.clone()).map_err(io::Error::other)?;
     let content = message.content().ok_or_else(|| io::Error::other("a stored message has no content"))?;
-    write!(out, r#"{lead}{{"streamId":"#)?;
-    write_string(out, message.part.stream.as_str())?;
-    write!(out, r#","streamPartition":{},"#, message.part.partition)?;
+    write_value(out, r#"{"streamId":"#, message.part.stream.as_str())?;
+    write_value(out, r#","streamPartition":"#, message.part.partition)?;
+    out.push(b',');
     write_position_and_publisher(out, row)?;
-    write!(out, r#","msgChainId":"#)?;
-    write_string(out, &message.chain_id)?;
-    write!(
-        out,
-        r#","messageType":0,"contentType":{},"encryptionType":{},"content":"#,
-        content.content_type, content.encryption
-    )?;
+    write_value(out, r#","msgChainId":"#, &message.chain_id)?;
+    write_value(out, r#","messageType":0,"contentType":"#, content.content_type)?;
+    write_value(out, r#","encryptionType":"#, content.encryption)?;
+    out.extend_from_slice(br#","content":"#);
     match row.index.content_kind() {
         ContentKind::Json => out.extend_from_slice(content.text().as_bytes()),
         // No row may break the page that it is in.
-        ContentKind::BrokenJson => write_string(out, &content.text())?,
-        ContentKind::Opaque => write_hex(out, "", &content.data)?,
+        ContentKind::BrokenJson => write_value(out, "", content.text())?,
+        ContentKind::Opaque => write_hex(out, "\"", &content.data)?,
     }
-    write!(out, r#","signature":"#)?;
-    write_hex(out, "", &message.signature)?;
+    write_hex(out, r#","signature":""#, &message.signature)?;
     if let Some(key_id) = &content.key_id {
-        write!(out, r#","groupKeyId":"#)?;
-        write_string(out, key_id)?;
+        write_value(out, r#","groupKeyId":"#, key_id)?;
     }
     write_end(out, row)
 }
 
-fn write_metadata(out: &mut Vec<u8>, lead: char, row: &Row) -> io::Result<()> {
-    write!(out, "{lead}{{")?;
+fn write_metadata(out: &mut Vec<u8>, row: &Row) -> io::Result<()> {
+    out.push(b'{');
     write_position_and_publisher(out, row)?;
-    match row.index.content_kind() {
-        ContentKind::Opaque => write!(out, r#","size":{}"#, row.index.content_bytes)?,
-        ContentKind::Json | ContentKind::BrokenJson => write!(out, r#","size":null"#)?,
-    }
+    let size = (row.index.content_kind() == ContentKind::Opaque).then_some(row.index.content_bytes);
+    write_value(out, r#","size":"#, size)?;
     write_end(out, row)
 }
 
 fn write_position_and_publisher(out: &mut Vec<u8>, row: &Row) -> io::Result<()> {
-    write!(out, r#""timestamp":{},"sequenceNumber":{},"publisherId":"#, row.position.timestamp, row.position.sequence)?;
-    write_hex(out, "0x", &row.index.publisher)
+    write_value(out, r#""timestamp":"#, row.position.timestamp)?;
+    write_value(out, r#","sequenceNumber":"#, row.position.sequence)?;
+    write_hex(out, r#","publisherId":"0x"#, &row.index.publisher)
 }
 
 /// An unknown receipt time is left out: clients would take a zero for a real one.
 fn write_end(out: &mut Vec<u8>, row: &Row) -> io::Result<()> {
     if let Some(stored_at) = row.index.stored_at {
-        write!(out, r#","storedAt":{stored_at}"#)?;
+        write_value(out, r#","storedAt":"#, stored_at)?;
     }
-    write!(out, "}}")
+    out.push(b'}');
+    Ok(())
 }
 
-fn write_string(out: &mut Vec<u8>, text: &str) -> io::Result<()> {
-    Ok(serde_json::to_writer(out, text)?)
+fn write_value(out: &mut Vec<u8>, lead: &str, value: impl Serialize) -> io::Result<()> {
+    out.extend_from_slice(lead.as_bytes());
+    Ok(serde_json::to_writer(out, &value)?)
 }
 
-fn write_hex(out: &mut Vec<u8>, prefix: &str, bytes: &[u8]) -> io::Result<()> {
-    write!(out, "\"{prefix}")?;
+/// `lead` opens the string.
+fn write_hex(out: &mut Vec<u8>, lead: &str, bytes: &[u8]) -> io::Result<()> {
+    out.extend_from_slice(lead.as_bytes());
     let start = out.len();
     out.resize(start + 2 * bytes.len(), 0);
     const_hex::encode_to_slice(bytes, &mut out[start..]).map_err(io::Error::other)?;
-    write!(out, "\"")
+    out.push(b'"');
+    Ok(())
 }
 
 #[cfg(test)]

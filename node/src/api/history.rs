@@ -11,117 +11,100 @@ use axum::{
 };
 use bytes::Bytes;
 use futures::{StreamExt, stream};
-use http::header;
-use pombal_cluster::Scan;
-use tokio::{
-    sync::{OwnedSemaphorePermit, Semaphore},
-    time::timeout,
-};
+use http::{header, request::Parts};
+use pombal_cluster::{Query, Reader, Scan, Selection};
+use tokio::time::timeout;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
+    Api,
+    answers::{Answer, Question},
+    budget::Budget,
     error::{ApiError, storage_failed},
     format::{Encoder, Format},
     gzip::{self, Gzip},
-    limits::{PAGE_READS_AT_ONCE, READ_PATIENCE},
-    socket::{Claim, Signals},
+    limits::READ_PATIENCE,
+    socket::Signals,
 };
-
-/// What all responses together may hold.
-#[derive(Clone)]
-pub struct Budget {
-    reads: Arc<Semaphore>,
-    /// One permit a byte.
-    unsent: Arc<Semaphore>,
-    unsent_max: usize,
-}
-
-impl Budget {
-    pub fn new(unsent_max: usize) -> Budget {
-        let [reads, unsent] = [PAGE_READS_AT_ONCE, unsent_max].map(|permits| Arc::new(Semaphore::new(permits)));
-        Budget { reads, unsent, unsent_max }
-    }
-
-    pub fn is_scarce(&self) -> bool {
-        self.unsent.available_permits() < self.unsent_max / 4
-    }
-}
-
-/// Bytes that count against the budget until the connection drops them.
-struct Page {
-    bytes: Vec<u8>,
-    _share: OwnedSemaphorePermit,
-    _claim: Claim,
-}
-
-impl AsRef<[u8]> for Page {
-    fn as_ref(&self) -> &[u8] {
-        &self.bytes
-    }
-}
 
 struct Download {
     scan: Scan,
     encoder: Encoder,
-    /// Until the first page has settled it.
+    is_first: bool,
     may_compress: bool,
     gzip: Option<Gzip>,
-    budget: Budget,
+    budget: Arc<Budget>,
     connection: Arc<Signals>,
 }
 
 impl Download {
-    fn rest(self) -> Option<Download> {
-        (!self.scan.is_finished()).then_some(self)
+    fn blocking_page(&mut self) -> Result<Vec<u8>, ApiError> {
+        let rows = self.scan.blocking_next_page().map_err(storage_failed)?;
+        let bytes = self.encoder.page(&rows, self.scan.is_finished()).map_err(storage_failed)?;
+        if std::mem::take(&mut self.is_first) && self.may_compress && gzip::is_worthwhile(&rows) {
+            self.gzip = Some(Gzip::default());
+        }
+        let Some(gzip) = &mut self.gzip else { return Ok(bytes) };
+        gzip.page(&bytes, self.scan.is_finished()).map_err(storage_failed)
     }
 
     async fn next(mut self) -> Result<(Bytes, Download), ApiError> {
-        let turn = self.budget.reads.clone().acquire_owned().await.map_err(|_| ApiError::Overloaded)?;
-        let read = tokio::task::spawn_blocking(move || {
-            let rows = self.scan.blocking_next_page().map_err(storage_failed)?;
-            let mut bytes = self.encoder.page(&rows, self.scan.is_finished()).map_err(storage_failed)?;
-            if std::mem::take(&mut self.may_compress) && gzip::is_worthwhile(&rows) {
-                self.gzip = Some(Gzip::default());
-            }
-            if let Some(gzip) = &mut self.gzip {
-                bytes = gzip.page(&bytes, self.scan.is_finished()).map_err(storage_failed)?;
-            }
-            Ok::<_, ApiError>((bytes, self, turn))
+        let budget = self.budget.clone();
+        let turn = budget.turn(self.is_first).await?;
+        let lane = if self.is_first { None } else { budget.give_way().await };
+        let read = tokio::task::spawn_blocking(move || (self.blocking_page(), self, turn));
+        let (bytes, download, _turn) = read.await.map_err(storage_failed)?;
+        drop(lane);
+        let (held, bytes) = bytes.map(|bytes| (bytes.capacity(), bytes.into()))?;
+        Ok((budget.pay(bytes, held, &download.connection).await?, download))
+    }
+
+    fn into_body(self, first: Bytes) -> Body {
+        let later = stream::try_unfold(Some(self), |rest| async move {
+            let Some(download) = rest else { return Ok(None) };
+            // A task of its own, so that a client that stops reading cannot stop it while it holds a turn.
+            let (bytes, download) =
+                AbortOnDropHandle::new(tokio::spawn(download.next())).await.map_err(storage_failed)??;
+            Ok(Some((bytes, (!download.scan.is_finished()).then_some(download))))
         });
-        // The turn is held until the page is paid for, so pages outside the budget are few.
-        let (bytes, download, _turn) = read.await.map_err(storage_failed)??;
-        let share = download.budget.unsent.clone().acquire_many_owned(bytes.capacity() as u32).await;
-        let page =
-            Page { bytes, _share: share.map_err(|_| ApiError::Overloaded)?, _claim: download.connection.claim() };
-        Ok((Bytes::from_owner(page), download))
+        Body::from_stream(stream::iter([Ok::<_, ApiError>(first)]).chain(later))
     }
 }
 
-/// The first page is read before the headers are sent, so that an early failure still gets a status.
-pub async fn respond(
-    scan: Scan,
-    format: Format,
-    accepts_gzip: bool,
-    budget: &Budget,
-    connection: Arc<Signals>,
-) -> Result<Response, ApiError> {
-    let may_compress = accepts_gzip && format == Format::Object;
-    let download =
-        Download { scan, encoder: Encoder::new(format), may_compress, gzip: None, budget: budget.clone(), connection };
-    let (first, download) = timeout(READ_PATIENCE, download.next()).await.map_err(|_| ApiError::Overloaded)??;
-    let encoding = download.gzip.as_ref().map(|_| [(header::CONTENT_ENCODING, "gzip")]);
-    let body = match download.rest() {
-        None => Body::from(first),
-        Some(rest) => {
-            let later = stream::try_unfold(Some(rest), |rest| async move {
-                let Some(download) = rest else { return Ok(None) };
-                // A task of its own, so that a client that stops reading cannot stop it while it holds a turn.
-                let (bytes, download) =
-                    AbortOnDropHandle::new(tokio::spawn(download.next())).await.map_err(storage_failed)??;
-                Ok(Some((bytes, download.rest())))
-            });
-            Body::from_stream(stream::iter([Ok::<_, ApiError>(first)]).chain(later))
-        }
-    };
-    Ok(([(header::CONTENT_TYPE, format.content_type())], encoding, body).into_response())
+impl Api {
+    /// The first page is read before the headers are sent, so that an early failure still gets a status.
+    pub(super) async fn send_rows(
+        &self,
+        reader: Reader,
+        partition: u32,
+        (format, selection): (Format, Selection),
+        request: &Parts,
+    ) -> Result<Response, ApiError> {
+        let may_compress = format == Format::Object && gzip::is_accepted(&request.headers);
+        let connection = request.extensions.get().cloned().unwrap_or_default();
+        let question = Question::of(&reader, partition, &selection, format, may_compress);
+        let begin = async {
+            if let Some(question) = question
+                && let Some(Answer { body, is_gzip }) = self.answers.get(question).await
+            {
+                let held = body.len();
+                return Ok((Body::from(self.budget.pay(body, held, &connection).await?), is_gzip));
+            }
+            let scan = reader.scan(partition, Query { selection, with_messages: format != Format::Metadata });
+            let (encoder, budget) = (Encoder::new(format), self.budget.clone());
+            let download = Download { scan, encoder, is_first: true, may_compress, gzip: None, budget, connection };
+            let (first, download) = download.next().await?;
+            let is_gzip = download.gzip.is_some();
+            if !download.scan.is_finished() {
+                return Ok((download.into_body(first), is_gzip));
+            }
+            if let Some(question) = question {
+                self.answers.keep(question, &first, is_gzip).await;
+            }
+            Ok::<_, ApiError>((Body::from(first), is_gzip))
+        };
+        let (body, is_gzip) = timeout(READ_PATIENCE, begin).await.map_err(|_| ApiError::Overloaded)??;
+        let encoding = is_gzip.then_some([(header::CONTENT_ENCODING, "gzip")]);
+        Ok(([(header::CONTENT_TYPE, format.content_type())], encoding, body).into_response())
+    }
 }

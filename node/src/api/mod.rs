@@ -3,6 +3,8 @@
 //! Any member answers from its own replica, after the read barrier. So a 200 is complete and current, and is the same
 //! on every member; anything less is a 503 or a broken transfer. Who read what is never logged.
 
+mod answers;
+mod budget;
 mod cors;
 mod envelope;
 mod error;
@@ -37,6 +39,8 @@ use tokio::{sync::Semaphore, time::timeout};
 use tracing::{Instrument, debug_span, field};
 
 use self::{
+    answers::Answers,
+    budget::Budget,
     error::{ApiError, json},
     limits::{BODIES_AT_ONCE, BODY_BYTES_MAX, DISCARD_BYTES_MAX, DISCARD_TIMEOUT, HEADER_BYTES_MAX, READ_PATIENCE},
     request::{Route, Target},
@@ -54,7 +58,8 @@ pub struct Api {
     overlay: Overlay,
     signed_reads: bool,
     serve_stale: bool,
-    budget: history::Budget,
+    budget: Arc<Budget>,
+    answers: Answers,
     bodies: Semaphore,
 }
 
@@ -74,8 +79,9 @@ impl Api {
         config: &Config,
     ) -> Api {
         let config::Api { signed_reads, serve_stale, .. } = config.api;
-        let (budget, bodies) = (history::Budget::new(config.memory.of(Share::Unsent)), Semaphore::new(BODIES_AT_ONCE));
-        Api { cluster, streams, authority, overlay, signed_reads, serve_stale, budget, bodies }
+        let budget = Arc::new(Budget::new(config.memory.of(Share::Unsent)));
+        let (answers, bodies) = (Answers::new(config.memory.of(Share::Answers)), Semaphore::new(BODIES_AT_ONCE));
+        Api { cluster, streams, authority, overlay, signed_reads, serve_stale, budget, answers, bodies }
     }
 
     async fn answer(&self, request: Request<Incoming>) -> Response {

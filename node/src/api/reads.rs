@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use axum::response::{IntoResponse, Response};
 use http::request::Parts;
-use pombal_cluster::{Query, Reader};
+use pombal_cluster::Reader;
 use pombal_proto::{
     StreamId,
     archive::StreamFacts,
@@ -15,8 +15,6 @@ use serde::Serialize;
 use super::{
     Api, envelope,
     error::{ApiError, json, storage_failed},
-    format::Format,
-    gzip, history,
     limits::READ_PATIENCE,
     request::{self, Target},
 };
@@ -42,7 +40,8 @@ enum Pass {
     Open(Reader),
     /// There is no quorum, and the operator prefers an answer that may be out of date to none.
     Stale(Reader),
-    Signed(Asker),
+    /// With the facts that it was judged by.
+    Signed(Asker, StreamFacts),
 }
 
 impl Pass {
@@ -58,25 +57,28 @@ pub struct Known {
     pub facts: StreamFacts,
 }
 
+/// What a signature would cover.
+#[derive(Clone, Copy)]
+struct Read<'a> {
+    target: &'a Target,
+    kind: &'a str,
+    request: &'a Parts,
+}
+
 impl Api {
     pub(super) async fn history(&self, target: &Target, kind: &str, request: &Parts) -> Result<Response, ApiError> {
-        let pass = self.admit(target, kind, request).await?;
-        let (format, selection) = request::history(kind, request.uri.query().unwrap_or_default())?;
-        let query = Query { selection, with_messages: format != Format::Metadata };
-        let connection = request.extensions.get().cloned().unwrap_or_default();
-        let marks = pass.marks();
-        let scan = self.redeem(pass, target).await?.scan(target.stored_partition(), query);
-        Ok((
-            marks,
-            history::respond(scan, format, gzip::is_accepted(&request.headers), &self.budget, connection).await?,
-        )
-            .into_response())
+        let read = Read { target, kind, request };
+        let pass = self.admit(read).await?;
+        let (wanted, marks) = (request::history(kind, request.uri.query().unwrap_or_default())?, pass.marks());
+        let reader = self.redeem(pass, read).await?;
+        Ok((marks, self.send_rows(reader, target.stored_partition(), wanted, request).await?).into_response())
     }
 
     pub(super) async fn summary(&self, target: &Target, request: &Parts) -> Result<Response, ApiError> {
-        let pass = self.admit(target, "", request).await?;
+        let read = Read { target, kind: "", request };
+        let pass = self.admit(read).await?;
         let marks = pass.marks();
-        let reader = self.redeem(pass, target).await?;
+        let reader = self.redeem(pass, read).await?;
         let summary = reader.summary(target.stored_partition()).await.map_err(storage_failed)?;
         let summary = json(PartitionSummary {
             total_bytes: summary.bytes,
@@ -103,22 +105,45 @@ impl Api {
         }
     }
 
-    async fn admit(&self, target: &Target, kind: &str, request: &Parts) -> Result<Pass, ApiError> {
-        let (reader, known) = match self.look_up(&target.stream, READ_PATIENCE).await {
-            Err(ApiError::NoQuorum) if self.serve_stale => return self.admit_stale(&target.stream),
+    /// A nonce is its read's barrier. So a signed read that this replica's facts let in goes ahead without another, and
+    /// is judged again if they turn out to have changed. A refusal waits for the barrier.
+    async fn admit(&self, read: Read<'_>) -> Result<Pass, ApiError> {
+        self.budget.note_request();
+        let (stream, mut early) = (&read.target.stream, None);
+        if let Ok((_, Some(known))) = self.identify(stream, self.cluster.stale_reader(stream)) {
+            match self.judge(&known, read).await {
+                Ok(Some(asker)) => return Ok(Pass::Signed(asker, known.facts)),
+                Ok(None) => {}
+                Err(refusal) => early = Some((refusal, known.facts)),
+            }
+        }
+        let (reader, known) = match self.look_up(stream, READ_PATIENCE).await {
+            Err(ApiError::NoQuorum) if self.serve_stale => return self.admit_stale(stream),
             found => found?,
         };
-        let Some(Known { id, facts }) = known else { return Ok(Pass::Open(reader)) };
-        let access = match read::access(id.as_str(), &facts, self.signed_reads, clock::now_seconds()) {
-            Access::Anyone => return Ok(Pass::Open(reader)),
+        let Some(known) = known else { return Ok(Pass::Open(reader)) };
+        if let Some((refusal, _)) = early.filter(|(_, facts)| *facts == known.facts) {
+            return Err(refusal);
+        }
+        Ok(match self.judge(&known, read).await? {
+            Some(asker) => Pass::Signed(asker, known.facts),
+            None => Pass::Open(reader),
+        })
+    }
+
+    /// Who is let in, or `None` if anyone is.
+    async fn judge(&self, Known { id, facts }: &Known, read: Read<'_>) -> Result<Option<Asker>, ApiError> {
+        let Read { target, kind, request } = read;
+        let access = match read::access(id.as_str(), facts, self.signed_reads, clock::now_seconds()) {
+            Access::Anyone => return Ok(None),
             Access::Gone => return Err(ApiError::NoSuchStream),
             private => private,
         };
         let query = form_urlencoded::parse(request.uri.query().unwrap_or_default().as_bytes()).into_owned().collect();
         let subject = Subject::read(&target.stream, target.partition, kind, query);
         let asker = envelope::from_headers(&request.headers)?.verify(&subject, clock::now_millis())?;
-        match self.authority.may_read(&id, &facts, access, asker.user).await {
-            ChainAnswer::Yes => Ok(Pass::Signed(asker)),
+        match Box::pin(self.authority.may_read(id, facts, access, asker.user)).await {
+            ChainAnswer::Yes => Ok(Some(asker)),
             ChainAnswer::No => Err(ApiError::Forbidden),
             // An outage must not leak history.
             ChainAnswer::Unreachable => Err(ApiError::AccessUnknown),
@@ -134,10 +159,17 @@ impl Api {
         }
     }
 
-    async fn redeem(&self, pass: Pass, target: &Target) -> Result<Reader, ApiError> {
-        match pass {
-            Pass::Open(reader) | Pass::Stale(reader) => Ok(reader),
-            Pass::Signed(asker) => Ok(self.cluster.signed_reader(&asker, &target.stream, READ_PATIENCE).await??),
+    async fn redeem(&self, pass: Pass, read: Read<'_>) -> Result<Reader, ApiError> {
+        let (asker, judged_by) = match pass {
+            Pass::Open(reader) | Pass::Stale(reader) => return Ok(reader),
+            Pass::Signed(asker, facts) => (asker, facts),
+        };
+        let stream = &read.target.stream;
+        let (reader, known) =
+            self.identify(stream, self.cluster.signed_reader(&asker, stream, READ_PATIENCE).await??)?;
+        if let Some(changed) = known.filter(|known| known.facts != judged_by) {
+            self.judge(&changed, read).await?;
         }
+        Ok(reader)
     }
 }

@@ -176,7 +176,7 @@ impl Authority {
             // A contract may yet be deployed there.
             Ok((gate, Instant::now() + if gate.is_some() { GATE_LIFETIME } else { REFUSAL_LIFETIME }))
         };
-        Ok(self.gates.try_get_with(address, load).await?.0)
+        Ok(Box::pin(self.gates.try_get_with(address, load)).await?.0)
     }
 
     async fn ask(&self, inquiry: Inquiry<'_>, question: Question) -> ChainAnswer {
@@ -190,9 +190,10 @@ impl Authority {
             };
             Ok((until, asked_at.checked_add(lifetime).unwrap_or(asked_at)))
         });
+        // Boxed, since every message under way holds a future as large as its largest branch.
         let answer = match inquiry.may_use_cache {
-            true => self.answers.try_get_with(cache_key(&question, inquiry.facts), load).await.ok(),
-            false => load.await.ok(),
+            true => Box::pin(self.answers.try_get_with(cache_key(&question, inquiry.facts), load)).await.ok(),
+            false => Box::pin(load).await.ok(),
         };
         answer.map_or(ChainAnswer::Unreachable, |(until, _)| in_force(until, inquiry.now_seconds).into())
     }

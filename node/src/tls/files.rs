@@ -45,11 +45,14 @@ async fn follow(files: TlsFiles, current: Arc<Current>) {
     let mut failures = 0u32;
     loop {
         tokio::time::sleep(LOOK_INTERVAL).await;
-        let files = files.clone();
-        let Ok(loaded) = tokio::task::spawn_blocking(move || load(&files)).await else { continue };
+        let (files, served) = (files.clone(), current.0.read().clone());
+        // Parsing a key is costly enough to show on an idle member.
+        let look =
+            move || (certificates("api.tls_cert", &files.cert)? != served.cert).then(|| load(&files)).transpose();
+        let Ok(loaded) = tokio::task::spawn_blocking(look).await else { continue };
         failures = if loaded.is_ok() { 0 } else { failures.saturating_add(1) };
         match loaded {
-            Ok(new) if new.cert != current.0.read().cert => {
+            Ok(Some(new)) => {
                 report_expiry(&new.cert[0]);
                 *current.0.write() = new.into();
                 tracing::info!("serving a new certificate");

@@ -127,7 +127,9 @@ impl Workload {
 
     async fn rows(&self, member: usize, index: usize, from: u64, format: &str) -> Option<Vec<(RowId, u64)>> {
         let Partition { stream, number, .. } = &self.partitions[index];
-        let path = data_path(stream, *number, &format!("from?fromTimestamp={from}&format={format}"));
+        // No partition has that many rows. Answers to `last` are cached, and must be as current as any.
+        let query = if from == 0 { "last?count=10000".into() } else { format!("from?fromTimestamp={from}") };
+        let path = data_path(stream, *number, &format!("{query}&format={format}"));
         let reply = self.call(self.members[member].get(Protocol::Http1, &path)).await?;
         let rows: Vec<Row> = reply.json().expect("a whole 200 does not parse");
         for Row { timestamp, content, .. } in &rows {

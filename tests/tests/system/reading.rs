@@ -3,7 +3,7 @@
 use http::StatusCode;
 use pombal_proto::{Draft, StreamId, wire::ContentType};
 use pombal_tests::{
-    Member, Permission, Protocol, Provider, Server, Testbed, Transport, Who, data_path,
+    Journal, Member, Permission, Protocol, Provider, Server, Testbed, Transport, Who, data_path,
     publisher::{Note, Publisher, now},
     signed::throwaway_key,
     stream_path,
@@ -208,4 +208,27 @@ async fn last_with_an_upper_bound_pages_back_through_the_whole_history() {
         assert_eq!(page, sent[expected], "up to {to}, from {start}");
     }
     assert_eq!(last("toTimestamp=yesterday".to_owned()).await.status, StatusCode::BAD_REQUEST);
+}
+
+#[tokio::test]
+async fn a_repeated_last_follows_every_new_row_and_purge() {
+    let testbed = Testbed::start().await;
+    let provider = Provider::launch(&testbed, 3, Transport::Plain).await;
+    let mut journal = Journal::assign(&testbed, &provider, Publisher::start(&testbed).await).await;
+    let assert_current = async |journal: &Journal| {
+        for (member, count) in provider.members.iter().flat_map(|member| [2, 9, 2, 9].map(|count| (member, count))) {
+            let path = data_path(&journal.stream, 0, &format!("last?count={count}&format=raw"));
+            let served = member.get(Protocol::Http1, &path).await.unwrap().messages().unwrap();
+            let expected = &journal.rows[journal.rows.len().saturating_sub(count)..];
+            assert!(served.iter().eq(expected.iter().map(|(_, message)| message)), "{count} from {}", member.url);
+        }
+    };
+    for _ in 0..3 {
+        journal.add(&provider, 1, 100).await;
+        assert_current(&journal).await;
+    }
+    let (note, _) = journal.rows.remove(1);
+    let reply = provider.members[0].purge(&journal.key, &journal.stream, 0, &[note.target()]).await.unwrap();
+    assert_eq!(reply.results(), ["deleted"]);
+    assert_current(&journal).await;
 }

@@ -41,6 +41,7 @@ impl Changes<'_> {
         {
             stored.stored_at = Some(theirs);
             self.put(INDEX, &key, stored);
+            self.add_to_totals(partition, 0, 0);
         }
         let outcome = match stored {
             None => {

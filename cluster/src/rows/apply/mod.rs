@@ -31,6 +31,8 @@ use crate::raft::{self, Command, Entry};
 /// Applies `entries`. Each write is atomic, and carries the index of its last entry.
 pub fn apply(database: &Database, entries: Vec<Entry>) -> io::Result<Vec<Outcome>> {
     let mut changes = Changes::new(database);
+    // A batch that grows copies all that it holds.
+    changes.batch = WriteBatch::with_capacity_bytes(entries.iter().map(raft::weight).sum());
     let mut outcomes = Vec::new();
     for entry in entries {
         // These walk or delete ranges of keys, which sees only what has been written. Blocks are read from the catalog.
@@ -144,7 +146,8 @@ impl Changes<'_> {
         self.pending.entry(family).or_default().insert(key.into(), None);
     }
 
-    /// A partition keeps its totals once it is empty, since they are also the list of partitions that have been used.
+    /// Called for every change to a row, which gives its stream a new version. A partition keeps its totals once it is
+    /// empty, since they are also the list of partitions that have been used.
     fn add_to_totals(&mut self, partition: PartitionKey, rows: i64, bytes: i64) {
         let growth = self.growth.entry(partition).or_default();
         *growth = (growth.0 + rows, growth.1 + bytes);

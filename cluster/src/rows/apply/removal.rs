@@ -172,6 +172,7 @@ impl Changes<'_> {
                     Some(index) if is_confirmed => {
                         self.put(INDEX, &key, &RowIndex { unverified: false, ..index });
                         self.delete(UNVERIFIED, &key);
+                        self.add_to_totals(key::partition_of(&key), 0, 0);
                     }
                     Some(index) => self.remove_row(&key, &index),
                     None => {}

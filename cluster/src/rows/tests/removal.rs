@@ -163,3 +163,51 @@ fn unverified_rows_are_confirmed_or_removed() {
     assert_eq!(held(&database), [(1, 1), (3, 1), (4, 1)]);
     assert_eq!(database.unverified(&[]).unwrap().iter().map(|(key, _)| key).collect::<Vec<_>>(), [&keys[3]]);
 }
+
+#[test]
+fn every_change_to_a_streams_rows_gives_it_a_new_version_and_nothing_else_does() {
+    let (_dir, database) = database();
+    let appending = |row| Kind::Append(Append { rows: vec![row] });
+    let altered = |mut row: NewRow, alter: fn(&mut RowIndex)| {
+        alter(row.index.as_mut().unwrap());
+        row
+    };
+    let key = |timestamp| key::row(key::partition(1, 1), Position { timestamp, sequence: 0 }, [1; 16]).to_vec().into();
+    let commands = [
+        appending(by(1, 1)),
+        appending(by(1, 1)),
+        appending(altered(by(1, 1), |index| index.set_content_kind(ContentKind::Json))),
+        appending(NewRow { is_imported: true, ..altered(by(1, 1), |index| index.stored_at = Some(-1)) }),
+        appending(NewRow { stream_id: "another/stream".into(), ..by(1, 1) }),
+        appending(altered(by(1, 2), |index| index.unverified = true)),
+        appending(altered(by(1, 3), |index| index.unverified = true)),
+        Kind::Resolve(Resolve { confirmed: vec![key(2)], refused: Vec::new() }),
+        Kind::Resolve(Resolve { confirmed: Vec::new(), refused: vec![key(3)] }),
+        Kind::SpendNonces(SpendNonces { nonces: vec![nonce(1, 0, 0)] }),
+        Kind::Purge(purge_command(author(1), &[2])),
+        Kind::Expire(Expire { stream_id: "a/b".into(), before: 9, now: 9 }),
+    ];
+    let look = || {
+        let rows = drain(scan(&database, Selection::Last { count: 9, to: Position::LAST }));
+        (rows, crate::Reader::new(database.clone(), "a/b").version())
+    };
+    let mut changes = 0;
+    for (index, command) in (1..).zip(commands) {
+        let (before, log_id) = (look(), raft::log_id_from_pb(pb::LogId { index, ..Default::default() }));
+        apply(&database, vec![Entry { log_id, ..entry(command) }]).unwrap();
+        let after = look();
+        assert_eq!(before.0 != after.0, before.1 != after.1, "at command {index}");
+        changes += usize::from(before.0 != after.0);
+    }
+    assert_eq!(changes, 9);
+}
+
+#[test]
+fn a_spooled_row_is_passed_over_only_if_proposing_it_would_change_nothing() {
+    let (_dir, database) = database();
+    let mut unverified = by(1, 2);
+    unverified.index.as_mut().unwrap().unverified = true;
+    append(&database, vec![by(1, 1), unverified]);
+    let rows = [by(1, 1), NewRow { message: "other bytes".into(), ..by(1, 1) }, by(2, 1), by(1, 2)];
+    assert_eq!(rows.map(|row| database.holds_row(&row).unwrap()), [true, false, false, false]);
+}

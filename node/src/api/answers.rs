@@ -1,0 +1,64 @@
+//! Whole answers to `last`, kept until their stream's rows change. Every app in a channel polls for the same few.
+//!
+//! This is asked after the read barrier and the access check, and saves only the scan and its encoding.
+
+use bytes::Bytes;
+use moka::future::Cache;
+use pombal_cluster::{Position, Reader, Selection};
+
+use super::format::Format;
+
+/// What an answer costs beyond its own bytes.
+const ENTRY_BYTES: usize = 512;
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Key {
+    stream_number: u64,
+    partition: u32,
+    count: usize,
+    format: Format,
+    may_compress: bool,
+}
+
+/// A request whose answer can be kept, and the version of the stream at which it is asked.
+#[derive(Clone, Copy)]
+pub struct Question(Key, u64);
+
+#[derive(Clone)]
+pub struct Answer {
+    pub body: Bytes,
+    pub is_gzip: bool,
+}
+
+pub struct Answers(Cache<Key, (u64, Answer)>);
+
+impl Question {
+    pub fn of(
+        reader: &Reader,
+        partition: u32,
+        selection: &Selection,
+        format: Format,
+        may_compress: bool,
+    ) -> Option<Question> {
+        let &Selection::Last { count, to: Position::LAST } = selection else { return None };
+        let key = Key { stream_number: reader.entry()?.number, partition, count, format, may_compress };
+        Some(Question(key, reader.version()))
+    }
+}
+
+impl Answers {
+    pub fn new(bytes_max: usize) -> Answers {
+        let cost = |_: &Key, (_, answer): &(u64, Answer)| (answer.body.len() + ENTRY_BYTES) as u32;
+        Answers(Cache::builder().max_capacity(bytes_max as u64).weigher(cost).build())
+    }
+
+    pub async fn get(&self, Question(key, version): Question) -> Option<Answer> {
+        self.0.get(&key).await.filter(|(kept, _)| *kept == version).map(|(_, answer)| answer)
+    }
+
+    pub async fn keep(&self, Question(key, version): Question, body: &[u8], is_gzip: bool) {
+        self.0.insert(key, (version, Answer { body: Bytes::copy_from_slice(body), is_gzip })).await;
+        // Its upkeep would otherwise wait for dozens of answers, whatever their size.
+        self.0.run_pending_tasks().await;
+    }
+}

@@ -1,0 +1,112 @@
+//! What all responses together may hold, and whose page is read next.
+//!
+//! First pages have turns of their own. While requests keep arriving, later pages are read a few at a time with a rest
+//! after each, so that downloads leave the cores to the people who are opening channels.
+
+use std::{num::NonZero, sync::Arc};
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use tokio::{
+    sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit},
+    time::{Instant, sleep},
+};
+
+use super::{
+    error::ApiError,
+    limits::{BUSY_FOR, DOWNLOAD_REST, PAGE_READS_AT_ONCE},
+    socket::{Claim, Signals},
+};
+
+pub struct Budget {
+    first_pages: Arc<Semaphore>,
+    later_pages: Arc<Semaphore>,
+    /// One for every two cores.
+    paced_pages: Semaphore,
+    last_request: Mutex<Option<Instant>>,
+    /// One permit a byte.
+    unsent: Arc<Semaphore>,
+    unsent_max: usize,
+}
+
+/// Bytes that count against the budget until the connection drops them.
+struct Page {
+    bytes: Bytes,
+    _share: OwnedSemaphorePermit,
+    _claim: Claim,
+}
+
+impl AsRef<[u8]> for Page {
+    fn as_ref(&self) -> &[u8] {
+        &self.bytes
+    }
+}
+
+impl Budget {
+    pub fn new(unsent_max: usize) -> Budget {
+        let [first_pages, later_pages, unsent] =
+            [PAGE_READS_AT_ONCE, PAGE_READS_AT_ONCE, unsent_max].map(|permits| Arc::new(Semaphore::new(permits)));
+        let paced_pages = Semaphore::new(std::thread::available_parallelism().map_or(1, NonZero::get).div_ceil(2));
+        Budget { first_pages, later_pages, paced_pages, last_request: None.into(), unsent, unsent_max }
+    }
+
+    pub fn is_scarce(&self) -> bool {
+        self.unsent.available_permits() < self.unsent_max / 4
+    }
+
+    pub fn note_request(&self) {
+        *self.last_request.lock() = Some(Instant::now());
+    }
+
+    fn is_busy(&self) -> bool {
+        self.last_request.lock().is_some_and(|at| at.elapsed() < BUSY_FOR)
+    }
+
+    /// To be held until the page is paid for, so that pages outside the budget are few.
+    pub async fn turn(&self, is_first: bool) -> Result<OwnedSemaphorePermit, ApiError> {
+        let turns = if is_first { &self.first_pages } else { &self.later_pages };
+        turns.clone().acquire_owned().await.map_err(|_| ApiError::Overloaded)
+    }
+
+    /// To be held while a later page is read.
+    pub async fn give_way(&self) -> Option<SemaphorePermit<'_>> {
+        if !self.is_busy() {
+            return None;
+        }
+        let lane = self.paced_pages.acquire().await.ok().filter(|_| self.is_busy())?;
+        sleep(DOWNLOAD_REST).await;
+        Some(lane)
+    }
+
+    /// `held` is the memory that `bytes` keeps alive.
+    pub async fn pay(&self, bytes: Bytes, held: usize, connection: &Arc<Signals>) -> Result<Bytes, ApiError> {
+        let share = self.unsent.clone().acquire_many_owned(held as u32).await.map_err(|_| ApiError::Overloaded)?;
+        Ok(Bytes::from_owner(Page { bytes, _share: share, _claim: connection.claim() }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use futures::FutureExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn downloads_give_way_only_while_requests_arrive_and_never_take_a_first_turn() {
+        let budget = Budget::new(1);
+        let _downloads = futures::future::join_all((0..PAGE_READS_AT_ONCE).map(|_| budget.turn(false))).await;
+        assert_eq!([true, false].map(|is_first| budget.turn(is_first).now_or_never().is_some()), [true, false]);
+
+        let goes_at_once = || budget.give_way().now_or_never().is_some();
+        assert!(goes_at_once());
+        // As if they kept arriving.
+        *budget.last_request.lock() = Some(Instant::now() + Duration::from_secs(3600));
+        assert!(!goes_at_once());
+        assert!(budget.give_way().await.is_some());
+        budget.note_request();
+        sleep(BUSY_FOR).await;
+        assert!(goes_at_once());
+    }
+}
