@@ -6,9 +6,14 @@
 //!
 //! Where another member listens first, a message waits a moment, and goes on only if our replica still lacks it.
 
-use std::{num::NonZero, sync::Arc, time::Duration};
+use std::{
+    num::NonZero,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use futures::{StreamExt, stream::FuturesUnordered};
+use parking_lot::Mutex;
 use pombal_cluster::{Appended, Catalog, Cluster};
 use pombal_overlay::{Inbox, Received};
 use pombal_proto::{Message, archive::RowOutcome, memory::Share};
@@ -26,8 +31,11 @@ use crate::{
 
 /// How long a second listener leaves a message to the first.
 const DEFERRAL: Duration = Duration::from_millis(200);
-/// While the log moves, the first is more likely busy than gone, and proposing its backlog again would double the load.
-const DEFERRALS_MAX: usize = 6;
+/// How often in a row, while the first seems only busy. Proposing its backlog again would double the load, and keep a
+/// cluster that has fallen behind from ever catching up.
+const DEFERRALS_MAX: usize = 25;
+/// For this long after a message that we left to others has turned up, a log that stands still is taken for a hiccup.
+const HICCUP_MAX: Duration = Duration::from_secs(3);
 /// What a message under way costs beyond its own bytes.
 const MESSAGE_OVERHEAD_BYTES: usize = 2048;
 const BATCH_BYTES: usize = 256 << 10;
@@ -45,6 +53,7 @@ pub struct Ingest {
     authority: Arc<Authority>,
     window: Window,
     deferred: Deferred,
+    last_turned_up: Mutex<Option<Instant>>,
     room: Room,
     cores: Arc<Semaphore>,
     /// One permit a byte.
@@ -77,6 +86,7 @@ impl Ingest {
             authority,
             window: config.window,
             deferred,
+            last_turned_up: None.into(),
             room,
             cores: Arc::new(Semaphore::new(std::thread::available_parallelism().map_or(1, NonZero::get))),
             under_way: Arc::new(Semaphore::new(config.memory.of(Share::Ingest))),
@@ -112,11 +122,17 @@ impl Ingest {
     async fn defer(self: Arc<Self>, mut batch: Batch) {
         let log_index = || self.cluster.with_catalog(Catalog::log_index);
         for _ in 0..DEFERRALS_MAX {
-            let before = log_index();
+            let (before, count) = (log_index(), batch.len());
             tokio::time::sleep(DEFERRAL).await;
             let (_core, cluster) = (self.cores.acquire().await, self.cluster.clone());
             batch = tokio::task::spawn_blocking(move || still_lacking(&cluster, batch)).await.unwrap_or_default();
-            if batch.is_empty() || log_index() == before {
+            if batch.len() < count {
+                *self.last_turned_up.lock() = Some(Instant::now());
+            }
+            let is_busy =
+                log_index() != before || self.last_turned_up.lock().is_some_and(|at| at.elapsed() < HICCUP_MAX);
+            let has_first = batch.iter().all(|(_, message)| self.deferred.contains(&message.part));
+            if batch.is_empty() || !is_busy || !has_first {
                 break;
             }
         }

@@ -3,7 +3,8 @@
 //! A write is readable when its call returns and durable when [`sync::Syncer`] says so. All writes share one
 //! write-ahead log, so they reach the disk in order, and one sync covers every write before it.
 //!
-//! Entries are keyed by their index, as eight big-endian bytes.
+//! Entries are keyed by their index, as eight big-endian bytes. A purge only moves a mark, and files go once they are
+//! wholly below it. Deleting the keys would make RocksDB rewrite the live entries too, just when the disk is busiest.
 
 mod sync;
 mod tail;
@@ -54,6 +55,8 @@ pub struct Log {
     db: Arc<DB>,
     syncer: Arc<Syncer>,
     tail: Arc<Mutex<Tail>>,
+    /// The index after the last that is purged. Entries below it may still be stored, and are never returned.
+    first: Arc<AtomicU64>,
     /// What was on disk at start, plus everything appended since.
     bytes_written: Arc<AtomicU64>,
 }
@@ -64,16 +67,20 @@ impl Log {
         options.set_compression_type(DBCompressionType::None);
         // Only a follower that is behind reads these files, so they are kept out of the page cache where that is possible.
         options.set_use_direct_io_for_flush_and_compaction(allows_direct_io(path));
+        // Its files do not overlap, so a pile of them slows no read.
+        options.set_level_zero_slowdown_writes_trigger(64);
+        options.set_level_zero_stop_writes_trigger(96);
         // A torn last write was never acknowledged. Damage before it would lose acknowledged entries, and is refused.
         options.set_wal_recovery_mode(DBRecoveryMode::TolerateCorruptedTailRecords);
         // The rarely written vote would otherwise keep old write-ahead files alive.
         options.set_max_total_wal_size(4 * memory.of(Share::Memtable) as u64);
         let db = DB::open_cf_with_opts(&options, path, [(ENTRIES, options.clone())]).map_err(io::Error::other)?;
         let on_disk = upkeep::table_bytes(&db, entries(&db))?;
+        let first = Arc::new(decode::<pb::LogId>(db.get_pinned(PURGED))?.map_or(0, |id| id.index + 1).into());
         let db = Arc::new(db);
         let syncer = Arc::new(Syncer::start(db.clone(), &path.join("synced"))?);
         let tail = Arc::new(Tail::new(LOG_TAIL_BYTES).into());
-        Ok(Log { db, syncer, tail, bytes_written: Arc::new(AtomicU64::new(on_disk)) })
+        Ok(Log { db, syncer, tail, first, bytes_written: Arc::new(AtomicU64::new(on_disk)) })
     }
 
     pub fn bytes_written(&self) -> u64 {
@@ -99,12 +106,23 @@ impl Log {
 
     /// Leaves purged and truncated entries in no file, the write-ahead files included.
     pub async fn compact(&self) -> io::Result<()> {
+        let first = self.first.load(Ordering::Relaxed);
+        self.write(move |batch, entries| batch.delete_range_cf(entries, 0u64.to_be_bytes(), first.to_be_bytes()))
+            .await?;
         self.with_db(|db| {
             db.flush().map_err(io::Error::other)?;
             db.flush_cf(entries(db)).map_err(io::Error::other)?;
             upkeep::compact(db, entries(db), &0u64.to_be_bytes(), &u64::MAX.to_be_bytes())
         })
         .await
+    }
+
+    /// Removes the files that hold only purged entries, none of them past `index`. Raft's own call to purge leaves that
+    /// out, because all of Raft waits for it.
+    pub async fn free_up_to(&self, index: u64) -> io::Result<()> {
+        let Some(purged) = self.first.load(Ordering::Relaxed).checked_sub(1) else { return Ok(()) };
+        let (first, last) = (0u64.to_be_bytes(), index.min(purged).to_be_bytes());
+        self.with_db(move |db| db.delete_file_in_range_cf(entries(db), first, last).map_err(io::Error::other)).await
     }
 
     async fn with_db<T: Send + 'static>(
@@ -126,6 +144,7 @@ impl Log {
 
     /// Entries from `start` up to but excluding `end`, stopping once they have `bytes` bytes.
     async fn read(&self, start: u64, end: u64, bytes: usize) -> io::Result<Vec<Entry>> {
+        let start = start.max(self.first.load(Ordering::Relaxed));
         if let Some(found) = self.tail.lock().read(start, end, bytes) {
             return Ok(found);
         }
@@ -222,7 +241,8 @@ impl RaftLogStorage<Types> for Log {
             cursor.seek_to_last();
             cursor.status().map_err(io::Error::other)?;
             let last = cursor.value().map(decode_entry).transpose()?.map(|entry| entry.log_id);
-            Ok(LogState { last_purged_log_id, last_log_id: last.or(last_purged_log_id) })
+            let last_log_id = last.into_iter().chain(last_purged_log_id).max_by_key(|id| id.index);
+            Ok(LogState { last_purged_log_id, last_log_id })
         })
         .await
     }
@@ -272,17 +292,38 @@ impl RaftLogStorage<Types> for Log {
 
     async fn purge(&mut self, upto: LogId) -> io::Result<()> {
         self.tail.lock().forget_up_to(upto.index);
-        self.write(move |batch, entries| {
-            batch.put(PURGED, raft::log_id_to_pb(upto).encode_to_vec());
-            batch.delete_range_cf(entries, 0u64.to_be_bytes(), (upto.index + 1).to_be_bytes());
-        })
-        .await?;
+        self.write(move |batch, _| batch.put(PURGED, raft::log_id_to_pb(upto).encode_to_vec())).await?;
         self.syncer.sync().await?;
-        // Frees the space now. The deletion above is durable, so nothing depends on how far this gets.
-        self.with_db(move |db| {
-            db.delete_file_in_range_cf(entries(db), 0u64.to_be_bytes(), upto.index.to_be_bytes())
-                .map_err(io::Error::other)
-        })
-        .await
+        self.first.store(upto.index + 1, Ordering::Relaxed);
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use openraft::{EntryPayload, storage::RaftLogStorageExt};
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_purge_hides_entries_for_good_and_deletes_no_key() {
+        let dir = tempfile::tempdir().unwrap();
+        let id = |index| raft::log_id_from_pb(pb::LogId { index, ..Default::default() });
+        let stored = |log: &Log| log.db.iterator_cf(entries(&log.db), rocksdb::IteratorMode::Start).count();
+        let mut log = Log::open(dir.path(), Memory::MIN).unwrap();
+        log.blocking_append((0..5).map(|index| Entry { log_id: id(index), payload: EntryPayload::Blank }))
+            .await
+            .unwrap();
+        log.purge(id(2)).await.unwrap();
+        drop(log);
+
+        let mut log = Log::open(dir.path(), Memory::MIN).unwrap();
+        assert!(log.try_get_log_entries(..).await.unwrap().iter().map(|entry| entry.log_id).eq([id(3), id(4)]));
+        assert_eq!(stored(&log), 5);
+        log.compact().await.unwrap();
+        assert_eq!(stored(&log), 2);
+        // As after a snapshot.
+        log.purge(id(9)).await.unwrap();
+        assert_eq!(log.get_log_state().await.unwrap().last_log_id, Some(id(9)));
     }
 }

@@ -17,6 +17,8 @@ const RECLAIM_INTERVAL: Duration = Duration::from_secs(15);
 const QUIET_BYTES: u64 = 1 << 20;
 /// A shorter log is not worth purging.
 const LOG_BYTES_MIN: u64 = 32 << 20;
+const FREE_STEP_BYTES: u64 = 16 << 20;
+const FREE_PAUSE: Duration = Duration::from_millis(200);
 const PURGE_PATIENCE: Duration = Duration::from_secs(60);
 const PURGE_POLL: Duration = Duration::from_millis(100);
 
@@ -59,7 +61,7 @@ pub async fn purge(member: &Member, index: u64) -> io::Result<()> {
 }
 
 async fn trim(member: &Member, keep: LogKeep) {
-    let (mut written, mut at, mut index) = (0, Instant::now(), 0);
+    let (mut written, mut at, mut index, mut freed) = (0, Instant::now(), 0, 0);
     loop {
         sleep(INTERVAL).await;
         if member.log.bytes_written() - written < keep.bytes && at.elapsed() < keep.age {
@@ -67,9 +69,20 @@ async fn trim(member: &Member, keep: LogKeep) {
         }
         let older = std::mem::replace(&mut index, member.rows.applied().borrow().index);
         (written, at) = (member.log.bytes_written(), Instant::now());
-        // This fails only once Raft has stopped, which is reported elsewhere.
+        // These fail only once Raft has stopped or the disk has failed, which is reported elsewhere.
         let _ = purge(member, older).await;
+        let _ = member.alarm.check(free(member, std::mem::replace(&mut freed, older), older, keep).await);
     }
+}
+
+/// A little at a time: a file system that frees hundreds of megabytes at once holds up every sync for seconds.
+async fn free(member: &Member, from: u64, to: u64, keep: LogKeep) -> io::Result<()> {
+    let steps = (member.log.table_bytes().await?.saturating_sub(keep.bytes) / FREE_STEP_BYTES).max(1);
+    for step in 1..steps {
+        member.log.free_up_to(from + (to - from) * step / steps).await?;
+        sleep(FREE_PAUSE).await;
+    }
+    member.log.free_up_to(to).await
 }
 
 async fn reclaim(member: &Member) {

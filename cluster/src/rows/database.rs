@@ -86,8 +86,10 @@ impl Drop for Files {
 
 /// What the log and the rows have in common.
 pub fn base_options(memory: Memory) -> io::Result<Options> {
-    // The two share their threads. With one, the log would stall behind a flush of the rows.
-    Env::new().map_err(io::Error::other)?.set_high_priority_background_threads(2);
+    // The two share their threads. With one of each kind, the log would stall behind the rows' flushes and merges.
+    let mut threads = Env::new().map_err(io::Error::other)?;
+    threads.set_high_priority_background_threads(2);
+    threads.set_background_threads(2);
     let mut options = Options::default();
     // A file that is synced only when it is complete holds up the log's syncs for as long as that takes.
     options.set_bytes_per_sync(1 << 20);

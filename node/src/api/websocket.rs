@@ -7,7 +7,7 @@ use hyper_util::rt::TokioIo;
 use pombal_overlay::Overlay;
 use tokio_tungstenite::tungstenite::handshake::derive_accept_key;
 
-use super::error::ApiError;
+use super::error::{ApiError, bad};
 
 pub fn is_wanted(request: &Request<Incoming>) -> bool {
     request
@@ -20,7 +20,7 @@ pub fn accept(request: Request<Incoming>, overlay: Overlay) -> Result<Response, 
     let headers = request.headers();
     let is_version_13 = headers.get(header::SEC_WEBSOCKET_VERSION).is_some_and(|version| version == "13");
     let Some(key) = headers.get(header::SEC_WEBSOCKET_KEY).filter(|_| is_version_13) else {
-        return Err(ApiError::BadRequest("A WebSocket needs Sec-WebSocket-Key, and Sec-WebSocket-Version 13".into()));
+        return Err(bad("A WebSocket needs Sec-WebSocket-Key, and Sec-WebSocket-Version 13"));
     };
     let proof = [(header::SEC_WEBSOCKET_ACCEPT, derive_accept_key(key.as_bytes()))];
     let query = request.uri().query().map(str::to_owned);

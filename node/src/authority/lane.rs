@@ -54,8 +54,7 @@ impl Lane {
         stream: &StreamId,
         call: impl Future<Output = Result<T, Unreachable>>,
     ) -> Result<T, Unreachable> {
-        let owner = stream.as_str().split('/').next();
-        let _share = self.shares[self.hasher.hash_one(owner) as usize % SHARES].acquire().await;
+        let _share = self.shares[self.hasher.hash_one(stream.owner()) as usize % SHARES].acquire().await;
         let _turn = self.all.acquire().await;
         if let Some(cause) = self.outage.lock().confirmed.clone() {
             return Err(cause);

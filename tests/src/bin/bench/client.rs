@@ -62,10 +62,12 @@ impl Connection {
         body
     }
 
-    /// From a partition's totals, which pass the read barrier.
-    pub async fn rows(&mut self, totals_path: &str) -> usize {
-        let totals: serde_json::Value = serde_json::from_slice(&self.body(get(totals_path)).await).expect("not JSON");
-        totals["totalMessages"].as_u64().expect("no count") as usize
+    /// From a partition's totals, which pass the read barrier. `None` if the member is too far behind to answer.
+    pub async fn rows(&mut self, totals_path: &str) -> Option<usize> {
+        let mut body = Vec::new();
+        self.send(get(totals_path), |piece| body.extend_from_slice(&piece)).await.ok()?;
+        let totals: serde_json::Value = serde_json::from_slice(&body).expect("not JSON");
+        Some(totals["totalMessages"].as_u64().expect("no count") as usize)
     }
 }
 

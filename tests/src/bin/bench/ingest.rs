@@ -95,7 +95,7 @@ impl Feed {
                 sent += 1;
             }
             sleep(POLL).await;
-            readable = self.reader.rows(&self.totals).await;
+            readable = self.reader.rows(&self.totals).await.unwrap_or(readable);
             assert!(start.elapsed() < time + PATIENCE, "{} messages are lost", sent - readable);
         }
         let pace = Pace {
@@ -124,7 +124,7 @@ impl Feed {
             let (mut seen, mut longest) = (0, Duration::ZERO);
             while seen < count && longest < PATIENCE {
                 sleep(Duration::from_millis(50)).await;
-                let readable = self.reader.rows(&self.totals).await;
+                let readable = self.reader.rows(&self.totals).await.unwrap_or(seen);
                 longest = unseen.borrow().front().map_or(longest, |due| longest.max(due.elapsed()));
                 unseen.borrow_mut().drain(..readable - std::mem::replace(&mut seen, readable));
             }
