@@ -127,6 +127,9 @@ public_url = "{url}"
 
     /// `pombal register`.
     pub async fn register(&self, urls: &[&str]) {
+        // Each offers more for gas than the last block paid, which raises the price past what another has just been quoted.
+        static ONE_AT_A_TIME: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+        let _turn = ONE_AT_A_TIME.lock().await;
         self.members[0].run("register", urls).await.expect("cannot register");
     }
 
