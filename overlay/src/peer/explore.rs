@@ -1,7 +1,7 @@
 //! Our routing table, which is our links: finding the nodes that it lacks, and getting back in after losing them all.
 //!
 //! We need the nodes nearest to our own id, through which routed messages find us, and a few in every bucket, through
-//! which ours get anywhere. Each period we ask about our own id, its complement and a random id.
+//! which ours get anywhere. Each period we ask about our own id and a random one.
 
 use std::collections::{HashSet, VecDeque};
 
