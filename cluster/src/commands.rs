@@ -44,12 +44,14 @@ impl Cluster {
     ) -> Result<Result<Reader, Replayed>, Unavailable> {
         let spend = async {
             // So that a replay costs no write.
-            let digest = asker.nonce_digest;
-            if let Ok(true) = self.0.member.rows.with_database(move |database| database.has_nonce(&digest)).await {
+            let (rows, digest) = (&self.0.member.rows, asker.nonce_digest);
+            if rows.database().may_have_nonce(&digest)
+                && let Ok(true) = rows.with_database(move |database| database.has_nonce(&digest)).await
+            {
                 return Ok(Err(Replayed));
             }
             let Some(index) = self.0.nonces.write(nonce(asker)).await? else { return Ok(Err(Replayed)) };
-            self.0.member.rows.applied().wait_for(|applied| applied.index >= index).await.map_err(|_| Unavailable)?;
+            rows.applied().wait_for(|applied| applied.index >= index).await.map_err(|_| Unavailable)?;
             Ok(Ok(self.stale_reader(stream)))
         };
         timeout(patience, spend).await.map_err(|_| Unavailable)?

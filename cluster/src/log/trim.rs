@@ -4,7 +4,7 @@
 //! before. So a follower that was briefly away still catches up from the log. A quiet log that dwarfs the rows, as after
 //! a large expiry, is purged whole: a snapshot would be the cheaper way to catch up.
 
-use std::{io, sync::Arc, time::Duration};
+use std::{io, ops::Range, sync::Arc, time::Duration};
 
 use openraft::async_runtime::WatchReceiver;
 use tokio::time::{Instant, sleep, timeout};
@@ -18,7 +18,7 @@ const QUIET_BYTES: u64 = 1 << 20;
 /// A shorter log is not worth purging.
 const LOG_BYTES_MIN: u64 = 32 << 20;
 const FREE_STEP_BYTES: u64 = 16 << 20;
-const FREE_PAUSE: Duration = Duration::from_millis(200);
+const FREE_PAUSE_MAX: Duration = Duration::from_millis(200);
 const PURGE_PATIENCE: Duration = Duration::from_secs(60);
 const PURGE_POLL: Duration = Duration::from_millis(100);
 
@@ -68,21 +68,29 @@ async fn trim(member: &Member, keep: LogKeep) {
             continue;
         }
         let older = std::mem::replace(&mut index, member.rows.applied().borrow().index);
+        let cycle = at.elapsed();
         (written, at) = (member.log.bytes_written(), Instant::now());
         // These fail only once Raft has stopped or the disk has failed, which is reported elsewhere.
         let _ = purge(member, older).await;
-        let _ = member.alarm.check(free(member, std::mem::replace(&mut freed, older), older, keep).await);
+        let _ = member.alarm.check(free(member, std::mem::replace(&mut freed, older)..older, keep, cycle).await);
     }
 }
 
 /// A little at a time: a file system that frees hundreds of megabytes at once holds up every sync for seconds.
-async fn free(member: &Member, from: u64, to: u64, keep: LogKeep) -> io::Result<()> {
-    let steps = (member.log.table_bytes().await?.saturating_sub(keep.bytes) / FREE_STEP_BYTES).max(1);
-    for step in 1..steps {
-        member.log.free_up_to(from + (to - from) * step / steps).await?;
-        sleep(FREE_PAUSE).await;
+async fn free(member: &Member, purged: Range<u64>, keep: LogKeep, cycle: Duration) -> io::Result<()> {
+    let (steps, pause) = pace(member.log.table_bytes().await?.saturating_sub(keep.bytes), cycle);
+    for step in 1..u64::from(steps) {
+        member.log.free_up_to(purged.start + (purged.end - purged.start) * step / u64::from(steps)).await?;
+        sleep(pause).await;
     }
-    member.log.free_up_to(to).await
+    member.log.free_up_to(purged.end).await
+}
+
+/// In how many steps `bytes` are freed, and the pause after each. Together they take at most half as long as the last
+/// cycle of the trimming did, so that no rate of ingest outruns them.
+fn pace(bytes: u64, cycle: Duration) -> (u32, Duration) {
+    let steps = u32::try_from(bytes / FREE_STEP_BYTES).unwrap_or(u32::MAX).max(1);
+    (steps, FREE_PAUSE_MAX.min(cycle / 2 / steps))
 }
 
 async fn reclaim(member: &Member) {
@@ -106,4 +114,21 @@ async fn reclaim_once(member: &Member, is_quiet: bool) -> io::Result<()> {
     let applied = member.rows.applied().borrow().index;
     timeout(PURGE_PATIENCE, purge(member, applied)).await??;
     member.log.compact().await
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn files_are_freed_gently_but_faster_than_they_were_written() {
+        const GIB: u64 = 1 << 30;
+        assert_eq!(pace(GIB, Duration::from_secs(3600)), (64, FREE_PAUSE_MAX));
+        for mib_per_second in [24, 80, 500, 5000] {
+            let cycle = Duration::from_secs(1024) / mib_per_second;
+            let (steps, pause) = pace(GIB, cycle);
+            assert!(steps * pause < cycle, "at {mib_per_second} MiB/s");
+        }
+        assert_eq!(pace(0, Duration::ZERO).0, 1);
+    }
 }

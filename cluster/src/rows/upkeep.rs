@@ -52,6 +52,11 @@ impl Database {
         partitions.iter().map(|partition| partition.map_or(Ok(0), &mut newest)).collect()
     }
 
+    /// Reads no disk, so only a no is sure.
+    pub fn may_have_nonce(&self, digest: &[u8]) -> bool {
+        self.db.key_may_exist_cf(self.family(NONCES), digest)
+    }
+
     pub fn has_nonce(&self, digest: &[u8]) -> io::Result<bool> {
         Ok(self.get::<u64>(NONCES, digest)?.is_some())
     }
