@@ -46,6 +46,7 @@ services:
     volumes: ["c:/var/lib/pombal"]
   haproxy:
     image: haproxy:3.0-alpine
+    environment: { DOMAIN: "${DOMAIN}" }
     ports: ["443:8443"]
     volumes: ["./haproxy.cfg:/usr/local/etc/haproxy/haproxy.cfg:ro"]
     secrets: [site.pem]

@@ -5,19 +5,21 @@ use std::{cell::Cell, fs, time::Duration};
 use bytes::Bytes;
 use http::{Method, Request, StatusCode, header};
 use pombal_tests::{
-    Journal, Protocol, Provider, Testbed, Transport, data_path, eventually, free_port, process::Process,
+    Journal, Protocol, Provider, Testbed, Transport, data_path, eventually, free_port, holds, process::Process,
     publisher::Publisher,
 };
 
 use crate::{line, run, shipped};
 
 const ORIGIN: &str = "https://app.example.org";
+/// It begins like a member's own name.
+const DOMAIN: &str = "a.example.org";
 
 #[tokio::test]
 async fn the_compose_files_are_valid() {
     for name in ["one", "three"] {
         let mut compose = line("docker-compose config --quiet");
-        compose.current_dir(shipped("deploy/compose").join(name)).env("DOMAIN", "store.example.org");
+        compose.current_dir(shipped("deploy/compose").join(name)).env("DOMAIN", DOMAIN);
         run(compose).await.unwrap();
     }
 }
@@ -30,7 +32,7 @@ async fn behind_haproxy_a_rolling_restart_fails_no_read_and_an_outage_is_a_503_t
     journal.add(&provider, 3, 100).await;
 
     let (folder, port) = (testbed.folder(), free_port());
-    testbed.ca.issue_for(folder, &["127.0.0.1", "*.store.example.org"]).unwrap();
+    testbed.ca.issue_for(folder, &["127.0.0.1", DOMAIN, &format!("*.{DOMAIN}")]).unwrap();
     fs::write(
         folder.join("site.pem"),
         ["cert.pem", "key.pem"].map(|name| fs::read(folder.join(name)).unwrap()).concat(),
@@ -38,6 +40,7 @@ async fn behind_haproxy_a_rolling_restart_fails_no_read_and_an_outage_is_a_503_t
     .unwrap();
     let mut haproxy = line(&format!("haproxy -db -f {}", shipped("deploy/compose/three/haproxy.cfg").display()));
     haproxy.env("LISTEN", format!("127.0.0.1:{port}")).env("CERTIFICATE", folder.join("site.pem"));
+    haproxy.env("DOMAIN", DOMAIN);
     for (name, member) in ["A", "B", "C"].iter().zip(&provider.members) {
         haproxy.env(format!("{name}_API"), member.url.trim_start_matches("http://"));
         haproxy.env(format!("{name}_ADMIN_PORT"), member.admin_url.rsplit(':').next().unwrap());
@@ -76,18 +79,22 @@ async fn behind_haproxy_a_rolling_restart_fails_no_read_and_an_outage_is_a_503_t
     tokio::join!(read(Protocol::Http1), read(Protocol::Http2), restart);
     assert!(reads.get() > 100, "only {} reads were made", reads.get());
 
-    // Without a quorum, a member's own name still takes a publisher's WebSocket.
-    provider.members[0].kill();
-    provider.members[2].kill();
-    let upgrade = async |name: &str| {
+    let upgrade = async |prefix: &str| {
         let headers = "-H Connection:Upgrade -H Upgrade:websocket -H Sec-WebSocket-Version:13 -H Sec-WebSocket-Key:AAAAAAAAAAAAAAAAAAAAAA==";
-        let (host, ca) = (format!("{name}.store.example.org:{port}"), testbed.ca.file.display());
+        let (host, ca) = (format!("{prefix}{DOMAIN}:{port}"), testbed.ca.file.display());
         let curl = format!(
             "curl --silent --include --http1.1 --max-time 5 --cacert {ca} --resolve {host}:127.0.0.1 {headers} https://{host}/"
         );
         String::from_utf8(tokio::process::Command::from(line(&curl)).output().await.unwrap().stdout).unwrap()
     };
-    let (dead, alive) = tokio::join!(upgrade("a"), upgrade("b"));
+    provider.members[0].kill();
+    eventually("the shared name reaches another member", async || {
+        holds!(upgrade("").await.starts_with("HTTP/1.1 101"))
+    })
+    .await;
+    // Without a quorum, a member's own name still takes a publisher's WebSocket.
+    provider.members[2].kill();
+    let (dead, alive) = tokio::join!(upgrade("a."), upgrade("b."));
     assert!(dead.starts_with("HTTP/1.1 503") && alive.starts_with("HTTP/1.1 101"), "{dead}{alive}");
 
     provider.kill();
