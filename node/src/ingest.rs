@@ -25,17 +25,13 @@ use crate::{
     clock,
     config::Config,
     jobs::{listen::Deferred, room::Room},
-    policy::ingest::{Candidate, Refusal, Verdict, Window, check_locally},
+    policy::{
+        deferral::{DEFERRAL, Wait},
+        ingest::{Candidate, Refusal, Verdict, Window, check_locally},
+    },
     streams::Streams,
 };
 
-/// How long a second listener leaves a message to the first.
-const DEFERRAL: Duration = Duration::from_millis(200);
-/// How often in a row, while the first seems only busy. Proposing its backlog again would double the load, and keep a
-/// cluster that has fallen behind from ever catching up.
-const DEFERRALS_MAX: usize = 25;
-/// For this long after a message that we left to others has turned up, a log that stands still is taken for a hiccup.
-const HICCUP_MAX: Duration = Duration::from_secs(3);
 /// What a message under way costs beyond its own bytes.
 const MESSAGE_OVERHEAD_BYTES: usize = 2048;
 const BATCH_BYTES: usize = 256 << 10;
@@ -121,7 +117,7 @@ impl Ingest {
 
     async fn defer(self: Arc<Self>, mut batch: Batch) {
         let log_index = || self.cluster.with_catalog(Catalog::log_index);
-        for _ in 0..DEFERRALS_MAX {
+        for rounds in 1.. {
             let (before, count) = (log_index(), batch.len());
             tokio::time::sleep(DEFERRAL).await;
             let (_core, cluster) = (self.cores.acquire().await, self.cluster.clone());
@@ -129,10 +125,13 @@ impl Ingest {
             if batch.len() < count {
                 *self.last_turned_up.lock() = Some(Instant::now());
             }
-            let is_busy =
-                log_index() != before || self.last_turned_up.lock().is_some_and(|at| at.elapsed() < HICCUP_MAX);
-            let has_first = batch.iter().all(|(_, message)| self.deferred.contains(&message.part));
-            if batch.is_empty() || !is_busy || !has_first {
+            let wait = Wait {
+                rounds,
+                has_first: batch.iter().all(|(_, message)| self.deferred.contains(&message.part)),
+                has_log_moved: log_index() != before,
+                since_one_turned_up: self.last_turned_up.lock().map(|at| at.elapsed()),
+            };
+            if batch.is_empty() || !wait.goes_on() {
                 break;
             }
         }

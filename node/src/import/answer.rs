@@ -75,6 +75,13 @@ mod tests {
     use super::*;
 
     #[test]
+    fn an_answer_of_empty_frames_is_cut_short_and_does_not_seem_whole() {
+        let Answer { lines, seems_whole } =
+            Answer::from_raw(vec![0; (LINES_MAX + 1) * frame::HEADER_BYTES].into(), true);
+        assert_eq!((lines.len(), seems_whole), (LINES_MAX, false));
+    }
+
+    #[test]
     fn metadata_that_is_cut_anywhere_gives_its_whole_rows_and_does_not_seem_whole() {
         let row = |stamp| format!(r#"{{"timestamp":5,"sequenceNumber":1,"publisherId":"0xAb","size":null{stamp}}}"#);
         let body = format!("[{}, {}]", row(r#","storedAt":9"#), row(""));

@@ -1,5 +1,6 @@
 //! The product's rules, as pure functions of facts and a time. Nothing here does I/O or reads a clock.
 
+pub mod deferral;
 pub mod erase;
 pub mod ingest;
 pub mod listeners;

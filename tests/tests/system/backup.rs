@@ -91,6 +91,12 @@ async fn a_backup_taken_under_load_outlives_every_disk() {
     }
     assert_eq!(provider.members[0].report("backup", &[dir, "--check"]).await["backups"].as_array().unwrap().len(), 3);
     assert!(provider.members[0].refusal("restore", &[dir]).await.contains("--backup"));
+    // Nothing is removed while a backup's list of files cannot be read, and the run says so.
+    fs::write(folder.join("torn.backup"), "").unwrap();
+    let held = files_under(&folder);
+    let said = provider.members[0].refusal("backup", &[dir, "--keep", "1"]).await;
+    assert!(said.contains("no old one was removed") && said.contains("torn.backup"), "{said}");
+    assert!(held.iter().all(|file| file.exists()));
     fs::write(folder.join("notes.txt"), "").unwrap();
     assert!(provider.members[0].refusal("backup", &[dir]).await.contains("holds other files"));
 }

@@ -3,8 +3,8 @@
 use pombal_tests::{
     Provider, Testbed, Transport,
     migration::Migration,
-    old_node::Manners,
-    publisher::{Note, Publisher},
+    old_node::{Manners, OldNode, OldRow},
+    publisher::{DAY, Note, Publisher},
 };
 use serde_json::json;
 
@@ -67,4 +67,23 @@ async fn rows_from_a_plain_streamr_node_get_no_stamp() {
     migration.old.behave(Manners { lacks_metadata: true, ..FLAKY });
     migration.import(&provider.members[0], &["--timeout", "1s", "--stream", &migration.stream], || false).await;
     assert_eq!(migration.assert_arrived(&provider.members[0], false).await, 899);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_place_with_more_rows_than_an_answer_holds_fails_every_run_and_holds_up_no_other_row() {
+    let testbed = Testbed::start().await;
+    let provider = Provider::launch(&testbed, 1, Transport::Plain).await;
+    let migration = Migration::prepare(&testbed, &provider, 30).await;
+    let mut partitions = migration.old.partitions().to_vec();
+    let timestamp = partitions[0][0].timestamp - DAY;
+    let chunk = Note { timestamp, ..Note::binary(&migration.stream, 0, vec![0; 240 << 10].into()) };
+    let row = OldRow { timestamp, message: chunk.sign(&migration.owner.signing_key()), ..partitions[0][0].clone() };
+    partitions[0].splice(..0, vec![OldRow { publisher: migration.owner.address.clone(), ..row }; 80]);
+    let (old, state) = (OldNode::start(partitions).await, testbed.folder().join("state.json"));
+    for _ in 0..2 {
+        let said =
+            provider.members[0].refusal("import", &["--from", &old.url, "--state", state.to_str().unwrap()]).await;
+        assert!(said.contains("more than one answer may hold"), "{said}");
+    }
+    assert_eq!(migration.assert_arrived(&provider.members[0], true).await, 29);
 }

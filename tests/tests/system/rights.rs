@@ -150,12 +150,16 @@ async fn each_person_can_do_just_what_the_kind_of_channel_allows() {
 
     // Otherwise a message that is missing might only be late.
     let sent: usize = trials.iter().flatten().map(Trial::messages).sum();
+    let rows = channels.iter().flat_map(|(_, table)| table.lines());
+    let attempts = rows.filter(|row| row.contains("publish") || row.contains("as-gate"));
+    let forbidden: usize = attempts.map(|row| row.matches('.').count()).sum();
     eventually("every message is stored or refused", async || {
-        let mut judged = 0;
-        for outcome in ["stored", "missing_permission", "invalid_signature", "read_only"] {
-            judged += provider.outcomes(outcome).await?;
+        // Apart, since each listener counts its own refusals.
+        let (stored, mut refused) = (provider.outcomes("stored").await? as usize, 0);
+        for outcome in ["missing_permission", "invalid_signature", "read_only"] {
+            refused += provider.outcomes(outcome).await? as usize;
         }
-        ensure!(judged >= sent as u64, "{judged} of {sent} are");
+        ensure!(stored >= sent - forbidden && stored + refused >= sent, "of {sent}: {stored} and {refused}");
         Ok(())
     })
     .await;
