@@ -14,7 +14,8 @@ class Chain {
      */
     constructor(url, chainId) {
         // A cached answer would hand out one nonce twice.
-        this.rpc = new JsonRpcProvider(url, chainId, { staticNetwork: true, cacheTimeout: -1, pollingInterval: 50 })
+        const prompt = { cacheTimeout: -1, pollingInterval: 50, batchStallTime: 0 }
+        this.rpc = new JsonRpcProvider(url, chainId, { staticNetwork: true, ...prompt })
         // anvil suggests the tip that was last paid, so senders that add a margin would raise it without end.
         this.rpc.getFeeData = async () => new FeeData(null, 100_000_000_000n, 1_000_000_000n)
     }

@@ -1,5 +1,7 @@
 //! Channels and inboxes with 170 days of history. Six in ten channels are open, one protected, and three gated.
 
+use std::iter::repeat_n;
+
 use bytes::Bytes;
 use pombal_tests::{
     Testbed,
@@ -28,23 +30,20 @@ impl World {
         assert!(channels >= 10, "the scenarios need ten channels or more");
         let mut world =
             World { channels: Vec::new(), inboxes: Vec::new(), trio: Trio::launch(testbed).await, built_at: now() };
-        let create =
-            async |kind| Channel::stored_by(testbed, &world.trio.0, &testbed.sdk.new_account().await, kind).await;
-        let mut made = [Vec::new(), Vec::new()];
-        for number in 0..channels {
-            made[0].push(match number % 10 {
-                0..6 => create(Kind::Open).await,
-                6 => create(Kind::Protected).await,
-                _ => create(Kind::Visible(Mode::Closed)).await,
-            });
+        let kinds = (0..channels).map(|number| match number % 10 {
+            0..6 => Kind::Open,
+            6 => Kind::Protected,
+            _ => Kind::Visible(Mode::Closed),
+        });
+        for kind in kinds.chain(repeat_n(Kind::Inbox, 5 * channels)) {
+            let channel = Channel::create(testbed, &testbed.sdk.new_account().await, kind).await;
+            channel.assign(&world.trio.0).await;
+            world.channels.push(channel);
         }
-        while made[1].len() < 5 * channels {
-            let inbox = Channel::create(testbed, &testbed.sdk.new_account().await, Kind::Inbox).await;
-            inbox.assign(&world.trio.0).await;
-            made[1].push(inbox);
+        for channel in &world.channels {
+            channel.wait_until_assigned(&world.trio.0).await;
         }
-        made[1][5 * channels - 1].wait_until_assigned(&world.trio.0).await;
-        [world.channels, world.inboxes] = made;
+        world.inboxes = world.channels.split_off(channels);
 
         let channels =
             world.channels.iter().enumerate().map(|(number, it)| world.channel_history(it, number % 100 == 0));
