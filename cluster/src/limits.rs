@@ -36,6 +36,8 @@ pub const SNAPSHOT_CHUNK_BYTES: usize = 1 << 20;
 
 /// A page of a scan ends after this many bytes or this many rows examined.
 pub const PAGE_BYTES: usize = 256 << 10;
+/// The first page of a range is shorter, since it is read before a download can be told to give way.
+pub const FIRST_PAGE_BYTES: usize = 128 << 10;
 /// The first page of the newest rows is longer, so that it is nearly always the whole answer.
 pub const NEWEST_PAGE_BYTES: usize = 768 << 10;
 pub const PAGE_ROWS_MAX: usize = 2048;

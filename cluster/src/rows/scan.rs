@@ -18,7 +18,7 @@ use super::{
 use crate::{
     StorageError,
     error::damaged,
-    limits::{NEWEST_PAGE_BYTES, PAGE_BYTES, PAGE_ROWS_MAX},
+    limits::{FIRST_PAGE_BYTES, NEWEST_PAGE_BYTES, PAGE_BYTES, PAGE_ROWS_MAX},
 };
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -82,7 +82,7 @@ struct Unread {
     filter: Filter,
     with_messages: bool,
     /// Only the first page is cached, so that a long download does not push out what everyone else reads.
-    fill_cache: bool,
+    is_first: bool,
 }
 
 impl Scan {
@@ -99,7 +99,7 @@ impl Scan {
             return Scan::empty();
         }
         let (lease, span) = (Lease::of(database), key::span(partition, from, to));
-        Scan(Some(Unread { lease, span, last_count, filter, with_messages: query.with_messages, fill_cache: true }))
+        Scan(Some(Unread { lease, span, last_count, filter, with_messages: query.with_messages, is_first: true }))
     }
 
     /// True once the last page has been returned.
@@ -114,7 +114,7 @@ impl Scan {
         let Some(unread) = &mut self.0 else { return Ok(Vec::new()) };
         let (rows, next) = unread.lease.read(|view| unread.page(view))?;
         match next {
-            Some(next) => (unread.span.0, unread.last_count, unread.fill_cache) = (next, None, false),
+            Some(next) => (unread.span.0, unread.last_count, unread.is_first) = (next, None, false),
             None => self.0 = None,
         }
         Ok(rows)
@@ -129,9 +129,13 @@ impl Unread {
             Some(count) => seek_to_newest(&mut index, count)?,
             None => index.seek_to_first(),
         }
-        let mut messages = self.with_messages.then(|| view.cursor(MESSAGES, self.span, self.fill_cache));
+        let mut messages = self.with_messages.then(|| view.cursor(MESSAGES, self.span, self.is_first));
         let (mut rows, mut bytes) = (Vec::new(), 0);
-        let bytes_max = if self.last_count.is_some() { NEWEST_PAGE_BYTES } else { PAGE_BYTES };
+        let bytes_max = match self.last_count {
+            Some(_) => NEWEST_PAGE_BYTES,
+            None if self.is_first => FIRST_PAGE_BYTES,
+            None => PAGE_BYTES,
+        };
         for _ in 0..PAGE_ROWS_MAX {
             let Some(key) = key_at(&index)?.filter(|_| bytes < bytes_max) else { break };
             let value = index.value().unwrap_or_default();

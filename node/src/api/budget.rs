@@ -1,9 +1,9 @@
 //! What all responses together may hold, and whose page is read next.
 //!
-//! First pages have turns of their own. While requests keep arriving, later pages are read a few at a time with a rest
-//! after each, so that downloads leave the cores to the people who are opening channels.
+//! First pages have turns of their own. While requests for `last` keep arriving, later pages are read a few at a time,
+//! each after a rest, so that downloads leave the cores to the people who are opening channels.
 
-use std::{num::NonZero, sync::Arc};
+use std::{num::NonZero, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
@@ -14,13 +14,21 @@ use tokio::{
 
 use super::{
     error::ApiError,
-    limits::{BUSY_FOR, DOWNLOAD_REST, PAGE_READS_AT_ONCE},
+    limits::{BUSY_FOR, PAGE_READS_AT_ONCE, RESTED_BYTES_PER_MILLISECOND},
     socket::{Claim, Signals},
 };
 
+/// Each kind of page waits only for its own kind.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Turn {
+    FirstOfLast,
+    FirstOfRange,
+    Later,
+}
+
 pub struct Budget {
-    first_pages: Arc<Semaphore>,
-    later_pages: Arc<Semaphore>,
+    /// By [`Turn`].
+    turns: [Arc<Semaphore>; 3],
     /// One for every two cores.
     paced_pages: Semaphore,
     last_request: Mutex<Option<Instant>>,
@@ -44,10 +52,10 @@ impl AsRef<[u8]> for Page {
 
 impl Budget {
     pub fn new(unsent_max: usize) -> Budget {
-        let [first_pages, later_pages, unsent] =
-            [PAGE_READS_AT_ONCE, PAGE_READS_AT_ONCE, unsent_max].map(|permits| Arc::new(Semaphore::new(permits)));
+        let turns = [(); 3].map(|()| Arc::new(Semaphore::new(PAGE_READS_AT_ONCE)));
+        let unsent = Arc::new(Semaphore::new(unsent_max));
         let paced_pages = Semaphore::new(std::thread::available_parallelism().map_or(1, NonZero::get).div_ceil(2));
-        Budget { first_pages, later_pages, paced_pages, last_request: None.into(), unsent, unsent_max }
+        Budget { turns, paced_pages, last_request: None.into(), unsent, unsent_max }
     }
 
     pub fn is_scarce(&self) -> bool {
@@ -63,18 +71,17 @@ impl Budget {
     }
 
     /// To be held until the page is paid for, so that pages outside the budget are few.
-    pub async fn turn(&self, is_first: bool) -> Result<OwnedSemaphorePermit, ApiError> {
-        let turns = if is_first { &self.first_pages } else { &self.later_pages };
-        turns.clone().acquire_owned().await.map_err(|_| ApiError::Overloaded)
+    pub async fn turn(&self, turn: Turn) -> Result<OwnedSemaphorePermit, ApiError> {
+        self.turns[turn as usize].clone().acquire_owned().await.map_err(|_| ApiError::Overloaded)
     }
 
-    /// To be held while a later page is read.
-    pub async fn give_way(&self) -> Option<SemaphorePermit<'_>> {
+    /// To be held while a later page is read. The rest goes by the size of the page that was last read.
+    pub async fn give_way(&self, page_bytes: usize) -> Option<SemaphorePermit<'_>> {
         if !self.is_busy() {
             return None;
         }
         let lane = self.paced_pages.acquire().await.ok().filter(|_| self.is_busy())?;
-        sleep(DOWNLOAD_REST).await;
+        sleep(Duration::from_millis(page_bytes as u64) / RESTED_BYTES_PER_MILLISECOND).await;
         Some(lane)
     }
 
@@ -87,24 +94,24 @@ impl Budget {
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use futures::FutureExt;
 
     use super::*;
 
     #[tokio::test]
-    async fn downloads_give_way_only_while_requests_arrive_and_never_take_a_first_turn() {
+    async fn downloads_give_way_only_while_requests_arrive_and_never_take_a_turn_from_last() {
         let budget = Budget::new(1);
-        let _downloads = futures::future::join_all((0..PAGE_READS_AT_ONCE).map(|_| budget.turn(false))).await;
-        assert_eq!([true, false].map(|is_first| budget.turn(is_first).now_or_never().is_some()), [true, false]);
+        let downloads = [Turn::FirstOfRange, Turn::Later].repeat(PAGE_READS_AT_ONCE);
+        let _downloads = futures::future::join_all(downloads.into_iter().map(|turn| budget.turn(turn))).await;
+        let is_free = |turn| budget.turn(turn).now_or_never().is_some();
+        assert_eq!([Turn::FirstOfLast, Turn::FirstOfRange, Turn::Later].map(is_free), [true, false, false]);
 
-        let goes_at_once = || budget.give_way().now_or_never().is_some();
+        let goes_at_once = || budget.give_way(1 << 20).now_or_never().is_some();
         assert!(goes_at_once());
         // As if they kept arriving.
         *budget.last_request.lock() = Some(Instant::now() + Duration::from_secs(3600));
         assert!(!goes_at_once());
-        assert!(budget.give_way().await.is_some());
+        assert!(budget.give_way(1 << 20).await.is_some());
         budget.note_request();
         sleep(BUSY_FOR).await;
         assert!(goes_at_once());

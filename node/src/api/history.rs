@@ -19,7 +19,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::{
     Api,
     answers::{Answer, Question},
-    budget::Budget,
+    budget::{Budget, Turn},
     error::{ApiError, storage_failed},
     format::{Encoder, Format},
     gzip::{self, Gzip},
@@ -30,7 +30,8 @@ use super::{
 struct Download {
     scan: Scan,
     encoder: Encoder,
-    is_first: bool,
+    /// The size of the page before, before any compression. `None` until the first has been read.
+    page_bytes: Option<usize>,
     may_compress: bool,
     gzip: Option<Gzip>,
     budget: Arc<Budget>,
@@ -41,21 +42,28 @@ impl Download {
     fn blocking_page(&mut self) -> Result<Vec<u8>, ApiError> {
         let rows = self.scan.blocking_next_page().map_err(storage_failed)?;
         let bytes = self.encoder.page(&rows, self.scan.is_finished()).map_err(storage_failed)?;
-        if std::mem::take(&mut self.is_first) && self.may_compress && gzip::is_worthwhile(&rows) {
+        if self.page_bytes.replace(bytes.len()).is_none() && self.may_compress && gzip::is_worthwhile(&rows) {
             self.gzip = Some(Gzip::default());
         }
         let Some(gzip) = &mut self.gzip else { return Ok(bytes) };
         gzip.page(&bytes, self.scan.is_finished()).map_err(storage_failed)
     }
 
-    async fn next(mut self) -> Result<(Bytes, Download), ApiError> {
+    async fn next(mut self, turn: Turn) -> Result<(Bytes, Download), ApiError> {
         let budget = self.budget.clone();
-        let turn = budget.turn(self.is_first).await?;
-        let lane = if self.is_first { None } else { budget.give_way().await };
-        let read = tokio::task::spawn_blocking(move || (self.blocking_page(), self, turn));
-        let (bytes, download, _turn) = read.await.map_err(storage_failed)?;
+        let permit = budget.turn(turn).await?;
+        let lane = match self.page_bytes {
+            Some(bytes) => budget.give_way(bytes).await,
+            None => None,
+        };
+        let read = tokio::task::spawn_blocking(move || (self.blocking_page(), self, permit));
+        let (bytes, download, _permit) = read.await.map_err(storage_failed)?;
         drop(lane);
-        let (held, bytes) = bytes.map(|bytes| (bytes.capacity(), bytes.into()))?;
+        let (held, bytes) = bytes.map(|bytes| (bytes.capacity(), Bytes::from(bytes)))?;
+        // Only now is it known to be a download. Many that begin at once would otherwise take the cores.
+        if turn == Turn::FirstOfRange && !download.scan.is_finished() {
+            budget.give_way(bytes.len()).await;
+        }
         Ok((budget.pay(bytes, held, &download.connection).await?, download))
     }
 
@@ -64,7 +72,7 @@ impl Download {
             let Some(download) = rest else { return Ok(None) };
             // A task of its own, so that a client that stops reading cannot stop it while it holds a turn.
             let (bytes, download) =
-                AbortOnDropHandle::new(tokio::spawn(download.next())).await.map_err(storage_failed)??;
+                AbortOnDropHandle::new(tokio::spawn(download.next(Turn::Later))).await.map_err(storage_failed)??;
             Ok(Some((bytes, (!download.scan.is_finished()).then_some(download))))
         });
         Body::from_stream(stream::iter([Ok::<_, ApiError>(first)]).chain(later))
@@ -90,10 +98,11 @@ impl Api {
                 let held = body.len();
                 return Ok((Body::from(self.budget.pay(body, held, &connection).await?), is_gzip));
             }
+            let turn = if matches!(selection, Selection::Last { .. }) { Turn::FirstOfLast } else { Turn::FirstOfRange };
             let scan = reader.scan(partition, Query { selection, with_messages: format != Format::Metadata });
             let (encoder, budget) = (Encoder::new(format), self.budget.clone());
-            let download = Download { scan, encoder, is_first: true, may_compress, gzip: None, budget, connection };
-            let (first, download) = download.next().await?;
+            let download = Download { scan, encoder, page_bytes: None, may_compress, gzip: None, budget, connection };
+            let (first, download) = download.next(turn).await?;
             let is_gzip = download.gzip.is_some();
             if !download.scan.is_finished() {
                 return Ok((download.into_body(first), is_gzip));

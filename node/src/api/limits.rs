@@ -25,11 +25,12 @@ pub const CONNECTION_AGE_MAX: Duration = Duration::from_secs(4 * 3600);
 
 /// While memory for pages is scarce, a connection that takes none of its pages for this long is cut.
 pub const HOARDING_MAX: Duration = Duration::from_secs(2);
-/// First pages, and as many later ones.
+/// For each kind of turn.
 pub const PAGE_READS_AT_ONCE: usize = 8;
-/// For this long after a request has arrived, each later page of a download waits a moment first.
-pub const BUSY_FOR: Duration = Duration::from_millis(25);
-pub const DOWNLOAD_REST: Duration = Duration::from_millis(1);
+/// For this long after a request for `last`, each later page of a download rests first. It outlasts the gaps that an
+/// overload puts between requests, or the downloads would be let loose just then.
+pub const BUSY_FOR: Duration = Duration::from_millis(200);
+pub const RESTED_BYTES_PER_MILLISECOND: u32 = 384 << 10;
 /// Enough to ride out an election, and less than the shortest client time-out.
 pub const READ_PATIENCE: Duration = Duration::from_secs(4);
 /// Clients do not retry `purge` or `stored`, and wait 30 s for them.

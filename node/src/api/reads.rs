@@ -67,6 +67,9 @@ struct Read<'a> {
 
 impl Api {
     pub(super) async fn history(&self, target: &Target, kind: &str, request: &Parts) -> Result<Response, ApiError> {
+        if kind == "last" {
+            self.budget.note_request();
+        }
         let read = Read { target, kind, request };
         let pass = self.admit(read).await?;
         let (wanted, marks) = (request::history(kind, request.uri.query().unwrap_or_default())?, pass.marks());
@@ -108,7 +111,6 @@ impl Api {
     /// A nonce is its read's barrier. So a signed read that this replica's facts let in goes ahead without another, and
     /// is judged again if they turn out to have changed. A refusal waits for the barrier.
     async fn admit(&self, read: Read<'_>) -> Result<Pass, ApiError> {
-        self.budget.note_request();
         let (stream, mut early) = (&read.target.stream, None);
         if let Ok((_, Some(known))) = self.identify(stream, self.cluster.stale_reader(stream)) {
             match self.judge(&known, read).await {

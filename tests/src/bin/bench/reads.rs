@@ -2,7 +2,7 @@
 
 use std::{
     cell::{Cell, RefCell},
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 use bytes::Bytes;
@@ -13,6 +13,7 @@ use pombal_tests::{
     publisher::{DAY, now},
     signed::Envelope,
 };
+use tokio::time::sleep;
 
 use crate::{
     Options,
@@ -78,6 +79,8 @@ pub async fn run(testbed: &Testbed, options: &Options, report: &mut Report) {
         let next = || requests.borrow_mut().pop().expect("signed reads are faster than unsigned ones");
         let (signed, _) = closed_loop(&mut ours, time, async |connection| _ = connection.drain(next()).await).await;
 
+        // Until the member no longer takes itself for busy, and paces downloads.
+        sleep(Duration::from_millis(500)).await;
         let (raw_time, raw_size) = download(&mut ours[0], get(&range("raw"))).await;
         let (nginx_time, _) = download(&mut theirs[0], get("/range")).await;
         let (twin_time, _) = download(&mut ours[0], get(&range("metadata"))).await;
