@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 /// How near to the limit rows are dated, on both sides of it. Longer than a test takes.
 const MARGIN: u64 = 600_000;
 
-const GRACE: Duration = Duration::from_secs(10);
+const GRACE: &str = "POMBAL_RETENTION__DELETED_GRACE";
 
 struct World {
     provider: Provider,
@@ -26,8 +26,7 @@ struct World {
 
 impl World {
     async fn start(testbed: &Testbed) -> World {
-        let grace = format!("{}s", GRACE.as_secs());
-        let variables = [("POMBAL_RETENTION__INTERVAL", "1s"), ("POMBAL_RETENTION__DELETED_GRACE", grace.as_str())];
+        let variables = [("POMBAL_RETENTION__INTERVAL", "1s"), (GRACE, "1h")];
         let provider = Provider::launch_with(testbed, 3, Transport::Tls, &variables).await;
         let (account, owner) = testbed.sdk.user(Server::None).await;
         World { provider, owner, account, publisher: Publisher::start(testbed).await }
@@ -48,6 +47,11 @@ impl World {
             member.wait_until_assigned(stream, 0).await;
             member.wait_for_rows(stream, 0, 0).await;
         }
+    }
+
+    /// Only a stream of the same id can show which rows a deleted one has left.
+    async fn create_again(&self, path: &str) {
+        self.assign(&self.owner.create_public_stream(path).await).await;
     }
 
     async fn publish(&self, stream: &str, partition: u32, age: u64) -> Bytes {
@@ -171,18 +175,16 @@ async fn republished_admin_artifact_outlives_its_original_and_only_admin_streams
 #[tokio::test]
 async fn deleted_stream_is_not_found_and_is_dropped_only_after_the_grace_period() {
     let testbed = Testbed::start().await;
-    let world = World::start(&testbed).await;
+    let mut world = World::start(&testbed).await;
     let (doomed, revived) = (world.stream("/doomed-1", None).await, world.stream("/revived-1", None).await);
     world.fill(&doomed, 0, &[0]).await;
     // Older than the grace period, which must run from the deletion.
     let survivors = world.fill(&revived, 0, &[30 * DAY]).await;
-    // Only a stream of the same id can show which rows are left.
-    let create_again = async |path| world.assign(&world.owner.create_public_stream(path).await).await;
 
     world.account.delete_stream(&testbed, &revived).await;
     world.wait_until_not_found(&revived).await;
     world.wait_for_a_run().await;
-    create_again("/revived-1").await;
+    world.create_again("/revived-1").await;
 
     world.account.delete_stream(&testbed, &doomed).await;
     world.wait_until_not_found(&doomed).await;
@@ -197,12 +199,16 @@ async fn deleted_stream_is_not_found_and_is_dropped_only_after_the_grace_period(
         assert_eq!(replies.map(|reply| reply.unwrap().status), [StatusCode::NOT_FOUND; 4]);
     }
 
+    // The deletion has been noted, and by the new setting its grace is soon over.
     world.wait_for_a_run().await;
-    tokio::time::sleep(GRACE).await;
+    world.provider.kill();
+    world.provider.set(GRACE, "1s");
+    world.provider.start().await;
+    tokio::time::sleep(Duration::from_secs(2)).await;
     // Retention goes by the chain's time too, which moves only with a block.
     testbed.sdk.mine(1).await;
     world.wait_for_a_run().await;
-    create_again("/doomed-1").await;
+    world.create_again("/doomed-1").await;
     world.assert_rows(&doomed, 0, &[]).await;
     world.assert_rows(&revived, 0, &survivors).await;
 }
