@@ -62,6 +62,7 @@ pub async fn import(member: &Member, messages: impl IntoIterator<Item = Bytes>) 
         tokio::process::Command::from(member.pombal("import")).arg(&path).output().await.expect("cannot run pombal");
     let said = String::from_utf8_lossy(&output.stderr);
     assert!(output.status.success() && !said.contains("skipped"), "{said}");
+    std::fs::remove_file(path).expect("cannot remove the export");
 }
 
 /// Three members with the default settings. Their folders go with it.
