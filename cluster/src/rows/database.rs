@@ -32,7 +32,10 @@ use pombal_proto::{
     memory::{Memory, Share},
 };
 use prost::Message;
-use rocksdb::{BlockBasedOptions, Cache, ColumnFamily, DB, DBCompressionType, Env, FlushOptions, Options, ReadOptions};
+use rocksdb::{
+    BlockBasedIndexType, BlockBasedOptions, Cache, ColumnFamily, DB, DBCompressionType, Env, FlushOptions, Options,
+    ReadOptions,
+};
 
 use super::{Catalog, key::PartitionKey, view::Views};
 use crate::{
@@ -113,6 +116,9 @@ impl Database {
         tables.set_block_cache(&Cache::new_lru_cache(memory.of(Share::BlockCache)));
         // Otherwise indexes and filters stay in memory outside the cache, and grow with the history.
         tables.set_cache_index_and_filter_blocks(true);
+        // In small pieces. A whole file's filter can outgrow its shard of the cache, and is then read for every new row.
+        tables.set_index_type(BlockBasedIndexType::TwoLevelIndexSearch);
+        tables.set_partition_filters(true);
         tables.set_block_size(16 << 10);
         let families = FAMILIES.map(|name| {
             if [INDEX, TOMBSTONES, NONCES].contains(&name) {
@@ -189,4 +195,34 @@ pub(super) fn read_progress(db: &DB) -> io::Result<Progress> {
     let progress: Progress = decode(db.get_pinned(PROGRESS))?.unwrap_or_default();
     check_format("the rows database", progress.active_format)?;
     Ok(progress)
+}
+
+#[cfg(test)]
+mod tests {
+    use rocksdb::{
+        WriteBatch,
+        perf::{PerfContext, PerfMetric, PerfStatsLevel, set_perf_stats},
+    };
+
+    use super::*;
+
+    #[test]
+    fn a_file_of_many_rows_has_its_filter_cached_and_not_read_for_every_new_row() {
+        let dir = tempfile::tempdir().unwrap();
+        let database = Database::open(dir.path(), Memory::MIN, Alarm::default()).unwrap();
+        // Their filter is larger than a shard of the smallest cache.
+        let mut batch = WriteBatch::default();
+        (0..800_000u64).for_each(|number| batch.put_cf(database.family(INDEX), (2 * number).to_be_bytes(), []));
+        database.db.write(batch).unwrap();
+        database.flush().unwrap();
+
+        set_perf_stats(PerfStatsLevel::EnableCount);
+        let mut counters = PerfContext::default();
+        counters.reset();
+        for number in 0..100u64 {
+            assert_eq!(database.get::<u64>(INDEX, &(2 * number + 1).to_be_bytes()).unwrap(), None);
+        }
+        let read = counters.metric(PerfMetric::BlockReadByte);
+        assert!(read < 256 << 10, "{read} bytes were read");
+    }
 }
