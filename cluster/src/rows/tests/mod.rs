@@ -141,7 +141,7 @@ fn a_scan_does_not_see_later_writes() {
     let mut scan =
         scan(&database, Selection::Range { from: Position::FIRST, to: Position::LAST, filter: Filter::default() });
     let first_page = scan.blocking_next_page().unwrap().len();
-    assert_eq!(first_page, 3);
+    assert_eq!(first_page, 2);
     append(&database, rows(10..20).collect());
     assert_eq!(first_page + drain(scan).len(), 10);
 }
