@@ -1,6 +1,6 @@
 //! Signed messages made ahead of time, and histories that are put in by an import.
 
-use std::{fs::File, io::BufWriter};
+use std::{fs::File, io::BufWriter, time::Duration};
 
 use bytes::Bytes;
 use pombal_proto::{
@@ -75,6 +75,20 @@ impl Trio {
 
     pub async fn follower(&self) -> &Member {
         &self.0.members[(self.0.leader().await + 1) % 3]
+    }
+
+    /// Until the three together use under a tenth of a core, which means that they have stopped merging files.
+    pub async fn wait_until_at_rest(&self) {
+        const LOOK: Duration = Duration::from_secs(3);
+        let used = || self.0.members.iter().map(Member::processor_time).sum::<Duration>();
+        for _ in 0..200 {
+            let before = used();
+            tokio::time::sleep(LOOK).await;
+            if used() - before < LOOK / 10 {
+                return;
+            }
+        }
+        panic!("the members are still busy after ten minutes");
     }
 
     pub fn peak_resident_bytes(&self) -> u64 {
