@@ -10,6 +10,7 @@ use std::{
 use parking_lot::RwLock;
 use pombal_cluster::{Catalog, Cluster};
 use pombal_proto::Message;
+use tokio::time::{Instant, sleep};
 
 use crate::{
     disk,
@@ -22,6 +23,8 @@ use crate::{
 
 /// An owner can overshoot their quota, and a flood the reserve, by what arrives in this time.
 const LOOK_INTERVAL: Duration = Duration::from_millis(250);
+/// While the log stands still. Each look wakes a thread, which an idle member should not pay for so often.
+const QUIET_LOOK_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
 pub struct Room {
@@ -96,7 +99,15 @@ impl Room {
                 metrics::gauge!("pombal_disk_size_bytes").set(space.size as f64);
                 metrics::gauge!("pombal_disk_reserve_bytes").set(reserve as f64);
             }
-            tokio::time::sleep(LOOK_INTERVAL).await;
+            self.wait_for_next_look().await;
+        }
+    }
+
+    async fn wait_for_next_look(&self) {
+        let (counted, start) = (self.tally.read().log_index, Instant::now());
+        sleep(LOOK_INTERVAL).await;
+        while self.cluster.with_catalog(Catalog::log_index) == counted && start.elapsed() < QUIET_LOOK_INTERVAL {
+            sleep(LOOK_INTERVAL).await;
         }
     }
 
