@@ -59,7 +59,7 @@ pub async fn gather(admin: &Admin) -> Report {
         member_id: cluster.member_id.to_string(),
         leader: cluster.leader.map(|id| id.to_string()),
         members: member_reports(&cluster),
-        streams: admin.streams.with_all(|known| known.values().filter(|facts| facts.assigned).count()),
+        streams: admin.streams.all().values().filter(|facts| facts.assigned).count(),
         overlay: OverlayReport {
             connections: overlay.connections,
             partitions: overlay.partitions,

@@ -141,18 +141,17 @@ impl Follower {
         let mut state = self.state.lock();
         let mut before = std::mem::take(&mut state.seen);
         before.retain(|event| event.block >= from);
-        self.streams.with_all(|known| {
-            for event in events.symmetric_difference(&before) {
-                match &event.subject {
-                    Subject::Assignment(stream) => state.mark_urgent(stream.clone()),
-                    Subject::Stream(changed) => known
-                        .iter()
-                        .filter(|(id, facts)| *id == changed || facts.link == changed.as_str())
-                        .for_each(|(id, _)| state.mark_urgent(id.clone())),
-                    Subject::Registration => known.keys().for_each(|id| state.mark(id.clone())),
-                }
+        let known = self.streams.all();
+        for event in events.symmetric_difference(&before) {
+            match &event.subject {
+                Subject::Assignment(stream) => state.mark_urgent(stream.clone()),
+                Subject::Stream(changed) => known
+                    .iter()
+                    .filter(|(id, facts)| *id == changed || facts.link == changed.as_str())
+                    .for_each(|(id, _)| state.mark_urgent(id.clone())),
+                Subject::Registration => known.keys().for_each(|id| state.mark(id.clone())),
             }
-        });
+        }
         state.seen = events;
         state.scanned = state.scanned.map(|scanned| ChainCursor { newest: scanned.newest.max(to), ..scanned });
         Ok(())
@@ -273,7 +272,7 @@ impl Follower {
     fn reconcile(&self, catalog: &Catalog) -> CatalogUpdate {
         let mut state = self.state.lock();
         for (id, theirs) in catalog.streams() {
-            let ours = self.streams.with_all(|known| known.get(id).map(|facts| facts.block));
+            let ours = self.streams.all().get(id).map(|facts| facts.block);
             if ours.is_none() {
                 // We may have passed over its events while it was a stranger to us.
                 state.mark(id.clone());
@@ -291,10 +290,10 @@ impl Follower {
                 ours.newest = ours.newest.max(theirs.newest.saturating_sub(MARGIN_BLOCKS));
             }
         }
-        let mut streams: Vec<StreamUpdate> = self.streams.with_all(|known| {
-            let news = known.iter().filter(|(id, ours)| catalog.facts(id.as_str()) != Some(ours));
-            news.map(|(id, facts)| StreamUpdate { stream_id: id.to_string(), facts: Some(facts.clone()) }).collect()
-        });
+        let known = self.streams.all();
+        let news = known.iter().filter(|(id, ours)| catalog.facts(id.as_str()) != Some(ours));
+        let mut streams: Vec<_> =
+            news.map(|(id, facts)| StreamUpdate { stream_id: id.to_string(), facts: Some(facts.clone()) }).collect();
         // The cursor vouches for the facts, so it goes only with the last of them.
         let cursor = state.settled.filter(|_| streams.len() <= CATALOG_UPDATE_STREAMS_MAX);
         streams.truncate(CATALOG_UPDATE_STREAMS_MAX);
