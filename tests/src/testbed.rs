@@ -69,6 +69,8 @@ impl Testbed {
         let mut anvil = command(anvil_binary());
         anvil.args(["--host", "127.0.0.1", "--silent", "--gas-limit", "1000000000"]).env("HOME", path);
         anvil.args(["--port", &rpc_port.to_string(), "--chain-id", &CHAIN_ID.to_string()]);
+        // It would otherwise write each older block's whole state to disk: 19 GB for a thousand channels.
+        anvil.args(["--prune-history", "500"]);
         let anvil = Process::spawn(anvil, &path.join("anvil.log"));
         let sdk = Sdk::spawn(path, &ca.file).expect("cannot start Node.js");
         eventually("anvil listens", async || Ok(TcpStream::connect(("127.0.0.1", rpc_port)).await?)).await;

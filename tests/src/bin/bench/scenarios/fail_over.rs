@@ -17,7 +17,8 @@ use crate::{
     report::{Report, Target},
 };
 
-const TIME: Duration = Duration::from_secs(25);
+/// Long enough for three hand-overs that each take the ten seconds allowed.
+const TIME: Duration = Duration::from_secs(50);
 /// No other scenario writes to it or reads it.
 const PARTITION: u32 = 2;
 
