@@ -2,6 +2,7 @@
 'use strict'
 
 const contracts = require('contracts-bytecode')
+const { setTimeout: sleep } = require('node:timers/promises')
 const { Contract, ContractFactory, FeeData, JsonRpcProvider, Wallet, ZeroAddress, id, parseEther, toQuantity } = require('ethers')
 const { compiled } = require('./compile')
 
@@ -32,7 +33,7 @@ class Chain {
         /** @type {(abi: import('ethers').InterfaceAbi, code: string, ...args: unknown[]) => Promise<Contract>} */
         const deploy = async (abi, code, ...args) => {
             const contract = new Contract(await this.#deploy(owner, code), abi, owner)
-            await (await contract.initialize(...args)).wait()
+            await this.#mined(await contract.initialize(...args))
             return contract
         }
         const nodes = await deploy(contracts.nodeRegistryABI, contracts.nodeRegistryBytecode, owner, false, [], [])
@@ -83,7 +84,7 @@ class Chain {
      */
     async transact(key, to, signature, args) {
         const contract = new Contract(to, [`function ${signature}`], new Wallet(key, this.rpc))
-        await (await contract.getFunction(signature)(...args)).wait()
+        await this.#mined(await contract.getFunction(signature)(...args))
     }
 
     /**
@@ -114,8 +115,18 @@ class Chain {
      */
     async #deploy(sender, code) {
         const contract = await new ContractFactory([], code, sender).deploy()
-        await contract.waitForDeployment()
+        await this.#mined(/** @type {{ hash: string }} */ (contract.deploymentTransaction()))
         return (await contract.getAddress()).toLowerCase()
+    }
+
+    /**
+     * ethers' own wait looks again only at each new block, and here no block follows unless we send something.
+     * @param {{ hash: string }} transaction
+     */
+    async #mined({ hash }) {
+        let receipt
+        while ((receipt = await this.rpc.getTransactionReceipt(hash)) === null) await sleep(5)
+        if (receipt.status !== 1) throw new Error(`transaction ${hash} was reverted`)
     }
 }
 
