@@ -36,7 +36,7 @@ impl Barrier {
             self.waiters.try_send((waiter, Span::current())).ok()?;
             let index = index.await.ok()?;
             let mut applied = self.member.rows.applied();
-            applied.wait_for(|applied| applied.index >= index && applied.is_open).await.ok().map(drop)
+            applied.wait_for(|applied| applied.index >= index && applied.format > 0).await.ok().map(drop)
         };
         tokio::time::timeout(patience, passage).await.ok().flatten().ok_or(Unavailable)
     }

@@ -25,7 +25,7 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tonic::transport::ServerTlsConfig;
 
 use crate::{
-    Appended, Catalog, Fault, Fellow, LogKeep, Reader, Status, StorageError, Unavailable,
+    Appended, Catalog, Fault, Fellow, HeldRows, LogKeep, PeerReport, Reader, Status, StorageError, Unavailable,
     backup::RESTORING,
     barrier::Barrier,
     erasure,
@@ -41,7 +41,7 @@ use crate::{
     raft::{self, Raft},
     rows::{Rows, StateMachine, key},
     spool::{self, Spool},
-    status,
+    status, upgrade,
     writer::Writer,
 };
 
@@ -97,8 +97,9 @@ impl Cluster {
         let (folder, log, rows) = open_folder(data_dir.clone(), provider, memory, alarm.clone()).await?;
         let failed = |cause| Fault::at_start(&data_dir, cause);
         let spool_folder = data_dir.join(SPOOL);
+        let spool_alarm = alarm.clone();
         let (spool, spool_requests) =
-            blocking(move || Spool::open(&spool_folder, spool_bytes_max)).await.map_err(failed)?;
+            blocking(move || Spool::open(&spool_folder, spool_bytes_max, spool_alarm)).await.map_err(failed)?;
 
         let Peering { listener, advertise: address, peers: mut listed_peers } = match peering {
             Some(peering) => peering,
@@ -133,6 +134,8 @@ impl Cluster {
             admission: Mutex::default(),
             scrubbing: Mutex::default(),
             note: Default::default(),
+            observations: Default::default(),
+            peer_reports: Default::default(),
             own_disk_pressure: Default::default(),
             fellows_disk_pressure: Default::default(),
             fellows: watch::Sender::default(),
@@ -153,6 +156,7 @@ impl Cluster {
             trim::run(member.clone(), log_keep).boxed(),
             erasure::run(member.clone(), erase_within).boxed(),
             presence::run(member.clone()).boxed(),
+            upgrade::run(member.clone()).boxed(),
         ];
         for job in jobs {
             tasks.spawn(stop.clone().run_until_cancelled_owned(job));
@@ -169,6 +173,11 @@ impl Cluster {
             return Ok(Appended::Committed(RowOutcome::Invalid));
         }
         self.0.member.spool.commit_or_keep(&self.0.writer, row).await
+    }
+
+    /// This member's disk for rows that may not be committed yet.
+    pub fn held_rows(&self) -> Arc<HeldRows> {
+        self.0.member.spool.held.clone()
     }
 
     /// Whether this replica has a verified row with exactly these bytes. This reads the disk.
@@ -221,6 +230,24 @@ impl Cluster {
         self.0.member.raft.is_leader()
     }
 
+    /// `None` if this member knows of none.
+    pub fn leader(&self) -> Option<crate::Id> {
+        self.0.member.leader_id().map(crate::Id)
+    }
+
+    /// The format that the cluster uses, as far as this replica knows. Zero until it opens.
+    pub fn active_format(&self) -> u32 {
+        self.0.member.active_format()
+    }
+
+    /// Waits until the streams' facts or the search for assignments may differ from version `seen`, and returns the new
+    /// version.
+    pub async fn facts_changed(&self, seen: u64) -> u64 {
+        let mut applied = self.0.member.rows.applied();
+        // It cannot fail, since `self` holds the sender.
+        applied.wait_for(|applied| applied.facts_version != seen).await.map_or(seen, |applied| applied.facts_version)
+    }
+
     /// Asks every member how far it has got, for up to a second.
     pub async fn status(&self) -> Status {
         status::gather(&self.0.member.peers.dialler, self.0.member.hello()).await
@@ -233,6 +260,16 @@ impl Cluster {
     /// What the other members learn as this one's [`Fellow::note`], within a second.
     pub fn set_note(&self, note: Bytes) {
         *self.0.member.note.lock() = note;
+    }
+
+    /// What the other members learn as this one's [`PeerReport::observations`], within a second.
+    pub fn set_observations(&self, observations: Bytes) {
+        *self.0.member.observations.lock() = observations;
+    }
+
+    /// The last word of each other member that answers.
+    pub fn peer_reports(&self) -> Vec<PeerReport> {
+        self.0.member.peer_reports.lock().clone()
     }
 
     /// How far this member's free space has fallen into its reserve. The others learn it within a second.

@@ -6,15 +6,15 @@ use bytes::Bytes;
 use pombal_proto::{
     Address, StreamId, StreamPart,
     archive::{
-        Blank, Expire, ForgetNonces, Nonce, NoteMissing, Outcome, Purge, PurgeOutcome, Resolve, Target, command::Kind,
-        purge::Right,
+        Blank, Expire, ForgetNonces, Judge, Nonce, NoteMissing, Outcome, Purge, PurgeOutcome, RowVerdict, Target,
+        command::Kind, purge::Right,
     },
     request::Asker,
 };
 use tokio::time::{sleep, timeout};
 
 use crate::{
-    Cluster, Position, Reader, Row, StorageError, Unavailable,
+    Cluster, Position, Reader, StorageError, Unavailable, UnverifiedPage,
     limits::{RETRY_PAUSE, UNMATCHED_TOMBSTONES_MAX},
 };
 
@@ -106,22 +106,37 @@ impl Cluster {
         self.repeat(Kind::NoteMissing(NoteMissing { stream_id: stream.to_string(), since })).await
     }
 
-    /// Writes nothing if there are none.
+    /// Whether this replica has any nonce that was issued before that time.
+    pub async fn has_nonces(&self, issued_before: u64) -> Result<bool, StorageError> {
+        Ok(self.0.member.rows.with_database(move |database| database.has_nonces(issued_before)).await?)
+    }
+
     pub async fn forget_nonces(&self, issued_before: u64) -> Result<(), Unavailable> {
-        match self.0.member.rows.with_database(move |database| database.has_nonces(issued_before)).await {
-            Ok(false) => Ok(()),
-            _ => self.repeat(Kind::ForgetNonces(ForgetNonces { issued_before })).await,
-        }
+        self.repeat(Kind::ForgetNonces(ForgetNonces { issued_before })).await
     }
 
-    /// A page of this replica's unverified rows, with their keys, from after the key `after`.
-    pub async fn unverified(&self, after: Bytes) -> Result<Vec<(Bytes, Row)>, StorageError> {
-        Ok(self.0.member.rows.with_database(move |database| database.unverified(&after)).await?)
+    /// A page of a stream's unverified rows on this replica. `start` is empty, or the `next` of the page before.
+    pub async fn unverified(
+        &self,
+        stream: &StreamId,
+        start: Bytes,
+        with_undecidable: bool,
+    ) -> Result<UnverifiedPage, StorageError> {
+        let Some(number) = self.with_catalog(|it| Some(it.entry(stream.as_str())?.number)) else {
+            return Ok(UnverifiedPage::default());
+        };
+        let rows = &self.0.member.rows;
+        Ok(rows.with_database(move |database| database.unverified(number, &start, with_undecidable)).await?)
     }
 
-    /// For at most a page of rows.
-    pub async fn resolve(&self, verdicts: Resolve) -> Result<(), Unavailable> {
-        self.repeat(Kind::Resolve(verdicts)).await
+    /// The message of a row that [`Cluster::unverified`] has listed. `None` if it has been removed since.
+    pub async fn message(&self, key: Bytes) -> Result<Option<Bytes>, StorageError> {
+        Ok(self.0.member.rows.with_database(move |database| database.message(&key)).await?)
+    }
+
+    /// For at most a page of rows. It needs format 2.
+    pub async fn judge(&self, verdicts: Vec<RowVerdict>) -> Result<(), Unavailable> {
+        self.repeat(Kind::Judge(Judge { verdicts })).await
     }
 
     /// Large removals go in steps, so that no one command holds up the log.

@@ -23,7 +23,7 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use pombal_proto::{
     Address,
-    archive::{FORMAT, Identity},
+    archive::{FIRST_FORMAT, FORMAT, Identity},
 };
 use prost::Message;
 
@@ -60,6 +60,8 @@ impl fmt::Display for Id {
 pub struct Folder {
     pub path: PathBuf,
     identity: Mutex<Identity>,
+    /// Apart from `identity`, whose readers must not wait for the disk.
+    writing: Mutex<()>,
     _lock: File,
 }
 
@@ -87,7 +89,7 @@ impl Folder {
             Some(identity) => identity,
             None => {
                 let provider = Bytes::copy_from_slice(&provider.0);
-                let identity = Identity { format: FORMAT, provider, member_id: Id::random().0, cluster_id: 0 };
+                let identity = Identity { format: FIRST_FORMAT, provider, member_id: Id::random().0, cluster_id: 0 };
                 write_identity(path, &identity).map_err(failed)?;
                 identity
             }
@@ -96,7 +98,7 @@ impl Folder {
         if identity.cluster_id != 0 && !path.join(LOG).join("CURRENT").exists() {
             return Err(Fault::Incomplete { folder, part: "log" });
         }
-        Ok(Folder { path: folder, identity: Mutex::new(identity), _lock: lock })
+        Ok(Folder { path: folder, identity: Mutex::new(identity), writing: Mutex::default(), _lock: lock })
     }
 
     pub fn identity(&self) -> Identity {
@@ -108,7 +110,18 @@ impl Folder {
     }
 
     pub fn set_cluster_id(&self, id: Id) -> io::Result<()> {
-        let identity = Identity { cluster_id: id.0, ..self.identity() };
+        self.change_identity(|identity| identity.cluster_id = id.0)
+    }
+
+    /// From then on, a release that does not know `format` refuses the folder before it opens anything in it.
+    pub fn raise_format(&self, format: u32) -> io::Result<()> {
+        self.change_identity(|identity| identity.format = identity.format.max(format))
+    }
+
+    fn change_identity(&self, change: impl FnOnce(&mut Identity)) -> io::Result<()> {
+        let _one_at_a_time = self.writing.lock();
+        let mut identity = self.identity();
+        change(&mut identity);
         write_identity(&self.path, &identity)?;
         *self.identity.lock() = identity;
         Ok(())

@@ -13,7 +13,7 @@ use std::{
 
 use futures::future::join_all;
 use openraft::BasicNode;
-use pombal_proto::archive::{self as pb, FORMAT, HelloResponse, command::Kind};
+use pombal_proto::archive::{self as pb, HelloResponse, command::Kind};
 
 use crate::{
     Fault, Id,
@@ -22,6 +22,7 @@ use crate::{
     member::Member,
     membership,
     peer::{self, Lane, within},
+    upgrade,
 };
 
 const INTERVAL: Duration = Duration::from_millis(200);
@@ -152,7 +153,7 @@ async fn step(member: &Arc<Member>) -> Result<Option<String>, Fault> {
     if member.leader_id().is_none() {
         return Ok(Some("there is no leader yet".into()));
     }
-    if member.rows.applied().borrow().is_open {
+    if member.active_format() > 0 {
         return Ok(None);
     }
     let votes =
@@ -160,8 +161,11 @@ async fn step(member: &Arc<Member>) -> Result<Option<String>, Fault> {
     if let Some(absent) = member.listed_peers.iter().find(|peer| !votes(peer)) {
         return Ok(Some(format!("{absent} does not vote yet")));
     }
+    let Some(format) = upgrade::common_format(member).await else {
+        return Ok(Some("a member does not answer".into()));
+    };
     // On any member but the leader this fails, and the leader's own attempt does the work.
-    let opened = member.propose_as_leader(Kind::Open(pb::Open { format: FORMAT })).await;
+    let opened = member.propose_as_leader(Kind::Open(pb::Open { format })).await;
     Ok(opened.err().map(|_| "the leader has yet to open it".into()))
 }
 

@@ -4,6 +4,7 @@ use std::sync::{
     Arc,
     atomic::{AtomicU32, Ordering},
 };
+use std::time::UNIX_EPOCH;
 
 use bytes::Bytes;
 use openraft::{ReadPolicy, async_runtime::WatchReceiver};
@@ -14,7 +15,7 @@ use pombal_proto::{
 use tokio::sync::{Mutex, Semaphore, watch};
 
 use crate::{
-    Fellow, Unavailable,
+    Fellow, PeerReport, Unavailable,
     error::Alarm,
     folder::Folder,
     limits::{BULK_CALL_TIMEOUT, COMMAND_BYTES_MAX, CONTROL_CALL_TIMEOUT, PENDING_ROW_OVERHEAD_BYTES},
@@ -44,6 +45,9 @@ pub struct Member {
     pub scrubbing: Mutex<()>,
     /// What this member tells the others about itself.
     pub note: parking_lot::Mutex<Bytes>,
+    /// The same, for what changes too often to wake the others.
+    pub observations: parking_lot::Mutex<Bytes>,
+    pub peer_reports: parking_lot::Mutex<Vec<PeerReport>>,
     pub own_disk_pressure: AtomicU32,
     pub fellows_disk_pressure: AtomicU32,
     /// `None` until the others have been asked once.
@@ -65,6 +69,17 @@ impl Member {
 
     pub fn leader_id(&self) -> Option<u64> {
         self.raft.server_metrics().borrow_watched().current_leader
+    }
+
+    /// Zero until the cluster opens.
+    pub fn active_format(&self) -> u32 {
+        self.rows.applied().borrow().format
+    }
+
+    /// Whether every member could apply the command. Until a new cluster opens it takes none, since its rows would be
+    /// on fewer disks than its operator asked for.
+    pub fn allows(&self, command: &Kind) -> bool {
+        command.format() <= self.active_format() || matches!(command, Kind::Open(_))
     }
 
     pub fn has_log(&self) -> bool {
@@ -94,6 +109,9 @@ impl Member {
             note: self.note.lock().clone(),
             spool_bytes: self.spool.bytes(),
             disk_pressure: self.own_disk_pressure.load(Ordering::Relaxed),
+            active_format: self.active_format(),
+            clock: UNIX_EPOCH.elapsed().ok().map(|time| time.as_millis() as u64),
+            observations: self.observations.lock().clone(),
         }
     }
 
@@ -151,9 +169,7 @@ impl Member {
 
     pub async fn propose_as_leader(&self, command: Kind) -> Result<pb::Outcome, Unavailable> {
         let bytes = command.encoded_len();
-        // Until it opens, a new cluster's rows would be on fewer disks than its operator asked for.
-        let is_allowed = self.rows.applied().borrow().is_open || matches!(command, Kind::Open(_));
-        if !is_allowed || bytes > COMMAND_BYTES_MAX {
+        if !self.allows(&command) || bytes > COMMAND_BYTES_MAX {
             return Err(Unavailable);
         }
         let cost = (bytes + PENDING_ROW_OVERHEAD_BYTES) as u32;

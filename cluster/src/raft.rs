@@ -6,7 +6,7 @@ use openraft::{
     BasicNode, EntryPayload, SnapshotPolicy,
     type_config::alias::{EntryOf, LeaderIdOf, LogIdOf, SnapshotMetaOf, StoredMembershipOf, VoteOf},
 };
-use pombal_proto::archive::{self as pb, FORMAT, command::Kind, log_entry::Payload};
+use pombal_proto::archive::{self as pb, FIRST_FORMAT, FORMAT, command::Kind, log_entry::Payload};
 
 use crate::{
     error::damaged,
@@ -39,6 +39,7 @@ impl fmt::Display for Command {
             Kind::Expire(_) => f.write_str("expire rows"),
             Kind::NoteMissing(_) => f.write_str("note a deleted stream"),
             Kind::Resolve(_) => f.write_str("resolve unverified rows"),
+            Kind::Judge(judge) => write!(f, "judge {} unverified rows", judge.verdicts.len()),
             Kind::Verify(_) => f.write_str("verify"),
             Kind::Erase(erase) => write!(f, "erase at {} places", erase.graves.len()),
             Kind::Block(_) => write!(f, "block or unblock"),
@@ -120,12 +121,13 @@ pub fn weight(entry: &Entry) -> usize {
 }
 
 pub fn entry_to_pb(entry: Entry) -> pb::LogEntry {
+    let format = if let EntryPayload::Normal(Command(kind)) = &entry.payload { kind.format() } else { FIRST_FORMAT };
     let payload = match entry.payload {
         EntryPayload::Blank => Payload::Blank(pb::Blank {}),
         EntryPayload::Normal(Command(kind)) => Payload::Command(pb::Command { kind: Some(kind) }),
         EntryPayload::Membership(membership) => Payload::Membership(membership_to_pb(&membership)),
     };
-    pb::LogEntry { format: FORMAT, id: Some(log_id_to_pb(entry.log_id)), payload: Some(payload) }
+    pb::LogEntry { format, id: Some(log_id_to_pb(entry.log_id)), payload: Some(payload) }
 }
 
 /// Refuses what this release cannot apply: skipping it would let the replicas diverge.

@@ -1,7 +1,8 @@
 //! The cluster as one member sees it.
 
+use bytes::Bytes;
 use futures::future::join_all;
-use pombal_proto::archive::HelloResponse;
+use pombal_proto::archive::{FIRST_FORMAT, HelloResponse};
 
 use crate::{Id, peer::Dialler};
 
@@ -11,6 +12,8 @@ pub struct Status {
     pub cluster_id: Option<Id>,
     pub member_id: Id,
     pub leader: Option<Id>,
+    /// The format that the cluster uses.
+    pub format: u32,
     /// Sorted by address.
     pub members: Vec<MemberStatus>,
 }
@@ -25,6 +28,10 @@ pub struct MemberStatus {
     pub applied: Option<u64>,
     /// Rows that wait on its disk for a quorum. `None` if it did not answer.
     pub spool_bytes: Option<u64>,
+    /// The newest format that its release knows. `None` if it did not answer.
+    pub format_max: Option<u32>,
+    /// What it last passed to [`crate::Cluster::set_observations`].
+    pub observations: Bytes,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,8 +57,15 @@ pub async fn gather(dialler: &Dialler, own: HelloResponse) -> Status {
         } else {
             Role::Learner
         };
-        let (applied, spool_bytes) = hello.map(|hello| (hello.applied, hello.spool_bytes)).unzip();
-        MemberStatus { id: Id(member.id), address: member.address.clone(), role, applied, spool_bytes }
+        MemberStatus {
+            id: Id(member.id),
+            address: member.address.clone(),
+            role,
+            applied: hello.as_ref().map(|hello| hello.applied),
+            spool_bytes: hello.as_ref().map(|hello| hello.spool_bytes),
+            format_max: hello.as_ref().map(|hello| hello.format_max),
+            observations: hello.unwrap_or_default().observations,
+        }
     });
     let mut members = join_all(members.collect::<Vec<_>>()).await;
     members.sort_by(|a, b| (&a.address, a.id).cmp(&(&b.address, b.id)));
@@ -59,6 +73,7 @@ pub async fn gather(dialler: &Dialler, own: HelloResponse) -> Status {
         cluster_id: Id::known(identity.cluster_id),
         member_id: Id(identity.member_id),
         leader: Id::known(own.leader),
+        format: own.active_format.max(FIRST_FORMAT),
         members,
     }
 }

@@ -4,16 +4,15 @@
 //! Streamr peers ─▶ overlay ─▶ ingest ─▶ cluster ◀─ api ◀─ browsers
 //!                               └─▶ policy ◀──────┘
 //!                                     ▲ facts
-//!                         jobs ◀─── chain
+//!                         jobs ◀─── pombal-chain
 //! ```
 //!
 //! `policy` decides, from facts and a time. Everything else fetches facts or carries out decisions, and `member` wires
 //! it together. The library exists for the binary: only [`cli::main`] is public.
 
+mod access;
 mod admin;
 mod api;
-mod authority;
-mod chain;
 pub mod cli;
 mod client;
 mod clock;
@@ -21,11 +20,14 @@ mod config;
 mod dev;
 mod disk;
 mod doctor;
+mod facts;
 mod import;
 mod ingest;
 mod jobs;
 mod member;
+mod observations;
 mod policy;
+mod single_flight;
 mod streams;
 mod telemetry;
 mod tls;

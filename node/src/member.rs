@@ -4,6 +4,7 @@ use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::{Context, anyhow};
 use metrics_exporter_prometheus::PrometheusHandle;
+use pombal_chain::Registry;
 use pombal_cluster::{Cluster, Fault, Peering, Settings};
 use pombal_overlay::{NodeId, Overlay};
 use pombal_proto::SigningKey;
@@ -11,18 +12,21 @@ use tokio::{net::TcpListener, task::JoinSet, time::timeout};
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
 use crate::{
+    access::AccessChecker,
     admin::{self, Admin},
     api::{self, Api},
-    authority::Authority,
-    chain::Registry,
-    config::Config,
+    config::{Config, POLL_INTERVAL},
+    facts::{FactReader, OnDemand},
     ingest::Ingest,
     jobs::{
+        agree_on_time::TimeKeeper,
         follow_chain::Follower,
         listen::{self, Deferred, Listener},
-        recheck, retention,
+        recheck::Rechecker,
+        retention,
         room::Room,
     },
+    observations::OwnObservations,
     streams::Streams,
     tls,
 };
@@ -95,16 +99,33 @@ impl Member {
         });
         let (streams, deferred) = (Streams::default(), Deferred::default());
         let (leaving, closing) = (CancellationToken::new(), CancellationToken::new());
-        let follower = cluster.with_catalog(|catalog| Follower::new(registry.clone(), streams.clone(), catalog));
+        let observations = OwnObservations::new(cluster.clone());
+        let reader = Arc::new(FactReader::new(registry.clone(), streams.clone()));
+        let poll_interval = config.chain.as_ref().map_or(POLL_INTERVAL, |chain| chain.poll_interval);
+        let follower = Follower::new(registry.clone(), streams.clone(), reader.clone(), poll_interval);
+        let following = follower.start(cluster.clone(), observations.clone());
         let mut background = JoinSet::new();
         let listener =
             Listener::new(cluster.clone(), overlay.clone(), deferred.clone(), config.quotas, leaving.clone());
         background.spawn(listener.start(&streams, key));
-        background.spawn(follower.run(cluster.clone()));
+        background.spawn(following);
 
-        let authority = Arc::new(Authority::new(registry.clone(), streams.clone(), config.access_ttl));
-        let head_lag = config.chain.as_ref().and_then(|chain| chain.max_head_age).unwrap_or_default();
-        background.spawn(recheck::run(cluster.clone(), registry.clone(), authority.clone(), head_lag));
+        let max_head_age = config.chain.as_ref().and_then(|chain| chain.settings.max_head_age);
+        let time_is_settled = CancellationToken::new();
+        let time_keeper = TimeKeeper {
+            cluster: cluster.clone(),
+            chain: max_head_age.map(|_| registry.clone()),
+            has_peers: config.cluster.as_ref().is_some_and(|it| it.peers.iter().any(|peer| *peer != it.advertise)),
+            observations: observations.clone(),
+            settled: time_is_settled.clone(),
+        };
+        background.spawn(time_keeper.run());
+
+        let checker = Arc::new(AccessChecker::new(registry.clone(), streams.clone(), config.access_ttl));
+        let on_demand = Arc::new(OnDemand::new(reader, config.access_ttl));
+        background.spawn(on_demand.clone().run());
+        let head_lag = max_head_age.unwrap_or_default();
+        background.spawn(Rechecker::new(cluster.clone(), registry.clone(), streams.clone(), head_lag).run());
         background.spawn(retention::run(cluster.clone(), registry, config.window.retention, config.retention_interval));
 
         let room = Room::new(cluster.clone(), config.quotas);
@@ -112,14 +133,21 @@ impl Member {
         background.extend(certificate_upkeep);
 
         let ingest =
-            Ingest::new(cluster.clone(), streams.clone(), authority.clone(), deferred, room, config).run(inbox);
-        let api = Arc::new(Api::new(cluster.clone(), streams.clone(), authority, overlay.clone(), config));
+            Ingest::new(cluster.clone(), streams.clone(), checker.clone(), on_demand.clone(), deferred, room, config);
+        let ingest = async move {
+            // Messages wait in the inbox meanwhile, each with the instant of its arrival.
+            time_is_settled.cancelled().await;
+            ingest.run(inbox).await
+        };
+        let chain = api::ChainView { streams: streams.clone(), checker, on_demand, observations: observations.clone() };
+        let api = Arc::new(Api::new(cluster.clone(), chain, overlay.clone(), config));
         let api = api::server::serve(api_listener, server_tls.map(Into::into), api, closing.clone());
         let admin = Admin {
             provider,
             cluster: cluster.clone(),
             overlay: overlay.clone(),
             streams,
+            observations,
             metrics,
             stopping: leaving.clone(),
             retention: config.window.retention,

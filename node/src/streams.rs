@@ -3,10 +3,16 @@
 //! It is the replicated catalog, overlaid with whatever newer this member has read from the chain itself. So a member
 //! starts listening to a new stream at once, with or without a quorum.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
 
 use parking_lot::RwLock;
-use pombal_proto::{StreamId, archive::StreamFacts};
+use pombal_proto::{
+    StreamId,
+    archive::{StreamFacts, StreamUpdate},
+};
 use tokio::sync::watch;
 
 pub type Known = HashMap<StreamId, StreamFacts>;
@@ -14,13 +20,38 @@ pub type Known = HashMap<StreamId, StreamFacts>;
 /// Its lock is held only inside these methods, so callers may hold others, such as the catalog's, in any order.
 #[derive(Clone, Default)]
 pub struct Streams {
-    known: Arc<RwLock<Arc<Known>>>,
+    table: Arc<RwLock<Table>>,
     changes: watch::Sender<()>,
+}
+
+#[derive(Default)]
+struct Table {
+    known: Arc<Known>,
+    /// The streams whose facts this member has read, and the catalog lacks.
+    uncommitted: HashSet<StreamId>,
+    /// For each stream that others link to for their gate, those others.
+    linked_from: HashMap<String, HashSet<StreamId>>,
+}
+
+impl Table {
+    fn insert(&mut self, stream: &StreamId, facts: StreamFacts) {
+        let link = facts.link.clone();
+        if let Some(old) = Arc::make_mut(&mut self.known).insert(stream.clone(), facts)
+            && let Some(others) = self.linked_from.get_mut(&old.link)
+            && others.remove(stream)
+            && others.is_empty()
+        {
+            self.linked_from.remove(&old.link);
+        }
+        if !link.is_empty() {
+            self.linked_from.entry(link).or_default().insert(stream.clone());
+        }
+    }
 }
 
 impl Streams {
     pub fn facts(&self, stream: &str) -> Option<StreamFacts> {
-        self.known.read().get(stream).cloned()
+        self.table.read().known.get(stream).cloned()
     }
 
     /// With their partition counts.
@@ -34,7 +65,14 @@ impl Streams {
 
     /// As they are now. To learn something while this is kept costs a copy of them all.
     pub fn all(&self) -> Arc<Known> {
-        self.known.read().clone()
+        self.table.read().known.clone()
+    }
+
+    /// The known streams whose facts depend on this one's metadata: itself, and those that link to it.
+    pub fn depending_on(&self, stream: &StreamId) -> Vec<StreamId> {
+        let table = self.table.read();
+        let itself = table.known.contains_key(stream).then_some(stream);
+        itself.into_iter().chain(table.linked_from.get(stream.as_str()).into_iter().flatten()).cloned().collect()
     }
 
     pub fn subscribe(&self) -> watch::Receiver<()> {
@@ -46,13 +84,53 @@ impl Streams {
         self.changes.send_replace(());
     }
 
-    /// Facts from an older block than those held are ignored.
+    /// For facts that this member has read from the chain. Those from an older block than the ones held are ignored.
     pub fn learn(&self, stream: StreamId, facts: StreamFacts) {
-        let mut known = self.known.write();
-        if known.get(&stream).is_none_or(|held| held.block <= facts.block && *held != facts) {
-            Arc::make_mut(&mut known).insert(stream, facts);
-            drop(known);
+        let mut table = self.table.write();
+        if table.known.get(&stream).is_none_or(|held| held.block <= facts.block && *held != facts) {
+            table.insert(&stream, facts);
+            table.uncommitted.insert(stream);
+            drop(table);
             self.touch();
+        }
+    }
+
+    /// For the catalog's facts. Of two readings of one block, which a reorganisation can cause, ours stands until it has
+    /// been committed.
+    pub fn take_over<'a>(&self, catalog: impl Iterator<Item = (&'a StreamId, &'a StreamFacts)>) {
+        let mut has_changed = false;
+        let mut table = self.table.write();
+        for (stream, theirs) in catalog {
+            let is_newer = match table.known.get(stream) {
+                Some(ours) if ours == theirs => continue,
+                Some(ours) if ours.block == theirs.block => !table.uncommitted.contains(stream),
+                ours => ours.is_none_or(|ours| ours.block < theirs.block),
+            };
+            if is_newer {
+                table.insert(stream, theirs.clone());
+                table.uncommitted.remove(stream);
+                has_changed = true;
+            }
+        }
+        drop(table);
+        if has_changed {
+            self.touch();
+        }
+    }
+
+    /// At most `count` of the facts that the catalog lacks.
+    pub fn uncommitted(&self, count: usize) -> Vec<StreamUpdate> {
+        let table = self.table.read();
+        let update = |id: &StreamId| StreamUpdate { stream_id: id.to_string(), facts: table.known.get(id).cloned() };
+        table.uncommitted.iter().take(count).map(update).collect()
+    }
+
+    pub fn note_committed(&self, updates: &[StreamUpdate]) {
+        let mut table = self.table.write();
+        for StreamUpdate { stream_id, facts } in updates {
+            if table.known.get(stream_id.as_str()) == facts.as_ref() {
+                table.uncommitted.remove(stream_id.as_str());
+            }
         }
     }
 }

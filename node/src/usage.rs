@@ -42,7 +42,7 @@ impl StreamUsage {
         retention: &Retention,
         quotas: &Quotas,
     ) -> StreamUsage {
-        let StreamListing { stream_id: id, entry, totals } = listing;
+        let StreamListing { stream_id: id, entry, totals, .. } = listing;
         let (facts, PartitionTotals { rows, bytes }) =
             (entry.and_then(|entry| entry.facts), totals.unwrap_or_default());
         let state = match &facts {

@@ -3,7 +3,7 @@
 //! A socket hands its message over first and waits for room afterwards, so a socket that dies while it waits loses
 //! nothing it had read. The price is that each socket can overshoot the bound by one message.
 
-use std::time::SystemTime;
+use std::time::Instant;
 
 use bytes::Bytes;
 use parking_lot::Mutex;
@@ -18,7 +18,7 @@ pub struct Received {
     pub part: StreamPart,
     /// The encoded `StreamMessage`, unchanged.
     pub bytes: Bytes,
-    pub arrived_at: SystemTime,
+    pub arrived_at: Instant,
 }
 
 impl Received {
@@ -102,7 +102,7 @@ mod tests {
 
     fn half_full() -> Received {
         let bytes = vec![0; INBOX_BYTES_MAX / 2].into();
-        Received { part: "a/b#0".parse().unwrap(), bytes, arrived_at: SystemTime::UNIX_EPOCH }
+        Received { part: "a/b#0".parse().unwrap(), bytes, arrived_at: Instant::now() }
     }
 
     #[tokio::test]

@@ -1,6 +1,7 @@
 //! Pombal's wire and disk formats, and the pure code that defines their bytes. Nothing here does I/O.
 
 mod account;
+mod chain_search;
 pub mod export;
 pub mod frame;
 pub mod limits;
@@ -22,8 +23,21 @@ pub mod wire {
 
 /// What members store and say to each other.
 pub mod archive {
-    /// The newest format that this release writes and understands.
-    pub const FORMAT: u32 = 1;
+    /// The newest format that this release understands. A cluster uses it only once all of its members do.
+    pub const FORMAT: u32 = 2;
+    /// The format that every release understands.
+    pub const FIRST_FORMAT: u32 = 1;
+
+    impl command::Kind {
+        /// The oldest format that has this command, with the fields that it uses.
+        pub fn format(&self) -> u32 {
+            match self {
+                command::Kind::Judge(_) | command::Kind::CatalogUpdate(CatalogUpdate { search: Some(_), .. }) => 2,
+                command::Kind::Open(open) => open.format,
+                _ => FIRST_FORMAT,
+            }
+        }
+    }
 
     include!(concat!(env!("OUT_DIR"), "/pombal.rs"));
 }

@@ -18,8 +18,8 @@ pub enum Share {
     HeldEntries,
     /// Messages that are being checked.
     Ingest,
-    /// Refused messages that wait for their second asking.
-    Doubted,
+    /// Messages that wait for the chain's answer about their publisher.
+    Waiting,
     /// Rows that wait to be committed.
     Pending,
     /// Commands that the leader has accepted and not yet applied.
@@ -36,11 +36,11 @@ pub enum Share {
 }
 
 impl Share {
-    /// They come to 54, which leaves room for code, stacks and tables even if all are full at once.
+    /// They come to 55, which leaves room for code, stacks and tables even if all are full at once.
     const fn sixty_fourths(self) -> usize {
         match self {
-            Share::Doubted | Share::Window | Share::Memtable => 1,
-            Share::Inbox | Share::Replay | Share::Ingest | Share::Pending | Share::Uncommitted => 2,
+            Share::Window | Share::Memtable => 1,
+            Share::Inbox | Share::Replay | Share::Ingest | Share::Waiting | Share::Pending | Share::Uncommitted => 2,
             Share::Answers => 3,
             Share::HeldEntries => 4,
             Share::BlockCache => 6,
@@ -70,10 +70,16 @@ impl Memory {
     }
 }
 
+/// Shares a budget among any number of users: one that has `own` bytes may take `wanted` more only if that leaves at
+/// least as much as it had. So a lone user gets half, the next a quarter, and there is always room for a newcomer.
+pub fn is_within_fair_share(own: u64, wanted: u64, free: u64) -> bool {
+    free.checked_sub(wanted).is_some_and(|left| left >= own)
+}
+
 impl Default for Memory {
     fn default() -> Memory {
         Memory::DEFAULT
     }
 }
 
-const _: () = assert!(Memory::MIN.of(Share::Doubted) >= 4 * FRAME_BYTES_MAX);
+const _: () = assert!(Memory::MIN.of(Share::Waiting) >= 4 * FRAME_BYTES_MAX);

@@ -225,6 +225,20 @@ impl Member {
         self.eventually("is ready", async || self.admin("/readyz").await).await;
     }
 
+    /// Without naming any stream, which would make the member look that one up.
+    pub async fn wait_for_streams(&self, count: usize) {
+        self.wait_for_gauge("pombal_streams_assigned", count as f64).await;
+    }
+
+    pub async fn wait_for_gauge(&self, name: &str, value: f64) {
+        self.eventually(&format!("has {name} at {value}"), async || {
+            let actual = self.gauge(name).await?;
+            ensure!(actual == value, "it is {actual}");
+            Ok(())
+        })
+        .await;
+    }
+
     pub async fn wait_until_assigned(&self, stream: &str, partition: u32) {
         let path = stream_path(stream, "storage", partition);
         let what = format!("knows that {stream}#{partition} is assigned");
@@ -290,7 +304,7 @@ impl Member {
             .sum()
     }
 
-    /// The value of a series without labels.
+    /// The value of one series. `name` includes its labels, if it has any.
     pub async fn gauge(&self, name: &str) -> anyhow::Result<f64> {
         let page = self.admin("/metrics").await?;
         let value = std::str::from_utf8(&page)?.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix(' '));

@@ -1,5 +1,6 @@
 //! Transactions that go to the registries directly, which the SDK would send slowly or not at all.
 
+use pombal_proto::Address;
 use serde_json::json;
 
 use crate::{Account, Provider, Testbed};
@@ -39,6 +40,18 @@ impl Account {
     async fn change_storage(&self, testbed: &Testbed, signature: &str, streams: &[String], provider: &Provider) {
         let pairs = streams.iter().map(|stream| json!([stream, provider.address()])).collect();
         testbed.sdk.transact_at_once(self, &testbed.registries.storage, signature, pairs).await;
+    }
+
+    /// Whether everyone may publish, and whether everyone may subscribe.
+    pub async fn set_public(&self, testbed: &Testbed, stream: &str, may_publish: bool, may_subscribe: bool) {
+        let [publish, subscribe] = [may_publish, may_subscribe].map(|may| if may { u32::MAX } else { 0 });
+        let (registry, signature) = (&testbed.registries.streams, "setPublicPermission(string,uint256,uint256)");
+        testbed.sdk.transact(self, registry, signature, json!([stream, publish, subscribe])).await;
+    }
+
+    pub async fn set_publisher(&self, testbed: &Testbed, stream: &str, user: Address, may_publish: bool) {
+        let signature = format!("{}Permission(string,address,uint8)", if may_publish { "grant" } else { "revoke" });
+        testbed.sdk.transact(self, &testbed.registries.streams, &signature, json!([stream, user.to_string(), 2])).await;
     }
 
     pub async fn delete_stream(&self, testbed: &Testbed, stream: &str) {

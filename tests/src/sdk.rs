@@ -139,7 +139,11 @@ impl Sdk {
 
     /// Adds a block every second from now on. Otherwise the chain grows only by transactions, and its head ages.
     pub async fn keep_mining(&self) {
-        self.call("keepMining", json!({})).await
+        self.keep_mining_every(Duration::from_secs(1)).await
+    }
+
+    pub async fn keep_mining_every(&self, interval: Duration) {
+        self.call("keepMining", json!({ "millis": interval.as_millis() as u64 })).await
     }
 
     /// Moves the chain's clock ahead, and adds a block that shows it.

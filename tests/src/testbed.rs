@@ -36,6 +36,8 @@ pub struct Testbed {
     /// Trusts [`Testbed::ca`].
     pub http: Http,
     pub rpc_url: String,
+    /// The subgraph. Members are not told of it unless a test does that.
+    pub graph_url: String,
     pub entry_point_id: String,
     pub entry_point_url: String,
     pub(crate) registries: Registries,
@@ -85,6 +87,7 @@ impl Testbed {
             http: Http::new(ca.client_config()),
             ca,
             rpc_url,
+            graph_url: format!("http://127.0.0.1:{graph_port}/"),
             entry_point_id,
             entry_point_url: format!("ws://127.0.0.1:{entry_point_port}"),
             registries,

@@ -1,10 +1,12 @@
-// The local chain: Streamr's real registries, funded accounts, a contract account and gates.
+// The local chain: Streamr's real registries, Multicall3, funded accounts, a contract account and gates.
 'use strict'
 
 const contracts = require('contracts-bytecode')
 const { setTimeout: sleep } = require('node:timers/promises')
 const { Contract, ContractFactory, FeeData, JsonRpcProvider, Wallet, ZeroAddress, id, parseEther, toQuantity } = require('ethers')
 const { compiled } = require('./compile')
+
+const MULTICALL = '0xcA11bde05977b3631167028862bE2a173976CA11'
 
 class Chain {
     #accounts = 0
@@ -26,6 +28,12 @@ class Chain {
         const wallet = new Wallet(id(`pombal testbed account ${this.#accounts++}`), this.rpc)
         await this.rpc.send('anvil_setBalance', [wallet.address, toQuantity(parseEther('1000'))])
         return wallet
+    }
+
+    /** Puts it at the address that it has on Polygon. */
+    async installMulticall() {
+        const { evm } = await compiled('Multicall3')
+        await this.rpc.send('anvil_setCode', [MULTICALL, `0x${evm.deployedBytecode.object}`])
     }
 
     async deployRegistries() {

@@ -44,6 +44,7 @@ const assignment = (user, permission) =>
 const operations = {
     async start({ chainId, rpcUrl, graphPort, entryPointPort }) {
         chain = new Chain(rpcUrl, chainId)
+        await chain.installMulticall()
         const contracts = await chain.deployRegistries()
         network = {
             chainId,
@@ -81,8 +82,8 @@ const operations = {
 
     rpc: ({ method, params }) => chain.rpc.send(method, params),
 
-    async keepMining() {
-        setInterval(() => chain.rpc.send('evm_mine', []).catch(console.error), 1000)
+    async keepMining({ millis }) {
+        setInterval(() => chain.rpc.send('evm_mine', []).catch(console.error), millis)
     },
 
     async newClient({ identity: { kind, key }, port }) {

@@ -1,5 +1,5 @@
-// Answers the few queries that the SDK sends to The Graph in order to find a stream's storage nodes.
-// Each answer is folded from the chain's logs, so it is never behind. Any other query gets an error.
+// Answers the few queries that the SDK and Pombal send to The Graph about storage nodes. Any other gets an error.
+// Each answer is folded from the chain's logs, so it is behind only if the URL asks for that, with `?behind=BLOCKS`.
 'use strict'
 
 const { once } = require('node:events')
@@ -8,6 +8,7 @@ const { json } = require('node:stream/consumers')
 const { EventLog } = require('ethers')
 
 /** @typedef {Record<'nodes' | 'streams' | 'storage', import('ethers').Contract>} Contracts */
+/** @typedef {{ query: string, variables?: { provider?: string, after?: string, count?: number } }} Query */
 
 /**
  * @param {Contracts} contracts
@@ -46,11 +47,14 @@ async function fold(contracts, block) {
 /**
  * @param {import('ethers').Provider} rpc
  * @param {Contracts} contracts
- * @param {string} query
+ * @param {Query} request
+ * @param {number} behind
  */
-async function answer(rpc, contracts, query) {
-    const _meta = { block: { number: await rpc.getBlockNumber() } }
-    const [, root, id] = /{\s*(\w+)\s*(?:\(\s*id:\s*"([^"]*)")?/.exec(query) ?? []
+async function answer(rpc, contracts, { query, variables }, behind) {
+    const _meta = { block: { number: Math.max(0, (await rpc.getBlockNumber()) - behind) } }
+    // Pombal passes its arguments as variables, and the SDK writes them into the query.
+    const [, root, written] = /{\s*(\w+)\s*(?:\(\s*id:\s*"([^"]*)")?/.exec(query) ?? []
+    const id = variables?.provider ?? written
     if (root === '_meta') return { _meta }
 
     const { nodes, streams, stores } = await fold(contracts, _meta.block.number)
@@ -60,11 +64,11 @@ async function answer(rpc, contracts, query) {
         return { stream: streams.has(id) ? { ...streams.get(id), storageNodes } : null }
     }
     if (root === 'node') {
-        const after = /id_gt:\s*"([^"]*)"/.exec(query)?.[1] ?? ''
+        const after = variables?.after ?? /id_gt:\s*"([^"]*)"/.exec(query)?.[1] ?? ''
         const storedStreams = [...streams.values()]
             .filter((stream) => stream.id > after && stores(stream.id, id))
             .sort((a, b) => (a.id < b.id ? -1 : 1))
-            .slice(0, 1000)
+            .slice(0, variables?.count ?? 1000)
         return { node: nodes.has(id) ? { ...nodes.get(id), storedStreams } : null, _meta }
     }
     throw new Error(`the local index answers only queries about storage nodes, not: ${query}`)
@@ -84,8 +88,9 @@ async function serveGraph(rpc, contracts, port) {
 
         response.setHeader('content-type', 'application/json')
         try {
-            const { query } = /** @type {{ query: string }} */ (await json(request))
-            response.end(JSON.stringify({ data: await answer(rpc, contracts, query) }))
+            const query = /** @type {Query} */ (await json(request))
+            const behind = Number(new URL(request.url ?? '', 'http://localhost').searchParams.get('behind'))
+            response.end(JSON.stringify({ data: await answer(rpc, contracts, query, behind) }))
         } catch (error) {
             response.end(JSON.stringify({ errors: [{ message: String(error) }] }))
         }

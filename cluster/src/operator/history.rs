@@ -5,8 +5,8 @@ use std::io::Write;
 use pombal_proto::{
     Address,
     archive::{
-        self as pb, Append, BackupManifest, Block, DumpPage, DumpRequest, Erase, FORMAT, Grave, NewRow, Resolve,
-        RowOutcome, StreamListing, backup_part::Part, command::Kind,
+        self as pb, Append, BackupManifest, Block, CatalogUpdate, DumpPage, DumpRequest, Erase, Grave, Judge, NewRow,
+        RowOutcome, RowVerdict, Ruling, StreamListing, StreamUpdate, backup_part::Part, command::Kind,
     },
 };
 use prost::Message;
@@ -118,17 +118,26 @@ impl Operator {
         self.commit(Kind::Block(Block { subject, is_blocked })).await.map(drop)
     }
 
-    /// Settles at most a page of unverified rows. Those paired with `false` are removed.
-    pub async fn resolve(&self, inventory: &Inventory, verdicts: &[(NewRow, bool)]) -> Result<(), Refused> {
-        let mut resolve = Resolve::default();
-        for (row, is_confirmed) in verdicts {
-            let number = inventory.stream(&row.stream_id).and_then(|stream| Some(stream.entry.as_ref()?.number));
-            let (Some(number), Ok(digest)) = (number, row.digest[..].try_into()) else { continue };
+    /// Settles unverified rows, as a dump showed them.
+    pub async fn judge(&self, inventory: &Inventory, rulings: Vec<(NewRow, Ruling)>) -> Result<(), Refused> {
+        let verdict = |(row, ruling): (NewRow, Ruling)| {
+            let number = inventory.stream(&row.stream_id)?.entry.as_ref()?.number;
             let position = Position { timestamp: row.timestamp, sequence: row.sequence };
-            let key = key::row(key::partition(number, row.partition), position, digest);
-            if *is_confirmed { &mut resolve.confirmed } else { &mut resolve.refused }.push(key.to_vec().into());
+            let key = key::row(key::partition(number, row.partition), position, row.digest[..].try_into().ok()?);
+            Some(RowVerdict { key: key.to_vec().into(), judged: row.index, ruling: ruling.into() })
+        };
+        for verdicts in batches(rulings.into_iter().filter_map(verdict).collect()) {
+            self.commit(Kind::Judge(Judge { verdicts })).await?;
         }
-        self.commit(Kind::Resolve(resolve)).await.map(drop)
+        Ok(())
+    }
+
+    /// Adds what the chain says of these streams to the catalog.
+    pub async fn update_catalog(&self, streams: Vec<StreamUpdate>) -> Result<(), Refused> {
+        for streams in batches(streams) {
+            self.commit(Kind::CatalogUpdate(CatalogUpdate { streams, ..CatalogUpdate::default() })).await?;
+        }
+        Ok(())
     }
 
     /// Asks the first listed member that can answer. It is mostly the same one, whose files an earlier backup has.
@@ -177,7 +186,6 @@ impl Operator {
             self.dialler.operator(address)?.backup(pb::BackupRequest { route: Some(route), held: held.clone() }).await
         };
         let mut parts = self.ask_any(ask).await?;
-        let cluster_id = self.status().await?.cluster_id.map_or(0, |id| id.0);
         let mut next = async || parts.message().await?.and_then(|part| part.part).ok_or_else(broken);
         let (mut files, mut bytes_copied) = (Vec::new(), 0);
         let log_index = loop {
@@ -197,8 +205,11 @@ impl Operator {
             }
             files.push(file);
         };
+        // Asked last, so that the format is no older than that of the files.
+        let status = self.status().await?;
+        let cluster_id = status.cluster_id.map_or(0, |id| id.0);
         let manifest = BackupManifest {
-            format: FORMAT,
+            format: status.format,
             provider: provider.0.to_vec().into(),
             taken_at,
             log_index,

@@ -7,7 +7,7 @@ use std::{fs, path::Path, time::Duration};
 use bytes::Bytes;
 use futures::future::join_all;
 use pombal_proto::{
-    archive::{self as pb, FORMAT, change_member_request::Change, command::Kind},
+    archive::{self as pb, change_member_request::Change, command::Kind},
     memory::Memory,
 };
 use tokio::time::{Instant, sleep};
@@ -55,7 +55,7 @@ impl From<tonic::Status> for Refused {
 }
 
 fn route(status: &Status, member: Id) -> pb::Route {
-    pb::Route { format: FORMAT, cluster_id: status.cluster_id.map_or(0, |id| id.0), member_id: member.0 }
+    pb::Route { format: status.format, cluster_id: status.cluster_id.map_or(0, |id| id.0), member_id: member.0 }
 }
 
 impl Operator {

@@ -21,7 +21,7 @@ use std::{collections::HashMap, fmt::Display, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use pombal_proto::{
-    archive::{FORMAT, HelloRequest, HelloResponse, Route},
+    archive::{HelloRequest, HelloResponse, Route},
     memory::{Memory, Share},
 };
 use tonic::{
@@ -69,7 +69,8 @@ impl Peers {
     }
 
     pub fn route(&self, member_id: u64) -> Option<Route> {
-        Some(Route { format: FORMAT, cluster_id: self.folder.cluster_id().map_or(0, |id| id.0), member_id })
+        let identity = self.folder.identity();
+        Some(Route { format: identity.format, cluster_id: identity.cluster_id, member_id })
     }
 }
 

@@ -94,7 +94,7 @@ impl Operator for Service {
 
     async fn drain_spool(&self, route: Request<pb::Route>) -> Answer<pb::Blank> {
         check_route(&self.0, Some(route.into_inner()))?;
-        while timeout(CATCH_UP_PATIENCE, self.0.spool.drained()).await.is_err() {
+        while timeout(CATCH_UP_PATIENCE, self.0.spool.emptied()).await.is_err() {
             self.0.read_index().await.map_err(unavailable)?;
         }
         Ok(Response::new(pb::Blank {}))

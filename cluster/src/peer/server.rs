@@ -77,6 +77,17 @@ pub(super) fn check_route(member: &Member, route: Option<pb::Route>) -> Result<(
     Ok(())
 }
 
+/// A member of too old a release could never apply the log.
+async fn check_format_of(member: &Member, joiner: &pb::Member) -> Result<(), Status> {
+    let (theirs, active) = (member.peers.dialler.hello(&joiner.address).await?.format_max, member.active_format());
+    if theirs < active {
+        let refusal = format!("{} knows format {theirs} and the cluster uses {active}; upgrade it", joiner.address);
+        tracing::warn!("cannot admit a member: {refusal}");
+        return Err(Status::failed_precondition(refusal));
+    }
+    Ok(())
+}
+
 #[tonic::async_trait]
 impl Peer for Service {
     type ReplicateStream = BoxStream<'static, Result<pb::ReplicateResponse, Status>>;
@@ -142,7 +153,9 @@ impl Peer for Service {
     async fn join(&self, request: Request<pb::JoinRequest>) -> Answer<pb::JoinResponse> {
         let request = request.into_inner();
         check_route(&self.member, request.route)?;
-        membership::admit(&self.member, required(request.member)?, request.voter).await?;
+        let joiner = required(request.member)?;
+        check_format_of(&self.member, &joiner).await?;
+        membership::admit(&self.member, joiner, request.voter).await?;
         Ok(Response::new(pb::JoinResponse {}))
     }
 
@@ -151,6 +164,11 @@ impl Peer for Service {
         let request = request.into_inner();
         check_route(&self.member, request.route)?;
         let command = required(required(request.command)?.kind)?;
+        if !self.member.allows(&command) && self.member.active_format() > 0 {
+            return Err(Status::failed_precondition(
+                "that needs a newer format than the cluster uses; upgrade every member first, and see `pombal status`",
+            ));
+        }
         let is_import = matches!(&command, Kind::Append(append) if append.rows.iter().any(|row| row.is_imported));
         if is_import && self.member.disk_pressure() > 0 {
             return Err(Status::failed_precondition(

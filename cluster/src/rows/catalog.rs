@@ -7,13 +7,13 @@ use std::{
 
 use pombal_proto::{
     StreamId,
-    archive::{CatalogEntry, ChainCursor, PartitionTotals, Progress, StreamFacts, StreamListing},
+    archive::{CatalogEntry, ChainSearch, PartitionTotals, Progress, StreamFacts, StreamListing, Unverified},
 };
 use prost::Message;
 use rocksdb::DB;
 
 use super::{
-    database::{BLOCKED, CATALOG, DEFAULT, TOTALS, family, read_progress},
+    database::{BLOCKED, CATALOG, DEFAULT, TOTALS, UNVERIFIED, family, read_progress},
     key,
 };
 use crate::error::damaged;
@@ -28,6 +28,19 @@ pub struct Catalog {
     /// By stream number, a log index since which none of its rows has changed.
     pub(crate) versions: HashMap<u64, u64>,
     pub(crate) blocked: BTreeSet<String>,
+    /// By stream number, for the streams that have any.
+    unverified: HashMap<u64, UnverifiedCount>,
+    /// A log index since which no stream has been added and no facts have changed.
+    pub(crate) facts_version: u64,
+}
+
+/// Rows that were stored while the chain was unreachable.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct UnverifiedCount {
+    /// Those that have yet to be judged.
+    pub waiting: u64,
+    /// Those of which the chain can no longer say whether they were allowed.
+    pub undecidable: u64,
 }
 
 impl Catalog {
@@ -56,6 +69,7 @@ impl Catalog {
             stream_id: id.to_string(),
             entry: Some(entry.clone()),
             totals: Some(self.totals(id.as_str())),
+            undecidable_rows: self.unverified.get(&entry.number).map_or(0, |count| count.undecidable),
         })
     }
 
@@ -81,6 +95,27 @@ impl Catalog {
             (totals.rows.saturating_add_signed(rows), totals.bytes.saturating_add_signed(bytes));
     }
 
+    /// The streams that have unverified rows.
+    pub fn unverified(&self) -> impl Iterator<Item = (&StreamId, UnverifiedCount)> {
+        self.streams.iter().filter_map(|(id, entry)| Some((id, *self.unverified.get(&entry.number)?)))
+    }
+
+    /// Over all streams.
+    pub fn unverified_total(&self) -> UnverifiedCount {
+        let sum = |field: fn(&UnverifiedCount) -> u64| self.unverified.values().map(field).sum();
+        UnverifiedCount { waiting: sum(|count| count.waiting), undecidable: sum(|count| count.undecidable) }
+    }
+
+    /// `change` is 1 for a note that was written, and -1 for one that was removed.
+    pub(super) fn count_unverified(&mut self, stream_number: u64, note: Unverified, change: i64) {
+        let count = self.unverified.entry(stream_number).or_default();
+        let rows = if note.is_undecidable { &mut count.undecidable } else { &mut count.waiting };
+        *rows = rows.saturating_add_signed(change);
+        if *count == UnverifiedCount::default() {
+            self.unverified.remove(&stream_number);
+        }
+    }
+
     pub(super) fn load(db: &DB) -> io::Result<Catalog> {
         let mut catalog = Catalog { progress: read_progress(db)?, ..Catalog::default() };
         let pairs = |name| {
@@ -100,10 +135,16 @@ impl Catalog {
         for pair in pairs(DEFAULT) {
             catalog.blocked.extend(str::from_utf8(&pair?.0).map_err(damaged)?.strip_prefix(BLOCKED).map(str::to_owned));
         }
+        for pair in pairs(UNVERIFIED) {
+            let (key, note) = pair?;
+            catalog.count_unverified(key::parse_partition(&key)?.0, Unverified::decode(&*note).map_err(damaged)?, 1);
+        }
+        catalog.facts_version = catalog.log_index();
         Ok(catalog)
     }
 
-    pub fn cursor(&self) -> Option<ChainCursor> {
-        self.progress.cursor
+    /// `None` until the cluster uses format 2.
+    pub fn search(&self) -> Option<&ChainSearch> {
+        self.progress.search.as_ref()
     }
 }

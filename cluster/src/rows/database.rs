@@ -7,7 +7,7 @@
 //! | `totals` | partition key | `PartitionTotals` |
 //! | `tombstones` | tombstone key | `Tombstone` |
 //! | `unmatched` | stream number, serial | the key of an unmatched tombstone |
-//! | `unverified` | row key | nothing |
+//! | `unverified` | row key | `Unverified` |
 //! | `nonces` | nonce digest | the attempt that spent it |
 //! | `nonce_ages` | issue time, nonce digest | nothing |
 //! | `erased` | row key, log index | nothing |

@@ -14,6 +14,7 @@ mod scan;
 mod scrub;
 #[cfg(test)]
 mod tests;
+mod unverified;
 pub mod upkeep;
 mod view;
 
@@ -39,12 +40,13 @@ use tokio::sync::watch;
 
 pub use self::{
     apply::apply,
-    catalog::Catalog,
+    catalog::{Catalog, UnverifiedCount},
     checkpoint::Checkpoint,
     database::{Database, base_options, decode},
     dump::Dump,
     key::Position,
     scan::{Filter, Query, Row, Scan, Selection, Summary, find, summarize},
+    unverified::UnverifiedPage,
     view::Lease,
 };
 use crate::{
@@ -83,14 +85,17 @@ pub struct Rows {
 #[derive(Clone, Copy, Default)]
 pub struct Applied {
     pub index: u64,
-    pub is_open: bool,
+    /// The cluster's active format. Zero until it opens.
+    pub format: u32,
+    /// Changes whenever a stream's facts, or the search for assignments, may have.
+    pub facts_version: u64,
     pub erased_at: u64,
 }
 
-impl From<&Progress> for Applied {
-    fn from(progress: &Progress) -> Applied {
-        let index = progress.applied.map_or(0, |id| id.index);
-        Applied { index, is_open: progress.active_format != 0, erased_at: progress.erased_at }
+impl From<&Catalog> for Applied {
+    fn from(catalog: &Catalog) -> Applied {
+        let Progress { active_format: format, erased_at, .. } = catalog.progress;
+        Applied { index: catalog.log_index(), format, facts_version: catalog.facts_version, erased_at }
     }
 }
 
@@ -137,7 +142,7 @@ impl Rows {
         }
         fs::create_dir(scratch)?;
         sync_folder(folder)?;
-        let applied = watch::Sender::new(Applied::from(&database.catalog.read().progress));
+        let applied = watch::Sender::new(Applied::from(&*database.catalog.read()));
         let current = RwLock::new((newest, Arc::new(database)));
         Ok(Rows { folder: folder.to_owned(), memory, alarm, current, applied, to_verify: Mutex::default() })
     }
@@ -193,7 +198,8 @@ impl Rows {
     }
 
     fn announce(&self) {
-        self.applied.send_replace(self.progress(|progress| progress.into()));
+        let applied = Applied::from(&*self.database().catalog.read());
+        self.applied.send_replace(applied);
     }
 }
 

@@ -2,16 +2,13 @@
 
 use std::{io, sync::atomic::Ordering};
 
-use bytes::Bytes;
-use pombal_proto::archive::RowIndex;
 use rocksdb::{BottommostLevelCompaction, CompactOptions, DB, Range, WriteBatch};
 
 use super::{
-    database::{Database, INDEX, MESSAGES, NONCE_AGES, NONCES, TOMBSTONES, UNVERIFIED},
+    database::{Database, INDEX, MESSAGES, NONCE_AGES, NONCES, TOMBSTONES},
     key::{self, PartitionKey, Position},
-    scan::Row,
 };
-use crate::limits::{PAGE_BYTES, PAGE_ROWS_MAX, RECLAIM_BYTES_MIN};
+use crate::limits::RECLAIM_BYTES_MIN;
 
 /// Rewrites the files that hold keys from `start` to `end`, leaving out what has been deleted.
 pub fn compact(db: &DB, family: &rocksdb::ColumnFamily, start: &[u8], end: &[u8]) -> io::Result<()> {
@@ -63,26 +60,6 @@ impl Database {
 
     pub fn has_nonces(&self, issued_before: u64) -> io::Result<bool> {
         self.has_any(NONCE_AGES, &[], &issued_before.to_be_bytes())
-    }
-
-    /// A page of the unverified rows whose keys come after `after`.
-    pub fn unverified(&self, after: &[u8]) -> io::Result<Vec<(Bytes, Row)>> {
-        let (mut rows, mut bytes) = (Vec::new(), 0);
-        for item in self.walk(UNVERIFIED, &key::after(after), &[0xff]) {
-            let key = key::parse(&item?.0)?;
-            let message = self.db.get_cf(self.family(MESSAGES), key).map_err(io::Error::other)?;
-            // It may have been removed since the walk began.
-            let (Some(index), Some(message)) = (self.get::<RowIndex>(INDEX, &key)?, message) else { continue };
-            bytes += message.len();
-            rows.push((
-                Bytes::copy_from_slice(&key),
-                Row { position: Position::of(&key), index, message: message.into() },
-            ));
-            if bytes >= PAGE_BYTES || rows.len() >= PAGE_ROWS_MAX {
-                break;
-            }
-        }
-        Ok(rows)
     }
 
     /// Compacts wherever expired rows still take up space. RocksDB alone would wait for further writes.

@@ -7,13 +7,14 @@
 //! Numbers are big-endian. A file is named `<number>.<format>.spool`, and only ever grows.
 
 use bytes::Bytes;
-use pombal_proto::archive::{FORMAT, NewRow};
+use pombal_proto::archive::{FIRST_FORMAT, NewRow};
 use prost::Message;
 
 const HEADER_BYTES: usize = 12;
 
+/// Rows are written as they have been since the first format.
 pub fn name(number: u64) -> String {
-    format!("{number:010}.{FORMAT}.spool")
+    format!("{number:010}.{FIRST_FORMAT}.spool")
 }
 
 /// The number and the format.

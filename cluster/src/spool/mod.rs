@@ -5,6 +5,7 @@
 //! rows are committed; after a crash some are proposed twice, which does no harm.
 
 mod file;
+mod held;
 
 use std::{
     collections::BTreeMap,
@@ -23,9 +24,10 @@ use tokio::{
     time::{sleep, timeout},
 };
 
+pub use self::held::{HeldFile, HeldRows};
 use crate::{
     Unavailable,
-    error::blocking,
+    error::{Alarm, blocking},
     folder::sync_folder,
     limits::{COMMIT_PATIENCE, DRAIN_PRECEDENCE, RETRY_PAUSE, SPOOL_FILE_BYTES},
     member::Member,
@@ -33,6 +35,8 @@ use crate::{
     writer::Writer,
 };
 
+/// Held rows get this fraction of the spool's limit, on top of it, so that they cannot crowd out checked ones.
+const HELD_SHARE: u64 = 4;
 const QUORUM_POLL: Duration = Duration::from_millis(200);
 
 /// What became of a row.
@@ -49,6 +53,7 @@ pub enum Appended {
 type Request = (NewRow, oneshot::Sender<Appended>);
 
 pub struct Spool {
+    pub held: Arc<HeldRows>,
     /// Each row's bytes are counted by its caller, who waits for the answer.
     requests: mpsc::UnboundedSender<Request>,
     files: Arc<Files>,
@@ -75,7 +80,7 @@ struct Writing {
 }
 
 impl Spool {
-    pub fn open(folder: &Path, bytes_max: u64) -> io::Result<(Spool, Requests)> {
+    pub fn open(folder: &Path, bytes_max: u64, alarm: Alarm) -> io::Result<(Spool, Requests)> {
         fs::create_dir_all(folder)?;
         let mut sizes = BTreeMap::new();
         for entry in fs::read_dir(folder)? {
@@ -91,7 +96,8 @@ impl Spool {
         let (requests, queue) = mpsc::unbounded_channel();
         // Publishers repeat their last messages to a member that has restarted. These must queue behind the first copies.
         let is_stalled = watch::Sender::new(files.bytes() > 0);
-        Ok((Spool { requests, files, is_stalled }, Requests(queue)))
+        let held = Arc::new(HeldRows::open(folder.join("held"), bytes_max / HELD_SHARE, alarm)?);
+        Ok((Spool { held, requests, files, is_stalled }, Requests(queue)))
     }
 
     pub fn bytes(&self) -> u64 {
@@ -111,8 +117,14 @@ impl Spool {
         answered.await.map_err(|_| Unavailable)
     }
 
-    /// Resolves once every row that is here now has been committed.
-    pub async fn drained(&self) {
+    /// Resolves once every row that is here now, held or not, has left.
+    pub async fn emptied(&self) {
+        self.held.released().await;
+        self.drained().await;
+    }
+
+    /// Resolves once every row that waits for a quorum now has been committed.
+    async fn drained(&self) {
         let mut sizes = self.files.sizes.subscribe();
         let newest = sizes.borrow().keys().last().copied();
         // It cannot fail, since `self` holds the sender.
@@ -173,13 +185,7 @@ impl Files {
             *writing = Writing { number: number + 1, file: None };
         }
         drop(writing);
-        let path = self.folder.join(file::name(number));
-        let (rows, damaged) = file::decode(&fs::read(&path)?.into());
-        if damaged > 0 {
-            tracing::error!("{path:?} is damaged, and some of its messages are lost to this member; check its disk");
-            count("damaged", damaged);
-        }
-        Ok(rows)
+        read_rows(&self.folder.join(file::name(number)))
     }
 
     fn remove(&self, number: u64) -> io::Result<()> {
@@ -188,6 +194,15 @@ impl Files {
         self.report();
         Ok(())
     }
+}
+
+fn read_rows(path: &Path) -> io::Result<Vec<NewRow>> {
+    let (rows, damaged) = file::decode(&fs::read(path)?.into());
+    if damaged > 0 {
+        tracing::error!("{path:?} is damaged, and some of its messages are lost to this member; check its disk");
+        count("damaged", damaged);
+    }
+    Ok(rows)
 }
 
 fn count(outcome: &'static str, rows: usize) {

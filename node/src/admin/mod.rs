@@ -15,8 +15,9 @@ use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
 
 use self::activity::Activity;
-pub use self::report::{MemberReport, Report, member_reports};
+pub use self::report::{MemberReport, Report, member_reports, wrong_clocks};
 use crate::{
+    observations::{OwnObservations, describe_gap},
     policy::{quota::Quotas, retention::Retention},
     streams::Streams,
 };
@@ -29,6 +30,7 @@ pub struct Admin {
     pub cluster: Cluster,
     pub overlay: Overlay,
     pub streams: Streams,
+    pub observations: OwnObservations,
     pub metrics: PrometheusHandle,
     pub stopping: CancellationToken,
     pub retention: Retention,
@@ -51,13 +53,15 @@ pub async fn serve(listener: TcpListener, admin: Admin) {
     }
 }
 
-async fn ready(State(admin): State<Arc<Admin>>) -> (StatusCode, &'static str) {
+/// A gap in the search leaves a member ready: every member has the same gap, and the known streams are served well.
+async fn ready(State(admin): State<Arc<Admin>>) -> (StatusCode, String) {
     if admin.stopping.is_cancelled() {
-        return (StatusCode::SERVICE_UNAVAILABLE, "stopping\n");
+        return (StatusCode::SERVICE_UNAVAILABLE, "stopping\n".into());
     }
-    match admin.cluster.barrier(READY_PATIENCE).await {
-        Ok(()) => (StatusCode::OK, "ready\n"),
-        Err(_) => (StatusCode::SERVICE_UNAVAILABLE, "no quorum, or still catching up\n"),
+    match (admin.cluster.barrier(READY_PATIENCE).await, describe_gap(&admin.observations.get())) {
+        (Ok(()), None) => (StatusCode::OK, "ready\n".into()),
+        (Ok(()), Some(gap)) => (StatusCode::OK, format!("ready, but {gap}\n")),
+        (Err(_), _) => (StatusCode::SERVICE_UNAVAILABLE, "no quorum, or still catching up\n".into()),
     }
 }
 

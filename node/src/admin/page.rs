@@ -63,7 +63,7 @@ fn card(title: &str, is_well: bool, verdicts: [&str; 2], detail: String) -> Mark
     }
 }
 
-fn health(Report { leader, members, streams, overlay, .. }: &Report, readings: &Readings) -> Markup {
+fn health(Report { leader, members, streams, overlay, chain, .. }: &Report, readings: &Readings) -> Markup {
     let answering = members.iter().filter(|member| member.applied.is_some()).count();
     let trouble = if leader.is_some() { "Degraded" } else { "No leader" };
     let is_whole = leader.is_some() && answering == members.len();
@@ -72,9 +72,15 @@ fn health(Report { leader, members, streams, overlay, .. }: &Report, readings: &
         .map(|name| ByteSize(readings.sum(name) as u64));
     let announced =
         format!("{} of {} partitions, {} peers", overlay.announced, overlay.partitions, overlay.connections);
+    let search = chain.search_gap.as_deref().unwrap_or("every block has been searched");
+    let clocks = report::wrong_clocks(members);
+    let clocks_detail = if clocks.is_empty() { "No member's clock is off".into() } else { clocks.join(", and ") };
+    let unverified = format!("{} rows unverified, {} undecidable", chain.unverified_rows, chain.undecidable_rows);
     html! {
         (card("Cluster", is_whole, ["Healthy", trouble], format!("{answering} of {} members answer", members.len())))
-        (card("Chain", readings.sum("pombal_chain_reachable") > 0.0, ["Reachable", "Unreachable"], format!("{streams} streams assigned")))
+        (card("Chain", readings.sum("pombal_chain_reachable") > 0.0, ["Reachable", "Unreachable"], unverified))
+        (card("Assignments", chain.search_gap.is_none(), ["All known", "Searching"], format!("{streams} streams assigned; {search}")))
+        (card("Clocks", clocks.is_empty(), ["Agree", "One is wrong"], clocks_detail))
         (card("Overlay", is_findable, ["Announced", "Not announced"], announced))
         (card("Disk", free >= reserve, ["Has room", "In its reserve"], format!("{stored} stored, {free} free")))
     }
@@ -105,7 +111,7 @@ fn members(report: &Report) -> Markup {
             h2 { "Members" }
             table {
                 tr { th { "Member" } th { "Address" } th { "Role" } th.number { "Applied" } th.number { "Lag" } th.number { "Spool" } }
-                @for MemberReport { id, address, role, applied, lag, spool_bytes } in &report.members {
+                @for MemberReport { id, address, role, applied, lag, spool_bytes, .. } in &report.members {
                     tr {
                         td { code { (id) } @if *id == report.member_id { small { " this one" } } }
                         td { (address) }

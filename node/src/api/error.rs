@@ -31,6 +31,8 @@ pub enum ApiError {
     Storage,
     #[error("Cannot verify access right now")]
     AccessUnknown,
+    #[error("Cannot tell right now whether this stream is stored here")]
+    AssignmentUnknown,
     #[error("The cluster has no quorum right now")]
     NoQuorum,
     /// Never 429: clients take any 4xx as final.
@@ -64,7 +66,9 @@ impl IntoResponse for ApiError {
             ApiError::BodyTooLarge => StatusCode::PAYLOAD_TOO_LARGE,
             ApiError::HeadersTooLarge => StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE,
             ApiError::Storage => StatusCode::INTERNAL_SERVER_ERROR,
-            ApiError::AccessUnknown | ApiError::NoQuorum | ApiError::Overloaded => StatusCode::SERVICE_UNAVAILABLE,
+            ApiError::AccessUnknown | ApiError::AssignmentUnknown | ApiError::NoQuorum | ApiError::Overloaded => {
+                StatusCode::SERVICE_UNAVAILABLE
+            }
         };
         let mut response = (status, json(serde_json::json!({ "error": self.to_string() }))).into_response();
         if status == StatusCode::SERVICE_UNAVAILABLE {

@@ -46,15 +46,24 @@ use self::{
     request::{Route, Target},
 };
 use crate::{
-    authority::Authority,
+    access::AccessChecker,
     config::{self, Config},
+    facts::OnDemand,
+    observations::OwnObservations,
     streams::Streams,
 };
 
+/// What the API knows of the chain, and how it asks for more.
+pub struct ChainView {
+    pub streams: Streams,
+    pub checker: Arc<AccessChecker>,
+    pub on_demand: Arc<OnDemand>,
+    pub observations: OwnObservations,
+}
+
 pub struct Api {
     cluster: Cluster,
-    streams: Streams,
-    authority: Arc<Authority>,
+    chain: ChainView,
     overlay: Overlay,
     signed_reads: bool,
     serve_stale: bool,
@@ -71,17 +80,11 @@ struct Capabilities {
 }
 
 impl Api {
-    pub fn new(
-        cluster: Cluster,
-        streams: Streams,
-        authority: Arc<Authority>,
-        overlay: Overlay,
-        config: &Config,
-    ) -> Api {
+    pub fn new(cluster: Cluster, chain: ChainView, overlay: Overlay, config: &Config) -> Api {
         let config::Api { signed_reads, serve_stale, .. } = config.api;
         let budget = Arc::new(Budget::new(config.memory.of(Share::Unsent)));
         let (answers, bodies) = (Answers::new(config.memory.of(Share::Answers)), Semaphore::new(BODIES_AT_ONCE));
-        Api { cluster, streams, authority, overlay, signed_reads, serve_stale, budget, answers, bodies }
+        Api { cluster, chain, overlay, signed_reads, serve_stale, budget, answers, bodies }
     }
 
     async fn answer(&self, request: Request<Incoming>) -> Response {
@@ -138,6 +141,7 @@ impl Api {
     /// Whether the partition is assigned to this provider.
     async fn storage(&self, target: &Target) -> Result<Response, ApiError> {
         let stream = target.stream.parse::<StreamId>().map(|id| id.canonical().to_string()).unwrap_or_default();
+        self.consult_chain(&stream, READ_PATIENCE).await?;
         let known = self.look_up(&stream, READ_PATIENCE).await?.1;
         let facts =
             known.filter(|it| !self.cluster.with_catalog(|catalog| catalog.is_blocked(&it.id))).map(|it| it.facts);

@@ -20,6 +20,7 @@ use super::{
 };
 use crate::{
     clock,
+    facts::Undecided,
     policy::{
         ChainAnswer,
         read::{self, Access},
@@ -92,6 +93,19 @@ impl Api {
         Ok((marks, summary).into_response())
     }
 
+    /// Reads the stream's state if what this member knows of it is too old to answer by, or if it knows nothing.
+    pub(super) async fn consult_chain(&self, stream: &str, patience: Duration) -> Result<(), ApiError> {
+        match self.chain.on_demand.before_request(stream).await {
+            Ok(()) => Ok(()),
+            Err(Undecided::Access) => Err(ApiError::AccessUnknown),
+            Err(Undecided::Assignment) if self.chain.observations.get().is_search_complete => Ok(()),
+            // An empty answer would be believed. Another member may have found the stream, though.
+            Err(Undecided::Assignment) => {
+                self.look_up(stream, patience).await?.1.map(drop).ok_or(ApiError::AssignmentUnknown)
+            }
+        }
+    }
+
     /// Passes the read barrier, and returns the newest facts that this member has. `None` is a stream that reads as empty.
     pub(super) async fn look_up(&self, stream: &str, patience: Duration) -> Result<(Reader, Option<Known>), ApiError> {
         self.identify(stream, self.cluster.reader(stream, patience).await?)
@@ -99,7 +113,7 @@ impl Api {
 
     fn identify(&self, stream: &str, reader: Reader) -> Result<(Reader, Option<Known>), ApiError> {
         let replicated = reader.entry().and_then(|entry| entry.facts.clone());
-        let facts = self.streams.facts(stream).into_iter().chain(replicated).max_by_key(|facts| facts.block);
+        let facts = self.chain.streams.facts(stream).into_iter().chain(replicated).max_by_key(|facts| facts.block);
         match (stream.parse(), facts) {
             (Ok(id), Some(facts)) => Ok((reader, Some(Known { id, facts }))),
             // Only rows have named it so far.
@@ -112,6 +126,7 @@ impl Api {
     /// is judged again if they turn out to have changed. A refusal waits for the barrier.
     async fn admit(&self, read: Read<'_>) -> Result<Pass, ApiError> {
         let (stream, mut early) = (&read.target.stream, None);
+        self.consult_chain(stream, READ_PATIENCE).await?;
         if let Ok((_, Some(known))) = self.identify(stream, self.cluster.stale_reader(stream)) {
             match self.judge(&known, read).await {
                 Ok(Some(asker)) => return Ok(Pass::Signed(asker, known.facts)),
@@ -144,7 +159,7 @@ impl Api {
         let query = form_urlencoded::parse(request.uri.query().unwrap_or_default().as_bytes()).into_owned().collect();
         let subject = Subject::read(&target.stream, target.partition, kind, query);
         let asker = envelope::from_headers(&request.headers)?.verify(&subject, clock::now_millis())?;
-        match Box::pin(self.authority.may_read(id, facts, access, asker.user)).await {
+        match Box::pin(self.chain.checker.may_read(id, facts, access, asker.user)).await {
             ChainAnswer::Yes => Ok(Some(asker)),
             ChainAnswer::No => Err(ApiError::Forbidden),
             // An outage must not leak history.

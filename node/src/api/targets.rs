@@ -82,7 +82,7 @@ impl Api {
         Ok(json(serde_json::json!({ "results": objects.into_iter().zip(places).map(echo).collect::<Vec<_>>() })))
     }
 
-    /// A result for each position, or none at all for a stream that we have never held: that costs no call and no write.
+    /// A result for each position, or none at all for a stream that we have never held: that costs no write.
     async fn answer_about(
         &self,
         purpose: Purpose,
@@ -90,6 +90,7 @@ impl Api {
         asker: &Asker,
         positions: Vec<Position>,
     ) -> Result<Vec<&'static str>, ApiError> {
+        self.consult_chain(&target.stream, TARGETS_PATIENCE).await?;
         let Some(stream) = self.look_up(&target.stream, TARGETS_PATIENCE).await?.1 else { return Ok(Vec::new()) };
         if !stream.facts.exists {
             return Err(ApiError::NoSuchStream);
@@ -108,7 +109,7 @@ impl Api {
         positions: &[Position],
     ) -> Result<Vec<&'static str>, ApiError> {
         let scope =
-            self.authority.may_erase(&stream.id, &stream.facts, asker.user).await.ok_or(ApiError::AccessUnknown)?;
+            self.chain.checker.may_erase(&stream.id, &stream.facts, asker.user).await.ok_or(ApiError::AccessUnknown)?;
         let outcomes =
             self.cluster.purge(asker, &stream.id.part(partition), positions, scope, TARGETS_PATIENCE).await??;
         let result = |outcome| match outcome {
@@ -128,7 +129,7 @@ impl Api {
         positions: Vec<Position>,
     ) -> Result<Vec<&'static str>, ApiError> {
         let (user, audience) = (asker.user, read::audience(&stream.facts, clock::now_seconds()));
-        let may_read = match self.authority.may_read(&stream.id, &stream.facts, audience, user).await {
+        let may_read = match self.chain.checker.may_read(&stream.id, &stream.facts, audience, user).await {
             ChainAnswer::Unreachable => return Err(ApiError::AccessUnknown),
             answer => answer == ChainAnswer::Yes,
         };

@@ -8,6 +8,7 @@ use std::{
 use anyhow::{Context, anyhow, ensure};
 use clap::Args;
 use futures::future::join_all;
+use pombal_chain::providers;
 use pombal_proto::{
     Address, StreamId, StreamPart,
     limits::{PARTITIONS_MAX, TIMESTAMP_MAX},
@@ -15,7 +16,6 @@ use pombal_proto::{
 
 use super::terminal;
 use crate::{
-    chain::{Contracts, providers},
     client::{self, Rotation},
     config::{self, BaseUrl, read_key},
     tls::{self, HttpClient},
@@ -105,7 +105,7 @@ impl Destination {
         let chain = config::Chain::load(settings, self.network.clone())
             .context("name a chain, with --network or --config, or give --url")?;
         // A client is no provider, and asks nothing about one in particular.
-        let contracts = Contracts::new(chain, Address([0; 20]))?;
+        let contracts = chain.contracts(Address([0; 20]))?;
         let stream = self.part().stream;
         let listings =
             providers::of(&contracts, &stream).await.context("cannot read the chain; check chain.rpc_urls")?;

@@ -16,6 +16,9 @@ use toml::{Table, Value};
 use super::terminal::{ask, is_attended, remark, say};
 use crate::config::{BaseUrl, Config, read_text};
 
+const WHY_A_SUBGRAPH: &str =
+    "If this key has registered before, its streams are found through Streamr's subgraph: most RPCs lack old logs.";
+
 #[derive(Args)]
 pub struct Init {
     /// The URL that reaches this member alone
@@ -47,6 +50,9 @@ pub struct Init {
     /// Take over a provider's key, from a key file or a Streamr node's JSON settings
     #[arg(long, value_name = "FILE")]
     key_from: Option<PathBuf>,
+    /// The Streamr subgraph, which lists an existing provider's streams [default: the one in --key-from]
+    #[arg(long, value_name = "URL")]
+    graph_url: Option<String>,
     /// Any other setting
     #[arg(long, value_name = "KEY=VALUE")]
     set: Vec<String>,
@@ -55,13 +61,23 @@ pub struct Init {
 impl Init {
     pub fn run(mut self, file: &Path) -> anyhow::Result<()> {
         ensure!(!file.exists(), "{file:?} exists already; edit it, or name another with --config FILE");
+        let is_interviewed = self.url.is_none();
         let url = match self.url.clone() {
             Some(url) => url,
             None => self.interview()?,
         };
+        let (given, old_graph_url) = self.key_from.as_deref().map(read_foreign_key).transpose()?.unzip();
+        self.graph_url = self.graph_url.take().or(old_graph_url.flatten());
+        let has_graph_url =
+            self.graph_url.is_some() || self.set.iter().any(|it| it.trim().starts_with("chain.graph_url"));
+        // Only the chain could say whether a key has registered. One that is taken over most likely has.
+        if given.is_some() && !has_graph_url && is_interviewed {
+            remark(WHY_A_SUBGRAPH);
+            self.graph_url = Some(ask("The subgraph's URL (or nothing):")?).filter(|answer| !answer.is_empty());
+        }
         let text = format!("# docs/settings.md explains every key.\n\n{}", self.settings(&url)?);
         let config = Config::preview(file, &text)?;
-        let (key_file, given) = (&config.key_file, self.key_from.as_deref().map(read_foreign_key).transpose()?);
+        let (key_file, is_taken_over) = (&config.key_file, given.is_some());
 
         let (key, deed) = if key_file.symlink_metadata().is_ok() {
             let kept = config.read_key()?;
@@ -81,6 +97,9 @@ impl Init {
             key.address()
         ))?;
         say(format!("Wrote {file:?}."))?;
+        if is_taken_over && config.chain.as_ref().is_some_and(|chain| chain.settings.graph_url.is_none()) {
+            say(format!("{WHY_A_SUBGRAPH} Add its URL to {file:?} as chain.graph_url; see docs/chain.md."))?;
+        }
         if config.cluster.is_some() {
             say("On each other member, run `pombal init` with --key-from and a copy of this key.")?;
         }
@@ -131,6 +150,7 @@ impl Init {
             ("api.public_url", url.as_str().into()),
             ("chain.network", self.network.as_str().into()),
         ];
+        pairs.extend(self.graph_url.as_deref().map(|url| ("chain.graph_url", url.into())));
         pairs.extend(self.acme_email.as_deref().map(|email| ("api.acme_email", email.into())));
         for (key, path) in [("api.tls_cert", &self.tls_cert), ("api.tls_key", &self.tls_key)] {
             // In the file, a relative path would start at the file.
@@ -166,14 +186,17 @@ fn new_key() -> SigningKey {
         .expect("nearly every number is a key")
 }
 
-fn read_foreign_key(file: &Path) -> anyhow::Result<SigningKey> {
+/// With the subgraph's URL, if the file is a Streamr node's settings and has one.
+fn read_foreign_key(file: &Path) -> anyhow::Result<(SigningKey, Option<String>)> {
     let text = read_text(file).with_context(|| format!("cannot read --key-from {file:?}"))?;
     let settings = serde_json::from_str::<Json>(&text).unwrap_or_default();
     let digits =
         settings["client"]["auth"]["privateKey"].as_str().unwrap_or(&text).split_whitespace().collect::<String>();
-    digits.parse().map_err(|_| {
+    let key = digits.parse().map_err(|_| {
         anyhow!("{file:?} holds no key; it needs 64 hex digits, alone or as client.auth.privateKey in JSON")
-    })
+    })?;
+    let graph_url = settings["client"]["contracts"]["theGraphUrl"].as_str().filter(|url| !url.trim().is_empty());
+    Ok((key, graph_url.map(str::to_owned)))
 }
 
 fn create(path: &Path, text: &str) -> anyhow::Result<()> {

@@ -21,7 +21,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
-use crate::{chain::Contracts, config::Config, dev, member::Member, telemetry};
+use crate::{config::Config, dev, member::Member, telemetry};
 
 /// A replicated storage provider for the Streamr Network.
 #[derive(Parser)]
@@ -162,7 +162,7 @@ async fn serve(config: Config) -> anyhow::Result<()> {
     let (stop, metrics) =
         (prepare_daemon()?, telemetry::start("info", &config.telemetry, config.api.public_url.as_str())?);
     let key = config.read_key()?;
-    let contracts = Contracts::new(config.real_chain()?, key.address())?;
+    let contracts = config.real_chain()?.contracts(key.address())?;
     contracts.check_settings().await?;
     let member = Member::start(&config, key, Arc::new(contracts), metrics).await?;
     if config.api.serve_stale {

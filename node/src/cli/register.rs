@@ -2,16 +2,11 @@
 
 use anyhow::{Context, ensure};
 use clap::Args;
+use pombal_chain::register::{self, Quote, Sender};
 use serde_json::json;
 
 use super::terminal::{confirm, is_attended, remark, say};
-use crate::{
-    chain::{
-        Contracts,
-        register::{self, Quote},
-    },
-    config::{BaseUrl, Config},
-};
+use crate::config::{BaseUrl, Config};
 
 #[derive(Args)]
 pub struct Register {
@@ -49,8 +44,8 @@ impl Register {
     pub async fn run(self, config: Config) -> anyhow::Result<()> {
         const UNREAD: &str = "cannot read the chain; check chain.rpc_urls";
         let (key, chain) = (config.read_key()?, config.real_chain()?);
-        let (provider, chain_id, urls) = (key.address(), chain.chain_id, self.urls(&config, chain.is_public)?);
-        let contracts = Contracts::new(chain, provider)?;
+        let (provider, chain_id, urls) = (key.address(), chain.settings.chain_id, self.urls(&config, chain.is_public)?);
+        let contracts = chain.contracts(provider)?;
         contracts.check_settings().await?;
         let steps = register::plan(&contracts, provider, &urls).await.context(UNREAD)?;
         let Quote { costs, total, balance, is_affordable, price } =
@@ -71,10 +66,10 @@ impl Register {
                 "{provider} {lack}; send it {total} of the native coin of chain {chain_id}, and run this again"
             );
             confirm("yes", self.yes || !is_attended())?;
+            let mut sender = Sender::new(&contracts, &key, &urls, price);
             for step in &steps {
-                let sent = register::carry_out(&contracts, &key, step, price).await;
-                let hash = sent.with_context(|| format!("cannot {}", step.description))?;
-                tell(format!("done: {} ({hash})", step.description));
+                let hash = sender.carry_out(step).await.with_context(|| format!("cannot {}", step.description))?;
+                tell(format!("done: {} ({})", step.description, hash.as_deref().unwrap_or("by an earlier run")));
                 hashes.push(hash);
             }
         }

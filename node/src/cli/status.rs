@@ -13,7 +13,7 @@ use http_body_util::{BodyExt, Empty, Limited};
 use hyper_util::{client::legacy::Client, rt::TokioExecutor};
 
 use crate::{
-    admin::{MemberReport, Report},
+    admin::{MemberReport, Report, wrong_clocks},
     config::Config,
 };
 
@@ -41,11 +41,21 @@ async fn fetch(address: SocketAddr) -> anyhow::Result<Report> {
 }
 
 fn print(out: &mut impl Write, report: &Report) -> io::Result<()> {
-    let Report { provider, cluster_id, member_id, leader, members, streams, overlay } = report;
+    let Report { provider, cluster_id, member_id, leader, members, streams, overlay, format, chain } = report;
     writeln!(out, "Provider  {provider}")?;
     let state = if leader.is_some() { "" } else { " (no leader; the member's log says what it waits for)" };
     writeln!(out, "Cluster   {}{state}", cluster_id.as_deref().unwrap_or("not formed"))?;
+    writeln!(out, "Format    {format}")?;
     writeln!(out, "Streams   {streams} assigned")?;
+    if let Some(gap) = &chain.search_gap {
+        writeln!(out, "Search    {gap}")?;
+    }
+    if chain.unverified_rows + chain.undecidable_rows > 0 {
+        writeln!(out, "Rows      {} unverified, {} undecidable", chain.unverified_rows, chain.undecidable_rows)?;
+    }
+    for clock in wrong_clocks(members) {
+        writeln!(out, "Clock     {clock}")?;
+    }
     writeln!(
         out,
         "Overlay   {} connections, {} of {} partitions announced",
@@ -58,7 +68,7 @@ fn print(out: &mut impl Write, report: &Report) -> io::Result<()> {
 /// `own` gets a star.
 pub fn print_members(out: &mut impl Write, members: &[MemberReport], own: Option<&String>) -> io::Result<()> {
     writeln!(out, "  {:16}  {:11}  {:>9}  {:>6}  {:>10}  ADDRESS", "MEMBER", "ROLE", "APPLIED", "LAG", "SPOOL")?;
-    for MemberReport { id, address, role, applied, lag, spool_bytes } in members {
+    for MemberReport { id, address, role, applied, lag, spool_bytes, .. } in members {
         let mark = if Some(id) == own { '*' } else { ' ' };
         let [applied, lag] = [applied, lag].map(|number| number.map_or("-".into(), |it| it.to_string()));
         let spool = spool_bytes.map_or("-".into(), |bytes| ByteSize(bytes).to_string());

@@ -85,9 +85,10 @@ impl Import {
         let mut streams: Vec<_> = self.streams.iter().map(StreamId::canonical).collect();
         streams.sort_by(|one, other| one.as_str().cmp(other.as_str()));
         streams.dedup();
-        let importer =
+        let mut importer =
             Importer::new(&config, Options { streams, is_dry_run: self.dry_run, may_drop_expired: self.drop_expired })
                 .await?;
+        let search_gap = importer.search_gap.clone().filter(|_| self.from.is_some() && importer.may_lack_streams());
         let Outcome { tally, failures, has_stamps } = match (self.from, &self.file) {
             (Some(url), _) => {
                 let trusted = self.ca_file.as_deref().map(|file| ("--ca-file", file));
@@ -105,8 +106,12 @@ impl Import {
             }
         };
 
+        importer.look_up(&config, tally.streams.keys().filter_map(|id| id.parse().ok()).collect()).await?;
+
         if self.json {
-            say(json!({ "dry_run": self.dry_run, "streams": tally.streams, "failures": failures }))?;
+            say(
+                json!({ "dry_run": self.dry_run, "streams": tally.streams, "failures": failures, "search_gap": search_gap }),
+            )?;
         }
         for (id, counts) in tally.streams.iter().filter(|_| !self.json) {
             let (verb, size) = (if self.dry_run { "to import" } else { "imported" }, ByteSize(counts.stored_bytes));
@@ -131,6 +136,9 @@ impl Import {
                 "{} partitions are incomplete, and running this again goes on with them; the first is {part}: {cause}",
                 failures.len()
             );
+        }
+        if let Some(gap) = search_gap {
+            bail!("streams may be missing, since {gap}; run this again once `pombal doctor` finds the search complete");
         }
         Ok(())
     }

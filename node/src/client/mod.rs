@@ -1,6 +1,6 @@
 //! The client's side: reading from a stream's providers and purging at them, as Pombo's apps do.
 //!
-//! [`crate::chain::providers`] finds them.
+//! [`pombal_chain::providers`] finds them.
 
 mod endpoint;
 

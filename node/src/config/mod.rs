@@ -16,6 +16,7 @@ use std::{
 };
 
 use anyhow::{anyhow, ensure};
+use pombal_chain::Contracts;
 use pombal_cluster::{LogKeep, Operator};
 use pombal_overlay::{Endpoint, EntryPoint};
 use pombal_proto::{Address, SigningKey, memory::Memory};
@@ -26,6 +27,8 @@ pub use self::{text::read_text, values::BaseUrl};
 use crate::policy::{ingest::Window, quota::Quotas};
 
 const SECRET_CHARACTERS_MIN: usize = 32;
+/// On a custom chain, and with the built-in registry.
+pub const POLL_INTERVAL: Duration = Duration::from_millis(500);
 const NETWORK_VARIABLE: &str = "POMBAL_CHAIN__NETWORK";
 
 pub struct Config {
@@ -91,14 +94,8 @@ pub struct Cluster {
 pub struct Chain {
     /// Whether it is one of the named networks, on which Pombo's apps run.
     pub is_public: bool,
-    pub chain_id: u64,
-    pub stream_registry: Address,
-    pub storage_registry: Address,
-    pub node_registry: Address,
-    /// These often hold an API key, so only their hosts may be shown.
-    pub rpc_urls: Vec<Url>,
-    pub from_block: u64,
-    pub max_head_age: Option<Duration>,
+    pub poll_interval: Duration,
+    pub settings: pombal_chain::Settings,
 }
 
 pub struct Overlay {
@@ -179,6 +176,11 @@ impl Overlay {
 }
 
 impl Chain {
+    /// The registries as `provider` sees them. This calls nothing yet.
+    pub fn contracts(&self, provider: Address) -> anyhow::Result<Contracts> {
+        Contracts::new(self.settings.clone(), provider, crate::tls::client(None)?, crate::clock::now_millis)
+    }
+
     /// The `[chain]` section alone, for a client. With `network`, or one named by the environment, no file is needed.
     pub fn load(file: &Path, network: Option<String>) -> anyhow::Result<Chain> {
         let is_in_environment = !file.exists() && environment().any(|(name, _)| name == NETWORK_VARIABLE);

@@ -14,6 +14,8 @@ storage_registry = "0xe8e2660CeDf2a59C917a5ED05B72df4146b58399"
 node_registry = "0x080F34fec2bc33928999Ea9e39ADc798bEF3E0d6"
 from_block = 23586998
 max_head_age = "60s"
+poll_interval = "3s"
+calls_per_second = 15
 rpc_urls = ["https://polygon.drpc.org", "https://polygon-bor-rpc.publicnode.com", "https://rpc-mainnet.matic.quiknode.pro"]
 
 [overlay]
@@ -34,6 +36,8 @@ storage_registry = "0x0f3671A9A92416E1aD32750faCf2AD4FA1b66f78"
 node_registry = "0x02fdF917f4e6Ae8F7F1bBDd28179d819E2b76820"
 from_block = 6550000
 max_head_age = "60s"
+poll_interval = "3s"
+calls_per_second = 15
 rpc_urls = ["https://polygon-amoy.drpc.org"]
 
 [overlay]

@@ -7,7 +7,7 @@ use pombal_cluster::LogKeep;
 use pombal_proto::{limits::PARTITIONS_MAX, memory::Memory};
 
 use super::{
-    Api, BaseUrl, Certificate, Chain, Cluster, Config, Overlay, Telemetry, TlsFiles, memory, networks,
+    Api, BaseUrl, Certificate, Chain, Cluster, Config, Overlay, POLL_INTERVAL, Telemetry, TlsFiles, memory, networks,
     source::{Source, scalar},
     values::{self, HostPort, HttpUrl},
 };
@@ -159,14 +159,20 @@ pub fn chain(source: &mut Source) -> anyhow::Result<Option<Chain>> {
         return Ok(None);
     }
     let rpc_urls = source.list("chain.rpc_urls", |value| scalar(value).map(|HttpUrl(url)| url))?;
-    Ok(Some(Chain {
-        is_public: network != "custom",
+    let poll_interval = duration(source, "chain.poll_interval")?.unwrap_or(POLL_INTERVAL);
+    if poll_interval.is_zero() {
+        return Err(source.invalid("chain.poll_interval", "it is zero"));
+    }
+    let settings = pombal_chain::Settings {
         chain_id: source.required("chain.chain_id")?,
         stream_registry: source.required("chain.stream_registry")?,
         storage_registry: source.required("chain.storage_registry")?,
         node_registry: source.required("chain.node_registry")?,
         rpc_urls: source.require("chain.rpc_urls", rpc_urls)?,
+        graph_url: source.get("chain.graph_url")?.map(|HttpUrl(url)| url),
         from_block: source.get("chain.from_block")?.unwrap_or(0),
         max_head_age: duration(source, "chain.max_head_age")?,
-    }))
+        calls_per_second: source.get("chain.calls_per_second")?,
+    };
+    Ok(Some(Chain { is_public: network != "custom", poll_interval, settings }))
 }

@@ -56,7 +56,7 @@ fn the_environment_overrides_the_file() {
     ];
     let config = parse(SETTINGS, &environment).unwrap();
     assert_eq!(config.data_dir, Path::new("/var/lib/pombal"));
-    assert_eq!(config.chain.unwrap().chain_id, 5);
+    assert_eq!(config.chain.unwrap().settings.chain_id, 5);
     assert_eq!(config.cluster.unwrap().peers, ["[::1]:1", "y:2"]);
     assert_eq!(config.overlay.entry_points[0].endpoint.host, "e.example.org");
     assert_eq!((config.log_keep.bytes, config.window.max_ahead.as_secs()), (512 << 20, 7 * 86_400));
@@ -70,7 +70,8 @@ fn a_named_network_fills_in_only_what_is_left_out() {
     let api = "[api]\nlisten = '0.0.0.0:443'\npublic_url = 'https://a.example.org'\n";
     for (network, chain_id) in [("polygon", 137), ("amoy", 80002)] {
         let config = parse(&format!("{api}[chain]\nnetwork = '{network}'\nfrom_block = 9"), &[]).unwrap();
-        let chain = config.chain.unwrap();
+        let Chain { poll_interval, settings: chain, .. } = config.chain.unwrap();
+        assert_eq!((poll_interval.as_secs(), chain.calls_per_second.map(u32::from)), (3, Some(15)));
         assert_eq!(
             (chain.chain_id, chain.from_block, chain.max_head_age),
             (chain_id, 9, Some(Duration::from_secs(60)))
@@ -99,6 +100,9 @@ fn each_mistake_gets_one_line_that_names_it() {
         ("c.internal:7400", "B.internal:7400", "lists b.internal:7400 twice"),
         ("\"custom\"", "'mainnet'", r#""polygon", "amoy" or "custom""#),
         ("31337", "1.5", "chain.chain_id is not valid"),
+        ("[chain]", "[chain]\npoll_interval = '0s'", "chain.poll_interval is not valid (it is zero)"),
+        ("[chain]", "[chain]\ncalls_per_second = 0", "chain.calls_per_second is not valid"),
+        ("[chain]", "[chain]\ngraph_url = 'thegraph.com'", "chain.graph_url is not valid"),
         ("0x1111", "0x11", "chain.stream_registry is not valid"),
         ("[\"http://127.0.0.1:8545\"]", "[]", "chain.rpc_urls is not valid (it is empty)"),
         ("node_id", "id", r#""id" is neither node_id nor url"#),

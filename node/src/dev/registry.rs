@@ -3,13 +3,16 @@
 use std::sync::LazyLock;
 
 use async_trait::async_trait;
+use pombal_chain::{
+    At, ChainTime, Event, EventPage, Gate, Head, Lane, Listing, LogQuery, Priority, Question, Registry, StreamReading,
+    StreamState, Subject, Unreachable, Until, forever_if,
+};
 use pombal_proto::{Address, SigningKey, StreamId, keccak256};
 use serde_json::json;
 
 use crate::{
-    chain::{At, Event, Head, Question, Registry, StreamState, Subject, Unreachable, Until, forever_if},
     clock,
-    policy::model::{Base, Gate, Role},
+    policy::model::{Base, Role},
 };
 
 const BLOCK: u64 = 1;
@@ -52,7 +55,7 @@ impl Sample {
             _ => json!({ "ln": self.stream(Role::Conversation).as_str() }),
         };
         Some(StreamState {
-            metadata: json!({ "partitions": partitions, "description": description.to_string() }).to_string(),
+            metadata: Some(json!({ "partitions": partitions, "description": description.to_string() }).to_string()),
             assigned: true,
             public_publish_until: forever_if(self != Sample::Gated && role != Role::Admin),
             public_subscribe_until: forever_if(self == Sample::Open),
@@ -79,36 +82,57 @@ impl Registry for BuiltInRegistry {
         BLOCK
     }
 
+    fn outage(&self) -> Option<Unreachable> {
+        None
+    }
+
     async fn head(&self) -> Result<Head, Unreachable> {
-        Ok(Head { number: BLOCK, hash: [0; 32], timestamp: clock::now_seconds() })
+        Ok(Head { number: BLOCK, timestamp: clock::now_seconds() })
     }
 
-    async fn events(&self, from: u64, to: u64) -> Result<Vec<Event>, Unreachable> {
-        self.assignments(from, to).await
+    async fn time(&self) -> Option<ChainTime> {
+        None
     }
 
-    async fn assignments(&self, from: u64, to: u64) -> Result<Vec<Event>, Unreachable> {
+    async fn events(&self, _: LogQuery) -> Result<EventPage, Unreachable> {
         let event = |(id, _): &(StreamId, _)| Event {
             block: BLOCK,
             block_hash: [0; 32],
             subject: Subject::Assignment(id.clone()),
         };
-        Ok(STREAMS.iter().map(event).filter(|event| (from..=to).contains(&event.block)).collect())
+        Ok(EventPage { first: 0, events: STREAMS.iter().map(event).collect() })
     }
 
-    async fn stream(&self, stream: &StreamId, _: u64) -> Result<Option<StreamState>, Unreachable> {
-        Ok(STREAMS.iter().find(|(id, _)| id == stream).map(|(_, state)| state.clone()))
+    async fn listing(&self) -> Option<Result<Listing, Unreachable>> {
+        None
     }
 
-    async fn metadata(&self, stream: &StreamId, block: u64) -> Result<Option<String>, Unreachable> {
-        Ok(self.stream(stream, block).await?.map(|state| state.metadata))
+    async fn is_registered(&self) -> Result<bool, Unreachable> {
+        Ok(true)
+    }
+
+    async fn is_first_registration(&self, _: u64, _: [u8; 32]) -> Result<bool, Unreachable> {
+        Ok(true)
+    }
+
+    async fn is_assigned(&self, stream: &StreamId, _: Priority) -> Result<bool, Unreachable> {
+        Ok(STREAMS.iter().any(|(id, _)| id == stream))
+    }
+
+    async fn stream(&self, stream: &StreamId, _: Priority) -> Result<StreamReading, Unreachable> {
+        let state = STREAMS.iter().find(|(id, _)| id == stream).map(|(_, state)| state.clone());
+        Ok(StreamReading { block: BLOCK, state })
     }
 
     async fn block_time(&self, _: u64) -> Result<u64, Unreachable> {
         Ok(0)
     }
 
-    async fn ask(&self, question: &Question, _: At) -> Result<Until, Unreachable> {
+    async fn has_state(&self, _: u64) -> Result<bool, Unreachable> {
+        Ok(true)
+    }
+
+    async fn ask(&self, question: &Question, _: At, _: &Lane) -> Result<Until, Unreachable> {
         let owner = sample_key(OWNER).address();
         let is_in_gate =
             |gate: &Address, user: &Address| *gate == GATE && [owner, sample_key(MEMBER).address()].contains(user);
@@ -125,7 +149,7 @@ impl Registry for BuiltInRegistry {
         }))
     }
 
-    async fn gate(&self, gate: Address) -> Result<Option<Gate>, Unreachable> {
+    async fn gate(&self, gate: Address, _: &Lane) -> Result<Option<Gate>, Unreachable> {
         Ok((gate == GATE).then(|| Gate { owner: sample_key(OWNER).address(), read_only: false, sealed: false }))
     }
 }

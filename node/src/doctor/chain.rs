@@ -1,66 +1,66 @@
 //! The RPC URLs, the clock, and the provider's registration.
 
-use std::time::Duration;
-
+use pombal_chain::{
+    Contracts, Registry, Settings, assignments_stream,
+    probe::{self, Limits, Measurements, ProbeFailure, RpcProbe},
+    register::{self, StepKind},
+};
 use pombal_proto::Address;
 
 use super::{Finding, Level, fail, failure, ok, warn};
-use crate::{
-    chain::{
-        Contracts, RpcFailure, Sighting, assignments_stream,
-        register::{self, StepKind},
-    },
-    config::{BaseUrl, Config},
-};
+use crate::config::{BaseUrl, Config};
 
+/// With a lower cap, following the head takes several times the calls.
+const LOG_RANGE_MIN: u64 = 100;
+/// The subgraph may be this many blocks behind, about half an hour of Polygon, before that is worth a warning.
+const SUBGRAPH_LAG_BLOCKS_MAX: u64 = 1000;
 /// `Date` headers have whole seconds, and take a while to arrive.
 const SKEW_SECONDS_MAX: i64 = 10;
 /// A block can be dated a little ahead, and on a development chain by a second for each block mined in a burst.
 const HEAD_AHEAD_SECONDS_MAX: i64 = 60;
 
 pub async fn examine(config: &Config) -> Vec<Finding> {
-    let Some(settings) = &config.chain else { return vec![ok("rpc", "the built-in registry needs none")] };
+    let Some(chain) = &config.chain else { return vec![ok("rpc", "the built-in registry needs none")] };
     let provider = config.read_key().ok().map(|key| key.address());
-    let contracts = match Contracts::new(settings.clone(), provider.unwrap_or(Address([0; 20]))) {
+    let contracts = match chain.contracts(provider.unwrap_or(Address([0; 20]))) {
         Ok(contracts) => contracts,
         Err(error) => return vec![failure("rpc", error)],
     };
-    let probes = contracts.probe().await;
-    let sightings: Vec<&Sighting> = probes.iter().filter_map(|(_, probe)| probe.as_ref().ok()).collect();
-    let mut findings: Vec<_> =
-        probes.iter().map(|(host, probe)| rpc(host, probe, settings.max_head_age, !sightings.is_empty())).collect();
+    let probes = probe::each_url(&contracts).await;
+    let sightings: Vec<&Measurements> = probes.iter().filter_map(|probe| probe.outcome.as_ref().ok()).collect();
+    let mut findings = Vec::new();
+    for probe in &probes {
+        findings.push(rpc(probe, &chain.settings, !sightings.is_empty()));
+        findings.extend(probe.outcome.as_ref().ok().map(|measured| limits(&probe.host, measured)));
+    }
     if sightings.is_empty() {
         findings.push(warn("registration", "not checked, nor is the clock", "mend the RPC first"));
         return findings;
     }
     findings.push(clock(&sightings));
-    if !probes.iter().any(|(_, probe)| matches!(probe, Err(RpcFailure::WrongChain { .. })))
+    if !probes.iter().any(|probe| matches!(probe.outcome, Err(ProbeFailure::WrongChain(_))))
         && let Err(error) = contracts.check_settings().await
     {
         findings.push(failure("registries", error));
     } else if let Some(provider) = provider {
         let unread = |error| vec![fail("registration", format!("cannot read it: {error:#}"), "check chain.rpc_urls")];
         findings.extend(registration(config, &contracts, provider).await.unwrap_or_else(unread));
+        findings.extend(subgraph(&contracts).await);
     }
     findings
 }
 
-fn rpc(
-    host: &str,
-    probe: &Result<Sighting, RpcFailure>,
-    max_head_age: Option<Duration>,
-    does_any_work: bool,
-) -> Finding {
+fn rpc(RpcProbe { host, outcome }: &RpcProbe, settings: &Settings, does_any_work: bool) -> Finding {
     let level = if does_any_work { Level::Warn } else { Level::Fail };
-    match probe {
-        Ok(Sighting { head_ahead, .. })
-            if max_head_age.is_some_and(|age| -head_ahead > age.as_secs().cast_signed()) =>
+    match outcome {
+        Ok(Measurements { head_ahead, .. })
+            if settings.max_head_age.is_some_and(|age| -head_ahead > age.as_secs().cast_signed()) =>
         {
             let detail = format!("the newest block at {host} is {} s old by this machine's clock", -head_ahead);
             fail("rpc", detail, "replace it in chain.rpc_urls, unless the clock is wrong")
         }
         Ok(_) => ok("rpc", format!("{host} answers, with the right chain id")),
-        Err(cause @ RpcFailure::WrongChain { .. }) => {
+        Err(cause @ ProbeFailure::WrongChain(_)) => {
             fail("chain id", format!("wrong chain id: {cause}"), "correct chain.rpc_urls or chain.chain_id")
         }
         Err(cause) => {
@@ -69,8 +69,46 @@ fn rpc(
     }
 }
 
+fn limits(host: &str, measured: &Measurements) -> Finding {
+    const CHECK: &str = "rpc limits";
+    let &Limits { log_range, cuts_ranges_short, log_depth, state_depth, has_multicall } = match &measured.limits {
+        Ok(limits) => limits,
+        Err(cause) => return warn(CHECK, format!("cannot measure them: {cause}"), "run this again"),
+    };
+    if log_range == 0 {
+        return warn(CHECK, format!("{host} searches no logs"), "keep a URL in chain.rpc_urls that does");
+    }
+    let depth = |depth: Option<u64>| depth.map_or("all blocks".into(), |blocks| format!("about {blocks} blocks"));
+    let detail = format!(
+        "{host} searches logs {log_range} blocks at a time{}, keeps logs for {} and state for {}, and {} Multicall3",
+        if cuts_ranges_short { " (but cuts such a range short without saying so)" } else { "" },
+        depth(log_depth),
+        depth(state_depth),
+        if has_multicall { "has" } else { "lacks" },
+    );
+    // A chain that is younger than the usual cap shows no cap at all.
+    match log_range < LOG_RANGE_MIN.min(measured.head) {
+        true => warn(CHECK, detail, "put a URL that allows 100 blocks first in chain.rpc_urls, to save calls"),
+        false => ok(CHECK, detail),
+    }
+}
+
+/// `None` if there is none. Whether one is needed shows in the running cluster's search.
+async fn subgraph(contracts: &Contracts) -> Option<Finding> {
+    let listing = match contracts.listing().await? {
+        Ok(listing) => listing,
+        Err(cause) => return Some(fail("subgraph", cause, "correct chain.graph_url, and check its API key")),
+    };
+    let lag = contracts.head().await.map_or(0, |head| head.number.saturating_sub(listing.block));
+    let detail = format!("lists {} streams, and is {lag} blocks behind", listing.streams.len());
+    Some(match lag > SUBGRAPH_LAG_BLOCKS_MAX {
+        true => warn("subgraph", detail, "wait for it, since newer blocks have to be searched through the RPC"),
+        false => ok("subgraph", detail),
+    })
+}
+
 /// One RPC that agrees with us clears our clock.
-fn clock(sightings: &[&Sighting]) -> Finding {
+fn clock(sightings: &[&Measurements]) -> Finding {
     let by_dates = sightings.iter().filter_map(|it| it.clock_ahead).min_by_key(|ahead| ahead.abs());
     let by_blocks = sightings.iter().map(|it| it.head_ahead).min().filter(|&ahead| ahead > HEAD_AHEAD_SECONDS_MAX);
     let cure = "keep it with NTP, since clients judge messages by the times that it stamps";

@@ -60,7 +60,10 @@ pub async fn cluster(config: &Config) -> Vec<Finding> {
         ),
     };
     match operator.inventory().await {
-        Ok(inventory) => [members].into_iter().chain(streams(&StreamUsage::list(inventory, config))).collect(),
+        Ok(inventory) => {
+            let reported = super::members::examine(&status, &inventory);
+            [members].into_iter().chain(reported).chain(streams(&StreamUsage::list(inventory, config))).collect()
+        }
         Err(error) => vec![failure("cluster", error)],
     }
 }

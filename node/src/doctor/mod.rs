@@ -2,6 +2,7 @@
 
 mod chain;
 mod machine;
+mod members;
 mod network;
 
 use serde::Serialize;

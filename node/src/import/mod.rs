@@ -4,6 +4,7 @@
 //! since a row that is there stays one row, and one that has been erased stays out.
 
 mod answer;
+mod assignments;
 pub mod file;
 pub mod node;
 mod pairing;
@@ -36,6 +37,8 @@ pub struct Options {
 pub struct Importer {
     operator: Operator,
     inventory: Inventory,
+    /// If there is one, `inventory` may lack streams that are assigned to us.
+    pub search_gap: Option<String>,
     retention: Retention,
     started_at: u64,
     options: Options,
@@ -47,8 +50,19 @@ type Judged = (Skip, Result<NewRow, &'static str>);
 impl Importer {
     pub async fn new(config: &Config, options: Options) -> anyhow::Result<Importer> {
         let operator = config.operator()?;
+        // Before the inventory, so that a search which ends between the two is not taken to be in it.
+        let search_gap = assignments::search_gap(&operator).await?;
         let (inventory, retention) = (operator.inventory().await?, config.window.retention);
-        Ok(Importer { operator, inventory, retention, started_at: clock::now_millis(), options })
+        let named = options.streams.clone();
+        let mut importer =
+            Importer { operator, inventory, search_gap, retention, started_at: clock::now_millis(), options };
+        importer.look_up(config, named).await?;
+        Ok(importer)
+    }
+
+    /// Whether it is to copy all assigned streams, and the cluster does not know them all yet.
+    pub fn may_lack_streams(&self) -> bool {
+        self.options.streams.is_empty() && self.search_gap.is_some()
     }
 
     fn wants(&self, stream: &str) -> bool {

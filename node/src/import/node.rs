@@ -125,7 +125,7 @@ pub async fn run(
     let copied = copies.buffer_unordered(PARTITIONS_AT_ONCE).try_collect::<Vec<_>>().await;
     copier.save()?;
     failures.extend(copied?.into_iter().filter_map(|(part, failure)| Some((part.to_string(), failure?.to_string()))));
-    if failures.is_empty() && !importer.options.is_dry_run {
+    if failures.is_empty() && !importer.may_lack_streams() && !importer.options.is_dry_run {
         fs::remove_file(state_file).with_context(|| format!("cannot remove {state_file:?}"))?;
     }
     let (mut tally, has_stamps) = (copier.state.take().tally, copier.twin_format.get() == Format::Metadata);
@@ -141,6 +141,9 @@ fn wanted_parts(importer: &Importer, partitions: Option<u32>) -> anyhow::Result<
         streams.extend(
             listed.filter(|id| facts(id).is_some_and(|it| it.assigned)).filter_map(|id| id.parse::<StreamId>().ok()),
         );
+        if let Some(gap) = importer.search_gap.as_ref().filter(|_| streams.is_empty()) {
+            bail!("no stream is known yet, since {gap}; see `pombal doctor`, or pass --stream");
+        }
         ensure!(
             !streams.is_empty(),
             "no stream is assigned to this provider yet; see `pombal streams`, or pass --stream"

@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
+use pombal_chain::assignments_stream;
 use pombal_overlay::Overlay;
 use pombal_proto::{Draft, SigningKey, StreamPart, wire::ContentType};
 use tokio::time::timeout;
 
-use crate::{chain::assignments_stream, clock};
+use crate::clock;
 
 /// A client waits 30 s for its acknowledgements, so a later one would reach nobody.
 const JOIN_PATIENCE: Duration = Duration::from_secs(30);

@@ -5,12 +5,12 @@
 
 use std::{sync::Arc, time::Duration};
 
+use pombal_chain::{Head, Priority, Registry};
 use pombal_cluster::Cluster;
 use pombal_proto::{StreamId, request::AGE_MILLIS_MAX};
 use tokio::time::{sleep, timeout};
 
 use crate::{
-    chain::{Head, Registry},
     clock,
     policy::{
         metadata::Metadata,
@@ -45,7 +45,9 @@ impl Job {
     async fn forget_nonces(&self) {
         loop {
             sleep(NONCE_INTERVAL).await;
+            // Our own time only says whether the head is worth a call.
             if self.cluster.is_leader()
+                && let Ok(true) = self.cluster.has_nonces(clock::now_millis().saturating_sub(NONCE_MEMORY_MILLIS)).await
                 && let Ok(head) = self.registry.head().await
             {
                 // What is not forgotten now will be next time.
@@ -80,7 +82,6 @@ impl Job {
             let attempt = async |head| timeout(STREAM_PATIENCE, self.sweep_stream(&stream, head)).await?;
             if attempt(head).await.is_err() {
                 anyhow::ensure!(self.cluster.is_leader(), "this member no longer leads");
-                // In a long run the RPC may have let go of the block.
                 head = self.registry.head().await?;
                 outcome = outcome.and(attempt(head).await);
             }
@@ -97,9 +98,11 @@ impl Job {
         if !self.cluster.has_older(stream, due).await? {
             return Ok(());
         }
-        anyhow::ensure!(facts.block <= head.number, "the RPC is behind block {}", facts.block);
-        match self.registry.metadata(stream, head.number).await? {
-            Some(metadata) => {
+        let reading = self.registry.stream(stream, Priority::Background).await?;
+        anyhow::ensure!(facts.block <= reading.block, "the RPC is behind block {}", facts.block);
+        match reading.state.map(|state| state.metadata) {
+            Some(None) => anyhow::bail!("the metadata of {:?} is too long for the RPC to read", stream.as_str()),
+            Some(Some(metadata)) => {
                 self.cluster.expire(stream, cutoff(Metadata::parse(&metadata).storage_days), now(head)).await?
             }
             // The later of the two times is the cautious one for the start of a grace period.

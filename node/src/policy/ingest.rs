@@ -6,6 +6,7 @@
 use std::time::Duration;
 
 use bytes::Bytes;
+use pombal_chain::Gate;
 use pombal_proto::{
     Address, Message,
     archive::{ContentKind, NewRow, RowIndex, StreamFacts},
@@ -15,7 +16,7 @@ use pombal_proto::{
 
 use super::{
     ChainAnswer,
-    model::{Gate, Role, gate_of},
+    model::{Role, gate_of},
     retention::Retention,
 };
 
@@ -111,6 +112,13 @@ pub fn check_locally(
 }
 
 impl Candidate {
+    /// The reverse of [`Candidate::to_row`]. It verifies a signature, and gives `None` only for a damaged row.
+    pub fn from_row(row: NewRow) -> Option<Candidate> {
+        let (message, index) = (Message::parse(row.message).ok()?, row.index?);
+        let (signed, arrived_at) = (signature::verify(&message).ok()?, index.stored_at?.cast_unsigned());
+        Some(Candidate { message, signed, kind: index.content_kind(), arrived_at })
+    }
+
     pub fn to_row(&self, unverified: bool) -> NewRow {
         let &Candidate { ref message, ref signed, kind, arrived_at } = self;
         let index = RowIndex {

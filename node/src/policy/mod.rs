@@ -9,6 +9,7 @@ pub mod model;
 pub mod quota;
 pub mod read;
 pub mod retention;
+pub mod time;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ChainAnswer {

@@ -71,15 +71,6 @@ pub fn gate_of(facts: &StreamFacts) -> Option<Address> {
     Address::try_from(&facts.gate[..]).ok()
 }
 
-/// What a gate fixes when it is created.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Gate {
-    pub owner: Address,
-    pub read_only: bool,
-    /// Its members all sign with one shared key, so a signer is nobody in particular. Otherwise it is Visible.
-    pub sealed: bool,
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;

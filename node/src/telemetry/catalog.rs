@@ -9,6 +9,7 @@ enum Kind {
     /// With a label, and those of its values that exist from the start.
     CounterBy(&'static str, &'static str),
     Gauge,
+    GaugeBy(&'static str, &'static str),
     /// Absent until it is set, since a zero would mislead.
     LateGauge,
     Histogram,
@@ -21,8 +22,13 @@ const METRICS: &[(&str, Kind, &str)] = &[
     ("api_response_seconds", Histogram, "Time until the headers of a response"),
     ("api_storage_errors_total", Counter, "Reads that failed on this member's disk"),
     ("build_info", LateGauge, "1, with the version as a label"),
+    ("chain_calls_total", CounterBy("kind", "call logs other"), "Requests sent to RPCs"),
+    ("chain_rate_limited_calls_total", Counter, "Requests that an RPC refused as too many"),
     ("chain_reachable", Gauge, "1 if the last poll of the chain succeeded"),
+    ("chain_search_complete", Gauge, "1 if every stream that is assigned to the provider is known"),
     ("chain_unanswered_calls_total", Counter, "Calls that no RPC URL answered"),
+    ("chain_unsearched_blocks", Gauge, "Blocks that have yet to be searched for assignments"),
+    ("clock_offset_seconds", Gauge, "By how much this machine's clock is fast; 0 while it is the one in use"),
     ("cluster_has_leader", Gauge, "1 if this member knows of a leader"),
     ("cluster_is_leader", Gauge, "1 on the leader"),
     ("cluster_lag_entries", Gauge, "Log entries by which this member is behind the furthest"),
@@ -33,8 +39,9 @@ const METRICS: &[(&str, Kind, &str)] = &[
     ("disk_reserve_bytes", Gauge, "The free space below which new rows are refused"),
     ("disk_size_bytes", Gauge, "The size of the data folder's disk"),
     ("erasure_scrubs_total", Counter, "Times that erased messages were taken off the disk"),
-    ("ingest_messages_total", CounterBy("outcome", "stored stored_unverified duplicate spooled spool_full over_quota disk_reserve"), "Messages that this member received"),
+    ("ingest_messages_total", CounterBy("outcome", "stored stored_unverified duplicate spooled spool_full waiting_full over_quota disk_reserve"), "Messages that this member received"),
     ("ingest_seconds", Histogram, "Time from the arrival of a message until it is committed or spooled"),
+    ("ingest_waiting_bytes", GaugeBy("place", "memory disk"), "Messages that wait for the chain's answer about their publisher"),
     ("overlay_announcements_total", CounterBy("outcome", "stored not_stored"), "Attempts to store this member's entry for a partition"),
     ("overlay_announcements_waiting", Gauge, "Partitions whose announcement is due and has not begun"),
     ("overlay_connections", Gauge, "Connected Streamr nodes"),
@@ -64,6 +71,7 @@ const METRICS: &[(&str, Kind, &str)] = &[
     ("stored_rows", Gauge, "Stored messages"),
     ("streams_assigned", Gauge, "Streams that are assigned to the provider"),
     ("tls_certificate_expiry_timestamp_seconds", LateGauge, "When the API's certificate expires; absent without one"),
+    ("unverified_rows", GaugeBy("state", "waiting undecidable"), "Rows that were stored while the chain was unreachable"),
 ];
 
 pub fn declare() {
@@ -71,7 +79,7 @@ pub fn declare() {
         let name = format!("pombal_{name}");
         match kind {
             Counter | CounterBy(..) => describe_counter!(name.clone(), *help),
-            Gauge | LateGauge => describe_gauge!(name.clone(), *help),
+            Gauge | GaugeBy(..) | LateGauge => describe_gauge!(name.clone(), *help),
             Histogram => describe_histogram!(name.clone(), *help),
         }
         match kind {
@@ -80,6 +88,7 @@ pub fn declare() {
                 values.split(' ').for_each(|value| counter!(name.clone(), *label => value).increment(0))
             }
             Gauge => gauge!(name).set(0),
+            GaugeBy(label, values) => values.split(' ').for_each(|value| gauge!(name.clone(), *label => value).set(0)),
             LateGauge | Histogram => {}
         }
     }

@@ -88,7 +88,7 @@ impl Peer {
         let bytes = Bytes::copy_from_slice(&body.value);
         let frame = self.message_frame(name, body.value);
         self.spread(name, frame, Some(from), Keep::UntilTaken);
-        Some(Received { part, bytes, arrived_at: self.wall })
+        Some(Received { part, bytes, arrived_at: self.now })
     }
 
     fn message_frame(&mut self, name: &Name, message: Bytes) -> Bytes {

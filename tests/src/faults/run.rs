@@ -18,7 +18,7 @@ use super::{
 use crate::{
     Member, Provider, Testbed, eventually, files_under,
     pombo::{Channel, Kind},
-    rpc_proxy::{Fault, RpcProxy},
+    rpc_proxy::{Fault, OverLimit, RpcProxy},
 };
 
 /// Three voters, and a spare.
@@ -93,14 +93,14 @@ impl World<'_> {
             Ambience::SlowDisk => machines[host].delay_syncs(Duration::from_millis(rng.random_range(50..800))),
             Ambience::SkewedClock => machines[host].skew_clock(rng.random_range(-600..600)),
             Ambience::RpcOutage => {
-                rpc.fail([Fault::Down, Fault::Slow, Fault::RateLimitError][rng.random_range(0..3)]).await
+                rpc.fail([Fault::Down, Fault::Slow, Fault::RateLimit(OverLimit::Error)][rng.random_range(0..3)]).await
             }
         }
         sleep(episode.onset + episode.lengths[1]).await;
         network.heal();
         machines[host].delay_syncs(Duration::ZERO);
         machines[host].skew_clock(0);
-        rpc.recover().await;
+        rpc.recover();
     }
 }
 

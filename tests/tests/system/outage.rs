@@ -10,7 +10,7 @@ use pombal_tests::{
     Account, Member, Protocol, Provider, Testbed, Transport, data_path, eventually,
     pombo::{Channel, Kind, Mode, Role},
     publisher::{DAY, Note, Publisher, now},
-    rpc_proxy::{Fault, RpcProxy},
+    rpc_proxy::{Fault, Manners, OverLimit, RpcProxy, WideRange},
     signed::throwaway_key,
     stream_path,
 };
@@ -19,7 +19,8 @@ use serde_json::json;
 
 use crate::common::{may_read, timestamps};
 
-const OUTAGES: [Fault; 5] = [Fault::Down, Fault::Slow, Fault::Stale, Fault::TooManyRequests, Fault::RateLimitError];
+const OUTAGES: [Fault; 5] =
+    [Fault::Down, Fault::Slow, Fault::Stale, Fault::RateLimit(OverLimit::Http429), Fault::RateLimit(OverLimit::Error)];
 
 /// How long after it is sent a row falls due. Longer than a member keeps the chain's answers about access.
 const ROW_LIFE_MS: u64 = 7_000;
@@ -182,7 +183,7 @@ impl World {
             assert_eq!(timestamps(member, &self.owner, &short_lived).await.unwrap(), [doomed.timestamp]);
         }
 
-        self.proxy.recover().await;
+        self.proxy.recover();
         wait_until_reachable(&self.provider, true).await;
         wait_for_exactly(&self.provider, &self.owner, &short_lived, &[]).await;
     }
@@ -262,7 +263,7 @@ impl World {
 }
 
 #[tokio::test]
-async fn a_second_rpc_url_takes_over() {
+async fn a_second_rpc_url_takes_over_until_the_first_is_back() {
     let testbed = Testbed::start().await;
     let (first, second) = (RpcProxy::start(&testbed).await, RpcProxy::start(&testbed).await);
     let mut provider = provider_behind(&testbed, &[&first, &second]).await;
@@ -272,10 +273,9 @@ async fn a_second_rpc_url_takes_over() {
     let stream = channel.stream(Role::Messages);
     let publisher = Publisher::start(&testbed).await;
 
-    // They take turns, so that each fault strikes the URL that the members have just moved to.
-    for (fault, proxy) in OUTAGES.into_iter().zip([&first, &second].into_iter().cycle()) {
-        println!("{} is {fault:?}", proxy.url);
-        proxy.fail(fault).await;
+    for fault in OUTAGES {
+        println!("the first URL is {fault:?}");
+        first.fail(fault).await;
         let newcomer = testbed.sdk.new_account().await;
         channel.gate().admit(&newcomer).await;
         let key = newcomer.signing_key();
@@ -293,8 +293,17 @@ async fn a_second_rpc_url_takes_over() {
         publisher.publish(&note, &key).await;
         wait_for_row(&provider.members[0], &key, &note).await;
 
-        assert!(proxy.spoiled() > 0, "no member was using this URL");
-        proxy.recover().await;
+        assert!(first.spoiled() > 0, "no member was using the first URL");
+        first.recover();
+        for member in &provider.members {
+            eventually("calls have returned to the first URL", async || {
+                let before = second.contract_calls();
+                assert!(!may_read(member, &throwaway_key(), &stream).await);
+                ensure!(second.contract_calls() == before, "some go to the second");
+                Ok(())
+            })
+            .await;
+        }
     }
     assert_eq!(provider.outcomes("stored_unverified").await.unwrap(), 0);
 }
@@ -302,8 +311,8 @@ async fn a_second_rpc_url_takes_over() {
 #[tokio::test]
 async fn assignments_are_found_through_an_rpc_that_caps_log_ranges() {
     let testbed = Testbed::start().await;
-    let proxy = RpcProxy::start(&testbed).await;
-    proxy.fail(Fault::LogRange(10)).await;
+    let manners = Manners { log_range: Some((10, WideRange::Error)), lacks_multicall: true, ..Manners::default() };
+    let proxy = RpcProxy::start_with(&testbed, manners, 0).await;
     let mut provider = provider_behind(&testbed, &[&proxy]).await;
     let owner = testbed.sdk.new_account().await;
     let buried = async |provider: &Provider, kind| {
@@ -316,13 +325,13 @@ async fn assignments_are_found_through_an_rpc_that_caps_log_ranges() {
 
     let before_the_start = buried(&provider, Kind::Open).await;
     provider.start().await;
-    before_the_start.wait_until_assigned(&provider).await;
+    join_all(provider.members.iter().map(|member| member.wait_for_streams(3))).await;
     assert!(proxy.spoiled() > 0, "no search was too wide");
 
     proxy.fail(Fault::Down).await;
     let in_an_outage = buried(&provider, Kind::Inbox).await;
-    proxy.fail(Fault::LogRange(10)).await;
-    in_an_outage.wait_until_assigned(&provider).await;
+    proxy.recover();
+    join_all(provider.members.iter().map(|member| member.wait_for_streams(4))).await;
 
     let publisher = Publisher::start(&testbed).await;
     for channel in [&before_the_start, &in_an_outage] {

@@ -1,6 +1,6 @@
 use std::io;
 
-use pombal_proto::archive::{Blank, ContentKind, NewRow, RowIndex, RowOutcome, Tombstone};
+use pombal_proto::archive::{ContentKind, NewRow, RowIndex, RowOutcome, Tombstone, Unverified};
 
 use super::Changes;
 use crate::rows::{
@@ -46,9 +46,6 @@ impl Changes<'_> {
         let outcome = match stored {
             None => {
                 self.add_to_totals(partition, 1, index.message_bytes.into());
-                if index.unverified {
-                    self.put(UNVERIFIED, &key, &Blank {});
-                }
                 RowOutcome::Stored
             }
             Some(stored) if replaces(&index, &stored) => {
@@ -62,6 +59,10 @@ impl Changes<'_> {
             }
             Some(_) => return Ok(RowOutcome::Duplicate),
         };
+        if index.unverified {
+            // Other bytes are judged afresh, even if the old ones were undecidable.
+            self.put(UNVERIFIED, &key, &Unverified::default());
+        }
         self.put(INDEX, &key, &index);
         self.batch.put_cf(self.database.family(MESSAGES), key, &row.message);
         Ok(outcome)

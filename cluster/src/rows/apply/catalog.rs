@@ -17,7 +17,7 @@ impl Changes<'_> {
         })
     }
 
-    /// Neither facts nor the cursor move back, whatever a new leader with a lagging RPC proposes.
+    /// Neither facts nor the search move back, whatever a new leader with a lagging RPC proposes.
     pub(super) fn update_catalog(&mut self, update: CatalogUpdate) {
         for stream in update.streams {
             let (Ok(id), Some(facts)) = (stream.stream_id.parse(), stream.facts) else { continue };
@@ -28,6 +28,9 @@ impl Changes<'_> {
                 }
                 entry.facts = Some(facts);
             }
+        }
+        if let Some(search) = &update.search {
+            self.progress.search.get_or_insert_default().merge(search);
         }
         self.progress.cursor = match (self.progress.cursor, update.cursor) {
             (Some(old), Some(new)) if touch(old, new) => {

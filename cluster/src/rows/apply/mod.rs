@@ -17,13 +17,13 @@ use std::{
 use openraft::EntryPayload;
 use pombal_proto::{
     StreamId,
-    archive::{Block, CatalogEntry, Outcome, PartitionTotals, Progress, command::Kind},
+    archive::{Block, CatalogEntry, Outcome, PartitionTotals, Progress, Unverified, command::Kind},
 };
 use prost::Message;
 use rocksdb::{WriteBatch, WriteOptions};
 
 use super::{
-    database::{CATALOG, Database, PROGRESS, TOTALS, decode},
+    database::{CATALOG, Database, PROGRESS, TOTALS, UNVERIFIED, decode},
     key::{self, PartitionKey},
 };
 use crate::raft::{self, Command, Entry};
@@ -121,6 +121,7 @@ impl Changes<'_> {
             Kind::Block(block) => self.block(block),
             Kind::Expire(expire) => outcome.has_more = self.expire(&expire)?,
             Kind::Resolve(resolve) => self.resolve(&resolve)?,
+            Kind::Judge(judge) => self.judge(judge)?,
             Kind::Verify(_) => {}
         }
         Ok(outcome)
@@ -153,6 +154,17 @@ impl Changes<'_> {
         *growth = (growth.0 + rows, growth.1 + bytes);
     }
 
+    /// For each note of an unverified row that comes (1) or goes (-1): its stream's number, and the note.
+    fn unverified_changes(&self) -> io::Result<Vec<(u64, Unverified, i64)>> {
+        let mut changes = Vec::new();
+        for (key, new) in self.pending.get(UNVERIFIED).into_iter().flatten() {
+            let (number, _) = key::parse_partition(key)?;
+            changes.extend(self.database.get(UNVERIFIED, key)?.map(|old| (number, old, -1)));
+            changes.extend(decode(Ok(new.as_ref()))?.map(|new| (number, new, 1)));
+        }
+        Ok(changes)
+    }
+
     fn commit(&mut self) -> io::Result<()> {
         let (database, mut batch) = (self.database, std::mem::take(&mut self.batch));
         for (partition, &(rows, bytes)) in &self.growth {
@@ -167,6 +179,7 @@ impl Changes<'_> {
         for (id, entry) in &self.streams {
             batch.put_cf(database.family(CATALOG), id.as_str(), entry.encode_to_vec());
         }
+        let unverified_changes = self.unverified_changes()?;
         for (family, keys) in self.pending.drain() {
             let family = database.family(family);
             for (key, value) in keys {
@@ -183,7 +196,13 @@ impl Changes<'_> {
 
         database.has_new_catalog.fetch_or(!self.streams.is_empty(), Ordering::Relaxed);
         let mut catalog = database.catalog.write();
+        if !self.streams.is_empty() || catalog.progress.search != self.progress.search {
+            catalog.facts_version = self.index();
+        }
         catalog.streams.extend(self.streams.drain());
+        unverified_changes
+            .into_iter()
+            .for_each(|(number, note, change)| catalog.count_unverified(number, note, change));
         catalog.progress = self.progress.clone();
         for (partition, (rows, bytes)) in self.growth.drain() {
             catalog.add_to_totals(key::parse_partition(&partition)?.0, rows, bytes);

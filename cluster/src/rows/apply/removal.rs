@@ -4,7 +4,10 @@ use std::io;
 
 use pombal_proto::{
     StreamId,
-    archive::{Blank, Expire, Grave, Purge, PurgeOutcome, Resolve, RowIndex, Target, Tombstone, purge::Right},
+    archive::{
+        Blank, Expire, Grave, Judge, Purge, PurgeOutcome, Resolve, RowIndex, Ruling, Target, Tombstone, Unverified,
+        purge::Right,
+    },
 };
 use prost::Message;
 
@@ -164,21 +167,39 @@ impl Changes<'_> {
         Ok(mark)
     }
 
-    /// A refused row leaves no tombstone: nobody asked for it to be erased.
+    pub(super) fn judge(&mut self, judge: Judge) -> io::Result<()> {
+        for verdict in judge.verdicts {
+            let Ok(key) = key::parse(&verdict.key) else { continue };
+            // A copy replaces a row only if their indexes differ, so an equal index means the bytes that were judged.
+            if let Some(index) = self.get(INDEX, &key)?.filter(|index| Some(index) == verdict.judged.as_ref()) {
+                self.settle(&key, index, verdict.ruling());
+            }
+        }
+        Ok(())
+    }
+
     pub(super) fn resolve(&mut self, resolve: &Resolve) -> io::Result<()> {
-        for (keys, is_confirmed) in [(&resolve.confirmed, true), (&resolve.refused, false)] {
+        for (keys, ruling) in [(&resolve.confirmed, Ruling::Confirmed), (&resolve.refused, Ruling::Refused)] {
             for key in keys.iter().filter_map(|key| key::parse(key).ok()) {
-                match self.get::<RowIndex>(INDEX, &key)?.filter(|index| index.unverified) {
-                    Some(index) if is_confirmed => {
-                        self.put(INDEX, &key, &RowIndex { unverified: false, ..index });
-                        self.delete(UNVERIFIED, &key);
-                        self.add_to_totals(key::partition_of(&key), 0, 0);
-                    }
-                    Some(index) => self.remove_row(&key, &index),
-                    None => {}
+                if let Some(index) = self.get(INDEX, &key)? {
+                    self.settle(&key, index, ruling);
                 }
             }
         }
         Ok(())
+    }
+
+    /// A refused row leaves no tombstone: nobody asked for it to be erased.
+    fn settle(&mut self, key: &RowKey, index: RowIndex, ruling: Ruling) {
+        match ruling {
+            _ if !index.unverified => {}
+            Ruling::Confirmed => {
+                self.put(INDEX, key, &RowIndex { unverified: false, ..index });
+                self.delete(UNVERIFIED, key);
+                self.add_to_totals(key::partition_of(key), 0, 0);
+            }
+            Ruling::Refused => self.remove_row(key, &index),
+            Ruling::Undecidable => self.put(UNVERIFIED, key, &Unverified { is_undecidable: true }),
+        }
     }
 }

@@ -116,20 +116,25 @@ fn the_last_digit_of_a_message_cannot_take_its_place() {
 }
 
 #[test]
-fn the_catalog_never_moves_back_and_its_cursor_skips_no_block() {
+fn the_catalog_never_moves_back_and_its_search_skips_no_block() {
     let (_dir, database) = database();
-    let update = |block, oldest, newest| {
+    let update = |block, first, last| {
         let facts = Some(StreamFacts { block, ..Default::default() });
         let streams = vec![StreamUpdate { stream_id: "a/b".into(), facts }];
-        run(&database, Kind::CatalogUpdate(CatalogUpdate { streams, cursor: Some(ChainCursor { oldest, newest }) }));
+        let search = Some(pb::ChainSearch { searched: vec![pb::BlockRange { first, last }], first_registration: None });
+        let cursor = Some(ChainCursor { oldest: first, newest: last });
+        run(&database, Kind::CatalogUpdate(CatalogUpdate { streams, cursor, search }));
         let catalog = database.catalog.read();
-        let cursor = catalog.cursor().unwrap();
-        (catalog.facts("a/b").unwrap().block, cursor.oldest, cursor.newest)
+        let ranges: Vec<_> = catalog.search().unwrap().searched.iter().map(|it| (it.first, it.last)).collect();
+        // Format 1's cursor must still move as it did, or replicas of two releases would differ.
+        let cursor = catalog.progress.cursor.unwrap();
+        assert_eq!((cursor.oldest, cursor.newest), ranges[0]);
+        (catalog.facts("a/b").unwrap().block, ranges)
     };
-    assert_eq!(update(20, 10, 20), (20, 10, 20));
-    assert_eq!(update(15, 5, 15), (20, 5, 20));
-    assert_eq!(update(30, 22, 30), (30, 5, 20));
-    assert_eq!(update(31, 21, 31), (31, 5, 31));
+    assert_eq!(update(20, 10, 20), (20, vec![(10, 20)]));
+    assert_eq!(update(15, 5, 15), (20, vec![(5, 20)]));
+    assert_eq!(update(30, 22, 30), (30, vec![(5, 20), (22, 30)]));
+    assert_eq!(update(31, 21, 31), (31, vec![(5, 31)]));
 }
 
 #[test]

@@ -1,5 +1,6 @@
 use pombal_proto::archive::{
-    Blank, Expire, ForgetNonces, Nonce, Purge, PurgeOutcome, Resolve, SpendNonces, Target, purge::Right,
+    Blank, Expire, ForgetNonces, Judge, Nonce, Purge, PurgeOutcome, Resolve, RowVerdict, Ruling, SpendNonces, Target,
+    purge::Right,
 };
 
 use super::*;
@@ -147,21 +148,51 @@ fn in_an_outage_the_real_signature_replaces_its_derived_twin() {
     assert_eq!(append(&database, [true, true, false, true].map(copy).into()), [Stored, Duplicate, Replaced, Duplicate]);
 }
 
+fn unverified_row(timestamp: u64, is_derivable: bool) -> NewRow {
+    let row = by(1, timestamp);
+    NewRow { index: row.index.clone().map(|index| RowIndex { unverified: true, is_derivable, ..index }), ..row }
+}
+
 #[test]
-fn unverified_rows_are_confirmed_or_removed() {
-    let (_dir, database) = database();
-    let unverified = |at| {
-        let mut row = by(1, at);
-        row.index.as_mut().unwrap().unverified = true;
-        row
-    };
-    append(&database, (1..=4).map(unverified).collect());
-    let keys: Vec<Bytes> = database.unverified(&[]).unwrap().into_iter().map(|(key, _)| key).collect();
-    assert_eq!(database.unverified(&keys[0]).unwrap().len(), 3);
+fn unverified_rows_are_confirmed_removed_or_set_aside_and_counted() {
+    use Ruling::*;
+    let (dir, database) = database();
+    append(&database, (1..=5).map(|timestamp| unverified_row(timestamp, false)).collect());
+    let rows = database.unverified(1, &[], false).unwrap().rows;
+    assert_eq!(database.unverified(1, &rows[1].0, false).unwrap().rows, rows[1..]);
     assert_eq!(append(&database, vec![by(1, 3)]), [RowOutcome::Replaced]);
-    run(&database, Kind::Resolve(Resolve { confirmed: keys[..1].into(), refused: keys[..3].into() }));
-    assert_eq!(held(&database), [(1, 1), (3, 1), (4, 1)]);
-    assert_eq!(database.unverified(&[]).unwrap().iter().map(|(key, _)| key).collect::<Vec<_>>(), [&keys[3]]);
+
+    let verdict = |((key, index), ruling): ((Bytes, RowIndex), Ruling)| RowVerdict {
+        key,
+        judged: Some(index),
+        ruling: ruling.into(),
+    };
+    let verdicts = rows.iter().cloned().zip([Confirmed, Refused, Refused, Undecidable]).map(verdict).collect();
+    run(&database, Kind::Judge(Judge { verdicts }));
+    assert_eq!(held(&database), [(1, 1), (3, 1), (4, 1), (5, 1)]);
+    assert_eq!(database.unverified(1, &[], false).unwrap().rows, rows[4..]);
+    assert_eq!(database.unverified(1, &[], true).unwrap().rows, rows[3..]);
+
+    let expected = UnverifiedCount { waiting: 1, undecidable: 1 };
+    assert_eq!(database.catalog.read().unverified_total(), expected);
+    database.flush().unwrap();
+    drop(database);
+    let database = Database::open(dir.path(), Memory::DEFAULT, Alarm::default()).unwrap();
+    assert_eq!(database.catalog.read().unverified_total(), expected);
+    run(&database, Kind::Expire(Expire { stream_id: "a/b".into(), before: 9, now: 9 }));
+    assert_eq!(database.catalog.read().unverified().count(), 0);
+}
+
+#[test]
+fn a_verdict_does_not_reach_a_copy_that_has_replaced_the_one_judged() {
+    let (_dir, database) = database();
+    append(&database, vec![unverified_row(1, true)]);
+    let (key, judged) = database.unverified(1, &[], false).unwrap().rows.remove(0);
+    assert_eq!(append(&database, vec![unverified_row(1, false)]), [RowOutcome::Replaced]);
+    let verdicts = vec![RowVerdict { key, judged: Some(judged), ruling: Ruling::Refused.into() }];
+    run(&database, Kind::Judge(Judge { verdicts }));
+    assert_eq!(held(&database), [(1, 1)]);
+    assert_eq!(database.catalog.read().unverified_total().waiting, 1);
 }
 
 #[test]

@@ -8,21 +8,20 @@ use futures::{StreamExt, stream};
 use pombal_cluster::Operator;
 use pombal_proto::{
     Message,
-    archive::{DumpRequest, NewRow, dump_request::Rows},
+    archive::{DumpRequest, NewRow, Ruling, dump_request::Rows},
     signature,
 };
 use serde_json::json;
 
 use crate::{
-    authority::Authority,
-    chain::Contracts,
+    access::{AccessChecker, Authorship},
     cli::terminal::{confirm, remark, say},
     config::Config,
     policy::ingest::Verdict,
     streams::Streams,
 };
 
-const QUESTIONS_AT_ONCE: usize = 8;
+const QUESTIONS_AT_ONCE: usize = 100;
 
 #[derive(Args)]
 pub struct Recheck {
@@ -57,17 +56,17 @@ impl Recheck {
                 streams.learn(id, facts);
             }
         }
-        let contracts = Contracts::new(config.real_chain()?, config.read_key()?.address())?;
-        let authority = Authority::new(Arc::new(contracts), streams, Duration::ZERO);
+        let contracts = config.real_chain()?.contracts(config.read_key()?.address())?;
+        let checker = AccessChecker::new(Arc::new(contracts), streams, Duration::ZERO);
 
-        let mut counts = pass(&operator, &authority, None).await?;
+        let mut counts = pass(&operator, &checker, None).await?;
         if self.apply {
             let refused: u64 = counts.values().map(|it| it.refused).sum();
             if refused > 0 {
                 remark(format!("This removes {refused} unverified rows whose publishers the chain refuses today."));
                 confirm("remove", self.yes)?;
             }
-            counts = pass(&operator, &authority, Some(&counts)).await?;
+            counts = pass(&operator, &checker, Some(&counts)).await?;
         }
         if self.json {
             let object = |(id, count): (&String, &Count)| {
@@ -92,13 +91,13 @@ impl Recheck {
 }
 
 /// With `agreed` it acts on the verdicts, and removes no more from a stream than was shown.
-async fn pass(operator: &Operator, authority: &Authority, agreed: Option<&Counts>) -> anyhow::Result<Counts> {
+async fn pass(operator: &Operator, checker: &AccessChecker, agreed: Option<&Counts>) -> anyhow::Result<Counts> {
     let request = DumpRequest { rows: Rows::Unverified.into(), ..Default::default() };
     let ((inventory, mut pages), mut counts) = (operator.dump(request).await?, Counts::new());
     let judge = async |row: NewRow| {
         let message = Message::parse(row.message.clone())?;
         let signed = signature::verify(&message).map_err(|cause| anyhow!("a stored row is damaged: {cause}"))?;
-        anyhow::Ok((authority.judge_arrival(&message, &signed).await, row))
+        anyhow::Ok((checker.judge_arrival(&Authorship::of(&message, &signed)).await, row))
     };
     while let Some(page) = pages.next().await? {
         let (mut judged, mut verdicts) = (stream::iter(page.rows).map(judge).buffered(QUESTIONS_AT_ONCE), Vec::new());
@@ -112,10 +111,11 @@ async fn pass(operator: &Operator, authority: &Authority, agreed: Option<&Counts
             let is_agreed =
                 agreed.is_none_or(|agreed| count.refused <= agreed.get(&row.stream_id).map_or(0, |it| it.refused));
             ensure!(is_agreed, "the chain now refuses more rows than were shown; run this again");
-            verdicts.extend((verdict != Verdict::StoreUnverified).then_some((row, verdict == Verdict::Store)));
+            let ruling = if verdict == Verdict::Store { Ruling::Confirmed } else { Ruling::Refused };
+            verdicts.extend((verdict != Verdict::StoreUnverified).then_some((row, ruling)));
         }
         if agreed.is_some() && !verdicts.is_empty() {
-            operator.resolve(&inventory, &verdicts).await?;
+            operator.judge(&inventory, verdicts).await?;
         }
     }
     Ok(counts)

@@ -1,23 +1,32 @@
-//! The follower against a chain that a test can reorganise and silence.
+//! The follower against a chain that a test can reorganise, prune and silence. Time is simulated.
 
 use std::collections::HashMap;
 
 use async_trait::async_trait;
-use pombal_proto::Address;
+use pombal_chain::{
+    At, ChainTime, Event, EventPage, Gate, Head, Lane, Listing, LogQuery, Priority, Question, StreamReading,
+    StreamState, Subject, Unreachable, Until,
+};
+use pombal_proto::{Address, StreamId, archive::StreamFacts};
+use tokio::time::timeout;
 
 use super::*;
-use crate::{
-    chain::{At, Question, StreamState, Until},
-    policy::model::Gate,
-};
+use crate::facts::Reason;
 
-#[derive(Default)]
+const LOG_RANGE: u64 = 100;
+
+#[derive(Clone, Default)]
 struct Ledger {
     head: u64,
     fork: u8,
     events: Vec<Event>,
     streams: HashMap<StreamId, StreamState>,
     calls_fail: bool,
+    /// Older logs are pruned.
+    oldest_logs: u64,
+    subgraph_block: Option<u64>,
+    is_unregistered: bool,
+    searches: usize,
 }
 
 #[derive(Default)]
@@ -26,12 +35,16 @@ struct FakeChain(Mutex<Ledger>);
 impl FakeChain {
     /// Mines a block in which the stream gets this metadata, and is assigned to us or is not.
     fn mine(&self, id: &str, metadata: &str, assigned: bool) {
-        let (mut ledger, id) = (self.0.lock(), id.parse::<StreamId>().unwrap());
+        let id = id.parse::<StreamId>().unwrap();
+        let metadata = Some(metadata.into());
+        let state = StreamState { metadata, assigned, public_publish_until: 0, public_subscribe_until: 0 };
+        let was_assigned = self.0.lock().streams.insert(id.clone(), state).is_some_and(|old| old.assigned);
+        self.emit(if assigned == was_assigned { Subject::Metadata(id) } else { Subject::Assignment(id) });
+    }
+
+    fn emit(&self, subject: Subject) {
+        let mut ledger = self.0.lock();
         ledger.head += 1;
-        let state =
-            StreamState { metadata: metadata.into(), assigned, public_publish_until: 0, public_subscribe_until: 0 };
-        let was_assigned = ledger.streams.insert(id.clone(), state).is_some_and(|old| old.assigned);
-        let subject = if assigned == was_assigned { Subject::Stream(id) } else { Subject::Assignment(id) };
         let event = Event { block: ledger.head, block_hash: [ledger.fork; 32], subject };
         ledger.events.push(event);
     }
@@ -43,105 +56,231 @@ impl Registry for FakeChain {
         0
     }
 
+    fn outage(&self) -> Option<Unreachable> {
+        None
+    }
+
     async fn head(&self) -> Result<Head, Unreachable> {
+        Ok(Head { number: self.0.lock().head, timestamp: 0 })
+    }
+
+    async fn events(&self, query: LogQuery) -> Result<EventPage, Unreachable> {
+        let mut ledger = self.0.lock();
+        ledger.searches += usize::from(matches!(query, LogQuery::Assignments(_)));
+        let range = match query {
+            LogQuery::Since(first) if first + LOG_RANGE <= ledger.head => return Err(Unreachable("too wide".into())),
+            LogQuery::Since(first) => BlockRange { first, last: ledger.head },
+            LogQuery::Newest(range) | LogQuery::Again { range, .. } | LogQuery::Assignments(range) => range,
+            LogQuery::Streams(_) => unreachable!("the follower needs no permission's history"),
+        };
+        if range.last < ledger.oldest_logs {
+            return Err(Unreachable("pruned".into()));
+        }
+        let first = range.first.max(range.last.saturating_sub(LOG_RANGE - 1)).max(ledger.oldest_logs);
+        let events = ledger.events.iter().filter(|event| (first..=range.last).contains(&event.block));
+        Ok(EventPage { first, events: events.cloned().collect() })
+    }
+
+    async fn listing(&self) -> Option<Result<Listing, Unreachable>> {
         let ledger = self.0.lock();
-        Ok(Head { number: ledger.head, hash: [ledger.fork; 32], timestamp: 0 })
+        Some(Ok(Listing { streams: ledger.streams.keys().cloned().collect(), block: ledger.subgraph_block? }))
     }
 
-    async fn events(&self, from: u64, to: u64) -> Result<Vec<Event>, Unreachable> {
-        Ok(self.0.lock().events.iter().filter(|event| (from..=to).contains(&event.block)).cloned().collect())
+    async fn is_registered(&self) -> Result<bool, Unreachable> {
+        Ok(!self.0.lock().is_unregistered)
     }
 
-    async fn assignments(&self, from: u64, to: u64) -> Result<Vec<Event>, Unreachable> {
-        self.events(from, to).await
+    async fn is_first_registration(&self, _: u64, transaction: [u8; 32]) -> Result<bool, Unreachable> {
+        Ok(transaction == [1; 32])
     }
 
-    async fn stream(&self, stream: &StreamId, _: u64) -> Result<Option<StreamState>, Unreachable> {
+    async fn stream(&self, stream: &StreamId, _: Priority) -> Result<StreamReading, Unreachable> {
         let ledger = self.0.lock();
-        if ledger.calls_fail { Err(Unreachable("rate limit".into())) } else { Ok(ledger.streams.get(stream).cloned()) }
+        let reading = StreamReading { block: ledger.head, state: ledger.streams.get(stream).cloned() };
+        if ledger.calls_fail { Err(Unreachable("no answer".into())) } else { Ok(reading) }
     }
 
-    async fn metadata(&self, stream: &StreamId, block: u64) -> Result<Option<String>, Unreachable> {
-        Ok(self.stream(stream, block).await?.map(|state| state.metadata))
+    async fn time(&self) -> Option<ChainTime> {
+        unreachable!("the follower goes by block numbers")
     }
 
     async fn block_time(&self, _: u64) -> Result<u64, Unreachable> {
         unreachable!("the follower goes by block numbers")
     }
 
-    async fn ask(&self, _: &Question, _: At) -> Result<Until, Unreachable> {
+    async fn is_assigned(&self, _: &StreamId, _: Priority) -> Result<bool, Unreachable> {
+        unreachable!("the follower reads a stream whole")
+    }
+
+    async fn has_state(&self, _: u64) -> Result<bool, Unreachable> {
+        unreachable!("the follower reads only the head's state")
+    }
+
+    async fn ask(&self, _: &Question, _: At, _: &Lane) -> Result<Until, Unreachable> {
         unreachable!("the follower asks about no user")
     }
 
-    async fn gate(&self, _: Address) -> Result<Option<Gate>, Unreachable> {
+    async fn gate(&self, _: Address, _: &Lane) -> Result<Option<Gate>, Unreachable> {
         unreachable!("the follower calls no gate")
     }
 }
 
-fn follower() -> (Arc<FakeChain>, Follower) {
-    let chain = Arc::new(FakeChain::default());
-    (chain.clone(), Follower::new(chain, Streams::default(), &Catalog::default()))
+/// It runs until the test ends.
+fn follow(chain: &Arc<FakeChain>) -> Arc<Follower> {
+    let streams = Streams::default();
+    let reader = Arc::new(FactReader::new(chain.clone(), streams.clone()));
+    let follower = Arc::new(Follower::new(chain.clone(), streams, reader, Duration::from_secs(3)));
+    follower.state.lock().duty = Duty::Follow;
+    let running = follower.clone();
+    tokio::spawn(async move { running.read_chain().await });
+    follower
 }
 
-async fn facts_after_poll(follower: &Follower, stream: &str) -> Option<StreamFacts> {
-    while !follower.poll().await.unwrap() {}
+async fn pass(seconds: u64) {
+    let _ = timeout(Duration::from_secs(seconds), std::future::pending::<()>()).await;
+}
+
+async fn facts_after(seconds: u64, follower: &Follower, stream: &str) -> Option<StreamFacts> {
+    pass(seconds).await;
     follower.streams.facts(stream)
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn an_assignment_that_a_reorganisation_takes_back_ends() {
-    let (chain, follower) = follower();
+    let chain = Arc::new(FakeChain::default());
+    let follower = follow(&chain);
     chain.mine("a/b", "{}", true);
-    assert!(facts_after_poll(&follower, "a/b").await.unwrap().assigned);
+    assert!(facts_after(4, &follower, "a/b").await.unwrap().assigned);
     *chain.0.lock() = Ledger { head: 1, fork: 1, ..Ledger::default() };
-    assert!(!facts_after_poll(&follower, "a/b").await.unwrap().assigned);
+    assert!(!facts_after(4, &follower, "a/b").await.unwrap().assigned);
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
 async fn a_log_that_shows_up_late_is_still_seen() {
-    let (chain, follower) = follower();
-    chain.mine("a/b", "{}", true);
-    let late = chain.0.lock().events.pop().unwrap();
-    assert_eq!(facts_after_poll(&follower, "a/b").await, None);
-    chain.0.lock().events.push(late);
-    chain.mine("someone/else", "{}", false);
-    assert!(facts_after_poll(&follower, "a/b").await.is_some());
-    assert_eq!(follower.streams.facts("someone/else"), None);
+    for late_blocks in [1, 40, 500] {
+        let chain = Arc::new(FakeChain::default());
+        let follower = follow(&chain);
+        pass(60).await;
+        chain.mine("a/b", "{}", true);
+        let late = chain.0.lock().events.pop().unwrap();
+        for _ in 0..late_blocks {
+            chain.mine("someone/else", "{}", false);
+            pass(2).await;
+        }
+        assert_eq!(follower.streams.facts("a/b"), None);
+        chain.0.lock().events.push(late);
+        assert!(
+            facts_after(if late_blocks < 64 { 4 } else { 2000 }, &follower, "a/b").await.is_some(),
+            "{late_blocks}"
+        );
+        assert_eq!(follower.streams.facts("someone/else"), None);
+    }
 }
 
-#[tokio::test]
-async fn the_cursor_never_passes_an_assignment_that_is_unconfirmed() {
-    let (chain, follower) = follower();
-    follower.poll().await.unwrap();
+#[tokio::test(start_paused = true)]
+async fn a_change_that_no_log_ever_shows_is_found_by_comparing() {
+    let chain = Arc::new(FakeChain::default());
+    chain.mine("a/b", "{}", true);
+    let follower = follow(&chain);
+    pass(60).await;
+    chain.mine("a/b", r#"{"partitions":7}"#, true);
+    chain.0.lock().events.pop();
+    assert_eq!(facts_after(60, &follower, "a/b").await.unwrap().partitions, 1);
+    assert_eq!(facts_after(20 * 60, &follower, "a/b").await.unwrap().partitions, 7);
+}
+
+#[tokio::test(start_paused = true)]
+async fn no_block_is_called_searched_while_an_assignment_in_it_is_unconfirmed() {
+    let chain = Arc::new(FakeChain::default());
+    let follower = follow(&chain);
+    let news_after = async |seconds| {
+        pass(seconds).await;
+        let news = follower.news();
+        (news.streams.len(), news.search.unwrap().newest())
+    };
+    assert_eq!(news_after(1).await, (0, Some(0)));
     chain.mine("a/b", "{}", true);
     chain.0.lock().calls_fail = true;
-    follower.poll().await.unwrap_err();
-    let update = follower.reconcile(&Catalog::default());
-    assert_eq!((update.streams.len(), update.cursor.unwrap().newest), (0, 0));
-
+    assert_eq!(news_after(60).await, (0, Some(0)));
     chain.0.lock().calls_fail = false;
-    follower.poll().await.unwrap();
-    let update = follower.reconcile(&Catalog::default());
-    assert_eq!((update.streams.len(), update.cursor.unwrap().newest), (1, 1));
+    assert_eq!(news_after(60).await, (1, Some(1)));
 }
 
-#[tokio::test]
-async fn assignments_from_long_before_the_first_start_are_found() {
-    let (chain, follower) = follower();
+#[tokio::test(start_paused = true)]
+async fn the_search_goes_back_to_the_first_registration_and_no_further() {
+    let chain = Arc::new(FakeChain(Mutex::new(Ledger { head: 70_000_000, ..Ledger::default() })));
+    chain.emit(Subject::Registered { transaction: [1; 32] });
     chain.mine("a/b", "{}", true);
-    chain.0.lock().head = 3 * BACKFILL_BLOCKS_MAX;
-    assert_eq!(facts_after_poll(&follower, "a/b").await, None);
-    while !follower.search_older(BACKFILL_BLOCKS_MAX).await.unwrap() {}
-    assert!(facts_after_poll(&follower, "a/b").await.is_some());
+    chain.0.lock().head += 500;
+    chain.emit(Subject::Registered { transaction: [2; 32] });
+    chain.0.lock().head += 500;
+    let follower = follow(&chain);
+    assert!(facts_after(10, &follower, "a/b").await.is_some() && follower.progress().is_search_complete);
+    assert_eq!(chain.0.lock().searches, 10);
 }
 
-#[tokio::test]
+#[tokio::test(start_paused = true)]
+async fn a_key_that_is_not_registered_has_nothing_to_search_for() {
+    let chain =
+        Arc::new(FakeChain(Mutex::new(Ledger { head: 70_000_000, is_unregistered: true, ..Ledger::default() })));
+    let follower = follow(&chain);
+    pass(60).await;
+    assert!(follower.progress().is_search_complete);
+    chain.0.lock().is_unregistered = false;
+    chain.emit(Subject::Registered { transaction: [1; 32] });
+    pass(60).await;
+    assert!(follower.progress().is_search_complete && chain.0.lock().searches == 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn pruned_blocks_stay_a_gap_until_the_subgraph_has_passed_them() {
+    let chain = Arc::new(FakeChain(Mutex::new(Ledger { subgraph_block: Some(0), ..Ledger::default() })));
+    let follower = follow(&chain);
+    pass(1).await;
+    chain.0.lock().head = 200;
+    chain.0.lock().oldest_logs = 101;
+    chain.mine("a/new", "{}", true);
+    assert!(facts_after(4, &follower, "a/new").await.is_some());
+
+    pass(60).await;
+    let progress = follower.progress();
+    assert_eq!((progress.is_search_complete, progress.newest_gap), (false, Some(BlockRange { first: 1, last: 100 })));
+    assert_eq!(progress.search_obstacle, "pruned, and the subgraph has only got to block 0");
+
+    chain.mine("a/old", "{}", true);
+    chain.mine("a/not-ours", "{}", false);
+    chain.0.lock().events.clear();
+    chain.0.lock().subgraph_block = Some(150);
+    assert!(facts_after(300, &follower, "a/old").await.is_some() && follower.progress().is_search_complete);
+    assert_eq!(follower.streams.facts("a/not-ours"), None);
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_gate_reaches_linked_streams_even_when_its_own_is_not_ours() {
-    let (chain, follower) = follower();
+    let chain = Arc::new(FakeChain::default());
+    let follower = follow(&chain);
     let described = |inner: String| serde_json::json!({ "description": inner }).to_string();
     chain.mine("a/b-5", &described(r#"{"ln":"a/b-1"}"#.into()), true);
-    assert!(facts_after_poll(&follower, "a/b-5").await.unwrap().link_missing);
+    assert!(facts_after(10, &follower, "a/b-5").await.unwrap().link_missing);
     chain.mine("a/b-1", &described(format!(r#"{{"g":"{}"}}"#, Address([7; 20]))), false);
-    let facts = facts_after_poll(&follower, "a/b-5").await.unwrap();
+    let facts = facts_after(4, &follower, "a/b-5").await.unwrap();
     assert_eq!((facts.link_missing, &facts.gate[..]), (false, &[7; 20][..]));
+}
+
+#[tokio::test]
+async fn a_node_that_lags_brings_back_nothing_that_a_newer_block_has_shown_to_be_over() {
+    let (chain, streams) = (Arc::new(FakeChain::default()), Streams::default());
+    let (reader, id) = (FactReader::new(chain.clone(), streams.clone()), "a/b".parse().unwrap());
+    let partitions = async || {
+        reader.refresh(&id, Reason::Check, Priority::Known).await.unwrap();
+        streams.facts("a/b").unwrap().partitions
+    };
+    chain.mine("a/b", "{}", true);
+    assert_eq!(partitions().await, 1);
+    chain.mine("a/b", r#"{"partitions":7}"#, true);
+    let lagging = chain.0.lock().clone();
+    chain.mine("a/b", "{}", true);
+    assert_eq!(partitions().await, 1);
+    *chain.0.lock() = lagging;
+    assert_eq!(partitions().await, 1);
 }

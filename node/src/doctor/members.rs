@@ -1,0 +1,44 @@
+//! What the running members say of the search for assignments, of their clocks and of their releases.
+
+use pombal_cluster::{Inventory, Status};
+
+use super::{Finding, fail, ok, warn};
+use crate::{
+    admin::{member_reports, wrong_clocks},
+    observations::{self, describe_gap},
+};
+
+pub fn examine(status: &Status, inventory: &Inventory) -> Vec<Finding> {
+    [search(status), clocks(status), format(status), unverified(inventory)].into_iter().flatten().collect()
+}
+
+fn search(status: &Status) -> Option<Finding> {
+    let observations = observations::of_search(status)?;
+    Some(match describe_gap(&observations) {
+        None => ok("search", "every stream that is assigned to the provider is known"),
+        Some(gap) if observations.search_obstacle.is_empty() => warn("search", gap, "wait, or set chain.graph_url"),
+        Some(gap) => fail("search", gap, "set a working chain.graph_url, or add an RPC that keeps old logs"),
+    })
+}
+
+fn clocks(status: &Status) -> Option<Finding> {
+    let wrong = wrong_clocks(&member_reports(status));
+    let cure = "keep it with NTP, though that member goes by the others' or the chain's time meanwhile";
+    (!wrong.is_empty()).then(|| fail("clocks", wrong.join(", and "), cure))
+}
+
+fn format(status: &Status) -> Option<Finding> {
+    let newest = status.members.iter().filter_map(|member| member.format_max).max().filter(|&it| it > status.format)?;
+    let behind = status.members.iter().filter(|member| member.format_max.is_none_or(|theirs| theirs < newest));
+    let behind: Vec<_> = behind.map(|member| member.address.as_str()).collect();
+    let detail = format!("the cluster stays at format {} for the sake of {}", status.format, behind.join(", "));
+    (!behind.is_empty())
+        .then(|| warn("format", detail, "upgrade and start them, since unverified rows wait until then"))
+}
+
+fn unverified(inventory: &Inventory) -> Option<Finding> {
+    let rows: u64 = inventory.streams.iter().map(|stream| stream.undecidable_rows).sum();
+    let detail =
+        format!("{rows} rows came during an outage, and the chain can no longer say whether they were allowed");
+    (rows > 0).then(|| warn("unverified", detail, "keep them, or judge them by today's chain with `pombal recheck`"))
+}

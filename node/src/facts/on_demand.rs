@@ -1,0 +1,180 @@
+//! Reads a stream's state because somebody is using the stream, whatever the logs have said.
+//!
+//! Logs can leave events out without an error. So a stream that is being read is confirmed every few seconds, in the
+//! background, and a stream that only a client has named is looked up.
+
+use std::{collections::HashSet, sync::Arc, time::Duration};
+
+use futures::{StreamExt, stream::FuturesUnordered};
+use moka::future::Cache;
+use parking_lot::Mutex;
+use pombal_chain::{Priority, Unreachable};
+use pombal_proto::{StreamId, keccak256};
+use tokio::{
+    sync::{Notify, Semaphore},
+    time::{sleep, timeout},
+};
+
+use super::{FactReader, Reason};
+use crate::{access::CLIENT_PATIENCE, policy::model::Role, single_flight::SingleFlight};
+
+/// Older facts are confirmed before a request is answered.
+const CONFIRMATION_AGE_MAX: Duration = Duration::from_secs(60);
+/// For a stream that messages arrive in. It bounds how long the public can publish after it has lost the right.
+const PUBLISHING_CONFIRMATION_AGE: Duration = Duration::from_secs(30);
+/// Background confirmations are gathered for this long, so that they share calls.
+const GATHERING: Duration = Duration::from_secs(1);
+const CONFIRMATIONS_AT_ONCE: usize = 200;
+/// After a failed confirmation, requests do not wait for another for this long.
+const FAILURE_MEMORY: Duration = Duration::from_secs(5);
+const LOOKUPS_AT_ONCE: usize = 32;
+const LOOKUP_PATIENCE: Duration = Duration::from_secs(3);
+const NOT_OURS_MEMORY: Duration = Duration::from_secs(10);
+/// Keys have a fixed size, so this bounds each cache to about a MiB.
+const CACHE_ENTRIES_MAX: u64 = 10_000;
+
+/// The chain has not said what a request needs to know.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Undecided {
+    /// Whether the stream's old facts still hold. The RPC is answering, but our turn has not come.
+    Access,
+    /// Whether the stream is ours.
+    Assignment,
+}
+
+pub struct OnDemand {
+    reader: Arc<FactReader>,
+    access_ttl: Duration,
+    /// Streams that wait for a confirmation in the background, or are getting one.
+    due: Mutex<Due>,
+    has_due: Notify,
+    confirming: SingleFlight<StreamId, Result<u64, Unreachable>>,
+    failed: Cache<[u8; 32], ()>,
+    lookup_places: Arc<Semaphore>,
+    looking_up: SingleFlight<StreamId, Result<(), Undecided>>,
+    not_ours: Cache<[u8; 32], ()>,
+}
+
+#[derive(Default)]
+struct Due {
+    all: HashSet<StreamId>,
+    waiting: Vec<StreamId>,
+}
+
+fn digest(id: &StreamId) -> [u8; 32] {
+    keccak256(id.as_str().as_bytes())
+}
+
+impl OnDemand {
+    pub fn new(reader: Arc<FactReader>, access_ttl: Duration) -> OnDemand {
+        let cache = |lifetime| Cache::builder().max_capacity(CACHE_ENTRIES_MAX).time_to_live(lifetime).build();
+        OnDemand {
+            reader,
+            access_ttl,
+            due: Mutex::default(),
+            has_due: Notify::new(),
+            confirming: SingleFlight::default(),
+            failed: cache(FAILURE_MEMORY),
+            lookup_places: Arc::new(Semaphore::new(LOOKUPS_AT_ONCE)),
+            looking_up: SingleFlight::default(),
+            not_ours: cache(NOT_OURS_MEMORY),
+        }
+    }
+
+    /// Returns once this member's facts about the stream, or its lack of any, are fit to answer a request by.
+    pub async fn before_request(&self, stream: &str) -> Result<(), Undecided> {
+        let age = self.reader.time_since_confirmed(stream);
+        if age.is_some_and(|age| age <= self.access_ttl) {
+            return Ok(());
+        }
+        let Ok(id) = stream.parse::<StreamId>() else { return Ok(()) };
+        let Some(facts) = self.reader.streams.facts(stream) else { return Box::pin(self.look_up(id)).await };
+        // An admin stream is served to anyone, whatever the chain says of its readers.
+        let is_open_anyway = facts.exists && Role::of(stream) == Some(Role::Admin);
+        if is_open_anyway
+            || age.is_some_and(|age| age <= CONFIRMATION_AGE_MAX)
+            || self.failed.contains_key(&digest(&id))
+        {
+            self.confirm_later(&id);
+            return Ok(());
+        }
+        Box::pin(self.confirm_now(id)).await
+    }
+
+    /// A message has arrived in a stream that is assigned to us.
+    pub fn note_message(&self, id: &StreamId) {
+        if self.reader.time_since_confirmed(id.as_str()).is_none_or(|age| age > PUBLISHING_CONFIRMATION_AGE) {
+            self.confirm_later(id);
+        }
+    }
+
+    /// Through an outage the last facts stand. Being over our pace is no outage.
+    async fn confirm_now(&self, id: StreamId) -> Result<(), Undecided> {
+        let (reader, stream) = (self.reader.clone(), id.clone());
+        let refresh = async move { reader.refresh(&stream, Reason::Check, Priority::Known).await };
+        let outcome = timeout(CLIENT_PATIENCE, self.confirming.run(id.clone(), refresh)).await;
+        match outcome {
+            _ if self.reader.registry.outage().is_some() => {}
+            Ok(Ok(_)) => {}
+            Ok(Err(_)) => self.failed.insert(digest(&id), ()).await,
+            Err(_) => return Err(Undecided::Access),
+        }
+        Ok(())
+    }
+
+    fn confirm_later(&self, id: &StreamId) {
+        let mut due = self.due.lock();
+        if due.all.insert(id.clone()) {
+            due.waiting.push(id.clone());
+            self.has_due.notify_one();
+        }
+    }
+
+    /// Makes the background confirmations. Never returns.
+    pub async fn run(self: Arc<Self>) {
+        let confirm = async |id: StreamId| {
+            // After a failure, the next request asks again.
+            let _ = self.reader.refresh(&id, Reason::Check, Priority::Background).await;
+            self.due.lock().all.remove(&id);
+        };
+        let mut under_way = FuturesUnordered::new();
+        loop {
+            {
+                let waiting = &mut self.due.lock().waiting;
+                let count = waiting.len().min(CONFIRMATIONS_AT_ONCE - under_way.len());
+                under_way.extend(waiting.drain(..count).map(confirm));
+                if !waiting.is_empty() {
+                    self.has_due.notify_one();
+                }
+            }
+            let work = async {
+                while under_way.next().await.is_some() {}
+                std::future::pending().await
+            };
+            tokio::select! {
+                () = work => {}
+                _ = async { tokio::join!(sleep(GATHERING), self.has_due.notified()) } => {}
+            }
+        }
+    }
+
+    /// Strangers can name any number of streams, so only a few wait at a time.
+    async fn look_up(&self, id: StreamId) -> Result<(), Undecided> {
+        if self.not_ours.contains_key(&digest(&id)) {
+            return Ok(());
+        }
+        let (reader, places, not_ours) = (self.reader.clone(), self.lookup_places.clone(), self.not_ours.clone());
+        let stream = id.clone();
+        let ask = async move {
+            let _place = places.try_acquire().map_err(|_| Undecided::Assignment)?;
+            match reader.registry.is_assigned(&stream, Priority::Lookup).await {
+                Ok(true) => _ = reader.refresh(&stream, Reason::Check, Priority::Known).await,
+                Ok(false) => not_ours.insert(digest(&stream), ()).await,
+                Err(_) => {}
+            }
+            let is_decided = not_ours.contains_key(&digest(&stream)) || reader.streams.facts(stream.as_str()).is_some();
+            is_decided.then_some(()).ok_or(Undecided::Assignment)
+        };
+        timeout(LOOKUP_PATIENCE, self.looking_up.run(id, ask)).await.unwrap_or(Err(Undecided::Assignment))
+    }
+}
