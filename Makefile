@@ -15,7 +15,7 @@ TESTBED = POMBAL_BIN="$(BIN_DIR)/pombal" scripts/with-testbed
 # Cargo stays outside the namespace, where it can download; each test binary gets a namespace of its own.
 ISOLATED = --config 'target."cfg(unix)".runner = ["$(CURDIR)/scripts/isolated"]'
 
-.PHONY: help run build dist sandbox test test-deploy test-long soak test-mutants fuzz bench bench-partitions test-install test-pombo-vectors lint test-tools
+.PHONY: help run build dist sandbox test test-deploy test-long test-idle-calls soak test-mutants fuzz bench bench-partitions test-install test-pombo-vectors lint test-tools
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -53,6 +53,10 @@ test-long: test-tools ## Run the tests that move gigabytes or wait for minutes
 	$(TESTBED) $(CARGO) test $(WORKSPACE) $(ISOLATED) --test long -- --nocapture --test-threads 1
 	OUTAGE_SECONDS=60 $(TESTBED) $(CARGO) test $(WORKSPACE) $(ISOLATED) --test system -- quorum
 
+test-idle-calls: test-tools ## Count an idle provider's RPC calls for an hour; MINUTES sets another time
+	$(CARGO) build $(WORKSPACE) --bins --test idle_calls
+	$(TESTBED) $(CARGO) test $(WORKSPACE) $(ISOLATED) --test idle_calls -- --nocapture
+
 SEEDS ?= 1-50
 soak: test-tools ## Run many schedules of faults; SEEDS is like 7 or 1-50
 	$(CARGO) build $(WORKSPACE) --bins --test faults
@@ -87,7 +91,7 @@ lint: ## Check formatting, and lint the Rust, JavaScript and shell code
 	shellcheck --external-sources --source-path=SCRIPTDIR scripts/* .ci/run
 	cd tests/testbed && ../../scripts/with-testbed sh -c 'node_modules/.bin/eslint --max-warnings 0 . && node_modules/.bin/tsc'
 	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
-	$(CARGO) clippy --locked --workspace --test deploy --test long --test pombo_app -- -D warnings
+	$(CARGO) clippy --locked --workspace --test deploy --test idle_calls --test long --test pombo_app -- -D warnings
 
 # Fails before the long build if tests could not run.
 test-tools:

@@ -17,6 +17,7 @@ use crate::{
 
 /// The caps on ranges that RPCs are known to have.
 const USUAL_CAPS: [u64; 11] = [1, 5, 10, 50, 100, 500, 1000, 2000, 5000, 10_000, 100_000];
+const EMPTY_BLOCKS_MAX: usize = 8;
 const RETRY_AFTER_RATE_LIMIT: ConstantBuilder =
     ConstantBuilder::new().with_delay(Duration::from_millis(500)).with_max_times(8);
 
@@ -100,9 +101,18 @@ async fn limits(contracts: &Contracts, url: usize, endpoint: &Endpoint, head: u6
     let whole = patiently(|| logs.answers_whole(url, head, log_range.max(1))).await?;
 
     let history = head.saturating_sub(settings.from_block);
-    let has_logs = async |block| {
-        let is_accepted = patiently(|| logs.accepts(url, BlockRange { first: block, last: block })).await?;
-        Ok(is_accepted && !matches!(patiently(|| logs.witness(url, block)).await?, Witness::Missing))
+    // An empty block shows nothing either way, so the next one with logs stands in for it.
+    let has_logs = async |block: u64| {
+        if !patiently(|| logs.accepts(url, BlockRange { first: block, last: block })).await? {
+            return Ok(false);
+        }
+        for block in (block..=head).take(EMPTY_BLOCKS_MAX) {
+            match patiently(|| logs.witness(url, block)).await? {
+                Witness::EmptyBlock => {}
+                witness => return Ok(!matches!(witness, Witness::Missing)),
+            }
+        }
+        Ok(true)
     };
     let code = async |contract: H160, block| {
         let params = json!([contract, block]);

@@ -4,7 +4,7 @@ use std::{fs, os::unix::fs::PermissionsExt};
 
 use anyhow::{Context, ensure};
 
-use crate::{Account, History, Member, MemberStatus, Status, Testbed, eventually, free_port};
+use crate::{Account, History, Member, MemberStatus, Status, Testbed, eventually, free_port, rpc_proxy::RpcProxy};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Transport {
@@ -39,6 +39,26 @@ impl Provider {
         provider.register(&provider.urls()).await;
         provider.start().await;
         provider
+    }
+
+    /// Registered, but not started. Its members know the chain only through `rpc`.
+    pub async fn behind(testbed: &Testbed, size: usize, rpc: &RpcProxy) -> Provider {
+        let mut provider = Provider::configure(testbed, size, Transport::Plain).await;
+        provider.register(&provider.urls()).await;
+        provider.set("POMBAL_CHAIN__RPC_URLS", &rpc.url);
+        provider
+    }
+
+    /// What the `polygon` preset sets for the chain, and a subgraph. The chain has to keep mining.
+    pub fn set_as_on_polygon(&mut self, rpc: &RpcProxy) {
+        for (key, value) in [
+            ("POLL_INTERVAL", "3s"),
+            ("CALLS_PER_SECOND", "15"),
+            ("MAX_HEAD_AGE", "60s"),
+            ("GRAPH_URL", &rpc.graph_url),
+        ] {
+            self.set(&format!("POMBAL_CHAIN__{key}"), value);
+        }
     }
 
     /// Funds a key and writes the settings, but runs nothing. A provider of one member has no `[cluster]`.

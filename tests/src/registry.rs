@@ -32,6 +32,12 @@ impl Account {
         self.change_storage(testbed, "addStorageNode(string,address)", streams, provider).await;
     }
 
+    /// Unlike [`Account::assign`], it may run beside other transactions and a chain that keeps mining.
+    pub async fn assign_one(&self, testbed: &Testbed, stream: &str, provider: &Provider) {
+        let pair = json!([stream, provider.address()]);
+        testbed.sdk.transact(self, &testbed.registries.storage, "addStorageNode(string,address)", pair).await;
+    }
+
     /// All in one block.
     pub async fn unassign(&self, testbed: &Testbed, streams: &[String], provider: &Provider) {
         self.change_storage(testbed, "removeStorageNode(string,address)", streams, provider).await;

@@ -15,6 +15,7 @@ async fn no_schedule_of_faults_breaks_a_promise() {
     assert!(first <= last, "SEEDS names no seed");
 
     let testbed = Testbed::start().await;
+    testbed.sdk.keep_mining().await;
     let mut runs = stream::iter(first..=last).map(|seed| run_seed(&testbed, seed)).buffer_unordered(at_once);
     let mut failures = Vec::new();
     while let Some(outcome) = runs.next().await {

@@ -61,7 +61,6 @@ pub struct Init {
 impl Init {
     pub fn run(mut self, file: &Path) -> anyhow::Result<()> {
         ensure!(!file.exists(), "{file:?} exists already; edit it, or name another with --config FILE");
-        let is_interviewed = self.url.is_none();
         let url = match self.url.clone() {
             Some(url) => url,
             None => self.interview()?,
@@ -71,7 +70,7 @@ impl Init {
         let has_graph_url =
             self.graph_url.is_some() || self.set.iter().any(|it| it.trim().starts_with("chain.graph_url"));
         // Only the chain could say whether a key has registered. One that is taken over most likely has.
-        if given.is_some() && !has_graph_url && is_interviewed {
+        if given.is_some() && !has_graph_url && is_attended() {
             remark(WHY_A_SUBGRAPH);
             self.graph_url = Some(ask("The subgraph's URL (or nothing):")?).filter(|answer| !answer.is_empty());
         }

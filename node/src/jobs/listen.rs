@@ -141,7 +141,8 @@ impl Listener {
                             tracing::info!(stream = ?part.stream.as_str(), "storing a stream");
                         }
                         unacknowledged.retain(|part| self.assigned.contains_key(part));
-                        unacknowledged.extend(new);
+                        // The newest first: nobody waits for the thousands that a search has just found.
+                        new.into_iter().for_each(|part| unacknowledged.push_front(part));
                     }
                     Some(()) = acknowledging.next() => continue,
                 }

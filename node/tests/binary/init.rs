@@ -59,6 +59,36 @@ fn it_asks_on_a_terminal() {
 }
 
 #[test]
+fn a_key_that_is_taken_over_brings_its_subgraph_or_is_asked_for_one() {
+    let dir = tempfile::tempdir().unwrap();
+    let (dir, read) = (dir.path(), |name: &str| fs::read_to_string(dir.path().join(name)).unwrap());
+    let auth = format!(r#""auth": {{"privateKey": "0x{}"}}"#, "ab".repeat(32));
+    fs::write(dir.join("bare.json"), format!(r#"{{"client": {{{auth}}}}}"#)).unwrap();
+    let contracts = r#""contracts": {"theGraphUrl": "https://graph.example.org/old"}"#;
+    fs::write(dir.join("full.json"), format!(r#"{{"client": {{{auth}, {contracts}}}}}"#)).unwrap();
+    let run = |folder: &str, flags: &[&str]| {
+        let mut command = init(dir, &[&FLAGS[..], flags].concat());
+        String::from_utf8(succeeded(command.args(["--config", &format!("{folder}/pombal.toml")]).output().unwrap()))
+            .unwrap()
+    };
+
+    assert!(!run("new", &[]).contains("subgraph"));
+    assert!(run("bare", &["--key-from", "bare.json"]).contains("chain.graph_url"));
+    assert!(!run("full", &["--key-from", "full.json"]).contains("graph"));
+    assert!(read("full/pombal.toml").contains(r#"graph_url = "https://graph.example.org/old""#));
+    run("flag", &["--key-from", "full.json", "--graph-url", "https://graph.example.org/flag"]);
+    assert!(read("flag/pombal.toml").contains("graph.example.org/flag"));
+
+    let binary = env!("CARGO_BIN_EXE_pombal");
+    let command = format!("'{binary}' init {} --key-from bare.json", FLAGS.join(" "));
+    shell(&format!(
+        "cd '{}' && printf 'https://graph.example.org/typed\\n' | script -qec \"{command}\" /dev/null",
+        dir.display()
+    ));
+    assert!(read("pombal.toml").contains("graph.example.org/typed"));
+}
+
+#[test]
 fn bash_completes_a_command() {
     let script = format!("source <('{}' completions bash)", env!("CARGO_BIN_EXE_pombal"));
     let script =

@@ -9,6 +9,10 @@ use std::{
 /// Since the run began, on the harness's own clock.
 pub type Time = Duration;
 
+/// For a stream's change to be known everywhere although no event tells of it: `chain.access_ttl`, a lagging node, and a
+/// member that is frozen or busy meanwhile.
+const RESTRICTION_GRACE: Duration = Duration::from_secs(15);
+
 /// The number of a partition in the workload, and a timestamp. No two messages share one, unless the first was erased.
 pub type RowId = (usize, u64);
 
@@ -21,6 +25,23 @@ pub struct History {
     pub lossy: Vec<(Time, Time)>,
     /// Every member's rows and their `storedAt`, once all is quiet.
     pub replicas: Vec<BTreeMap<RowId, u64>>,
+    /// Published by someone who may not. An outage lets them in, but only for a while.
+    pub forbidden: BTreeSet<RowId>,
+    /// When the stream that was public at first became private.
+    pub restricted_at: Option<Time>,
+    /// While the RPC failed. A stream that was public then stays so.
+    pub outages: Vec<(Time, Time)>,
+    pub attempts: Vec<Attempt>,
+}
+
+/// A read by a stranger, which got a 200 or was refused.
+#[derive(Clone, Copy, Debug)]
+pub struct Attempt {
+    pub member: usize,
+    pub start: Time,
+    /// Otherwise its stream has always been private.
+    pub was_once_public: bool,
+    pub is_served: bool,
 }
 
 /// A 200 that arrived whole.
@@ -57,6 +78,8 @@ pub enum Anomaly {
     /// Published while a majority lived, and never stored.
     Dropped,
     ReplicasDiffer,
+    ServedToSomeoneWhoMayNotRead,
+    ForbiddenRowStillServed,
 }
 
 impl History {
@@ -67,6 +90,22 @@ impl History {
         let settled: BTreeSet<RowId> = seen.chain(stored).chain(self.purges.iter().map(|purge| purge.row)).collect();
         let is_owed = |at: Time| at < time && !self.lossy.iter().any(|&(from, to)| (from..=to).contains(&at));
         self.published.iter().filter(|&(row, &at)| is_owed(at) && !settled.contains(row)).map(|(&row, _)| row).collect()
+    }
+
+    /// From when the stream that was made private must be refused to strangers.
+    pub fn private_from(&self) -> Option<Time> {
+        let restricted_at = self.restricted_at?;
+        let later = |from: Time, &(start, end): &(Time, Time)| match start < from && end > restricted_at {
+            true => from.max(end + RESTRICTION_GRACE),
+            false => from,
+        };
+        Some(self.outages.iter().fold(restricted_at + RESTRICTION_GRACE, later))
+    }
+
+    /// The attempts that had to be refused.
+    pub fn intrusions(&self) -> impl Iterator<Item = &Attempt> {
+        let from = self.private_from().unwrap_or(Time::MAX);
+        self.attempts.iter().filter(move |attempt| !attempt.was_once_public || attempt.start > from)
     }
 
     /// One example of each kind of anomaly, with the count.
@@ -87,7 +126,8 @@ impl History {
         for answer in self.answers.iter().chain(&last) {
             let asked = answer.span.0..=answer.span.1;
             let is_real = |(row, _): &(RowId, _)| {
-                asked.contains(row) && self.published.get(row).is_some_and(|&at| at < answer.end)
+                let is_published = self.published.get(row).is_some_and(|&at| at < answer.end);
+                asked.contains(row) && (is_published || self.forbidden.contains(row))
             };
             if !answer.rows.iter().all(is_real) || !answer.rows.is_sorted_by(|a, b| a.0 < b.0) {
                 report(Anomaly::Phantom, describe(answer));
@@ -106,6 +146,12 @@ impl History {
             for row in self.unseen(Time::MAX) {
                 report(Anomaly::Dropped, format!("row {row:?}, published at {:.3?}", self.published[&row]));
             }
+        }
+        for Attempt { member, start, .. } in self.intrusions().filter(|attempt| attempt.is_served) {
+            report(Anomaly::ServedToSomeoneWhoMayNotRead, format!("by member {member} at {start:.3?}"));
+        }
+        for row in self.replicas.iter().flat_map(BTreeMap::keys).filter(|row| self.forbidden.contains(row)) {
+            report(Anomaly::ForbiddenRowStillServed, format!("row {row:?}"));
         }
         if self.replicas.windows(2).any(|pair| pair[0] != pair[1]) {
             report(
@@ -166,8 +212,8 @@ mod tests {
             published: [(ROW, time(1))].into(),
             answers: reads.iter().map(answer).collect(),
             purges: Vec::from_iter(purge),
-            lossy: Vec::new(),
             replicas: replicas.map(|stored_at| BTreeMap::from_iter(stored_at.map(|it| (ROW, it)))).into(),
+            ..History::default()
         };
         history.check().into_keys().collect()
     }
@@ -189,5 +235,33 @@ mod tests {
         assert_eq!(anomalies(&[(0, 0, Some(5))], None, kept), [Phantom]);
         assert_eq!(anomalies(&[], None, gone), [Dropped]);
         assert_eq!(anomalies(&[], None, [Some(5), None]), [ReplicasDiffer]);
+    }
+
+    #[test]
+    fn a_stranger_may_read_only_while_the_news_is_on_its_way() {
+        let time = Time::from_secs;
+        let is_leak = |start, was_once_public, outages: &[(u64, u64)]| {
+            let history = History {
+                restricted_at: Some(time(100)),
+                outages: outages.iter().map(|&(from, to)| (time(from), time(to))).collect(),
+                attempts: vec![Attempt { member: 0, start: time(start), was_once_public, is_served: true }],
+                ..History::default()
+            };
+            history.check().contains_key(&ServedToSomeoneWhoMayNotRead)
+        };
+        assert!(is_leak(1, false, &[]) && !is_leak(110, true, &[]) && is_leak(120, true, &[]));
+        assert!(!is_leak(130, true, &[(110, 120)]) && is_leak(140, true, &[(110, 120)]));
+        assert!(is_leak(120, true, &[(50, 60), (118, 125)]));
+    }
+
+    #[test]
+    fn a_forbidden_row_may_be_served_for_a_while_but_not_in_the_end() {
+        let time = Time::from_secs;
+        let answer = Answer { member: 0, start: time(1), end: time(2), span: (ROW, ROW), rows: vec![(ROW, Some(5))] };
+        let mut history = History { forbidden: [ROW].into(), answers: vec![answer], ..History::default() };
+        history.replicas = vec![BTreeMap::new()];
+        assert!(history.check().is_empty());
+        history.replicas[0].insert(ROW, 5);
+        assert_eq!(Vec::from_iter(history.check().into_keys()), [ForbiddenRowStillServed]);
     }
 }

@@ -1,24 +1,24 @@
 //! One seed, from empty disks to the checker's verdict. The harness is also the operator, and follows the runbooks.
 
-use std::{fmt::Write, panic::AssertUnwindSafe, time::Duration};
+use std::{collections::BTreeSet, fmt::Write, panic::AssertUnwindSafe, time::Duration};
 
 use anyhow::ensure;
 use futures::FutureExt;
 use rand::{Rng, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 use rustix::process::Signal;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use super::{
     Cut, Machine, Network, Site,
     checker::Time,
     flip_bit,
     schedule::{self, Ambience, Episode, Strike},
-    workload::Workload,
+    workload::{Guarded, Workload},
 };
 use crate::{
-    Member, Provider, Testbed, eventually, files_under,
-    pombo::{Channel, Kind},
-    rpc_proxy::{Fault, OverLimit, RpcProxy},
+    Account, Member, Provider, Testbed, eventually, files_under, holds,
+    pombo::{Channel, Kind, Mode, Role},
+    rpc_proxy::{Fault, Manners, OverLimit, RpcProxy},
 };
 
 /// Three voters, and a spare.
@@ -26,18 +26,27 @@ const HOSTS: usize = 4;
 
 /// A line of figures if the seed passed. Otherwise what was done, and what went wrong.
 pub async fn run_seed(testbed: &Testbed, seed: u64) -> Result<String, String> {
-    let (Site { mut provider, network, machines, rpc }, publisher) = Site::build(testbed, HOSTS).await;
+    let mut rng = StdRng::seed_from_u64(seed);
+    let manners = Manners::draw(&mut rng);
+    let (site, publisher) = Site::build_with(testbed, HOSTS, manners.clone(), seed).await;
+    let Site { mut provider, network, machines, rpc } = site;
+    provider.set("POMBAL_CHAIN__GRAPH_URL", &rpc.graph_url);
+    provider.set("POMBAL_CHAIN__MAX_HEAD_AGE", "60s");
     // So that snapshots and scrubs happen all the time.
     provider.set("POMBAL_STORAGE__LOG_KEEP", "128KiB");
     provider.set("POMBAL_ERASURE__WITHIN", "20s");
-    let channel = Channel::create(testbed, &testbed.sdk.new_account().await, Kind::Open).await;
+    let owner = testbed.sdk.new_account().await;
+    let channel = Channel::create(testbed, &owner, Kind::Open).await;
+    let gated = Channel::create(testbed, &owner, Kind::Visible(Mode::Closed)).await;
     channel.assign(&provider).await;
+    let guarded = Guarded { once_public: channel.stream(Role::Interactions), gated: gated.stream(Role::Messages) };
+    owner.assign_one(testbed, &guarded.gated, &provider).await;
 
-    let workload = Workload::new(&channel, &provider.members, publisher, seed);
-    let mut rng = StdRng::seed_from_u64(seed);
+    let workload = Workload::new(&channel, guarded, &provider.members, publisher, seed);
     let episodes = schedule::episodes(seed, &mut rng);
-    let world = World { network: &network, machines: &machines, rpc: &rpc };
-    let diary = format!("seed {seed}, provider {}\n", &provider.address()[..8]);
+    let world =
+        World { testbed, owner: &owner, network: &network, machines: &machines, rpc: &rpc, workload: &workload };
+    let diary = format!("seed {seed}, provider {}, {manners:?}\n", &provider.address()[..8]);
     let mut run = Run { provider, world, voters: vec![0, 1, 2], workload: &workload, rng, diary };
     let outcome = AssertUnwindSafe(run.go(&episodes)).catch_unwind().await;
 
@@ -46,11 +55,19 @@ pub async fn run_seed(testbed: &Testbed, seed: u64) -> Result<String, String> {
     let anomalies = history.check();
     let erased = history.purges.iter().filter(|purge| purge.end.is_some()).count();
     let (published, answers) = (history.published.len(), history.answers.len());
+    let intrusions = history.intrusions().filter(|attempt| attempt.was_once_public).count();
+    let shown = history.answers.iter().flat_map(|answer| &answer.rows).map(|(row, _)| row);
+    let let_in = BTreeSet::from_iter(shown.filter(|row| history.forbidden.contains(row))).len();
+    let figures = format!(
+        "{published} messages, {answers} answers, {erased} purges, {intrusions} reads of a stream made private, and {} \
+         forbidden messages, of which {let_in} were served for a while",
+        history.forbidden.len()
+    );
     // A run in which nobody got an answer would have nothing to find fault with.
-    if anomalies.is_empty() && outcome.is_ok() && erased > 0 && answers > published / 4 {
-        return Ok(format!("seed {seed}: {published} messages, {answers} answers, {erased} purges"));
+    if anomalies.is_empty() && outcome.is_ok() && erased > 0 && answers > published / 4 && intrusions > 0 {
+        return Ok(format!("seed {seed}: {figures}"));
     }
-    let _ = writeln!(run.diary, "  {published} messages, {answers} answers, {erased} purges");
+    let _ = writeln!(run.diary, "  {figures}");
     if let Err(panic) = outcome {
         let reason = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
         let _ = writeln!(run.diary, "  the run broke off: {}", reason.unwrap_or_default());
@@ -63,6 +80,10 @@ pub async fn run_seed(testbed: &Testbed, seed: u64) -> Result<String, String> {
 
 #[derive(Clone, Copy)]
 struct World<'a> {
+    testbed: &'a Testbed,
+    /// Of every stream.
+    owner: &'a Account,
+    workload: &'a Workload,
     network: &'a Network,
     machines: &'a [Machine],
     rpc: &'a RpcProxy,
@@ -79,7 +100,8 @@ struct Run<'a> {
 
 impl World<'_> {
     async fn afflict(self, episode: &Episode, [host, other]: [usize; 2], rng: &mut StdRng) {
-        let World { network, machines, rpc } = self;
+        let World { network, machines, rpc, workload, .. } = self;
+        let start = workload.now();
         let (from, to) = if rng.random() { (host, other) } else { (other, host) };
         match episode.ambience {
             Ambience::Nothing => {}
@@ -101,6 +123,16 @@ impl World<'_> {
         machines[host].delay_syncs(Duration::ZERO);
         machines[host].skew_clock(0);
         rpc.recover();
+        if episode.ambience == Ambience::RpcOutage {
+            workload.history.borrow_mut().outages.push((start, workload.now()));
+        }
+    }
+
+    /// The RPC never shows the event.
+    async fn make_a_stream_private(self) {
+        let World { testbed, owner, rpc, workload, .. } = self;
+        rpc.hiding_logs(owner.set_public(testbed, &workload.guarded.once_public, true, false)).await;
+        workload.history.borrow_mut().restricted_at = Some(workload.now());
     }
 }
 
@@ -111,8 +143,11 @@ impl Run<'_> {
         let workload = self.workload;
         let faults = async {
             let mut calm_since = Time::ZERO;
-            for episode in episodes {
+            for (number, episode) in episodes.iter().enumerate() {
                 sleep(Duration::from_secs(1)).await;
+                if number == 0 {
+                    self.world.make_a_stream_private().await;
+                }
                 let is_lossy = matches!(episode.strike, Strike::Blackout | Strike::KillTwo);
                 self.suffer(episode).await;
                 let calm_again = self.settle().await;
@@ -127,6 +162,9 @@ impl Run<'_> {
         }
 
         self.wait_for_messages(workload.now()).await;
+        let private_from = workload.history.borrow().private_from().unwrap_or_default();
+        let _ = timeout(private_from.saturating_sub(workload.now()) + Duration::from_secs(2), workload.pry()).await;
+        self.wait_for_verdicts().await;
         // A purge whose client has gone may still be under way, so the rows are read until they hold still.
         eventually("the rows hold still", async || {
             let mut replicas = Vec::new();
@@ -170,6 +208,25 @@ impl Run<'_> {
             }
             sleep(Duration::from_millis(250)).await;
         }
+    }
+
+    /// Until no message waits for the chain, and no row for a verdict. What is left after a minute is for the checker.
+    async fn wait_for_verdicts(&mut self) {
+        let is_done = async || {
+            for member in self.voters.iter().map(|&voter| &self.provider.members[voter]) {
+                for place in ["memory", "disk"] {
+                    ensure!(member.gauge(&format!("pombal_ingest_waiting_bytes{{place=\"{place}\"}}")).await? == 0.0);
+                }
+            }
+            let status = self.provider.members[self.voters[0]].admin("/status").await?;
+            holds!(serde_json::from_slice::<serde_json::Value>(&status)?["chain"]["unverified_rows"] == 0)
+        };
+        let polling = async {
+            while is_done().await.is_err() {
+                sleep(Duration::from_millis(250)).await;
+            }
+        };
+        let _ = timeout(Duration::from_secs(60), polling).await;
     }
 
     async fn suffer(&mut self, episode: &Episode) {
@@ -257,7 +314,7 @@ impl Run<'_> {
             let _ = member.run("member", &["transfer-leader", &member.cluster_address]).await;
             let _ = member.run("verify", &[]).await;
         };
-        let _ = tokio::time::timeout(Duration::from_secs(3), provoke).await;
+        let _ = timeout(Duration::from_secs(3), provoke).await;
         if member.has_ended() {
             let said = member.last_words().await;
             assert!(said.contains("is damaged") || said.contains("not Pombal's"), "a damaged member said {said:?}");

@@ -1,4 +1,4 @@
-//! Publishers, readers and purgers that run throughout, and write down what they saw.
+//! Publishers, readers, purgers and strangers that run throughout, and write down what they saw.
 
 use std::{
     cell::RefCell,
@@ -15,7 +15,7 @@ use serde::Deserialize;
 use serde_json::json;
 use tokio::time::{sleep, timeout};
 
-use super::checker::{Answer, History, Purge, RowId, Time};
+use super::checker::{Answer, Attempt, History, Purge, RowId, Time};
 use crate::{
     Member, Protocol, Reply, data_path,
     pombo::{Channel, Role},
@@ -26,6 +26,7 @@ use crate::{
 const PUBLISH_PAUSE: Duration = Duration::from_millis(50);
 const READ_PAUSE: Duration = Duration::from_millis(80);
 const PURGE_PAUSE: Duration = Duration::from_millis(400);
+const STRANGER_PAUSE: Duration = Duration::from_millis(300);
 /// A member that is stopped by a signal never answers.
 const CALL_PATIENCE: Duration = Duration::from_secs(6);
 /// Most reads ask only for this much of the past.
@@ -37,9 +38,17 @@ struct Partition {
     author: SigningKey,
 }
 
+/// Streams that strangers try to read.
+pub struct Guarded {
+    pub once_public: String,
+    pub gated: String,
+}
+
 pub struct Workload {
     pub history: RefCell<History>,
     pub publisher: Publisher,
+    pub guarded: Guarded,
+    /// Only the owner may publish in the last.
     partitions: Vec<Partition>,
     /// Every member that may ever run.
     members: Vec<Member>,
@@ -57,7 +66,7 @@ struct Row {
 }
 
 impl Workload {
-    pub fn new(channel: &Channel, members: &[Member], publisher: Publisher, seed: u64) -> Workload {
+    pub fn new(channel: &Channel, guarded: Guarded, members: &[Member], publisher: Publisher, seed: u64) -> Workload {
         let open =
             (0..3).map(|number| Partition { stream: channel.stream(Role::Messages), number, author: throwaway_key() });
         // Only the owner may publish here, so these messages depend on the chain.
@@ -65,6 +74,7 @@ impl Workload {
         Workload {
             history: RefCell::default(),
             publisher,
+            guarded,
             partitions: open.chain([closed]).collect(),
             members: members.iter().map(Member::remote).collect(),
             recent: RefCell::default(),
@@ -85,7 +95,7 @@ impl Workload {
     pub async fn run(&self) {
         let readers = join_all((0..self.members.len()).map(|member| self.read_forever(member)));
         let purgers = join_all((0..2).map(|_| self.purge_forever()));
-        tokio::join!(self.publish_forever(), readers, purgers);
+        tokio::join!(self.publish_forever(), readers, purgers, self.spam_forever(), self.pry());
     }
 
     fn pick(&self, below: usize) -> usize {
@@ -112,6 +122,39 @@ impl Workload {
         }
     }
 
+    async fn spam_forever(&self) {
+        let index = self.partitions.len() - 1;
+        let Partition { stream, number, .. } = &self.partitions[index];
+        loop {
+            sleep(STRANGER_PAUSE).await;
+            let timestamp = Note::next_timestamp();
+            self.history.borrow_mut().forbidden.insert((index, timestamp));
+            let note = Note { timestamp, ..Note::json(stream, *number, json!({ "dated": timestamp })) };
+            self.publisher.send_now(stream, *number, note.sign(&throwaway_key()));
+        }
+    }
+
+    /// Strangers read what they may not, at every member. Never returns.
+    pub async fn pry(&self) {
+        let at = async |member: usize| {
+            for was_once_public in [true, false].into_iter().cycle() {
+                sleep(STRANGER_PAUSE).await;
+                let (start, target, Guarded { once_public, gated }) =
+                    (self.now(), &self.members[member], &self.guarded);
+                let read = async {
+                    match was_once_public {
+                        true => target.get(Protocol::Http1, &data_path(once_public, 0, "last?count=1")).await,
+                        false => target.signed_get(&throwaway_key(), gated, 0, "last?count=1").await,
+                    }
+                };
+                let Ok(Ok(Reply { status, .. })) = timeout(CALL_PATIENCE, read).await else { continue };
+                let attempt = Attempt { member, start, was_once_public, is_served: status == StatusCode::OK };
+                self.history.borrow_mut().attempts.extend((!status.is_server_error()).then_some(attempt));
+            }
+        };
+        join_all((0..self.members.len()).map(at)).await;
+    }
+
     fn recent_row(&self) -> Option<RowId> {
         let recent = self.recent.borrow();
         recent[recent.len().saturating_sub(40)..].choose(&mut *self.rng.borrow_mut()).copied()
@@ -120,7 +163,7 @@ impl Workload {
     /// The reply, if it is a 200. A member may be down or refuse, but it has no cause to blame the request.
     async fn call(&self, request: impl Future<Output = anyhow::Result<Reply>>) -> Option<Reply> {
         let reply = timeout(CALL_PATIENCE, request).await.ok()?.ok()?;
-        // A skewed clock finds a signature out of date.
+        // A member that has just started with a wrong clock finds a signature out of date.
         assert!(!reply.status.is_client_error() || reply.status == StatusCode::UNAUTHORIZED, "{reply:?}");
         Some(reply).filter(|reply| reply.status == StatusCode::OK)
     }

@@ -7,6 +7,7 @@ use http::StatusCode;
 use pombal_tests::{
     Protocol, Provider, Server, Testbed, Transport, eventually,
     publisher::{Note, Publisher},
+    rpc_proxy::{Lag, Manners, RpcProxy},
     stream_path,
 };
 use serde_json::json;
@@ -34,6 +35,27 @@ async fn registering_again_sends_only_what_changed() {
 }
 
 #[tokio::test]
+async fn registering_finishes_behind_a_balancer_whose_nodes_lag() {
+    let testbed = Testbed::start().await;
+    testbed.sdk.keep_mining().await;
+    let guarded = Manners { estimate_lag: 2, needs_user_agent: true, needs_password: true, ..Manners::default() };
+    for manners in [
+        guarded.clone(),
+        Manners { lag: Some(Lag { blocks: 2, share: 0.5 }), rejection: Some("already known"), ..guarded.clone() },
+        Manners { rejection: Some("nonce too low"), ..guarded },
+    ] {
+        let rpc = RpcProxy::start_with(&testbed, manners, 1).await;
+        let mut provider = Provider::configure(&testbed, 2, Transport::Tls).await;
+        provider.set("POMBAL_CHAIN__RPC_URLS", &rpc.url);
+        // So that every node has seen the funds arrive.
+        testbed.sdk.mine(3).await;
+        provider.register(&provider.urls()).await;
+        assert_eq!(testbed.sdk.registered_urls(provider.address()).await, provider.urls());
+        assert_eq!(testbed.sdk.transaction_count(provider.address()).await, 3);
+    }
+}
+
+#[tokio::test]
 async fn assignment_made_before_the_first_start_is_found() {
     let testbed = Testbed::start().await;
     let mut provider = Provider::configure(&testbed, 3, Transport::Tls).await;
@@ -47,7 +69,7 @@ async fn assignment_made_before_the_first_start_is_found() {
 
     provider.start().await;
     for member in &provider.members {
-        member.wait_until_assigned(&stream, 0).await;
+        member.wait_for_streams(1).await;
         let reply = member.get(Protocol::Http1, &stream_path(&unassigned, "storage", 0)).await.unwrap();
         assert_eq!(reply.status, StatusCode::NOT_FOUND);
     }

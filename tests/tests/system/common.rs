@@ -6,7 +6,7 @@ use pombal_proto::{Address, SigningKey, wire::StreamMessage};
 use pombal_tests::{Client, Member, Published};
 use prost::Message;
 use serde::Deserialize;
-use serde_json::json;
+use serde_json::{Value, json};
 
 pub const EVERY_ROW: &str = "from?fromTimestamp=0&format=metadata";
 
@@ -42,6 +42,18 @@ pub async fn may_read(member: &Member, key: &SigningKey, stream: &str) -> bool {
     let reply = member.signed_get(key, stream, 0, "last?count=1").await.unwrap();
     assert!(matches!(reply.status, StatusCode::OK | StatusCode::FORBIDDEN), "a read of {stream} got {reply:?}");
     reply.status == StatusCode::OK
+}
+
+/// `pombal doctor`'s checks that do not pass, each as its name and its text.
+pub async fn complaints(member: &Member) -> Vec<(String, String)> {
+    let output = member.output("doctor", &["--json"]).await.unwrap();
+    let report: Value = serde_json::from_slice(&output.stdout).unwrap();
+    let checks = report["checks"].as_array().unwrap();
+    assert_eq!(output.status.success(), checks.iter().all(|it| it["level"] != "fail"));
+    let text = |it: &Value| {
+        (it["check"].as_str().unwrap().to_owned(), format!("{} {}", it["detail"], it["cure"].as_str().unwrap()))
+    };
+    checks.iter().filter(|it| it["level"] != "ok").map(text).collect()
 }
 
 /// Panics unless the change shows in the bytes.

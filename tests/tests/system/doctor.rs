@@ -1,19 +1,14 @@
 //! `pombal doctor` names what is wrong, and a certificate can be mended without a restart.
 
-use pombal_tests::{Ca, Member, Protocol, Provider, Server, Testbed, Transport, faults::Machine, free_port, holds};
-use serde_json::{Value, json};
+use pombal_tests::{
+    Ca, Member, Protocol, Provider, Server, Testbed, Transport,
+    faults::Machine,
+    free_port, holds,
+    rpc_proxy::{Manners, OldLogs, RpcProxy, WideRange},
+};
+use serde_json::json;
 
-/// The checks that do not pass, each as its name and its text.
-async fn complaints(member: &Member) -> Vec<(String, String)> {
-    let output = member.output("doctor", &["--json"]).await.unwrap();
-    let report: Value = serde_json::from_slice(&output.stdout).unwrap();
-    let checks = report["checks"].as_array().unwrap();
-    assert_eq!(output.status.success(), checks.iter().all(|it| it["level"] != "fail"));
-    let text = |it: &Value| {
-        (it["check"].as_str().unwrap().to_owned(), format!("{} {}", it["detail"], it["cure"].as_str().unwrap()))
-    };
-    checks.iter().filter(|it| it["level"] != "ok").map(text).collect()
-}
+use crate::common::complaints;
 
 async fn assert_names(member: &Member, check: &str, words: &str) {
     let found = complaints(member).await;
@@ -85,4 +80,32 @@ async fn doctor_names_each_fault_and_nothing_when_all_is_well() {
     std::fs::write(folder.join("cert.pem"), "").unwrap();
     running.eventually("says so", async || holds!(running.log().contains("keeping the old certificate"))).await;
     is_trusted(true).await;
+}
+
+#[tokio::test]
+async fn doctor_measures_each_rpcs_limits() {
+    let testbed = Testbed::start().await;
+    let provider = Provider::configure(&testbed, 1, Transport::Plain).await;
+    // Only a block with logs can show that they are gone, and on Polygon every block has some.
+    let owner = testbed.sdk.new_account().await;
+    let streams = owner.create_open_streams(&testbed, "busy", 1, 1).await;
+    for _ in 0..300 {
+        owner.set_public(&testbed, &streams[0], true, true).await;
+    }
+    let plain = Manners::default;
+    for (manners, expected) in [
+        (plain(), "keeps logs for all blocks and state for all blocks, and has Multicall3"),
+        (Manners { log_range: Some((10, WideRange::Error)), ..plain() }, "searches logs 10 blocks at a time,"),
+        (Manners { log_range: Some((100, WideRange::Http400)), ..plain() }, "searches logs 100 blocks at a time,"),
+        (Manners { log_range: Some((100, WideRange::CutShort)), ..plain() }, "cuts such a range short"),
+        (Manners { log_depth: Some((150, OldLogs::Error)), ..plain() }, "keeps logs for about 14"),
+        (Manners { log_depth: Some((150, OldLogs::Empty)), ..plain() }, "keeps logs for about 14"),
+        (Manners { state_depth: Some(128), lacks_multicall: true, ..plain() }, "state for about 12"),
+        (Manners { lacks_multicall: true, ..plain() }, "lacks Multicall3"),
+    ] {
+        let (rpc, mut member) = (RpcProxy::start_with(&testbed, manners, 0).await, provider.members[0].remote());
+        member.set("POMBAL_CHAIN__RPC_URLS", &rpc.url);
+        let report = String::from_utf8(member.output("doctor", &[]).await.unwrap().stdout).unwrap();
+        assert!(report.contains(expected), "no {expected:?} in {report}");
+    }
 }

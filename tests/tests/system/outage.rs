@@ -121,14 +121,9 @@ async fn an_outage_loses_nothing_opens_nothing_and_is_made_good_afterwards() {
     // In each outage a stranger got two messages in.
     let World { provider, owner, open, gated, .. } = &world;
     let rechecked = async |outcome| provider.counted("pombal_recheck_rows_total", outcome).await.unwrap();
-    let unverified = provider.outcomes("stored_unverified").await.unwrap();
-    eventually("every unverified row is judged again", async || {
-        assert_eq!(rechecked("undecided").await, 0, "rows were given up on, though the chain has every block");
-        let judged = rechecked("confirmed").await + rechecked("removed").await;
-        ensure!(judged >= unverified, "{judged} of {unverified} are");
-        Ok(())
-    })
-    .await;
+    wait_for_count(provider, "pombal_recheck_rows_total", "removed", 2 * OUTAGES.len() as u64).await;
+    provider.members[0].wait_for_gauge("pombal_unverified_rows{state=\"waiting\"}", 0.0).await;
+    assert_eq!(rechecked("undecided").await, 0, "rows were given up on, though the chain has every block");
     assert_eq!(rechecked("removed").await, 2 * OUTAGES.len() as u64);
     wait_for_exactly(provider, owner, &gated.stream(Role::Messages), &world.private_rows).await;
     wait_for_exactly(provider, owner, &gated.stream(Role::Admin), &world.admin_rows).await;
@@ -221,7 +216,7 @@ impl World {
         }
 
         provider.wait_for_outcome("invalid_signature", forgeries + 1).await;
-        provider.wait_for_outcome("stored_unverified", unverified + 3).await;
+        provider.wait_for_outcome("stored_unverified", unverified + 4).await;
         for note in [&by_anyone, &by_owner, &unpermitted] {
             wait_for_row(&provider.members[0], owner, note).await;
         }

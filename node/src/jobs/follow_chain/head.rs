@@ -150,23 +150,27 @@ impl Follower {
     pub(super) async fn read_again(&self) {
         // The newest block at each of the last rounds, oldest first.
         let mut heads = VecDeque::new();
-        let mut before_following = self.state.lock().scanned.newest();
         for round in 1usize.. {
             sleep(self.poll_interval * POLLS_PER_REREADING).await;
-            let (duty, is_following, newest) = {
-                let state = self.state.lock();
-                (state.duty, state.is_following, state.scanned.newest())
+            let (newest, inherited) = {
+                let mut state = self.state.lock();
+                if state.duty != Duty::Follow {
+                    heads.clear();
+                }
+                if !state.is_following {
+                    continue;
+                }
+                (state.scanned.newest(), state.inherited.take())
             };
-            if duty != Duty::Follow {
-                (heads, before_following) = (VecDeque::new(), newest);
-            }
-            let Some(last) = newest.filter(|_| is_following) else { continue };
-            if let Some(last) = before_following.take() {
+            let Some(last) = newest else { continue };
+            if let Some(last) = inherited {
                 self.reread(BlockRange { first: last.saturating_sub(REREADING_BLOCKS_AT_START), last }, round).await;
-                heads.push_back(last);
+            }
+            if heads.is_empty() {
+                heads.push_back(inherited.unwrap_or(last).min(last.saturating_sub(WINDOW_BLOCKS_MAX)));
             }
             let rounds = (2 << round.trailing_zeros().min(REREADING_ROUNDS_MAX.ilog2() - 1)).min(heads.len());
-            let first = heads.get(heads.len() - rounds).copied().unwrap_or(last.saturating_sub(WINDOW_BLOCKS_MAX));
+            let first = heads[heads.len() - rounds];
             // The long rereadings come at even rounds. Without the second term they would all start at one URL of two.
             let url = round + (round >> round.trailing_zeros()) / 2;
             self.reread(BlockRange { first: first.max(last.saturating_sub(REREADING_BLOCKS_MAX)), last }, url).await;

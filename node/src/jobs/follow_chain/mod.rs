@@ -61,6 +61,8 @@ struct State {
     scanned: ChainSearch,
     /// The blocks whose assignments are in `streams`: `scanned`, as of the last time that no new stream was waiting.
     searched: ChainSearch,
+    /// The newest block that we have only on the catalog's word, until the blocks before it have been read again.
+    inherited: Option<u64>,
     /// `None` if it has to be asked. While the provider is not registered, no stream is assigned to it.
     is_registered: Option<bool>,
     /// A registration that may be the first, with its block and transaction.

@@ -39,6 +39,8 @@ impl Follower {
         self.streams.take_over(catalog.streams());
         if let Some(search) = catalog.search() {
             let mut state = self.state.lock();
+            let newest_added = search.searched.iter().rev().find_map(|&range| state.scanned.gaps(range).pop());
+            state.inherited = state.inherited.max(newest_added.map(|range| range.last));
             state.scanned.merge(search);
             state.searched.merge(search);
         }

@@ -229,7 +229,8 @@ async fn a_key_that_is_not_registered_has_nothing_to_search_for() {
     chain.0.lock().is_unregistered = false;
     chain.emit(Subject::Registered { transaction: [1; 32] });
     pass(60).await;
-    assert!(follower.progress().is_search_complete && chain.0.lock().searches == 0);
+    // It may learn from state that it is registered, a moment before it sees the event.
+    assert!(follower.progress().is_search_complete && chain.0.lock().searches <= 1);
 }
 
 #[tokio::test(start_paused = true)]
