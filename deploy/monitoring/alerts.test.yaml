@@ -180,3 +180,63 @@ tests:
             exp_annotations:
               summary: No member answers Prometheus, so messages are being lost
               runbook_url: docs/runbooks.md#there-is-no-quorum
+  - interval: 1m
+    input_series:
+      - { series: 'pombal_chain_search_complete{job="pombal", instance="well"}', values: 1+0x300 }
+      - { series: 'pombal_chain_search_complete{job="pombal", instance="ill"}', values: 0+0x300 }
+    alert_rule_test:
+      - alertname: PombalSearchIncomplete
+        eval_time: 5h
+        exp_alerts:
+          - exp_labels: { job: pombal, instance: ill, severity: critical }
+            exp_annotations:
+              summary: "ill does not know all assignments, so some streams may not be stored"
+              runbook_url: docs/runbooks.md#the-search-for-assignments-is-stuck
+  - interval: 1m
+    input_series:
+      - { series: 'pombal_clock_offset_seconds{job="pombal", instance="well"}', values: 0+0x300 }
+      - { series: 'pombal_clock_offset_seconds{job="pombal", instance="ill"}', values: 90+0x300 }
+    alert_rule_test:
+      - alertname: PombalClockWrong
+        eval_time: 5h
+        exp_alerts:
+          - exp_labels: { job: pombal, instance: ill, severity: warning }
+            exp_annotations:
+              summary: "ill has a wrong clock"
+              runbook_url: docs/runbooks.md#a-clock-is-wrong
+  - interval: 1m
+    input_series:
+      - { series: 'pombal_ingest_messages_total{outcome="waiting_full", job="pombal", instance="well"}', values: 0+0x300 }
+      - { series: 'pombal_ingest_messages_total{outcome="waiting_full", job="pombal", instance="ill"}', values: 0+5x300 }
+    alert_rule_test:
+      - alertname: PombalWaitingForChain
+        eval_time: 5h
+        exp_alerts:
+          - exp_labels: { job: pombal, instance: ill, outcome: waiting_full, severity: warning }
+            exp_annotations:
+              summary: "ill drops messages that the chain has not been asked about in time"
+              runbook_url: docs/runbooks.md#the-rpc-is-too-slow-for-the-load
+  - interval: 1m
+    input_series:
+      - { series: 'pombal_unverified_rows{state="waiting", job="pombal", instance="well"}', values: 0+0x300 }
+      - { series: 'pombal_unverified_rows{state="waiting", job="pombal", instance="ill"}', values: 7+0x300 }
+    alert_rule_test:
+      - alertname: PombalRowsUnverified
+        eval_time: 5h
+        exp_alerts:
+          - exp_labels: { job: pombal, instance: ill, state: waiting, severity: warning }
+            exp_annotations:
+              summary: "ill serves rows that have yet to be judged"
+              runbook_url: docs/runbooks.md#rows-stay-unverified
+  - interval: 1m
+    input_series:
+      - { series: 'pombal_unverified_rows{state="undecidable", job="pombal", instance="well"}', values: 0+0x300 }
+      - { series: 'pombal_unverified_rows{state="undecidable", job="pombal", instance="ill"}', values: 7+0x300 }
+    alert_rule_test:
+      - alertname: PombalRowsUndecidable
+        eval_time: 5h
+        exp_alerts:
+          - exp_labels: { job: pombal, instance: ill, state: undecidable, severity: info }
+            exp_annotations:
+              summary: "ill serves rows that the chain can no longer judge"
+              runbook_url: docs/runbooks.md#rows-stay-unverified

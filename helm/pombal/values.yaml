@@ -26,7 +26,7 @@ settings:
   log:
     format: json
 
-# For settings that are secrets, such as POMBAL_CHAIN__RPC_URLS with an API key.
+# For settings that are secrets, such as POMBAL_CHAIN__RPC_URLS or POMBAL_CHAIN__GRAPH_URL with an API key.
 extraEnv: []
 
 expose:

@@ -58,6 +58,41 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} cannot reach the chain, and refuses private reads"
           runbook_url: docs/runbooks.md#the-chain-is-unreachable
+      - alert: PombalSearchIncomplete
+        expr: pombal_chain_search_complete == 0
+        for: 15m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} does not know all assignments, so some streams may not be stored"
+          runbook_url: docs/runbooks.md#the-search-for-assignments-is-stuck
+      - alert: PombalClockWrong
+        expr: pombal_clock_offset_seconds != 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} has a wrong clock"
+          runbook_url: docs/runbooks.md#a-clock-is-wrong
+      - alert: PombalWaitingForChain
+        expr: increase(pombal_ingest_messages_total{outcome="waiting_full"}[10m]) > 0
+        for: 0m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} drops messages that the chain has not been asked about in time"
+          runbook_url: docs/runbooks.md#the-rpc-is-too-slow-for-the-load
+      - alert: PombalRowsUnverified
+        expr: pombal_unverified_rows{state="waiting"} > 0
+        for: 30m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} serves rows that have yet to be judged"
+          runbook_url: docs/runbooks.md#rows-stay-unverified
+      - alert: PombalRowsUndecidable
+        expr: pombal_unverified_rows{state="undecidable"} > 0
+        for: 5m
+        labels: { severity: info }
+        annotations:
+          summary: "{{ $labels.instance }} serves rows that the chain can no longer judge"
+          runbook_url: docs/runbooks.md#rows-stay-unverified
       - alert: PombalNotAnnounced
         expr: pombal_overlay_partitions_announced < 0.99 * pombal_overlay_partitions or pombal_overlay_entries_found_ratio < 0.9
         for: 10m
