@@ -206,11 +206,10 @@ impl Contracts {
 
     async fn list_from(&self, subgraph: &Subgraph) -> Result<Listing, Unreachable> {
         let answer = subgraph.streams_of(self.provider).await?;
-        let block = self.check_subgraph(subgraph, answer.block, answer.streams.is_some()).await?;
-        Ok(Listing {
-            streams: answer.streams.unwrap_or_default().iter().filter_map(|id| id.parse().ok()).collect(),
-            block,
-        })
+        let knows_provider = answer.streams.is_some();
+        let block = self.check_subgraph(subgraph, answer.block, knows_provider).await?;
+        let streams = answer.streams.unwrap_or_default().iter().filter_map(|id| id.parse().ok()).collect();
+        Ok(Listing { streams, block, knows_provider })
     }
 
     /// Guards against a subgraph of another chain or another deployment, whose empty list would hide every stream.

@@ -30,6 +30,8 @@ const WIDER: [u64; 3] = [10_000, 2000, 500];
 const MEMORY: Duration = Duration::from_secs(600);
 /// Witnesses are looked for this far behind the head, where a lagging node has them too.
 const SETTLED_BLOCKS: u64 = 16;
+/// How many narrow ranges are searched for a registry's log, where no other log can be had as a witness.
+const WITNESS_RANGES_MAX: u64 = 20;
 
 pub struct Logs {
     rpc: Rpc,
@@ -46,10 +48,20 @@ struct Limits {
     narrow_cap: Option<(u64, Instant)>,
     /// The widest range that it has been seen to answer whole.
     proven_width: Option<(u64, Instant)>,
-    /// Whether it has the logs of the registries' first blocks, and so of all later ones.
-    keeps_all: Option<(bool, Instant)>,
+    oldest_logs: Option<(OldestLogs, Instant)>,
     /// How many blocks the next step of a search tries. It shrinks after a failure and grows after a success.
     step: Option<u64>,
+}
+
+/// What a URL says when it is asked for the logs of the registries' first blocks.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum OldestLogs {
+    /// It has them, and so all later ones.
+    Shown,
+    /// It says so when it lacks logs, so what it does answer is whole.
+    Refused,
+    /// It may be one that answers for pruned blocks with an empty list.
+    Empty,
 }
 
 fn remembered<T: Copy>(finding: Option<(T, Instant)>) -> Option<T> {
@@ -151,24 +163,30 @@ impl Logs {
 
     /// Every RPC has the newest blocks' logs, so here a refusal tells us of its cap on ranges.
     async fn read_newest(&self, url: usize, filter: &Filter, range: BlockRange) -> Result<(u64, Vec<Log>), Failure> {
-        let mut cap = None;
-        loop {
-            let part = newest_of(range, cap.unwrap_or(u64::MAX));
-            let mut outcome = self.get(url, &within(filter, part), Priority::Head).await;
-            if outcome.as_ref().is_err_and(Failure::is_lag) {
-                // The node is behind the one that gave the head. What it lacks is read with the next poll's overlap.
-                outcome = self.get(url, &within(filter, part).to_block(BlockNumber::Latest), Priority::Head).await;
-            }
+        let (mut part, mut refused) = (range, None);
+        let logs = loop {
             let narrower = NARROWER.into_iter().find(|&narrower| narrower < part.blocks());
-            match outcome {
-                Err(Failure::Refused(_)) if narrower.is_some() => cap = narrower,
-                outcome => {
-                    if let (Ok(_), Some(cap)) = (&outcome, cap) {
-                        self.limits[url].lock().narrow_cap = Some((cap, Instant::now()));
-                    }
-                    return Ok((part.first, outcome?));
-                }
+            match (self.get_newest(url, filter, part).await, narrower) {
+                (Err(Failure::Refused(_)), Some(narrower)) => (refused, part) = (Some(part), newest_of(range, narrower)),
+                (outcome, _) => break outcome?,
             }
+        };
+        // The refusal may have been a passing fault, and a cap that is not there would multiply our calls.
+        if let Some(wider) = refused
+            && let Err(Failure::Refused(_)) = self.get_newest(url, filter, wider).await
+        {
+            self.limits[url].lock().narrow_cap = Some((part.blocks(), Instant::now()));
+        }
+        Ok((part.first, logs))
+    }
+
+    async fn get_newest(&self, url: usize, filter: &Filter, range: BlockRange) -> Result<Vec<Log>, Failure> {
+        match self.get(url, &within(filter, range), Priority::Head).await {
+            // The node is behind the one that gave the head. What it lacks is read with the next poll's overlap.
+            Err(failure) if failure.is_lag() => {
+                self.get(url, &within(filter, range).to_block(BlockNumber::Latest), Priority::Head).await
+            }
+            outcome => outcome,
         }
     }
 
@@ -214,8 +232,11 @@ impl Logs {
         let refused = |reason: String| Err(Failure::Refused(format!("{}: {reason}", self.endpoint(url).host())));
         for block in range.first..=range.last {
             match self.witness(url, block).await? {
-                // An RPC that refuses what it cannot do would have refused the range too.
-                Witness::Found(_) | Witness::Refused => break,
+                Witness::Found(_) => break,
+                // Some RPCs list only the logs of a contract that is named.
+                Witness::Refused if self.oldest_logs(url).await? == OldestLogs::Refused => break,
+                Witness::Refused if self.shows_registry_log_up_to(url, block).await? => break,
+                Witness::Refused => return refused(format!("it shows no log from block {block} or just before")),
                 Witness::Missing => return refused(format!("it no longer has the logs of block {block}")),
                 Witness::EmptyBlock if block - range.first < NARROW_BLOCKS => {}
                 Witness::EmptyBlock => return refused("too many empty blocks to check in one step".into()),
@@ -225,13 +246,38 @@ impl Logs {
     }
 
     pub(crate) async fn keeps_all(&self, url: usize) -> Result<bool, Failure> {
-        if let Some(keeps_all) = remembered(self.limits[url].lock().keeps_all) {
-            return Ok(keeps_all);
+        Ok(self.oldest_logs(url).await? == OldestLogs::Shown)
+    }
+
+    async fn oldest_logs(&self, url: usize) -> Result<OldestLogs, Failure> {
+        if let Some(known) = remembered(self.limits[url].lock().oldest_logs) {
+            return Ok(known);
         }
         let first_blocks = BlockRange { first: self.from_block, last: self.from_block + self.narrow_cap(url) - 1 };
-        let keeps_all = self.any_registry_log(url, first_blocks).await?.is_some();
-        self.limits[url].lock().keeps_all = Some((keeps_all, Instant::now()));
-        Ok(keeps_all)
+        let filter = within(&self.events.registries(), first_blocks);
+        let mut found = OldestLogs::Refused;
+        // One refusal may be a passing fault.
+        for _ in 0..3 {
+            found = match self.get(url, &filter, Priority::Background).await {
+                Ok(logs) if logs.is_empty() => OldestLogs::Empty,
+                Ok(_) => OldestLogs::Shown,
+                Err(Failure::Refused(_)) => continue,
+                Err(failure) => return Err(failure),
+            };
+            break;
+        }
+        self.limits[url].lock().oldest_logs = Some((found, Instant::now()));
+        Ok(found)
+    }
+
+    async fn shows_registry_log_up_to(&self, url: usize, block: u64) -> Result<bool, Failure> {
+        let width = self.narrow_cap(url);
+        for last in (0..WITNESS_RANGES_MAX).map_while(|step| block.checked_sub(step * width)) {
+            if self.any_registry_log(url, newest_of(BlockRange { first: 0, last }, width)).await?.is_some() {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     async fn proven_width(&self, url: usize) -> Result<u64, Failure> {

@@ -121,6 +121,8 @@ pub struct Listing {
     pub streams: Vec<StreamId>,
     /// It knows nothing of later blocks.
     pub block: u64,
+    /// If not, its empty list says nothing: it forgets a provider that unregisters, while the contract keeps its streams.
+    pub knows_provider: bool,
 }
 
 /// A stream as it was in one block.

@@ -5,13 +5,14 @@
 
 use std::{sync::Arc, time::Duration};
 
+use pombal_store::Store;
 use tokio::sync::{mpsc, oneshot};
 use tracing::{Instrument, Span};
 
 use crate::{
-    Unavailable,
+    error::Unavailable,
+    leader::LeaderClient,
     limits::{BARRIER_WAITERS_MAX, RETRY_PAUSE},
-    member::Member,
     peer::trace,
 };
 
@@ -19,15 +20,15 @@ use crate::{
 type Waiter = (oneshot::Sender<u64>, Span);
 
 pub struct Barrier {
-    member: Arc<Member>,
+    store: Arc<Store>,
     waiters: mpsc::Sender<Waiter>,
 }
 
 impl Barrier {
     /// The handle, and the task that serves it.
-    pub fn new(member: Arc<Member>) -> (Barrier, impl Future<Output = ()>) {
+    pub fn new(leader: Arc<LeaderClient>, store: Arc<Store>) -> (Barrier, impl Future<Output = ()>) {
         let (waiters, queue) = mpsc::channel(BARRIER_WAITERS_MAX);
-        (Barrier { member: member.clone(), waiters }, run(member, queue))
+        (Barrier { store, waiters }, run(leader, queue))
     }
 
     pub async fn pass(&self, patience: Duration) -> Result<(), Unavailable> {
@@ -35,14 +36,14 @@ impl Barrier {
             let (waiter, index) = oneshot::channel();
             self.waiters.try_send((waiter, Span::current())).ok()?;
             let index = index.await.ok()?;
-            let mut applied = self.member.rows.applied();
+            let mut applied = self.store.applied();
             applied.wait_for(|applied| applied.index >= index && applied.format > 0).await.ok().map(drop)
         };
         tokio::time::timeout(patience, passage).await.ok().flatten().ok_or(Unavailable)
     }
 }
 
-async fn run(member: Arc<Member>, mut queue: mpsc::Receiver<Waiter>) {
+async fn run(leader: Arc<LeaderClient>, mut queue: mpsc::Receiver<Waiter>) {
     let mut round = Vec::new();
     loop {
         if round.is_empty() && queue.recv_many(&mut round, BARRIER_WAITERS_MAX).await == 0 {
@@ -53,7 +54,7 @@ async fn run(member: Arc<Member>, mut queue: mpsc::Receiver<Waiter>) {
         {
             round.push(waiter);
         }
-        match member.read_index().instrument(trace::first_recorded(round.iter().map(|(_, span)| span))).await {
+        match leader.read_index().instrument(trace::first_recorded(round.iter().map(|(_, span)| span))).await {
             Ok(index) => round.drain(..).for_each(|(waiter, _)| _ = waiter.send(index)),
             Err(Unavailable) => {
                 tokio::time::sleep(RETRY_PAUSE).await;

@@ -2,20 +2,23 @@
 
 use std::time::Duration;
 
+use backon::Retryable;
 use bytes::Bytes;
 use pombal_proto::{
     Address, StreamId, StreamPart,
     archive::{
-        Blank, Expire, ForgetNonces, Judge, Nonce, NoteMissing, Outcome, Purge, PurgeOutcome, RowVerdict, Target,
+        Blank, Expire, ForgetNonces, Judge, Nonce, NoteMissing, Outcome, Purge, PurgeOutcome, Resolve, RowVerdict, Ruling, Target,
         command::Kind, purge::Right,
     },
     request::Asker,
 };
-use tokio::time::{sleep, timeout};
+use pombal_store::{Position, Reader, StorageError, UnverifiedPage};
+use tokio::time::timeout;
 
 use crate::{
-    Cluster, Position, Reader, StorageError, Unavailable, UnverifiedPage,
-    limits::{RETRY_PAUSE, UNMATCHED_TOMBSTONES_MAX},
+    cluster::Cluster,
+    error::Unavailable,
+    limits::{RETRY_UNTIL_GIVEN_UP, UNMATCHED_TOMBSTONES_MAX},
 };
 
 /// Whose rows a user may erase.
@@ -44,7 +47,8 @@ impl Cluster {
     ) -> Result<Result<Reader, Replayed>, Unavailable> {
         let spend = async {
             // So that a replay costs no write.
-            let (rows, digest) = (&self.0.member.rows, asker.nonce_digest);
+            let rows = &self.0.store;
+            let digest = asker.nonce_digest;
             if rows.database().may_have_nonce(&digest)
                 && let Ok(true) = rows.with_database(move |database| database.has_nonce(&digest)).await
             {
@@ -79,22 +83,15 @@ impl Cluster {
             },
             unmatched_max: UNMATCHED_TOMBSTONES_MAX,
         };
-        let insist = async {
-            loop {
-                match self.0.member.propose(Kind::Purge(purge.clone())).await {
-                    Ok(outcome) => break outcome,
-                    Err(Unavailable) => sleep(RETRY_PAUSE).await,
-                }
-            }
-        };
-        let outcome = timeout(patience, insist).await.map_err(|_| Unavailable)?;
+        let propose = || self.0.leader.propose(Kind::Purge(purge.clone()));
+        let outcome = timeout(patience, propose.retry(RETRY_UNTIL_GIVEN_UP)).await.map_err(|_| Unavailable)??;
         Ok(if outcome.fresh == [true] { Ok(outcome.targets().collect()) } else { Err(Replayed) })
     }
 
     /// Whether this replica has any row or tombstone of the stream that is dated before `before`.
     pub async fn has_older(&self, stream: &StreamId, before: u64) -> Result<bool, StorageError> {
-        let Some(number) = self.with_catalog(|it| Some(it.entry(stream.as_str())?.number)) else { return Ok(false) };
-        Ok(self.0.member.rows.with_database(move |database| database.has_older(number, before)).await?)
+        let stream = stream.clone();
+        Ok(self.0.store.with_database(move |database| database.has_older(&stream, before)).await?)
     }
 
     /// Removes the stream's rows and tombstones that are dated before `before`. `u64::MAX` drops them all.
@@ -108,7 +105,7 @@ impl Cluster {
 
     /// Whether this replica has any nonce that was issued before that time.
     pub async fn has_nonces(&self, issued_before: u64) -> Result<bool, StorageError> {
-        Ok(self.0.member.rows.with_database(move |database| database.has_nonces(issued_before)).await?)
+        Ok(self.0.store.with_database(move |database| database.has_nonces(issued_before)).await?)
     }
 
     pub async fn forget_nonces(&self, issued_before: u64) -> Result<(), Unavailable> {
@@ -122,26 +119,44 @@ impl Cluster {
         start: Bytes,
         with_undecidable: bool,
     ) -> Result<UnverifiedPage, StorageError> {
-        let Some(number) = self.with_catalog(|it| Some(it.entry(stream.as_str())?.number)) else {
-            return Ok(UnverifiedPage::default());
-        };
-        let rows = &self.0.member.rows;
-        Ok(rows.with_database(move |database| database.unverified(number, &start, with_undecidable)).await?)
+        let stream = stream.clone();
+        Ok(self.0.store.with_database(move |it| it.unverified(stream.as_str(), &start, with_undecidable)).await?)
     }
 
     /// The message of a row that [`Cluster::unverified`] has listed. `None` if it has been removed since.
     pub async fn message(&self, key: Bytes) -> Result<Option<Bytes>, StorageError> {
-        Ok(self.0.member.rows.with_database(move |database| database.message(&key)).await?)
+        Ok(self.0.store.with_database(move |database| database.message(&key)).await?)
     }
 
-    /// For at most a page of rows. It needs format 2.
+    /// Whether [`Cluster::judge`] can note that a row is undecidable, which needs format 2.
+    pub fn can_note_undecidable(&self) -> bool {
+        self.0.leader.allows(&Kind::Judge(Judge::default()))
+    }
+
+    /// For at most a page of rows.
     pub async fn judge(&self, verdicts: Vec<RowVerdict>) -> Result<(), Unavailable> {
-        self.repeat(Kind::Judge(Judge { verdicts })).await
+        if self.can_note_undecidable() {
+            return self.repeat(Kind::Judge(Judge { verdicts })).await;
+        }
+        // Format 1 names a row by its key alone, so here is the last place to see that it is still the one judged.
+        let resolve = self.0.store.with_database(move |database| {
+            let mut resolve = Resolve::default();
+            for verdict in verdicts {
+                match verdict.ruling() {
+                    _ if database.index(&verdict.key)? != verdict.judged => {}
+                    Ruling::Confirmed => resolve.confirmed.push(verdict.key),
+                    Ruling::Refused => resolve.refused.push(verdict.key),
+                    Ruling::Undecidable => {}
+                }
+            }
+            Ok(resolve)
+        });
+        self.repeat(Kind::Resolve(resolve.await.map_err(|_| Unavailable)?)).await
     }
 
     /// Large removals go in steps, so that no one command holds up the log.
     async fn repeat(&self, command: Kind) -> Result<(), Unavailable> {
-        while let Outcome { has_more: true, .. } = self.0.member.propose(command.clone()).await? {}
+        while let Outcome { has_more: true, .. } = self.0.leader.propose(command.clone()).await? {}
         Ok(())
     }
 }

@@ -1,16 +1,15 @@
+//! Why a member stops, and why a call to the cluster fails.
+
 use std::{
-    fmt::Display,
     io,
     path::{Path, PathBuf},
 };
 
 use pombal_proto::{Address, archive::FORMAT};
+use pombal_store::{BackupError, DiskFault, FaultReporter};
 use tokio::sync::watch;
 
-use crate::Id;
-
-/// How RocksDB begins a report of damage. Ours begin alike, because openraft passes errors on as text.
-const CORRUPTION: &str = "Corruption: ";
+use crate::id::Id;
 
 /// Why a member cannot start, or has stopped. Each text is one line that names the cause and the cure.
 #[derive(Clone, Debug, thiserror::Error)]
@@ -58,45 +57,54 @@ pub enum Fault {
 }
 
 impl Fault {
-    /// What a failure of the storage in `folder` means, if it is one that we can name a cure for.
-    fn diagnose(folder: &Path, error: &dyn Display) -> Option<Fault> {
-        let text = error.to_string();
-        if let Some((_, cause)) = text.split_once(CORRUPTION) {
-            return Some(Fault::Damaged { folder: folder.to_owned(), cause: cause.to_owned() });
+    fn of_disk(folder: &Path, fault: DiskFault) -> Fault {
+        match fault {
+            DiskFault::Damaged(cause) => Fault::Damaged { folder: folder.to_owned(), cause },
+            DiskFault::Full => Fault::DiskFull(folder.to_owned()),
         }
-        text.contains("No space left on device").then(|| Fault::DiskFull(folder.to_owned()))
     }
 
-    pub(crate) fn at_start(folder: &Path, error: impl Display) -> Fault {
-        Fault::diagnose(folder, &error)
-            .unwrap_or_else(|| Fault::Folder { folder: folder.to_owned(), cause: error.to_string() })
+    pub(crate) fn at_start(folder: &Path, error: &io::Error) -> Fault {
+        match DiskFault::of(error) {
+            Some(fault) => Fault::of_disk(folder, fault),
+            None => Fault::Folder { folder: folder.to_owned(), cause: error.to_string() },
+        }
     }
 }
 
 /// Where any part says that the member must stop. The first fault stands.
-#[derive(Clone, Default)]
-pub(crate) struct Alarm {
+#[derive(Clone)]
+pub(crate) struct FaultLatch {
     folder: PathBuf,
     fault: watch::Sender<Option<Fault>>,
 }
 
-impl Alarm {
-    pub fn new(folder: &Path) -> Alarm {
-        Alarm { folder: folder.to_owned(), ..Alarm::default() }
+impl FaultLatch {
+    pub fn new(folder: &Path) -> FaultLatch {
+        FaultLatch { folder: folder.to_owned(), fault: watch::Sender::default() }
     }
 
     pub fn raise(&self, fault: Fault) {
         self.fault.send_if_modified(|first| first.is_none() && first.replace(fault).is_none());
     }
 
-    /// For a failure that the member cannot go on after, whatever its cause.
-    pub fn fail(&self, error: impl Display) {
-        self.raise(Fault::diagnose(&self.folder, &error).unwrap_or_else(|| Fault::Stopped(error.to_string())));
+    pub async fn raise_on_error(self, task: impl Future<Output = Result<(), Fault>>) {
+        task.await.unwrap_or_else(|fault| self.raise(fault));
     }
 
-    /// Damage and a full disk stop the member. Other errors, such as a lack of file descriptors, may pass.
-    pub fn check<T>(&self, result: io::Result<T>) -> io::Result<T> {
-        result.inspect_err(|error| Fault::diagnose(&self.folder, error).into_iter().for_each(|it| self.raise(it)))
+    /// For a failure that the member cannot go on after, whatever its cause.
+    pub fn fail(&self, error: &io::Error) {
+        self.raise(DiskFault::of(error).map_or(Fault::Stopped(error.to_string()), |it| Fault::of_disk(&self.folder, it)));
+    }
+
+    /// Raises damage and a full disk. Other errors, such as a lack of file descriptors, may pass.
+    pub fn reporter(&self) -> FaultReporter {
+        let latch = self.clone();
+        FaultReporter::new(move |fault| latch.raise(Fault::of_disk(&latch.folder, fault)))
+    }
+
+    pub fn fault(&self) -> Option<Fault> {
+        self.fault.borrow().clone()
     }
 
     pub fn is_raised(&self) -> bool {
@@ -120,18 +128,17 @@ impl Alarm {
 #[error("the cluster has no reachable leader")]
 pub struct Unavailable;
 
-/// This member's disk failed, or returned something that we did not write.
+/// Why an operator's command did not succeed. Each text is one line.
 #[derive(Debug, thiserror::Error)]
-#[error(transparent)]
-pub struct StorageError(#[from] io::Error);
-
-pub(crate) fn damaged(what: impl Display) -> io::Error {
-    io::Error::new(io::ErrorKind::InvalidData, format!("{CORRUPTION}{what}"))
-}
-
-/// Every RocksDB and file call blocks, so it goes through here.
-pub(crate) async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> io::Result<T> + Send + 'static,
-) -> io::Result<T> {
-    tokio::task::spawn_blocking(work).await?
+pub enum OperatorError {
+    /// No member, or no leader, could be asked. Trying again can help.
+    #[error("{0}")]
+    Unreachable(String),
+    /// It would be refused again.
+    #[error("{0}")]
+    Refused(String),
+    #[error(transparent)]
+    Backup(#[from] BackupError),
+    #[error(transparent)]
+    Folder(#[from] Fault),
 }

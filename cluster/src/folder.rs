@@ -13,7 +13,6 @@
 //! ```
 
 use std::{
-    fmt,
     fs::{self, File, TryLockError},
     io::{self, Write},
     path::{Path, PathBuf},
@@ -25,37 +24,18 @@ use pombal_proto::{
     Address,
     archive::{FIRST_FORMAT, FORMAT, Identity},
 };
+use pombal_store::{damaged, files::sync_folder};
 use prost::Message;
 
-use crate::{Fault, error::damaged};
+use crate::{error::Fault, id::Id};
 
 pub const LOG: &str = "log";
 pub const SPOOL: &str = "spool";
 pub const OPERATOR: &str = "operator";
+pub const RESTORING: &str = "restoring";
 
 /// The identity file is this, an `Identity`, and the CRC-32 of that.
 const MAGIC: &[u8] = b"pombal\n";
-
-/// The random id of a member or a cluster.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Id(pub u64);
-
-impl Id {
-    pub(crate) fn random() -> Id {
-        Id(rand::random_range(1..=u64::MAX))
-    }
-
-    /// On disk and on the wire, zero stands for no id.
-    pub(crate) fn known(id: u64) -> Option<Id> {
-        (id != 0).then_some(Id(id))
-    }
-}
-
-impl fmt::Display for Id {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:016x}", self.0)
-    }
-}
 
 pub struct Folder {
     pub path: PathBuf,
@@ -69,7 +49,7 @@ impl Folder {
     /// Claims an empty or new folder, or checks that a used one is this provider's. A refused folder is left untouched.
     pub fn open(path: &Path, provider: Address) -> Result<Folder, Fault> {
         let folder = path.to_owned();
-        let failed = |cause: io::Error| Fault::at_start(path, cause);
+        let failed = |cause: io::Error| Fault::at_start(path, &cause);
         fs::create_dir_all(path).map_err(failed)?;
         let read = || match fs::read(path.join("identity")) {
             Ok(bytes) => check_identity(path, &bytes, provider).map(Some),
@@ -134,7 +114,7 @@ fn check_identity(path: &Path, bytes: &[u8], ours: Address) -> Result<Identity, 
         return Err(Fault::Foreign(folder));
     };
     let identity = Identity::decode(body).ok().filter(|_| crc32fast::hash(body).to_be_bytes() == *checksum);
-    let identity = identity.ok_or_else(|| Fault::at_start(path, damaged("its identity file fails its checksum")))?;
+    let identity = identity.ok_or_else(|| Fault::at_start(path, &damaged("its identity file fails its checksum")))?;
     if identity.format > FORMAT {
         return Err(Fault::Format { folder, format: identity.format });
     }
@@ -163,10 +143,6 @@ fn write_identity(path: &Path, identity: &Identity) -> io::Result<()> {
     file.sync_all()?;
     fs::rename(draft, path.join("identity"))?;
     sync_folder(path)
-}
-
-pub fn sync_folder(path: &Path) -> io::Result<()> {
-    File::open(path)?.sync_all()
 }
 
 #[cfg(test)]

@@ -14,14 +14,21 @@ use std::{
 use futures::future::join_all;
 use openraft::BasicNode;
 use pombal_proto::archive::{self as pb, HelloResponse, command::Kind};
+use pombal_store::files::blocking;
 
 use crate::{
-    Fault, Id,
-    error::blocking,
+    error::Fault,
+    folder::Folder,
+    id::Id,
+    leader::LeaderClient,
     limits::BULK_CALL_TIMEOUT,
-    member::Member,
-    membership,
-    peer::{self, Lane, within},
+    membership::MembershipChanger,
+    peer::{
+        call::{cause, within},
+        dialler::{Dialler, Traffic},
+        route,
+    },
+    raft_node::RaftNode,
     upgrade,
 };
 
@@ -92,10 +99,23 @@ fn outvoted_by(ours: Id, listed: usize, answers: &[Answer]) -> Option<Id> {
     clusters().find(|&theirs| theirs != ours && clusters().filter(|&id| id == theirs).count() * 2 > listed)
 }
 
+pub struct Formation {
+    /// Empty for a single member.
+    pub address: String,
+    /// `cluster.peers`, sorted. Empty for a single member.
+    pub listed_peers: Vec<String>,
+    pub node: RaftNode,
+    pub folder: Arc<Folder>,
+    pub dialler: Arc<Dialler>,
+    pub leader: Arc<LeaderClient>,
+    pub membership: Arc<MembershipChanger>,
+}
+
+impl Formation {
 /// Returns once this member has its place in an open cluster that has a leader.
-pub async fn run(member: Arc<Member>) -> Result<(), Fault> {
+pub async fn run(self) -> Result<(), Fault> {
     let mut last_reason = String::new();
-    while let Some(reason) = step(&member).await? {
+    while let Some(reason) = self.step().await? {
         if reason != last_reason {
             tracing::info!("waiting for the cluster: {reason}");
             last_reason = reason;
@@ -106,92 +126,92 @@ pub async fn run(member: Arc<Member>) -> Result<(), Fault> {
 }
 
 /// Does what can be done now, and says what is still awaited.
-async fn step(member: &Arc<Member>) -> Result<Option<String>, Fault> {
-    let answers = ask_peers(member).await;
-    let cluster = match (member.has_log(), member.folder.cluster_id()) {
+async fn step(&self) -> Result<Option<String>, Fault> {
+    let answers = self.ask_peers().await;
+    let cluster = match (self.node.has_log(), self.folder.cluster_id()) {
         (true, Some(cluster)) => cluster,
         // A founder that was killed between its two writes.
         (true, None) => Id::random(),
         // Decided afresh until a leader has sent something, so that a member that waits can follow a recovery.
-        (false, _) => match decide(&member.address, &member.listed_peers, &answers) {
+        (false, _) => match decide(&self.address, &self.listed_peers, &answers) {
             Decision::Wait(reason) => return Ok(Some(reason)),
             Decision::Join(cluster) => cluster,
-            Decision::Found if member.raft.is_initialized().await.map_err(stopped)? => {
+            Decision::Found if self.node.raft.is_initialized().await.map_err(stopped)? => {
                 return Ok(Some("the cluster that this member was joining is gone; empty data_dir".into()));
             }
             Decision::Found => {
-                let alone = BTreeMap::from([(member.id, BasicNode::new(&member.address))]);
-                member.raft.initialize(alone).await.map_err(stopped)?;
+                let alone = BTreeMap::from([(self.node.id, BasicNode::new(&self.address))]);
+                self.node.raft.initialize(alone).await.map_err(stopped)?;
                 Id::random()
             }
         },
     };
-    if member.folder.cluster_id() != Some(cluster) {
-        let folder = member.folder.clone();
-        blocking(move || folder.set_cluster_id(cluster)).await.map_err(stopped)?;
+    if self.folder.cluster_id() != Some(cluster) {
+        let folder = self.folder.clone();
+        blocking(move || folder.set_cluster_id(cluster)).await.map_err(|error| Fault::at_start(&self.folder.path, &error))?;
         return Ok(Some(format!("taking a place in cluster {cluster}")));
     }
     if answers
         .iter()
-        .any(|it| cluster_of(it) == Some(cluster) && it.1.as_ref().is_ok_and(|it| it.retired.contains(&member.id)))
+        .any(|it| cluster_of(it) == Some(cluster) && it.1.as_ref().is_ok_and(|it| it.retired.contains(&self.node.id)))
     {
-        return Err(Fault::Removed(member.folder.path.clone()));
+        return Err(Fault::Removed(self.folder.path.clone()));
     }
-    if let Some(theirs) = outvoted_by(cluster, member.listed_peers.len(), &answers) {
-        return Err(Fault::OtherCluster { folder: member.folder.path.clone(), ours: cluster, theirs });
+    if let Some(theirs) = outvoted_by(cluster, self.listed_peers.len(), &answers) {
+        return Err(Fault::OtherCluster { folder: self.folder.path.clone(), ours: cluster, theirs });
     }
 
-    let stored = member.membership();
+    let stored = self.node.membership();
     let membership = stored.membership();
-    let wants_vote = member.listed_peers.is_empty() || member.listed_peers.contains(&member.address);
-    let is_placed = membership.get_node(&member.id).is_some_and(|node| node.addr == member.address)
+    let wants_vote = self.listed_peers.is_empty() || self.listed_peers.contains(&self.address);
+    let is_placed = membership.get_node(&self.node.id).is_some_and(|node| node.addr == self.address)
         && membership.get_joint_config().len() == 1
-        && (!wants_vote || membership.voter_ids().any(|id| id == member.id));
+        && (!wants_vote || membership.voter_ids().any(|id| id == self.node.id));
     if !is_placed {
-        return Ok(Some(ask_to_join(member, wants_vote, &answers).await));
+        return Ok(Some(self.ask_to_join(wants_vote, &answers).await));
     }
-    if member.leader_id().is_none() {
+    if self.node.leader_id().is_none() {
         return Ok(Some("there is no leader yet".into()));
     }
-    if member.active_format() > 0 {
+    if self.leader.active_format() > 0 {
         return Ok(None);
     }
     let votes =
         |peer: &String| membership.voter_ids().any(|id| membership.get_node(&id).is_some_and(|n| n.addr == *peer));
-    if let Some(absent) = member.listed_peers.iter().find(|peer| !votes(peer)) {
+    if let Some(absent) = self.listed_peers.iter().find(|peer| !votes(peer)) {
         return Ok(Some(format!("{absent} does not vote yet")));
     }
-    let Some(format) = upgrade::common_format(member).await else {
+    let Some(format) = upgrade::common_format(&self.node, &self.dialler).await else {
         return Ok(Some("a member does not answer".into()));
     };
     // On any member but the leader this fails, and the leader's own attempt does the work.
-    let opened = member.propose_as_leader(Kind::Open(pb::Open { format })).await;
+    let opened = self.leader.propose_as_leader(Kind::Open(pb::Open { format })).await;
     Ok(opened.err().map(|_| "the leader has yet to open it".into()))
 }
 
-async fn ask_peers(member: &Member) -> Vec<Answer> {
-    let provider = member.folder.identity().provider;
+async fn ask_peers(&self) -> Vec<Answer> {
+    let provider = self.folder.identity().provider;
     let ask = async |peer: &String| {
-        let answer = match member.peers.dialler.hello(peer).await {
+        let answer = match self.dialler.hello(peer).await {
             Ok(hello) => match &hello.identity {
                 Some(identity) if identity.provider != provider => Err("it has another provider key".into()),
-                Some(identity) if identity.member_id == member.id => Err("it has this member's id".into()),
+                Some(identity) if identity.member_id == self.node.id => Err("it has this member's id".into()),
                 _ => Ok(hello),
             },
-            Err(status) => Err(peer::cause(&status)),
+            Err(status) => Err(cause(&status)),
         };
         (peer.clone(), answer)
     };
-    join_all(member.listed_peers.iter().filter(|peer| **peer != member.address).map(ask)).await
+    join_all(self.listed_peers.iter().filter(|peer| **peer != self.address).map(ask)).await
 }
 
-async fn ask_to_join(member: &Arc<Member>, voter: bool, answers: &[Answer]) -> String {
-    let joiner = pb::Member { id: member.id, address: member.address.clone() };
-    if member.raft.is_leader() {
-        let admitted = membership::admit(member, joiner, voter).await;
-        return admitted.map_or_else(|status| peer::cause(&status), |()| "recording this member's address".into());
+async fn ask_to_join(&self, voter: bool, answers: &[Answer]) -> String {
+    let joiner = pb::Member { id: self.node.id, address: self.address.clone() };
+    if self.node.raft.is_leader() {
+        let admitted = self.membership.admit(joiner, voter).await;
+        return admitted.map_or_else(|status| cause(&status), |()| "recording this member's address".into());
     }
-    if has_lost_majority(&member.address, member.id, answers) {
+    if has_lost_majority(&self.address, self.node.id, answers) {
         return "the disks of most voters are gone, so no leader can admit this member; bring them back, or run \
                 `pombal member recover` on a member that still has its data"
             .into();
@@ -201,13 +221,15 @@ async fn ask_to_join(member: &Arc<Member>, voter: bool, answers: &[Answer]) -> S
         hello.membership.as_ref()?.members.iter().find(|it| it.id == hello.leader).map(|it| (it.id, &it.address))
     });
     for (id, address) in BTreeSet::from_iter(leaders) {
-        let Ok(mut client) = member.peers.dialler.client(address, Lane::Control) else { continue };
-        let request = pb::JoinRequest { route: member.peers.route(id), member: Some(joiner.clone()), voter };
+        let Ok(mut client) = self.dialler.client(address, Traffic::Control) else { continue };
+        let request = pb::JoinRequest { route: route::to(&self.folder, id), member: Some(joiner.clone()), voter };
         if within(BULK_CALL_TIMEOUT, client.join(request)).await.is_ok() {
             return "catching up with the leader".into();
         }
     }
     "no listed peer knows of a leader that can admit this member".into()
+}
+
 }
 
 fn stopped(error: impl std::fmt::Display) -> Fault {

@@ -1,60 +1,37 @@
-//! What the crate's tasks share, and the two questions that only the leader can answer.
+//! The two things that only the leader can do: commit a command, and say how far the log is committed.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicU32, Ordering},
-};
-use std::time::UNIX_EPOCH;
+use std::sync::Arc;
 
-use bytes::Bytes;
+use backon::Retryable;
 use openraft::{ReadPolicy, async_runtime::WatchReceiver};
 use pombal_proto::{
-    archive::{self as pb, FORMAT, command::Kind},
-    memory::Memory,
+    archive::{self as pb, command::Kind},
+    memory::{Memory, Share},
 };
-use tokio::sync::{Mutex, Semaphore, watch};
+use pombal_store::{Store, limits::ROW_OVERHEAD_BYTES};
+use tokio::sync::Semaphore;
 
 use crate::{
-    Fellow, PeerReport, Unavailable,
-    error::Alarm,
+    error::Unavailable,
     folder::Folder,
-    limits::{BULK_CALL_TIMEOUT, COMMAND_BYTES_MAX, CONTROL_CALL_TIMEOUT, PENDING_ROW_OVERHEAD_BYTES},
-    log::Log,
-    peer::{Lane, Peers, trace, within},
-    raft::{Command, Raft, StoredMembership, membership_to_pb},
-    rows::Rows,
-    spool::Spool,
+    limits::{BULK_CALL_TIMEOUT, COMMAND_BYTES_MAX, CONTROL_CALL_TIMEOUT, RETRY_UNTIL_GIVEN_UP},
+    peer::{
+        call::within,
+        dialler::{Dialler, Traffic},
+        route, trace,
+    },
+    raft::Command,
+    raft_node::RaftNode,
 };
 
-pub struct Member {
-    pub id: u64,
-    /// Empty for a single member.
-    pub address: String,
-    /// `cluster.peers`, sorted. Empty for a single member.
-    pub listed_peers: Vec<String>,
-    pub raft: Raft,
-    pub log: Log,
-    pub rows: Arc<Rows>,
-    pub spool: Spool,
-    pub peers: Arc<Peers>,
-    /// One permit a byte.
-    pub uncommitted: Arc<Semaphore>,
-    /// Raft takes one change of membership at a time.
-    pub admission: Mutex<()>,
-    /// Held while files are scrubbed of erased rows.
-    pub scrubbing: Mutex<()>,
-    /// What this member tells the others about itself.
-    pub note: parking_lot::Mutex<Bytes>,
-    /// The same, for what changes too often to wake the others.
-    pub observations: parking_lot::Mutex<Bytes>,
-    pub peer_reports: parking_lot::Mutex<Vec<PeerReport>>,
-    pub own_disk_pressure: AtomicU32,
-    pub fellows_disk_pressure: AtomicU32,
-    /// `None` until the others have been asked once.
-    pub fellows: watch::Sender<Option<Vec<Fellow>>>,
-    pub folder: Arc<Folder>,
-    pub memory: Memory,
-    pub alarm: Alarm,
+/// Asks whichever member leads, which may be this one.
+pub struct LeaderClient {
+    node: RaftNode,
+    store: Arc<Store>,
+    dialler: Arc<Dialler>,
+    folder: Arc<Folder>,
+    /// For commands that this member has accepted as the leader, and not yet applied. One permit a byte.
+    uncommitted: Arc<Semaphore>,
 }
 
 enum Leader {
@@ -62,18 +39,15 @@ enum Leader {
     Elsewhere { id: u64, address: String },
 }
 
-impl Member {
-    pub fn membership(&self) -> Arc<StoredMembership> {
-        self.raft.server_metrics().borrow_watched().membership_config.clone()
-    }
-
-    pub fn leader_id(&self) -> Option<u64> {
-        self.raft.server_metrics().borrow_watched().current_leader
+impl LeaderClient {
+    pub fn new(node: RaftNode, store: Arc<Store>, dialler: Arc<Dialler>, folder: Arc<Folder>, memory: Memory) -> Self {
+        let uncommitted = Arc::new(Semaphore::new(memory.of(Share::Uncommitted)));
+        LeaderClient { node, store, dialler, folder, uncommitted }
     }
 
     /// Zero until the cluster opens.
     pub fn active_format(&self) -> u32 {
-        self.rows.applied().borrow().format
+        self.store.applied().borrow().format
     }
 
     /// Whether every member could apply the command. Until a new cluster opens it takes none, since its rows would be
@@ -82,37 +56,8 @@ impl Member {
         command.format() <= self.active_format() || matches!(command, Kind::Open(_))
     }
 
-    pub fn has_log(&self) -> bool {
-        self.raft.data_metrics().borrow_watched().last_log.is_some()
-    }
-
-    /// Whether another member has answered in the last few seconds.
-    pub fn reaches(&self, id: u64) -> bool {
-        id == self.id || self.fellows.borrow().iter().flatten().any(|fellow| fellow.id.0 == id)
-    }
-
-    pub fn disk_pressure(&self) -> u32 {
-        self.own_disk_pressure.load(Ordering::Relaxed).max(self.fellows_disk_pressure.load(Ordering::Relaxed))
-    }
-
-    pub fn hello(&self) -> pb::HelloResponse {
-        let applied = self.rows.applied().borrow().index;
-        pb::HelloResponse {
-            identity: Some(self.folder.identity()),
-            format_max: FORMAT,
-            peers: self.listed_peers.clone(),
-            applied,
-            has_log: self.has_log(),
-            membership: Some(membership_to_pb(self.membership().membership())),
-            leader: self.leader_id().unwrap_or(0),
-            retired: self.rows.progress(|progress| progress.retired.clone()),
-            note: self.note.lock().clone(),
-            spool_bytes: self.spool.bytes(),
-            disk_pressure: self.own_disk_pressure.load(Ordering::Relaxed),
-            active_format: self.active_format(),
-            clock: UNIX_EPOCH.elapsed().ok().map(|time| time.as_millis() as u64),
-            observations: self.observations.lock().clone(),
-        }
+    pub async fn wait_for_quorum(&self) {
+        let _ = (|| self.read_index()).retry(RETRY_UNTIL_GIVEN_UP).await;
     }
 
     /// Commits a command through the leader. After an error it may or may not have been committed.
@@ -122,8 +67,8 @@ impl Member {
             Leader::Here => self.propose_as_leader(command).await,
             Leader::Elsewhere { id, address } => {
                 let command = Some(pb::Command { kind: Some(command) });
-                let request = pb::ProposeRequest { route: self.peers.route(id), command };
-                let mut client = self.peers.dialler.client(&address, Lane::Bulk).map_err(|_| Unavailable)?;
+                let request = pb::ProposeRequest { route: route::to(&self.folder, id), command };
+                let mut client = self.dialler.client(&address, Traffic::Bulk).map_err(|_| Unavailable)?;
                 within(BULK_CALL_TIMEOUT, client.propose(trace::carrying(request))).await.map_err(|_| Unavailable)
             }
         })
@@ -136,8 +81,8 @@ impl Member {
         self.ask_leader(async |leader| match leader {
             Leader::Here => self.read_index_as_leader().await,
             Leader::Elsewhere { id, address } => {
-                let request = pb::ReadIndexRequest { route: self.peers.route(id) };
-                let mut client = self.peers.dialler.client(&address, Lane::Control).map_err(|_| Unavailable)?;
+                let request = pb::ReadIndexRequest { route: route::to(&self.folder, id) };
+                let mut client = self.dialler.client(&address, Traffic::Control).map_err(|_| Unavailable)?;
                 Ok(within(CONTROL_CALL_TIMEOUT, client.read_index(trace::carrying(request)))
                     .await
                     .map_err(|_| Unavailable)?
@@ -152,15 +97,15 @@ impl Member {
     where
         F: Future<Output = Result<T, Unavailable>>,
     {
-        let id = self.leader_id().ok_or(Unavailable)?;
-        let leader = match id == self.id {
+        let id = self.node.leader_id().ok_or(Unavailable)?;
+        let leader = match id == self.node.id {
             true => Leader::Here,
             false => {
-                Leader::Elsewhere { id, address: self.membership().get_node(&id).ok_or(Unavailable)?.addr.clone() }
+                Leader::Elsewhere { id, address: self.node.membership().get_node(&id).ok_or(Unavailable)?.addr.clone() }
             }
         };
-        let mut changes = self.raft.server_metrics();
-        let replaced = async { while self.leader_id() == Some(id) && changes.changed().await.is_ok() {} };
+        let mut changes = self.node.raft.server_metrics();
+        let replaced = async { while self.node.leader_id() == Some(id) && changes.changed().await.is_ok() {} };
         tokio::select! {
             answer = ask(leader) => answer,
             () = replaced => Err(Unavailable),
@@ -172,9 +117,9 @@ impl Member {
         if !self.allows(&command) || bytes > COMMAND_BYTES_MAX {
             return Err(Unavailable);
         }
-        let cost = (bytes + PENDING_ROW_OVERHEAD_BYTES) as u32;
+        let cost = (bytes + ROW_OVERHEAD_BYTES) as u32;
         let permit = self.uncommitted.clone().acquire_many_owned(cost).await.map_err(|_| Unavailable)?;
-        let raft = self.raft.clone();
+        let raft = self.node.raft.clone();
         // Spawned, so that the bytes stay counted until Raft is done with them, even if the caller gives up.
         let write = tokio::spawn(async move {
             let _permit = permit;
@@ -184,7 +129,7 @@ impl Member {
     }
 
     pub async fn read_index_as_leader(&self) -> Result<u64, Unavailable> {
-        let confirmed = tokio::time::timeout(CONTROL_CALL_TIMEOUT, self.raft.get_read_log_id(ReadPolicy::ReadIndex));
+        let confirmed = tokio::time::timeout(CONTROL_CALL_TIMEOUT, self.node.raft.get_read_log_id(ReadPolicy::ReadIndex));
         Ok(confirmed.await.map_err(|_| Unavailable)?.map_err(|_| Unavailable)?.0.index())
     }
 }

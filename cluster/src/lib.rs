@@ -1,4 +1,4 @@
-//! The replicated archive, behind one handle: [`Cluster`].
+//! Replicates the store, behind one handle: [`Cluster`].
 //!
 //! Every member holds every row. A write is a command in a Raft log, synced on a majority before it is applied, so a
 //! row that any member shows survives the loss of a minority of disks and a crash of all processes. A read starts with
@@ -7,9 +7,16 @@
 //! Commands may be applied twice without harm, so a write whose fate is unknown is simply sent again. A refusal is a
 //! replicated result. A disk error is not: it stops the member, because carrying on would let the replicas diverge.
 //!
-//! The crate knows nothing of the chain, HTTP, the overlay or signatures, and keeps RocksDB, openraft and tonic to itself.
+//! ```text
+//! append ─▶ spool ─▶ writer ─▶ leader ─▶ Raft ─▶ log ─▶ state_machine ─▶ the store
+//!             ▲ if no quorum     ▲         └─▶ peer ─▶ other members
+//! read ─▶ barrier ───────────────┘
+//! ```
+//!
+//! `start` builds those parts, and gives each only what it needs of the others. Background jobs are [`worker`]s.
+//!
+//! The crate knows nothing of the chain, HTTP, the overlay or signatures, and keeps openraft and tonic to itself.
 
-mod backup;
 mod barrier;
 mod cluster;
 mod commands;
@@ -17,33 +24,46 @@ mod erasure;
 mod error;
 mod folder;
 mod formation;
+mod hello;
+mod id;
+mod leader;
 mod limits;
 mod log;
-mod member;
 mod membership;
 mod operator;
 mod peer;
 mod presence;
 mod raft;
-mod reader;
+mod raft_node;
 mod recovery;
-mod rows;
+mod restore;
 mod spool;
+mod start;
+mod state_machine;
 mod status;
+mod storage;
+mod trim;
 mod upgrade;
+pub mod worker;
 mod writer;
 
-pub use backup::{Shelf, restore};
-pub use cluster::{Cluster, Peering, Settings};
-pub use commands::{Replayed, Scope};
-pub use error::{Fault, StorageError, Unavailable};
-pub use folder::Id;
-pub use limits::CATALOG_UPDATE_STREAMS_MAX;
-pub use log::trim::LogKeep;
-pub use operator::{ByMember, Digest, Inventory, Operator, Pages, Refused, Taken};
-pub use presence::{Fellow, PeerReport};
-pub use reader::Reader;
-pub use recovery::recover;
-pub use rows::{Catalog, Filter, Position, Query, Row, Scan, Selection, Summary, UnverifiedCount, UnverifiedPage};
-pub use spool::{Appended, HeldFile, HeldRows};
-pub use status::{MemberStatus, Role, Status};
+pub use pombal_store::{
+    BackupDir, BackupError, Catalog, Filter, Position, Query, Reader, Row, Scan, Selection, StorageError, Summary,
+    UnverifiedCount, UnverifiedPage,
+};
+
+pub use self::{
+    cluster::Cluster,
+    commands::{Replayed, Scope},
+    error::{Fault, OperatorError, Unavailable},
+    id::Id,
+    limits::CATALOG_UPDATE_STREAMS_MAX,
+    operator::{BackupReport, ByMember, Digest, Inventory, Operator, Pages},
+    presence::{LivePeer, PeerReport},
+    recovery::recover,
+    restore::restore,
+    spool::{Appended, HeldFile, HeldRows},
+    start::{Peering, Settings},
+    status::{MemberStatus, Role, Status},
+    trim::LogKeep,
+};

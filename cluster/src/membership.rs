@@ -9,21 +9,38 @@ use std::{
 use futures::future::join_all;
 use openraft::{BasicNode, ChangeMembers, RaftMetrics, async_runtime::WatchReceiver};
 use pombal_proto::archive as pb;
+use pombal_store::Store;
+use tokio::sync::Mutex;
 use tonic::Status;
 
-use crate::{Id, member::Member, peer::unavailable, raft::Types};
+use crate::{
+    id::Id,
+    peer::{call::unavailable, dialler::Dialler},
+    presence::Presence,
+    raft::Types,
+    raft_node::RaftNode,
+};
 
 /// A learner may vote once it is within this many log entries of the leader.
 const CAUGHT_UP_ENTRIES: u64 = 64;
 const TRANSFER_PATIENCE: Duration = Duration::from_secs(3);
 
-/// What this member knows as the leader.
-struct Leading(RaftMetrics<Types>);
+pub struct MembershipChanger {
+    node: RaftNode,
+    store: Arc<Store>,
+    dialler: Arc<Dialler>,
+    presence: Arc<Presence>,
+    /// Raft takes one change at a time.
+    one_at_a_time: Mutex<()>,
+}
 
-impl Leading {
-    fn of(member: &Member) -> Result<Leading, Status> {
-        let metrics = member.raft.metrics().borrow_watched().clone();
-        metrics.replication.is_some().then_some(Leading(metrics)).ok_or_else(|| unavailable("it is not the leader"))
+/// What this member knows as the leader.
+struct LeaderView(RaftMetrics<Types>);
+
+impl LeaderView {
+    fn of(node: &RaftNode) -> Result<LeaderView, Status> {
+        let metrics = node.raft.metrics().borrow_watched().clone();
+        metrics.replication.is_some().then_some(LeaderView(metrics)).ok_or_else(|| unavailable("it is not the leader"))
     }
 
     fn voters(&self) -> BTreeSet<u64> {
@@ -40,10 +57,10 @@ impl Leading {
     }
 
     /// Asks afresh: a change that counts on a member that has just stopped would leave the cluster without a quorum.
-    async fn answering(&self, member: &Member, ids: impl Iterator<Item = u64>) -> Vec<u64> {
+    async fn answering(&self, dialler: &Dialler, ids: impl Iterator<Item = u64>) -> Vec<u64> {
         let ask = async |id: u64| {
-            if id != member.id {
-                let hello = member.peers.dialler.hello(&self.node(id).ok()?.addr).await.ok()?;
+            if id != self.0.id {
+                let hello = dialler.hello(&self.node(id).ok()?.addr).await.ok()?;
                 hello.identity.filter(|identity| identity.member_id == id)?;
             }
             Some(id)
@@ -60,47 +77,52 @@ fn refusal(text: impl Into<String>) -> Status {
     Status::failed_precondition(text)
 }
 
-/// Raft takes one change at a time. Spawned, so that a caller that hangs up cannot leave the membership half changed.
+impl MembershipChanger {
+pub fn new(node: RaftNode, store: Arc<Store>, dialler: Arc<Dialler>, presence: Arc<Presence>) -> MembershipChanger {
+    MembershipChanger { node, store, dialler, presence, one_at_a_time: Mutex::default() }
+}
+
+/// Spawned, so that a caller that hangs up cannot leave the membership half changed.
 async fn change(
-    member: &Arc<Member>,
-    plan: impl FnOnce(&Member, Leading) -> Result<Option<ChangeMembers<u64, BasicNode>>, Status> + Send + 'static,
+    self: &Arc<Self>,
+    plan: impl FnOnce(&Self, LeaderView) -> Result<Option<ChangeMembers<u64, BasicNode>>, Status> + Send + 'static,
 ) -> Result<(), Status> {
-    let member = member.clone();
+    let changer = self.clone();
     let changing = tokio::spawn(async move {
-        let _one_at_a_time = member.admission.try_lock().map_err(|_| unavailable("another change is under way"))?;
-        let Some(change) = plan(&member, Leading::of(&member)?)? else { return Ok(()) };
-        member.raft.change_membership(change, false).await.map(drop).map_err(unavailable)
+        let _one_at_a_time = changer.one_at_a_time.try_lock().map_err(|_| unavailable("another change is under way"))?;
+        let Some(change) = plan(&changer, LeaderView::of(&changer.node)?)? else { return Ok(()) };
+        changer.node.raft.change_membership(change, false).await.map(drop).map_err(unavailable)
     });
     changing.await.map_err(unavailable)?
 }
 
-fn is_retired(member: &Member, id: u64) -> bool {
-    member.rows.progress(|progress| progress.retired.contains(&id))
+fn is_retired(&self, id: u64) -> bool {
+    self.store.progress(|progress| progress.retired.contains(&id))
 }
 
 /// Moves `joiner` one step towards its place. It asks again until it is there.
-pub async fn admit(member: &Arc<Member>, joiner: pb::Member, voter: bool) -> Result<(), Status> {
-    change(member, move |member, leading| {
-        if is_retired(member, joiner.id) {
+pub async fn admit(self: &Arc<Self>, joiner: pb::Member, voter: bool) -> Result<(), Status> {
+    self.change(move |changer, view| {
+        if changer.is_retired(joiner.id) {
             return Err(refusal("it has been removed"));
         }
         let node = BTreeMap::from([(joiner.id, BasicNode::new(&joiner.address))]);
-        Ok(match leading.node(joiner.id) {
+        Ok(match view.node(joiner.id) {
             Err(_) => Some(ChangeMembers::AddNodes(node)),
             // Safe, because every call names the id that it is for.
             Ok(known) if known.addr != joiner.address => Some(ChangeMembers::SetNodes(node)),
-            Ok(_) if !leading.has_caught_up(joiner.id) => None,
-            Ok(_) => Some(take_place(member, &leading, &joiner, voter)),
+            Ok(_) if !view.has_caught_up(joiner.id) => None,
+            Ok(_) => Some(changer.take_place(&view, &joiner, voter)),
         })
     })
     .await
 }
 
 /// One step, so that the number of voters does not change when a wiped member comes back.
-fn take_place(member: &Member, leading: &Leading, joiner: &pb::Member, voter: bool) -> ChangeMembers<u64, BasicNode> {
-    let others = leading.0.membership_config.nodes().filter(|&(&id, _)| id != joiner.id && id != member.id);
+fn take_place(&self, view: &LeaderView, joiner: &pb::Member, voter: bool) -> ChangeMembers<u64, BasicNode> {
+    let others = view.0.membership_config.nodes().filter(|&(&id, _)| id != joiner.id && id != self.node.id);
     let predecessors = others.filter(|(_, node)| node.addr == joiner.address).map(|(&id, _)| id);
-    let (old_voters, old_learners) = predecessors.partition(|id| leading.voters().contains(id));
+    let (old_voters, old_learners) = predecessors.partition(|id| view.voters().contains(id));
     ChangeMembers::Batch(vec![
         ChangeMembers::AddVoterIds(BTreeSet::from_iter(voter.then_some(joiner.id))),
         ChangeMembers::RemoveVoters(old_voters),
@@ -108,30 +130,30 @@ fn take_place(member: &Member, leading: &Leading, joiner: &pb::Member, voter: bo
     ])
 }
 
-pub async fn promote(member: &Arc<Member>, id: u64) -> Result<(), Status> {
-    let is_up = !Leading::of(member)?.answering(member, [id].into_iter()).await.is_empty();
-    change(member, move |member, leading| {
-        let learner = pb::Member { id, address: leading.node(id)?.addr.clone() };
-        let is_fit = leading.voters().contains(&id) || (is_up && leading.has_caught_up(id));
+pub async fn promote(self: &Arc<Self>, id: u64) -> Result<(), Status> {
+    let is_up = !LeaderView::of(&self.node)?.answering(&self.dialler, [id].into_iter()).await.is_empty();
+    self.change(move |changer, view| {
+        let learner = pb::Member { id, address: view.node(id)?.addr.clone() };
+        let is_fit = view.voters().contains(&id) || (is_up && view.has_caught_up(id));
         if !is_fit {
             return Err(unavailable(format!("member {} is down or has not caught up; try again when it has", Id(id))));
         }
-        Ok(Some(take_place(member, &leading, &learner, true)))
+        Ok(Some(changer.take_place(&view, &learner, true)))
     })
     .await
 }
 
-pub async fn remove(member: &Arc<Member>, id: u64) -> Result<(), Status> {
-    if is_retired(member, id) {
+pub async fn remove(self: &Arc<Self>, id: u64) -> Result<(), Status> {
+    if self.is_retired(id) {
         return Ok(());
     }
-    let leading = Leading::of(member)?;
-    leading.node(id)?;
-    let rest: Vec<u64> = leading.voters().into_iter().filter(|&voter| voter != id).collect();
+    let view = LeaderView::of(&self.node)?;
+    view.node(id)?;
+    let rest: Vec<u64> = view.voters().into_iter().filter(|&voter| voter != id).collect();
     if rest.is_empty() {
         return Err(refusal("that is the last voter"));
     }
-    let alive = leading.answering(member, rest.iter().copied()).await.len();
+    let alive = view.answering(&self.dialler, rest.iter().copied()).await.len();
     if alive * 2 <= rest.len() {
         let cure = "start them, or remove a voter that is down first";
         return Err(refusal(format!(
@@ -139,13 +161,13 @@ pub async fn remove(member: &Arc<Member>, id: u64) -> Result<(), Status> {
             rest.len()
         )));
     }
-    if id == member.id {
-        hand_over(member, None).await?;
+    if id == self.node.id {
+        self.hand_over(None).await?;
         return Err(unavailable("it has handed over the leadership"));
     }
-    change(member, move |_, leading| {
+    self.change(move |_, view| {
         let ids = BTreeSet::from([id]);
-        Ok(Some(if leading.voters().contains(&id) {
+        Ok(Some(if view.voters().contains(&id) {
             ChangeMembers::RemoveVoters(ids)
         } else {
             ChangeMembers::RemoveNodes(ids)
@@ -155,26 +177,27 @@ pub async fn remove(member: &Arc<Member>, id: u64) -> Result<(), Status> {
 }
 
 /// Makes another voter the leader: the one named, or else the one that is furthest on.
-pub async fn hand_over(member: &Member, to: Option<u64>) -> Result<(), Status> {
-    let leading = Leading::of(member)?;
-    let voters = leading.voters();
+pub async fn hand_over(&self, to: Option<u64>) -> Result<(), Status> {
+    let view = LeaderView::of(&self.node)?;
+    let voters = view.voters();
     let fit =
-        leading.answering(member, voters.iter().copied().filter(|&id| id != member.id && member.reaches(id))).await;
+        view.answering(&self.dialler, voters.iter().copied().filter(|&id| id != self.node.id && self.presence.is_live(id))).await;
     let fit = fit.into_iter();
     let successor = match to {
-        Some(id) if id == member.id => return Ok(()),
+        Some(id) if id == self.node.id => return Ok(()),
         Some(id) if !voters.contains(&id) => {
-            leading.node(id)?;
+            view.node(id)?;
             return Err(refusal(format!("member {} is a learner; promote it first", Id(id))));
         }
         Some(id) => {
             fit.clone().find(|&it| it == id).ok_or_else(|| refusal(format!("member {} does not answer", Id(id))))?
         }
-        None => fit.max_by_key(|&id| leading.matched(id)).ok_or_else(|| refusal("no other voter answers"))?,
+        None => fit.max_by_key(|&id| view.matched(id)).ok_or_else(|| refusal("no other voter answers"))?,
     };
-    member.raft.trigger().transfer_leader(successor).await.map_err(unavailable)?;
-    let has_passed = |leader: u64| to.map_or(leader != member.id, |wanted| leader == wanted);
-    let wait = member.raft.wait(Some(TRANSFER_PATIENCE));
+    self.node.raft.trigger().transfer_leader(successor).await.map_err(unavailable)?;
+    let has_passed = |leader: u64| to.map_or(leader != self.node.id, |wanted| leader == wanted);
+    let wait = self.node.raft.wait(Some(TRANSFER_PATIENCE));
     let passed = wait.metrics(|metrics| metrics.current_leader.is_some_and(has_passed), "a new leader").await;
     passed.map(drop).map_err(|_| unavailable(format!("member {} did not take over", Id(successor))))
+}
 }

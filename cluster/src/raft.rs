@@ -6,17 +6,13 @@ use openraft::{
     BasicNode, EntryPayload, SnapshotPolicy,
     type_config::alias::{EntryOf, LeaderIdOf, LogIdOf, SnapshotMetaOf, StoredMembershipOf, VoteOf},
 };
-use pombal_proto::archive::{self as pb, FIRST_FORMAT, FORMAT, command::Kind, log_entry::Payload};
+use pombal_proto::archive::{self as pb, FIRST_FORMAT, command::Kind, log_entry::Payload};
+use pombal_store::{check_format, command_weight, damaged};
 
-use crate::{
-    error::damaged,
-    limits::{ELECTION_TIMEOUT_MAX, ELECTION_TIMEOUT_MIN, HEARTBEAT, PENDING_ROW_OVERHEAD_BYTES},
-    rows::StateMachine,
-};
+use crate::limits::{ELECTION_TIMEOUT_MAX, ELECTION_TIMEOUT_MIN, HEARTBEAT};
 
 openraft::declare_raft_types!(pub Types: D = Command, R = pb::Outcome);
 
-pub type Raft = openraft::Raft<Types, StateMachine>;
 pub type Entry = EntryOf<Types>;
 pub type LogId = LogIdOf<Types>;
 pub type Vote = VoteOf<Types>;
@@ -64,7 +60,7 @@ pub fn config() -> openraft::Config {
         // Neither the rows nor the commit index are synced, so a restarted leader could serve a read from its past.
         // An election tells it what was committed.
         enable_leader_restore: Some(false),
-        // The log is trimmed by bytes instead: see `log::trim`.
+        // The log is trimmed by bytes instead: see `trim`.
         snapshot_policy: SnapshotPolicy::Never,
         max_in_snapshot_log_to_keep: u64::MAX / 2,
         // Keeps a follower that is behind on the log, for as long as the log reaches back that far.
@@ -115,9 +111,7 @@ pub fn snapshot_meta(progress: &pb::Progress) -> io::Result<SnapshotMeta> {
 
 /// About the bytes that an entry takes once it is decoded.
 pub fn weight(entry: &Entry) -> usize {
-    let EntryPayload::Normal(Command(kind)) = &entry.payload else { return PENDING_ROW_OVERHEAD_BYTES };
-    let rows = if let Kind::Append(append) = kind { append.rows.len() } else { 0 };
-    kind.encoded_len() + (1 + rows) * PENDING_ROW_OVERHEAD_BYTES
+    command_weight(if let EntryPayload::Normal(Command(kind)) = &entry.payload { Some(kind) } else { None })
 }
 
 pub fn entry_to_pb(entry: Entry) -> pb::LogEntry {
@@ -142,17 +136,10 @@ pub fn entry_from_pb(entry: pb::LogEntry) -> io::Result<Entry> {
     Ok(Entry { log_id: log_id_from_pb(entry.id.ok_or_else(|| damaged("a log entry has no id"))?), payload })
 }
 
-pub fn check_format(what: &str, format: u32) -> io::Result<()> {
-    if format > FORMAT {
-        return Err(io::Error::other(format!(
-            "{what} has format {format} and this release knows {FORMAT}: run a newer one"
-        )));
-    }
-    Ok(())
-}
-
 #[cfg(test)]
 mod tests {
+    use pombal_proto::archive::FORMAT;
+
     use super::*;
 
     #[test]

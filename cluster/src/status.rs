@@ -4,7 +4,7 @@ use bytes::Bytes;
 use futures::future::join_all;
 use pombal_proto::archive::{FIRST_FORMAT, HelloResponse};
 
-use crate::{Id, peer::Dialler};
+use crate::{id::Id, peer::dialler::Dialler};
 
 #[derive(Clone, Debug)]
 pub struct Status {

@@ -9,52 +9,65 @@ use std::{sync::Arc, time::Duration};
 
 use futures::future::join_all;
 use pombal_proto::archive::{FORMAT, Open, command::Kind};
-use tokio::time::sleep;
+use pombal_store::{Store, files::blocking};
+use tokio::time::timeout;
 
-use crate::{error::blocking, member::Member};
+use crate::{
+    error::FaultLatch,
+    folder::Folder,
+    leader::LeaderClient,
+    peer::dialler::Dialler,
+    raft_node::RaftNode,
+    worker::{WorkError, Worked, Worker},
+};
 
 const INTERVAL: Duration = Duration::from_secs(1);
 
 /// The newest format that every member knows. `None` while one of them does not answer.
-pub async fn common_format(member: &Member) -> Option<u32> {
+pub async fn common_format(node: &RaftNode, dialler: &Dialler) -> Option<u32> {
     let ask = async |(id, address): (u64, String)| {
-        let hello = member.peers.dialler.hello(&address).await.ok()?;
+        let hello = dialler.hello(&address).await.ok()?;
         (hello.identity?.member_id == id).then_some(hello.format_max)
     };
-    let membership = member.membership();
-    let others = membership.nodes().filter(|(id, _)| **id != member.id);
-    let calls: Vec<_> = others.map(|(&id, node)| ask((id, node.addr.clone()))).collect();
+    let calls: Vec<_> = node.others().into_iter().map(ask).collect();
     join_all(calls).await.into_iter().try_fold(FORMAT, |common, theirs| Some(common.min(theirs?)))
 }
 
-/// Returns once this release's own format is active and the folder is marked, or if the disk fails.
-pub async fn run(member: Arc<Member>) {
-    tokio::join!(propose_newer_formats(&member), mark_folder(&member));
+pub struct RaiseFormat {
+    pub node: RaftNode,
+    pub dialler: Arc<Dialler>,
+    pub leader: Arc<LeaderClient>,
+    pub store: Arc<Store>,
+    pub folder: Arc<Folder>,
+    pub latch: FaultLatch,
 }
 
-async fn propose_newer_formats(member: &Member) {
-    while member.active_format() < FORMAT {
-        sleep(INTERVAL).await;
-        // A new cluster gets its first format from `formation`, when all of its peers vote.
-        let active = member.active_format();
-        if active > 0
-            && member.raft.is_leader()
-            && let Some(format) = common_format(member).await.filter(|&common| common > active)
-            && member.propose_as_leader(Kind::Open(Open { format })).await.is_ok()
-        {
-            tracing::info!(format, "every member supports a newer format, and the cluster now uses it");
+impl Worker for RaiseFormat {
+    const NAME: &'static str = "raise format";
+
+    async fn wait(&mut self) {
+        let marked = self.folder.identity().format;
+        if marked == FORMAT && self.leader.active_format() == FORMAT {
+            return std::future::pending().await;
         }
+        let _ = timeout(INTERVAL, self.store.applied().wait_for(|applied| applied.format > marked)).await;
     }
-}
 
-async fn mark_folder(member: &Member) {
-    let mut applied = member.rows.applied();
-    while member.folder.identity().format < FORMAT {
-        let marked = member.folder.identity().format;
-        let Ok(format) = applied.wait_for(|it| it.format > marked).await.map(|it| it.format) else { return };
-        let folder = member.folder.clone();
-        if let Err(error) = blocking(move || folder.raise_format(format)).await {
-            return member.alarm.fail(error);
+    async fn work(&mut self) -> Result<Worked, WorkError> {
+        let active = self.leader.active_format();
+        if active > self.folder.identity().format {
+            let folder = self.folder.clone();
+            blocking(move || folder.raise_format(active)).await.inspect_err(|error| self.latch.fail(error))?;
+            return Ok(Worked::Done);
         }
+        // A new cluster gets its first format from `formation`, when all of its peers vote.
+        if active == 0 || !self.node.is_leader() {
+            return Ok(Worked::Nothing);
+        }
+        let common = common_format(&self.node, &self.dialler).await;
+        let Some(format) = common.filter(|&common| common > active) else { return Ok(Worked::Nothing) };
+        self.leader.propose_as_leader(Kind::Open(Open { format })).await?;
+        tracing::info!(format, "every member supports a newer format, and the cluster now uses it");
+        Ok(Worked::More)
     }
 }

@@ -7,16 +7,17 @@ use std::sync::Arc;
 use futures::{StreamExt, stream::FuturesUnordered};
 use pombal_proto::{
     archive::{Append, NewRow, Nonce, Outcome, RowOutcome, SpendNonces, command::Kind},
-    memory::Share,
+    memory::{Memory, Share},
 };
+use pombal_store::limits::ROW_OVERHEAD_BYTES;
 use prost::Message;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 use tracing::{Instrument, Span};
 
 use crate::{
-    Unavailable,
-    limits::{PENDING_ROW_OVERHEAD_BYTES, PROPOSAL_BYTES, RETRY_PAUSE},
-    member::Member,
+    error::Unavailable,
+    leader::LeaderClient,
+    limits::{PROPOSAL_BYTES, RETRY_PAUSE},
     peer::trace,
 };
 
@@ -73,14 +74,15 @@ pub struct Writer<T: Item> {
 
 impl<T: Item> Writer<T> {
     /// The handle, and the task that serves it.
-    pub fn new(member: Arc<Member>) -> (Writer<T>, impl Future<Output = ()>) {
+    pub fn new(leader: Arc<LeaderClient>, memory: Memory) -> (Arc<Writer<T>>, impl Future<Output = ()>) {
         let (queue, pending) = mpsc::unbounded_channel();
-        (Writer { queue, budget: Arc::new(Semaphore::new(member.memory.of(Share::Pending))) }, run(member, pending))
+        let budget = Arc::new(Semaphore::new(memory.of(Share::Pending)));
+        (Arc::new(Writer { queue, budget }), run(leader, pending))
     }
 
     /// Fails only once the member has stopped. An item whose caller gives up may or may not be committed.
     pub async fn write(&self, item: T) -> Result<T::Result, Unavailable> {
-        let cost = self.budget.clone().acquire_many_owned((item.encoded_len() + PENDING_ROW_OVERHEAD_BYTES) as u32);
+        let cost = self.budget.clone().acquire_many_owned((item.encoded_len() + ROW_OVERHEAD_BYTES) as u32);
         let (result, committed) = oneshot::channel();
         self.queue
             .send(Pending { item, result, cost: cost.await.map_err(|_| Unavailable)?, span: Span::current() })
@@ -89,7 +91,7 @@ impl<T: Item> Writer<T> {
     }
 }
 
-async fn run<T: Item>(member: Arc<Member>, mut queue: mpsc::UnboundedReceiver<Pending<T>>) {
+async fn run<T: Item>(leader: Arc<LeaderClient>, mut queue: mpsc::UnboundedReceiver<Pending<T>>) {
     let mut in_flight = FuturesUnordered::new();
     let (mut batch, mut bytes) = (Vec::new(), 0);
     loop {
@@ -106,16 +108,16 @@ async fn run<T: Item>(member: Arc<Member>, mut queue: mpsc::UnboundedReceiver<Pe
             next = if bytes < PROPOSAL_BYTES { queue.try_recv().ok() } else { None };
         }
         if bytes >= PROPOSAL_BYTES || (bytes > 0 && in_flight.len() < T::PARTIAL_PROPOSALS_MAX) {
-            in_flight.push(commit(&member, std::mem::take(&mut batch)));
+            in_flight.push(commit(&leader, std::mem::take(&mut batch)));
             bytes = 0;
         }
     }
 }
 
-async fn commit<T: Item>(member: &Member, mut batch: Vec<Pending<T>>) {
+async fn commit<T: Item>(leader: &LeaderClient, mut batch: Vec<Pending<T>>) {
     while !batch.is_empty() {
         let command = T::command(batch.iter().map(|pending| pending.item.clone()).collect());
-        match member.propose(command).instrument(trace::first_recorded(batch.iter().map(|pending| &pending.span))).await
+        match leader.propose(command).instrument(trace::first_recorded(batch.iter().map(|pending| &pending.span))).await
         {
             Ok(outcome) => {
                 batch.drain(..).zip(T::results(outcome)).for_each(|(pending, result)| _ = pending.result.send(result));

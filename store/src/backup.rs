@@ -9,8 +9,6 @@
 //!
 //! A manifest is written last, so a backup that is interrupted leaves the earlier ones as they were. Everything here blocks.
 
-mod restore;
-
 use std::{
     collections::HashSet,
     fs::{self, File},
@@ -23,8 +21,7 @@ use pombal_proto::archive::{BackupFile, BackupManifest, FORMAT};
 use prost::Message;
 use ring::digest::{Context, SHA256};
 
-pub use self::restore::{RESTORING, restore};
-use crate::{Refused, folder::sync_folder};
+use crate::{checkpoint::Checkpoint, files::sync_folder};
 
 /// Part of the format.
 const BLOCK_BYTES: u64 = 1 << 20;
@@ -34,8 +31,28 @@ const FILES: &str = "files";
 const DRAFT: &str = "draft";
 const LOCK: &str = "lock";
 
+#[derive(Debug, thiserror::Error)]
+pub enum BackupError {
+    #[error("cannot use {path:?}: {cause}")]
+    Unusable { path: PathBuf, cause: io::Error },
+    #[error("{path:?} ends at byte {found}, and should end at byte {expected}")]
+    WrongLength { path: PathBuf, found: u64, expected: u64 },
+    #[error("{path:?} is damaged in the MiB that starts at byte {offset}")]
+    DamagedFile { path: PathBuf, offset: u64 },
+    #[error("{path:?} is cut short or damaged within its {bytes} bytes")]
+    DamagedManifest { path: PathBuf, bytes: usize },
+    #[error("{path:?} has format {format} and this release knows {FORMAT}; run a newer release")]
+    NewerFormat { path: PathBuf, format: u32 },
+    #[error("a backup is being written to {0:?}; wait for it")]
+    BeingWritten(PathBuf),
+    #[error("{0:?} holds no finished backup")]
+    Empty(PathBuf),
+    #[error("backup {latest} is complete, but no old one was removed: {cause}")]
+    NotPruned { latest: String, cause: Box<BackupError> },
+}
+
 /// A folder of backups.
-pub struct Shelf {
+pub struct BackupDir {
     path: PathBuf,
     _lock: Option<File>,
 }
@@ -64,45 +81,42 @@ fn describe_while(path: &Path, mut copy: impl FnMut(&[u8]) -> io::Result<()>) ->
     }
 }
 
-pub fn describe(path: &Path) -> io::Result<BackupFile> {
+pub fn describe_file(path: &Path) -> io::Result<BackupFile> {
     describe_while(path, |_| Ok(()))
 }
 
 /// Fails, with the place, unless the file is as `expected` says.
-fn check_file(path: &Path, expected: &BackupFile, copy: impl FnMut(&[u8]) -> io::Result<()>) -> Result<(), Refused> {
+fn check_file(path: &Path, expected: &BackupFile, copy: impl FnMut(&[u8]) -> io::Result<()>) -> Result<(), BackupError> {
     let found = describe_while(path, copy).map_err(|cause| failed(path, cause))?;
     let sound_blocks =
         found.blocks.iter().zip(&expected.blocks).take_while(|(found, expected)| found == expected).count();
     if found.bytes != expected.bytes {
-        Err(Refused(format!("{path:?} ends at byte {}, and should end at byte {}", found.bytes, expected.bytes)))
+        Err(BackupError::WrongLength { path: path.into(), found: found.bytes, expected: expected.bytes })
     } else if found.sha256 != expected.sha256 {
-        Err(Refused(format!(
-            "{path:?} is damaged in the MiB that starts at byte {}",
-            sound_blocks as u64 * BLOCK_BYTES
-        )))
+        Err(BackupError::DamagedFile { path: path.into(), offset: sound_blocks as u64 * BLOCK_BYTES })
     } else {
         Ok(())
     }
 }
 
-fn failed(path: &Path, cause: io::Error) -> Refused {
-    Refused(format!("cannot use {path:?}: {cause}"))
+fn failed(path: &Path, cause: io::Error) -> BackupError {
+    BackupError::Unusable { path: path.into(), cause }
 }
 
-impl Shelf {
+impl BackupDir {
     /// For writing. The folder must be new, empty, or one of backups.
-    pub fn create(path: &Path) -> Result<Shelf, Refused> {
+    pub fn create(path: &Path) -> Result<BackupDir, BackupError> {
         let prepare = || {
             fs::create_dir_all(path)?;
-            let has_strangers = |folder: &Path, is_ours: fn(&str) -> bool| {
+            let has_foreign_files = |folder: &Path, is_ours: fn(&str) -> bool| {
                 fs::read_dir(folder)
                     .into_iter()
                     .flatten()
                     .flatten()
                     .any(|it| !it.file_name().to_str().is_some_and(is_ours))
             };
-            if has_strangers(path, |name| [FILES, LOCK, "lost+found"].contains(&name) || name.ends_with(".backup"))
-                || has_strangers(&path.join(FILES), |name| {
+            if has_foreign_files(path, |name| [FILES, LOCK, "lost+found"].contains(&name) || name.ends_with(".backup"))
+                || has_foreign_files(&path.join(FILES), |name| {
                     name == DRAFT || hex::decode(name).is_ok_and(|it| it.len() == 32)
                 })
             {
@@ -113,26 +127,26 @@ impl Shelf {
             std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o750).recursive(true).create(path.join(FILES))?;
             let lock = File::create(path.join(LOCK))?;
             lock.try_lock().map_err(|_| io::Error::other("another command is using it"))?;
-            Ok(Shelf { path: path.to_owned(), _lock: Some(lock) })
+            Ok(BackupDir { path: path.to_owned(), _lock: Some(lock) })
         };
         prepare().map_err(|cause| failed(path, cause))
     }
 
     /// For reading, which changes nothing in the folder.
-    pub fn open(path: &Path) -> Result<Shelf, Refused> {
+    pub fn open(path: &Path) -> Result<BackupDir, BackupError> {
         let lock = File::open(path.join(LOCK)).ok();
         if lock.as_ref().is_some_and(|lock| matches!(lock.try_lock_shared(), Err(fs::TryLockError::WouldBlock))) {
-            return Err(Refused(format!("a backup is being written to {path:?}; wait for it")));
+            return Err(BackupError::BeingWritten(path.into()));
         }
-        let shelf = Shelf { path: path.to_owned(), _lock: lock };
-        match shelf.names()?.is_empty() {
-            true => Err(Refused(format!("{path:?} holds no finished backup"))),
-            false => Ok(shelf),
+        let backups = BackupDir { path: path.to_owned(), _lock: lock };
+        match backups.names()?.is_empty() {
+            true => Err(BackupError::Empty(path.into())),
+            false => Ok(backups),
         }
     }
 
     /// Oldest first.
-    pub fn names(&self) -> Result<Vec<String>, Refused> {
+    pub fn names(&self) -> Result<Vec<String>, BackupError> {
         let entries =
             fs::read_dir(&self.path).map_err(|cause| failed(&self.path, cause))?.flatten().map(|it| it.path());
         let manifests = entries.filter(|path| path.extension().is_some_and(|extension| extension == EXTENSION));
@@ -153,22 +167,20 @@ impl Shelf {
         self.path.join(FILES).join(DRAFT)
     }
 
-    pub fn manifest(&self, name: &str) -> Result<BackupManifest, Refused> {
+    pub fn manifest(&self, name: &str) -> Result<BackupManifest, BackupError> {
         let path = self.manifest_path(name);
         let bytes = fs::read(&path).map_err(|cause| failed(&path, cause))?;
         let framed = bytes.strip_prefix(MAGIC).and_then(<[u8]>::split_last_chunk);
         let body = framed.filter(|(body, checksum)| crc32fast::hash(body).to_be_bytes() == **checksum);
         match body.and_then(|(body, _)| BackupManifest::decode(body).ok()) {
-            None => Err(Refused(format!("{path:?} is cut short or damaged within its {} bytes", bytes.len()))),
-            Some(BackupManifest { format, .. }) if format > FORMAT => Err(Refused(format!(
-                "{path:?} has format {format} and this release knows {FORMAT}; run a newer release"
-            ))),
+            None => Err(BackupError::DamagedManifest { path, bytes: bytes.len() }),
+            Some(BackupManifest { format, .. }) if format > FORMAT => Err(BackupError::NewerFormat { path, format }),
             Some(manifest) => Ok(manifest),
         }
     }
 
     /// Reads every file of a backup, but for those in `checked`, to which it adds.
-    pub fn check(&self, name: &str, checked: &mut HashSet<Bytes>) -> Result<BackupManifest, Refused> {
+    pub fn check(&self, name: &str, checked: &mut HashSet<Bytes>) -> Result<BackupManifest, BackupError> {
         let manifest = self.manifest(name)?;
         for file in &manifest.files {
             if !checked.contains(&file.sha256) {
@@ -179,28 +191,42 @@ impl Shelf {
         Ok(manifest)
     }
 
+    /// Copies a backup's files into an empty checkpoint, and checks them again on the way.
+    pub fn copy_to(&self, manifest: &BackupManifest, checkpoint: &Checkpoint) -> io::Result<()> {
+        fs::create_dir(&checkpoint.path)?;
+        for file in &manifest.files {
+            if Path::new(&file.name).file_name() != Some(file.name.as_ref()) {
+                return Err(io::Error::other(format!("the backup names the file {:?}", file.name)));
+            }
+            let mut copy = File::create_new(checkpoint.path.join(&file.name))?;
+            check_file(&self.file_path(file), file, |block| copy.write_all(block)).map_err(io::Error::other)?;
+            copy.sync_all()?;
+        }
+        Ok(())
+    }
+
     /// The hashes of the files that are here and sound. Each is read, or a new backup would inherit an old one's damage.
-    pub(crate) fn held(&self) -> Result<Vec<Bytes>, Refused> {
+    pub fn held(&self) -> Result<Vec<Bytes>, BackupError> {
         let entries = fs::read_dir(self.path.join(FILES)).map_err(|cause| failed(&self.path, cause))?;
-        let files = entries.flatten().filter_map(|entry| describe(&entry.path()).ok());
+        let files = entries.flatten().filter_map(|entry| describe_file(&entry.path()).ok());
         Ok(files.filter(|file| file.name == hex::encode(&file.sha256)).map(|file| file.sha256).collect())
     }
 
-    pub(crate) fn new_draft(&self) -> Result<File, Refused> {
+    pub fn new_draft(&self) -> Result<File, BackupError> {
         File::create(self.draft_path()).map_err(|cause| self.failed(cause))
     }
 
-    pub(crate) fn failed(&self, cause: io::Error) -> Refused {
+    pub fn failed(&self, cause: io::Error) -> BackupError {
         failed(&self.path, cause)
     }
 
-    pub(crate) fn keep_draft(&self, draft: File, file: &BackupFile) -> Result<(), Refused> {
+    pub fn keep_draft(&self, draft: File, file: &BackupFile) -> Result<(), BackupError> {
         let path = self.draft_path();
         check_file(&path, file, |_| Ok(()))?;
         draft.sync_all().and_then(|()| fs::rename(path, self.file_path(file))).map_err(|cause| self.failed(cause))
     }
 
-    pub(crate) fn add(&self, name: &str, manifest: &BackupManifest) -> Result<(), Refused> {
+    pub fn add(&self, name: &str, manifest: &BackupManifest) -> Result<(), BackupError> {
         let (body, mut draft) = (manifest.encode_to_vec(), self.new_draft()?);
         let mut write = || {
             draft.write_all(&[MAGIC, &body, &crc32fast::hash(&body).to_be_bytes()].concat())?;
@@ -215,16 +241,14 @@ impl Shelf {
     /// Removes all but the newest `keep` backups of the cluster that `latest` is of, and the files that none needs.
     ///
     /// Other clusters' stay: after the loss of every disk, backups of the empty successor must not push them out.
-    pub fn prune(&self, keep: usize, latest: &str) -> Result<(), Refused> {
+    pub fn prune(&self, keep: usize, latest: &str) -> Result<(), BackupError> {
         let (mut names, cluster_id) = (self.names()?, self.manifest(latest)?.cluster_id);
         // Whatever the clock has named the others.
         names.sort_by_key(|name| name == latest);
         let (mut old, mut kept, mut needed) = (Vec::new(), 0, HashSet::new());
         for name in names.iter().rev() {
             // Its files cannot be told from the rest, so none is removed while it stays.
-            let manifest = self.manifest(name).map_err(|Refused(cause)| {
-                Refused(format!("backup {latest} is complete, but no old one was removed: {cause}"))
-            })?;
+            let manifest = self.manifest(name).map_err(|cause| BackupError::NotPruned { latest: latest.into(), cause: cause.into() })?;
             kept += usize::from(manifest.cluster_id == cluster_id);
             if manifest.cluster_id == cluster_id && kept > keep {
                 old.push(name);

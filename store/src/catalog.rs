@@ -12,11 +12,12 @@ use pombal_proto::{
 use prost::Message;
 use rocksdb::DB;
 
-use super::{
-    database::{BLOCKED, CATALOG, DEFAULT, TOTALS, UNVERIFIED, family, read_progress},
+use crate::{
+    error::damaged,
+    families::{BLOCKED, CATALOG, DEFAULT, TOTALS, UNVERIFIED, read_progress},
     key,
+    rocks::{family, to_io},
 };
-use crate::error::damaged;
 
 /// The streams that the archive knows, as of the last applied command.
 #[derive(Default)]
@@ -88,7 +89,7 @@ impl Catalog {
     }
 
     /// Every change to a stream's rows is reported here, after `progress` has moved, even if it adds nothing.
-    pub(super) fn add_to_totals(&mut self, stream_number: u64, rows: i64, bytes: i64) {
+    pub(crate) fn add_to_totals(&mut self, stream_number: u64, rows: i64, bytes: i64) {
         self.versions.insert(stream_number, self.log_index());
         let totals = self.totals.entry(stream_number).or_default();
         (totals.rows, totals.bytes) =
@@ -107,7 +108,7 @@ impl Catalog {
     }
 
     /// `change` is 1 for a note that was written, and -1 for one that was removed.
-    pub(super) fn count_unverified(&mut self, stream_number: u64, note: Unverified, change: i64) {
+    pub(crate) fn count_unverified(&mut self, stream_number: u64, note: Unverified, change: i64) {
         let count = self.unverified.entry(stream_number).or_default();
         let rows = if note.is_undecidable { &mut count.undecidable } else { &mut count.waiting };
         *rows = rows.saturating_add_signed(change);
@@ -116,10 +117,10 @@ impl Catalog {
         }
     }
 
-    pub(super) fn load(db: &DB) -> io::Result<Catalog> {
+    pub(crate) fn load(db: &DB) -> io::Result<Catalog> {
         let mut catalog = Catalog { progress: read_progress(db)?, ..Catalog::default() };
         let pairs = |name| {
-            db.iterator_cf(family(db, name), rocksdb::IteratorMode::Start).map(|it| it.map_err(io::Error::other))
+            db.iterator_cf(family(db, name), rocksdb::IteratorMode::Start).map(|it| it.map_err(to_io))
         };
         for pair in pairs(CATALOG) {
             let (key, value) = pair?;

@@ -5,15 +5,15 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use pombal_proto::memory::Memory;
+use pombal_proto::{archive::Progress, memory::Memory};
 use rocksdb::{DB, ReadOptions};
 use tokio_util::sync::CancellationToken;
 
-use super::{
-    Snapshot, Source,
-    database::{Database, FAMILIES, base_options, family, read_progress},
+use crate::{
+    database::Database,
+    families::{FAMILIES, read_progress},
+    rocks::{base_options, family, to_io},
 };
-use crate::{Id, raft};
 
 /// A folder under `scratch/`, removed on drop.
 pub struct Checkpoint {
@@ -21,31 +21,27 @@ pub struct Checkpoint {
 }
 
 impl Checkpoint {
-    pub(super) fn within(scratch: &Path) -> Checkpoint {
-        Checkpoint { path: scratch.join(Id::random().to_string()) }
+    pub(crate) fn within(scratch: &Path) -> Checkpoint {
+        Checkpoint { path: scratch.join(format!("{:016x}", rand::random::<u64>())) }
     }
 
     /// Flushes, and links the table files.
-    pub(super) fn fill(self, database: &Database) -> io::Result<Checkpoint> {
+    pub(crate) fn fill(self, database: &Database) -> io::Result<Checkpoint> {
         database.flush()?;
         rocksdb::checkpoint::Checkpoint::new(&database.db)
             .and_then(|maker| maker.create_checkpoint(&self.path))
-            .map_err(io::Error::other)?;
+            .map_err(to_io)?;
         Ok(self)
     }
 
     /// Changes nothing in it.
     fn open(&self) -> io::Result<DB> {
-        DB::open_cf_for_read_only(&base_options(Memory::MIN)?, &self.path, FAMILIES, false).map_err(io::Error::other)
+        DB::open_cf_for_read_only(&base_options(Memory::MIN)?, &self.path, FAMILIES, false).map_err(to_io)
     }
 
-    pub fn log_index(&self) -> io::Result<u64> {
-        Ok(read_progress(&self.open()?)?.applied.map_or(0, |id| id.index))
-    }
-
-    pub fn into_snapshot(self) -> io::Result<Snapshot> {
-        let meta = raft::snapshot_meta(&read_progress(&self.open()?)?)?;
-        Ok(Snapshot { meta, snapshot: Source::Received(self) })
+    /// How far its rows had got.
+    pub fn progress(&self) -> io::Result<Progress> {
+        read_progress(&self.open()?)
     }
 
     /// Reads every block against its checksum. Files are sent as they are, so this is what keeps damage from spreading.
@@ -64,7 +60,7 @@ impl Checkpoint {
                 }
                 cursor.next();
             }
-            cursor.status().map_err(io::Error::other)?;
+            cursor.status().map_err(to_io)?;
         }
         Ok(())
     }

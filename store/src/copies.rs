@@ -7,22 +7,18 @@ use pombal_proto::{
     archive::{NewRow, RowIndex, Tombstone},
 };
 use prost::Message as _;
-use rocksdb::ReadOptions;
 
-use super::{
-    database::{Database, INDEX, MESSAGES, TOMBSTONES},
-    key::{self, PartitionKey, Position},
+use crate::{
+    database::Database,
+    error::damaged,
+    families::{INDEX, TOMBSTONES},
+    key::{self, Position},
 };
-use crate::error::damaged;
 
 /// Anyone can put any number of rows at one position. Past these, proposing is cheaper than looking.
 const TIES_EXAMINED_MAX: usize = 8;
 
 impl Database {
-    fn partition_key(&self, stream: &str, partition: u32) -> Option<PartitionKey> {
-        Some(key::partition(self.catalog.read().entry(stream)?.number, partition))
-    }
-
     /// Whether a verified row has exactly these bytes.
     pub fn holds(&self, message: &Message) -> io::Result<bool> {
         let Some(partition) = self.partition_key(message.part.stream.as_str(), message.part.partition) else {
@@ -33,7 +29,7 @@ impl Database {
         for item in self.walk(INDEX, &first, &key::after(&last)).take(TIES_EXAMINED_MAX) {
             let (key, value) = item?;
             let index = RowIndex::decode(&*value).map_err(damaged)?;
-            if !index.unverified && index.chain_id == message.chain_id && self.has_bytes(&key, &message.bytes)? {
+            if !index.unverified && index.chain_id == message.chain_id && self.payloads().equals(&key::parse(&key)?, &message.bytes)? {
                 return Ok(true);
             }
         }
@@ -49,14 +45,7 @@ impl Database {
         };
         let key = key::row(partition, Position { timestamp: row.timestamp, sequence: row.sequence }, digest);
         Ok(self.get::<RowIndex>(INDEX, &key)?.is_some_and(|index| !index.unverified)
-            && self.has_bytes(&key, &row.message)?)
-    }
-
-    fn has_bytes(&self, key: &[u8], bytes: &[u8]) -> io::Result<bool> {
-        let mut options = ReadOptions::default();
-        options.fill_cache(false);
-        let stored = self.db.get_pinned_cf_opt(self.family(MESSAGES), key, &options).map_err(io::Error::other)?;
-        Ok(stored.is_some_and(|stored| *stored == *bytes))
+            && self.payloads().equals(&key, &row.message)?)
     }
 
     /// Proposing such a row would write its bytes to every member's log again. A tombstone that has matched nothing

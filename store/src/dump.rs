@@ -8,15 +8,14 @@ use pombal_proto::archive::{
 };
 use prost::Message;
 
-use super::{
-    database::{Database, INDEX, MESSAGES, TOMBSTONES, UNVERIFIED},
-    key,
-    scan::message_at,
-    view::{Lease, View},
-};
 use crate::{
+    database::Database,
     error::damaged,
-    limits::{CATALOG_UPDATE_STREAMS_MAX, PAGE_BYTES, PAGE_ROWS_MAX},
+    families::{INDEX, TOMBSTONES, UNVERIFIED},
+    key,
+    limits::{PAGE_BYTES, PAGE_ROWS_MAX, PAGE_STREAMS_MAX},
+    rocks::to_io,
+    view::{Lease, View},
 };
 
 pub struct Dump {
@@ -75,8 +74,8 @@ impl Dump {
             }
             page.is_last = self.walks.is_empty();
         } else {
-            page.streams = self.listings.drain(..self.listings.len().min(CATALOG_UPDATE_STREAMS_MAX)).collect();
-            page.blocked = self.blocked.drain(..self.blocked.len().min(CATALOG_UPDATE_STREAMS_MAX)).collect();
+            page.streams = self.listings.drain(..self.listings.len().min(PAGE_STREAMS_MAX)).collect();
+            page.blocked = self.blocked.drain(..self.blocked.len().min(PAGE_STREAMS_MAX)).collect();
         }
         Ok(page)
     }
@@ -86,7 +85,8 @@ impl Walk {
     /// Returns whether there is more.
     fn fill(&mut self, view: &View, page: &mut DumpPage, with_messages: bool) -> io::Result<bool> {
         let mut cursor = view.cursor_from(self.family, &self.start, &self.end);
-        let (mut messages, mut bytes) = (None, 0);
+        let mut payloads = None;
+        let mut bytes = 0;
         while let Some((key, value)) = cursor.item() {
             if bytes >= PAGE_BYTES || page.rows.len() + page.graves.len() >= PAGE_ROWS_MAX {
                 self.start = key.to_vec();
@@ -107,15 +107,15 @@ impl Walk {
                 let mut row =
                     NewRow { stream_id, partition, timestamp, sequence, digest: suffix, index, ..NewRow::default() };
                 if with_messages {
-                    let messages = messages.get_or_insert_with(|| view.cursor_from(MESSAGES, &self.start, &self.end));
-                    row.message = message_at(messages, &key::parse(key)?)?;
+                    let payloads = payloads.get_or_insert_with(|| view.payloads(&self.start, &self.end, false));
+                    row.message = payloads.read(&key::parse(key)?)?;
                     bytes += row.message.len();
                 }
                 page.rows.push(row);
             }
             cursor.next();
         }
-        cursor.status().map_err(io::Error::other)?;
+        cursor.status().map_err(to_io)?;
         Ok(false)
     }
 }

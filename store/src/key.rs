@@ -27,7 +27,7 @@ impl Position {
     pub const FIRST: Position = Position { timestamp: 0, sequence: 0 };
     pub const LAST: Position = Position { timestamp: u64::MAX, sequence: u32::MAX };
 
-    pub(super) fn of(key: &RowKey) -> Position {
+    pub(crate) fn of(key: &RowKey) -> Position {
         Position {
             timestamp: u64::from_be_bytes(std::array::from_fn(|i| key[12 + i])),
             sequence: u32::from_be_bytes(std::array::from_fn(|i| key[20 + i])),

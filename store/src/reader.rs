@@ -1,13 +1,15 @@
-//! What a read that has passed the barrier may ask.
+//! What a client's read may ask of one stream.
 
 use std::sync::Arc;
 
 use pombal_proto::archive::{CatalogEntry, RowIndex};
 
 use crate::{
-    Position, Query, Scan, StorageError, Summary,
-    error::blocking,
-    rows::{self, Database, key},
+    database::Database,
+    error::StorageError,
+    files::blocking,
+    key::{self, Position},
+    scan::{self, Query, Scan, Summary},
 };
 
 /// One stream on this replica.
@@ -54,12 +56,12 @@ impl Reader {
     ) -> Result<Vec<bool>, StorageError> {
         let Some(entry) = self.entry else { return Ok(vec![false; positions.len()]) };
         let (database, partition) = (self.database, key::partition(entry.number, partition));
-        Ok(blocking(move || database.alarm.check(rows::find(&database, partition, &positions, counts))).await?)
+        Ok(blocking(move || database.faults.check(scan::find(&database, partition, &positions, counts))).await?)
     }
 
     pub async fn summary(self, partition: u32) -> Result<Summary, StorageError> {
         let Some(entry) = self.entry else { return Ok(Summary::default()) };
         let (database, partition) = (self.database, key::partition(entry.number, partition));
-        Ok(blocking(move || database.alarm.check(rows::summarize(database.clone(), partition))).await?)
+        Ok(blocking(move || database.faults.check(scan::summarize(database.clone(), partition))).await?)
     }
 }

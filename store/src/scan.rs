@@ -10,15 +10,14 @@ use pombal_proto::archive::{PartitionTotals, RowIndex};
 use prost::Message;
 use rocksdb::DBRawIterator;
 
-use super::{
-    database::{Database, INDEX, MESSAGES, TOTALS},
-    key::{self, PartitionKey, Position, RowKey},
-    view::{Lease, View},
-};
 use crate::{
-    StorageError,
-    error::damaged,
+    database::Database,
+    error::{StorageError, damaged},
+    families::{INDEX, TOTALS},
+    key::{self, PartitionKey, Position, RowKey},
     limits::{FIRST_PAGE_BYTES, NEWEST_PAGE_BYTES, PAGE_BYTES, PAGE_ROWS_MAX},
+    rocks::to_io,
+    view::{Lease, View},
 };
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -68,13 +67,13 @@ pub struct Summary {
 
 /// The key under the cursor, or `None` at either end. A failed cursor also has no key, and must not pass for the end.
 fn key_at(cursor: &DBRawIterator<'_>) -> io::Result<Option<RowKey>> {
-    cursor.status().map_err(io::Error::other)?;
+    cursor.status().map_err(to_io)?;
     cursor.key().map(key::parse).transpose()
 }
 
-pub struct Scan(Option<Unread>);
+pub struct Scan(Option<ScanCursor>);
 
-struct Unread {
+struct ScanCursor {
     lease: Arc<Lease>,
     span: (RowKey, RowKey),
     /// Until the first page has found where the newest rows begin.
@@ -99,7 +98,7 @@ impl Scan {
             return Scan::empty();
         }
         let (lease, span) = (Lease::of(database), key::span(partition, from, to));
-        Scan(Some(Unread { lease, span, last_count, filter, with_messages: query.with_messages, is_first: true }))
+        Scan(Some(ScanCursor { lease, span, last_count, filter, with_messages: query.with_messages, is_first: true }))
     }
 
     /// True once the last page has been returned.
@@ -111,17 +110,17 @@ impl Scan {
     ///
     /// This reads the disk: call it off the async threads.
     pub fn blocking_next_page(&mut self) -> Result<Vec<Row>, StorageError> {
-        let Some(unread) = &mut self.0 else { return Ok(Vec::new()) };
-        let (rows, next) = unread.lease.read(|view| unread.page(view))?;
+        let Some(cursor) = &mut self.0 else { return Ok(Vec::new()) };
+        let (rows, next) = cursor.lease.read(|view| cursor.page(view))?;
         match next {
-            Some(next) => (unread.span.0, unread.last_count, unread.is_first) = (next, None, false),
+            Some(next) => (cursor.span.0, cursor.last_count, cursor.is_first) = (next, None, false),
             None => self.0 = None,
         }
         Ok(rows)
     }
 }
 
-impl Unread {
+impl ScanCursor {
     /// The rows, and the key at which the next page starts.
     fn page(&self, view: &View) -> io::Result<(Vec<Row>, Option<RowKey>)> {
         let mut index = view.cursor(INDEX, self.span, true);
@@ -129,7 +128,8 @@ impl Unread {
             Some(count) => seek_to_newest(&mut index, count)?,
             None => index.seek_to_first(),
         }
-        let mut messages = self.with_messages.then(|| view.cursor(MESSAGES, self.span, self.is_first));
+        let (first, last) = self.span;
+        let mut payloads = self.with_messages.then(|| view.payloads(&first, &key::after(&last), self.is_first));
         let (mut rows, mut bytes) = (Vec::new(), 0);
         let bytes_max = match self.last_count {
             Some(_) => NEWEST_PAGE_BYTES,
@@ -141,7 +141,7 @@ impl Unread {
             let value = index.value().unwrap_or_default();
             let row_index = RowIndex::decode(value).map_err(damaged)?;
             if self.filter.accepts(&row_index) {
-                let message = messages.as_mut().map(|cursor| message_at(cursor, &key)).transpose()?.unwrap_or_default();
+                let message = payloads.as_mut().map(|payloads| payloads.read(&key)).transpose()?.unwrap_or_default();
                 bytes += value.len() + message.len();
                 rows.push(Row { position: Position::of(&key), index: row_index, message });
             }
@@ -163,20 +163,6 @@ fn seek_to_newest(index: &mut DBRawIterator<'_>, count: usize) -> io::Result<()>
         index.seek_to_first();
     }
     Ok(())
-}
-
-/// Rows are mostly neighbours, and a step is much cheaper than a seek.
-pub(super) fn message_at(cursor: &mut DBRawIterator<'_>, key: &RowKey) -> io::Result<Bytes> {
-    if cursor.valid() {
-        cursor.next();
-    }
-    if key_at(cursor)?.as_ref() != Some(key) {
-        cursor.seek(key);
-    }
-    match (key_at(cursor)?, cursor.value()) {
-        (Some(found), Some(message)) if found == *key => Ok(Bytes::copy_from_slice(message)),
-        _ => Err(damaged("a row is in the index, but its message is missing")),
-    }
 }
 
 /// For each position, whether it has a row that `counts`.

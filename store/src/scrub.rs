@@ -2,14 +2,15 @@
 
 use std::io;
 
-use rocksdb::{Range, WriteBatch};
+use rocksdb::WriteBatch;
 
-use super::{
-    database::{Database, ERASED, INDEX, MESSAGES},
+use crate::{
+    database::Database,
+    families::{ERASED, INDEX},
     key::{self, RowKey},
-    upkeep::compact,
+    limits::PAGE_ROWS_MAX,
+    rocks::{compact, to_io},
 };
-use crate::limits::PAGE_ROWS_MAX;
 
 /// About one table file. Erased rows that are closer than this are dealt with together, so no file is rewritten often.
 const GAP_BYTES_MAX: u64 = 64 << 20;
@@ -29,13 +30,14 @@ impl Database {
         self.views.close_before(index);
         self.flush()?;
         let rewrite = |(first, last): (RowKey, RowKey)| {
-            [MESSAGES, INDEX].into_iter().try_for_each(|name| compact(&self.db, self.family(name), &first, &last))
+            self.payloads().compact(&first, &last)?;
+            compact(&self.db, self.family(INDEX), &first, &last)
         };
-        let mut span = None;
+        let mut span: Option<(RowKey, RowKey)> = None;
         for erased in self.erased(index) {
             let (row, _) = erased?;
             span = match span {
-                Some((first, last)) if self.bytes_between(&last, &row) < GAP_BYTES_MAX => Some((first, row)),
+                Some((first, last)) if self.payloads().disk_bytes_between(&last, &row) < GAP_BYTES_MAX => Some((first, row)),
                 done => done.map(rewrite).transpose().map(|_| Some((row, row)))?,
             };
         }
@@ -46,19 +48,15 @@ impl Database {
             let (row, index) = erased?;
             batch.delete_cf(self.family(ERASED), key::erased(&row, index));
             if batch.len() == PAGE_ROWS_MAX {
-                self.db.write_without_wal(std::mem::take(&mut batch)).map_err(io::Error::other)?;
+                self.db.write_without_wal(std::mem::take(&mut batch)).map_err(to_io)?;
             }
         }
-        self.db.write_without_wal(batch).map_err(io::Error::other)?;
+        self.db.write_without_wal(batch).map_err(to_io)?;
         self.flush()
     }
 
     fn erased(&self, up_to: u64) -> impl Iterator<Item = io::Result<(RowKey, u64)>> {
         let notes = self.walk(ERASED, &[], &[0xff]).map(|item| key::parse_erased(&item?.0));
         notes.filter(move |note| !note.as_ref().is_ok_and(|&(_, index)| index > up_to))
-    }
-
-    fn bytes_between(&self, start: &RowKey, end: &RowKey) -> u64 {
-        self.db.get_approximate_sizes_cf(self.family(MESSAGES), &[Range::new(start, end)]).iter().sum()
     }
 }

@@ -1,22 +1,7 @@
-//! This member's replica of the rows: Raft's state machine.
+//! The handle on a member's rows.
 //!
-//! To openraft, building a snapshot is a flush, which is what lets it purge the log. A checkpoint is made only when a
-//! member is there to receive it. Installing one opens it as the next generation of the database.
-
-mod apply;
-mod catalog;
-mod checkpoint;
-mod copies;
-mod database;
-mod dump;
-pub mod key;
-mod scan;
-mod scrub;
-#[cfg(test)]
-mod tests;
-mod unverified;
-pub mod upkeep;
-mod view;
+//! The rows are one database at a time, in a folder `rows-<generation>`. Installing a checkpoint opens it as the next
+//! generation, and reads that began on the old one are broken.
 
 use std::{
     fs, io,
@@ -25,60 +10,36 @@ use std::{
     time::Duration,
 };
 
-use futures::{Stream, TryStreamExt};
-use openraft::{
-    EntryPayload, RaftSnapshotBuilder,
-    storage::{EntryResponder, RaftStateMachine},
-    type_config::alias::SnapshotOf,
-};
 use parking_lot::{Mutex, RwLock};
 use pombal_proto::{
-    archive::{Progress, command::Kind},
+    archive::{LogEntry, Outcome, Progress, command::Kind},
     memory::Memory,
 };
 use tokio::sync::watch;
 
-pub use self::{
-    apply::apply,
-    catalog::{Catalog, UnverifiedCount},
-    checkpoint::Checkpoint,
-    database::{Database, base_options, decode},
-    dump::Dump,
-    key::Position,
-    scan::{Filter, Query, Row, Scan, Selection, Summary, find, summarize},
-    unverified::UnverifiedPage,
-    view::Lease,
-};
 use crate::{
-    error::{Alarm, blocking},
-    folder::sync_folder,
-    limits::ENTRIES_BYTES,
-    raft::{self, Command, LogId, SnapshotMeta, StoredMembership, Types},
+    apply::{apply, command_of},
+    catalog::Catalog,
+    checkpoint::Checkpoint,
+    database::Database,
+    error::FaultReporter,
+    files::{blocking, sync_folder},
+    reader::Reader,
+    view::Lease,
 };
 
 const GENERATION_PREFIX: &str = "rows-";
-const ENTRIES_PER_WRITE_MAX: usize = 1024;
-
 const UNCLAIMED_VIEW_LIFE: Duration = Duration::from_secs(60);
 const SCRATCH: &str = "scratch";
 
-pub type Snapshot = SnapshotOf<Types, Source>;
-
-pub enum Source {
-    /// These rows, as they will be when they are sent. That may be later than openraft believes, which does no harm:
-    /// the receiver goes by what it gets, and passes over entries that it has applied already.
-    Live(Arc<Rows>),
-    Received(Checkpoint),
-}
-
-pub struct Rows {
+pub struct Store {
     folder: PathBuf,
     memory: Memory,
-    alarm: Alarm,
+    faults: FaultReporter,
     current: RwLock<(u64, Arc<Database>)>,
     applied: watch::Sender<Applied>,
     /// The rows as of the last verify command, until they are asked for or too old.
-    pub to_verify: Mutex<Option<Arc<Lease>>>,
+    to_verify: Mutex<Option<Arc<Lease>>>,
 }
 
 /// What readers may rely on having been applied.
@@ -99,25 +60,7 @@ impl From<&Catalog> for Applied {
     }
 }
 
-impl Source {
-    /// For damage that is found in it.
-    pub(crate) fn alarm(&self) -> Alarm {
-        match self {
-            Source::Live(rows) => rows.alarm.clone(),
-            Source::Received(_) => Alarm::default(),
-        }
-    }
-
-    /// This blocks.
-    pub fn into_checkpoint(self) -> io::Result<Checkpoint> {
-        match self {
-            Source::Live(rows) => rows.alarm.check(rows.new_checkpoint().fill(&rows.database())),
-            Source::Received(checkpoint) => Ok(checkpoint),
-        }
-    }
-}
-
-impl Rows {
+impl Store {
     /// The generations in `folder`, oldest first.
     pub fn generations(folder: &Path) -> io::Result<Vec<u64>> {
         let mut found = Vec::new();
@@ -129,10 +72,10 @@ impl Rows {
         Ok(found)
     }
 
-    pub fn open(folder: &Path, memory: Memory, alarm: Alarm) -> io::Result<Rows> {
-        let mut generations = Rows::generations(folder)?;
+    pub fn open(folder: &Path, memory: Memory, faults: FaultReporter) -> io::Result<Store> {
+        let mut generations = Store::generations(folder)?;
         let newest = generations.pop().unwrap_or(1);
-        let database = Database::open(&generation_path(folder, newest), memory, alarm.clone())?;
+        let database = Database::open(&generation_path(folder, newest), memory, faults.clone())?;
         for old in generations {
             fs::remove_dir_all(generation_path(folder, old))?;
         }
@@ -144,12 +87,45 @@ impl Rows {
         sync_folder(folder)?;
         let applied = watch::Sender::new(Applied::from(&*database.catalog.read()));
         let current = RwLock::new((newest, Arc::new(database)));
-        Ok(Rows { folder: folder.to_owned(), memory, alarm, current, applied, to_verify: Mutex::default() })
+        Ok(Store { folder: folder.to_owned(), memory, faults, current, applied, to_verify: Mutex::default() })
     }
 
-    /// A view that nobody has come for would keep deleted rows on disk.
-    pub fn forget_unclaimed_view(&self) {
-        self.to_verify.lock().take_if(|lease| lease.opened_at.elapsed() > UNCLAIMED_VIEW_LIFE);
+    /// Applies the entries in order, and returns the outcome of each. This blocks.
+    ///
+    /// If the last is a verify command, the rows are kept as they then are, so that members can compare them at one index.
+    pub fn apply(&self, entries: Vec<LogEntry>) -> io::Result<Vec<Outcome>> {
+        let is_verify = matches!(entries.last().and_then(command_of), Some(Kind::Verify(_)));
+        let outcomes = self.faults.check(apply(&self.database(), entries))?;
+        if is_verify {
+            *self.to_verify.lock() = Some(Lease::of(self.database()));
+        }
+        self.announce();
+        Ok(outcomes)
+    }
+
+    /// `None` if the kept view is of another index, or has been given up.
+    pub fn take_view_to_verify(&self, index: u64) -> Option<Arc<Lease>> {
+        self.to_verify.lock().take_if(|lease| lease.index == index)
+    }
+
+    /// A view that nobody has come for would keep deleted rows on disk. It goes if it is old, or from before `erased_at`.
+    pub fn forget_unclaimed_view(&self, erased_at: u64) {
+        self.to_verify.lock().take_if(|lease| lease.index < erased_at || lease.opened_at.elapsed() > UNCLAIMED_VIEW_LIFE);
+    }
+
+    /// One stream as it is now.
+    pub fn reader(&self, stream: &str) -> Reader {
+        Reader::new(self.database(), stream)
+    }
+
+    /// Commands wait while `look` runs, so it must not wait for a lock whose holder may call this.
+    pub fn with_catalog<T>(&self, look: impl FnOnce(&Catalog) -> T) -> T {
+        look(&self.database().catalog.read())
+    }
+
+    /// Where damage that is found in a checkpoint of these rows is to be reported.
+    pub fn faults(&self) -> &FaultReporter {
+        &self.faults
     }
 
     pub fn database(&self) -> Arc<Database> {
@@ -162,7 +138,12 @@ impl Rows {
         work: impl FnOnce(&Database) -> io::Result<T> + Send + 'static,
     ) -> io::Result<T> {
         let database = self.database();
-        self.alarm.check(blocking(move || work(&database)).await)
+        self.faults.check(blocking(move || work(&database)).await)
+    }
+
+    /// The same, for a caller that is off them already.
+    pub fn with_database_blocking<T>(&self, work: impl FnOnce(&Database) -> io::Result<T>) -> io::Result<T> {
+        self.faults.check(work(&self.database()))
     }
 
     pub fn progress<T>(&self, look: impl FnOnce(&Progress) -> T) -> T {
@@ -173,8 +154,13 @@ impl Rows {
         self.applied.subscribe()
     }
 
+    /// A copy of the rows as they are now. This blocks.
+    pub fn checkpoint(&self) -> io::Result<Checkpoint> {
+        self.with_database_blocking(|database| self.empty_checkpoint().fill(database))
+    }
+
     /// A place for a checkpoint. The folder itself is not made.
-    pub fn new_checkpoint(&self) -> Checkpoint {
+    pub fn empty_checkpoint(&self) -> Checkpoint {
         Checkpoint::within(&self.folder.join(SCRATCH))
     }
 
@@ -189,10 +175,9 @@ impl Rows {
         sync_folder(&checkpoint.path)?;
         fs::rename(&checkpoint.path, &path)?;
         sync_folder(&self.folder)?;
-        let database = Arc::new(Database::open(&path, self.memory, self.alarm.clone())?);
+        let database = Arc::new(Database::open(&path, self.memory, self.faults.clone())?);
         let (_, old) = std::mem::replace(&mut *self.current.write(), (generation, database));
         old.retire();
-        metrics::counter!("pombal_cluster_snapshots_received_total").increment(1);
         self.announce();
         Ok(())
     }
@@ -207,78 +192,3 @@ fn generation_path(folder: &Path, generation: u64) -> PathBuf {
     folder.join(format!("{GENERATION_PREFIX}{generation}"))
 }
 
-#[derive(Clone)]
-pub struct StateMachine(pub Arc<Rows>);
-
-impl StateMachine {
-    fn snapshot(&self) -> io::Result<Snapshot> {
-        Ok(Snapshot { meta: self.0.progress(raft::snapshot_meta)?, snapshot: Source::Live(self.0.clone()) })
-    }
-
-    async fn write(&self, batch: Vec<EntryResponder<Types>>, is_verify: bool) -> io::Result<()> {
-        let (entries, responders): (Vec<_>, Vec<_>) = batch.into_iter().unzip();
-        let database = self.0.database();
-        let outcomes = blocking(move || apply(&database, entries)).await?;
-        if is_verify {
-            *self.0.to_verify.lock() = Some(Lease::of(self.0.database()));
-        }
-        self.0.announce();
-        for (responder, outcome) in responders.into_iter().zip(outcomes) {
-            if let Some(responder) = responder {
-                responder.send(outcome);
-            }
-        }
-        Ok(())
-    }
-}
-
-impl RaftStateMachine<Types> for StateMachine {
-    type SnapshotData = Source;
-    type SnapshotBuilder = StateMachine;
-
-    async fn applied_state(&mut self) -> io::Result<(Option<LogId>, StoredMembership)> {
-        let meta = self.0.progress(raft::snapshot_meta)?;
-        Ok((meta.last_log_id, meta.last_membership))
-    }
-
-    async fn apply<S>(&mut self, mut entries: S) -> io::Result<()>
-    where
-        S: Stream<Item = io::Result<EntryResponder<Types>>> + Unpin + Send,
-    {
-        let (mut batch, mut bytes) = (Vec::new(), 0);
-        while let Some(item) = entries.try_next().await? {
-            bytes += raft::weight(&item.0);
-            let is_verify = matches!(item.0.payload, EntryPayload::Normal(Command(Kind::Verify(_))));
-            batch.push(item);
-            if is_verify || bytes >= ENTRIES_BYTES || batch.len() >= ENTRIES_PER_WRITE_MAX {
-                self.write(std::mem::take(&mut batch), is_verify).await?;
-                bytes = 0;
-            }
-        }
-        if batch.is_empty() { Ok(()) } else { self.write(batch, false).await }
-    }
-
-    async fn get_snapshot_builder(&mut self) -> StateMachine {
-        self.clone()
-    }
-
-    async fn install_snapshot(&mut self, _: &SnapshotMeta, source: Source) -> io::Result<()> {
-        let rows = self.0.clone();
-        blocking(move || rows.install(&source.into_checkpoint()?)).await
-    }
-
-    async fn get_current_snapshot(&mut self) -> io::Result<Option<Snapshot>> {
-        Ok(Some(self.snapshot()?).filter(|snapshot| snapshot.meta.last_log_id.is_some()))
-    }
-}
-
-impl RaftSnapshotBuilder<Types> for StateMachine {
-    type SnapshotData = Source;
-
-    async fn build_snapshot(&mut self) -> io::Result<Snapshot> {
-        // In this order, so that it claims no more than is on disk.
-        let snapshot = self.snapshot()?;
-        self.0.with_database(Database::flush).await?;
-        Ok(snapshot)
-    }
-}

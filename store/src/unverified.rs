@@ -6,11 +6,13 @@ use bytes::Bytes;
 use pombal_proto::archive::{RowIndex, Unverified};
 use prost::Message;
 
-use super::{
-    database::{Database, INDEX, MESSAGES, UNVERIFIED},
+use crate::{
+    database::Database,
+    error::damaged,
+    families::{INDEX, UNVERIFIED},
     key,
+    limits::PAGE_BYTES,
 };
-use crate::{error::damaged, limits::PAGE_BYTES};
 
 const ROWS_PER_PAGE_MAX: usize = 256;
 /// Undecidable rows are passed over quickly, but not for free.
@@ -27,7 +29,8 @@ pub struct UnverifiedPage {
 
 impl Database {
     /// `start` is empty, or the `next` of the page before.
-    pub fn unverified(&self, stream_number: u64, start: &[u8], with_undecidable: bool) -> io::Result<UnverifiedPage> {
+    pub fn unverified(&self, stream: &str, start: &[u8], with_undecidable: bool) -> io::Result<UnverifiedPage> {
+        let Some(stream_number) = self.stream_number(stream) else { return Ok(UnverifiedPage::default()) };
         let (first, end) = (stream_number.to_be_bytes(), (stream_number + 1).to_be_bytes());
         let mut page = UnverifiedPage::default();
         let mut bytes = 0;
@@ -48,7 +51,12 @@ impl Database {
     }
 
     /// `None` if the row has been removed.
+    pub fn index(&self, key: &[u8]) -> io::Result<Option<RowIndex>> {
+        self.get(INDEX, key)
+    }
+
+    /// `None` if the row has been removed.
     pub fn message(&self, key: &[u8]) -> io::Result<Option<Bytes>> {
-        Ok(self.db.get_cf(self.family(MESSAGES), key::parse(key)?).map_err(io::Error::other)?.map(Bytes::from))
+        self.payloads().get(&key::parse(key)?)
     }
 }

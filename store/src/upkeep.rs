@@ -2,35 +2,25 @@
 
 use std::{io, sync::atomic::Ordering};
 
-use rocksdb::{BottommostLevelCompaction, CompactOptions, DB, Range, WriteBatch};
+use pombal_proto::{StreamId, StreamPart};
 
-use super::{
-    database::{Database, INDEX, MESSAGES, NONCE_AGES, NONCES, TOMBSTONES},
+use crate::{
+    database::Database,
+    families::{INDEX, NONCE_AGES, NONCES, TOMBSTONES},
     key::{self, PartitionKey, Position},
+    limits::RECLAIM_BYTES_MIN,
+    rocks::{bytes_between, compact, table_bytes, to_io},
 };
-use crate::limits::RECLAIM_BYTES_MIN;
-
-/// Rewrites the files that hold keys from `start` to `end`, leaving out what has been deleted.
-pub fn compact(db: &DB, family: &rocksdb::ColumnFamily, start: &[u8], end: &[u8]) -> io::Result<()> {
-    let mut options = CompactOptions::default();
-    options.set_bottommost_level_compaction(BottommostLevelCompaction::ForceOptimized);
-    options.set_exclusive_manual_compaction(false);
-    db.compact_range_cf_opt(family, Some(start), Some(end), &options);
-    // The call reports nothing. But after a failed compaction RocksDB refuses every write, and says why.
-    db.write_without_wal(WriteBatch::default()).map_err(io::Error::other)
-}
-
-pub fn table_bytes(db: &DB, family: &rocksdb::ColumnFamily) -> io::Result<u64> {
-    Ok(db.property_int_value_cf(family, "rocksdb.live-sst-files-size").map_err(io::Error::other)?.unwrap_or(0))
-}
 
 impl Database {
     fn has_any(&self, family: &str, start: &[u8], end: &[u8]) -> io::Result<bool> {
         Ok(self.walk(family, start, end).next().transpose()?.is_some())
     }
 
-    pub fn has_older(&self, stream_number: u64, before: u64) -> io::Result<bool> {
-        for partition in self.partitions(stream_number)? {
+    /// Whether the stream has any row or tombstone that is dated before `before`.
+    pub fn has_older(&self, stream: &StreamId, before: u64) -> io::Result<bool> {
+        let Some(number) = self.stream_number(stream.as_str()) else { return Ok(false) };
+        for partition in self.partitions(number)? {
             let end = key::moment(partition, before);
             if self.has_any(INDEX, &partition, &end)? || self.has_any(TOMBSTONES, &partition, &end)? {
                 return Ok(true);
@@ -39,14 +29,16 @@ impl Database {
         Ok(false)
     }
 
-    pub fn newest_rows(&self, partitions: &[Option<PartitionKey>]) -> io::Result<Vec<u64>> {
+    /// For each partition, the timestamp of its newest row, or zero.
+    pub fn newest_rows(&self, parts: &[StreamPart]) -> io::Result<Vec<u64>> {
         let mut cursor = self.db.raw_iterator_cf(self.family(INDEX));
         let mut newest = |partition: PartitionKey| {
             cursor.seek_for_prev(key::span(partition, Position::LAST, Position::LAST).1);
-            cursor.status().map_err(io::Error::other)?;
+            cursor.status().map_err(to_io)?;
             cursor.key().filter(|key| key.starts_with(&partition)).map_or(Ok(0), key::timestamp_of)
         };
-        partitions.iter().map(|partition| partition.map_or(Ok(0), &mut newest)).collect()
+        let keys = parts.iter().map(|part| self.partition_key(part.stream.as_str(), part.partition));
+        keys.map(|partition| partition.map_or(Ok(0), &mut newest)).collect()
     }
 
     /// Reads no disk, so only a no is sure.
@@ -73,14 +65,17 @@ impl Database {
         for (number, before) in marks.into_iter().filter(|&(_, before)| before > 0) {
             for partition in self.partitions(number)? {
                 let end = key::moment(partition, before);
-                for family in [MESSAGES, INDEX].map(|name| self.family(name)) {
-                    let sizes = self.db.get_approximate_sizes_cf(family, &[Range::new(&partition, &end)]);
-                    if sizes.iter().sum::<u64>() >= RECLAIM_BYTES_MIN {
-                        if !std::mem::replace(&mut is_flushed, true) {
-                            self.flush()?;
-                        }
-                        compact(&self.db, family, &partition, &end)?;
-                    }
+                let index = self.family(INDEX);
+                let in_payloads = self.payloads().disk_bytes_between(&partition, &end) >= RECLAIM_BYTES_MIN;
+                let in_index = bytes_between(&self.db, index, &partition, &end) >= RECLAIM_BYTES_MIN;
+                if (in_payloads || in_index) && !std::mem::replace(&mut is_flushed, true) {
+                    self.flush()?;
+                }
+                if in_payloads {
+                    self.payloads().compact(&partition, &end)?;
+                }
+                if in_index {
+                    compact(&self.db, index, &partition, &end)?;
                 }
             }
         }
@@ -89,6 +84,6 @@ impl Database {
 
     /// About what a snapshot would have to move.
     pub fn stored_bytes(&self) -> io::Result<u64> {
-        Ok(table_bytes(&self.db, self.family(MESSAGES))? + table_bytes(&self.db, self.family(INDEX))?)
+        Ok(self.payloads().disk_bytes()? + table_bytes(&self.db, self.family(INDEX))?)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{
     io,
-    sync::{Arc, Weak},
+    sync::Arc,
     time::Instant,
 };
 
@@ -12,9 +12,13 @@ use prost::Message;
 use ring::digest::{Context, SHA256};
 use rocksdb::{DBRawIterator, ReadOptions, Snapshot};
 
-use super::{
-    database::{Database, ERASED, FAMILIES, INDEX, decode},
+use crate::{
+    database::Database,
+    families::{ERASED, FAMILIES, INDEX},
     key::{self, RowKey},
+    open_views::Closable,
+    payloads::PayloadCursor,
+    rocks::{decode, to_io},
 };
 
 self_cell::self_cell!(
@@ -52,6 +56,11 @@ impl View {
         cursor
     }
 
+    /// For rows from `start` up to but excluding `end`.
+    pub fn payloads(&self, start: &[u8], end: &[u8], fill_cache: bool) -> PayloadCursor<'_> {
+        self.borrow_owner().payloads().cursor(self.borrow_dependent(), start, end, fill_cache)
+    }
+
     /// Reads everything, and so checks every block's checksum too.
     pub fn digest(&self) -> io::Result<DigestResponse> {
         let (mut hash, mut rows) = (Context::new(&SHA256), 0);
@@ -66,13 +75,13 @@ impl View {
                 rows += u64::from(name == INDEX);
                 cursor.next();
             }
-            cursor.status().map_err(io::Error::other)?;
+            cursor.status().map_err(to_io)?;
         }
         Ok(DigestResponse { rows, sha256: hash.finish().as_ref().to_vec().into() })
     }
 }
 
-/// A view that lasts until it is dropped, or closed by [`Views::close_before`].
+/// A view that lasts until it is dropped, or closed for a scrub.
 pub struct Lease {
     /// It shows at least this much of the log.
     pub index: u64,
@@ -81,42 +90,36 @@ pub struct Lease {
 }
 
 impl Lease {
-    pub fn of(database: Arc<Database>) -> Arc<Lease> {
+    pub(crate) fn of(database: Arc<Database>) -> Arc<Lease> {
         let index = database.catalog.read().progress.applied.map_or(0, |id| id.index);
         let lease = Arc::new(Lease { index, opened_at: Instant::now(), view: Some(View::of(database.clone())).into() });
-        let mut leases = database.views.0.lock();
-        if leases.len() == leases.capacity() {
-            leases.retain(|lease| lease.strong_count() > 0);
-            let live = leases.len();
-            leases.reserve(live);
-        }
-        leases.push(Arc::downgrade(&lease));
+        database.views.add(Arc::<Lease>::downgrade(&lease));
         lease
     }
 
+    /// A hash of everything that is the same on all members. This blocks.
+    pub fn digest(&self) -> io::Result<DigestResponse> {
+        self.read(View::digest)
+    }
+
     /// This blocks. Damage that `read` finds stops the member.
-    pub fn read<T>(&self, read: impl FnOnce(&View) -> io::Result<T>) -> io::Result<T> {
+    pub(crate) fn read<T>(&self, read: impl FnOnce(&View) -> io::Result<T>) -> io::Result<T> {
         let view = self.view.lock();
         let view = view.as_ref().ok_or_else(|| io::Error::other("the read has outlived the rows that it began on"))?;
-        view.borrow_owner().alarm.check(read(view))
+        view.borrow_owner().faults.check(read(view))
     }
 }
 
-/// One database's leases. These calls block, for as long as a lease is being read.
-#[derive(Default)]
-pub struct Views(Mutex<Vec<Weak<Lease>>>);
-
-impl Views {
-    fn before(&self, index: u64) -> Vec<Arc<Lease>> {
-        let leases: Vec<_> = self.0.lock().iter().filter_map(Weak::upgrade).collect();
-        leases.into_iter().filter(|lease| lease.index < index).collect()
+impl Closable for Lease {
+    fn log_index(&self) -> u64 {
+        self.index
     }
 
-    pub fn has_before(&self, index: u64) -> bool {
-        self.before(index).iter().any(|lease| lease.view.lock().is_some())
+    fn is_open(&self) -> bool {
+        self.view.lock().is_some()
     }
 
-    pub fn close_before(&self, index: u64) {
-        self.before(index).iter().for_each(|lease| *lease.view.lock() = None);
+    fn close(&self) {
+        *self.view.lock() = None;
     }
 }

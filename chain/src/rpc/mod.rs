@@ -135,12 +135,15 @@ impl Rpc {
     }
 
     async fn try_batch(&self, lane: &Lane, batchable: Batchable) -> Result<Batched, Failure> {
+        let mut may_retry = true;
         while self.scheduler.may_batch() {
+            let started = Instant::now();
             match self.scheduler.queue(lane, Some(batchable.clone())).await {
                 Grant::Answers(answers) => return Ok(Batched::Answers(answers)),
                 Grant::Turn(turn) => return Ok(Batched::No(Some(turn))),
                 Grant::Again => {}
                 Grant::Alone => break,
+                Grant::Failed(_) if may_retry && started.elapsed() < QUICK_FAILURE => may_retry = false,
                 Grant::Failed(failure) => return Err(self.unanswered(failure)),
             }
         }

@@ -28,6 +28,8 @@ struct RoundRobin<T> {
 struct StreamJobs<J> {
     jobs: VecDeque<J>,
     is_newest_next: bool,
+    /// At this length the abandoned jobs are cleared out. Serving removes only those at the two ends.
+    clear_out_at: usize,
 }
 
 impl<T> Default for RoundRobin<T> {
@@ -84,8 +86,13 @@ impl<J: Job> FairQueue<J> {
 
     pub fn push(&mut self, place: Place, job: J) {
         let streams = &mut self.0.members.entry(place.owner).or_default().members;
-        let new = || StreamJobs { jobs: VecDeque::new(), is_newest_next: false };
-        streams.entry(place.stream).or_insert_with(new).jobs.push_back(job);
+        let new = || StreamJobs { jobs: VecDeque::new(), is_newest_next: false, clear_out_at: 0 };
+        let StreamJobs { jobs, clear_out_at, .. } = streams.entry(place.stream).or_insert_with(new);
+        if jobs.len() >= *clear_out_at {
+            jobs.retain(|job| !job.is_abandoned());
+            *clear_out_at = 2 * jobs.len() + 16;
+        }
+        jobs.push_back(job);
     }
 
     /// The next job that `accepts` takes, of an owner that `is_eligible`, with that owner.
@@ -123,6 +130,14 @@ mod tests {
         let order = drain(&mut queue, |_| true);
         assert_eq!(order[..4], ["flood", "other owner", "same owner", "same stream"]);
         assert!(order.len() == 1003 && queue.is_empty());
+    }
+
+    #[test]
+    fn abandoned_jobs_do_not_pile_up_between_live_ones() {
+        let mut queue = FairQueue::default();
+        (0..100_000).for_each(|at| queue.push(Place::default(), if at % 1000 == 0 { "live" } else { "abandoned" }));
+        assert!(queue.0.members[&0].members[&0].jobs.len() < 300);
+        assert_eq!(drain(&mut queue, |_| true), ["live"; 100]);
     }
 
     #[test]

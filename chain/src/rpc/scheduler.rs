@@ -40,6 +40,8 @@ const REQUESTS_AT_ONCE_PER_OWNER: usize = 8;
 const LOOKUP_INTERVAL: Duration = Duration::from_millis(250);
 /// Background views wait this long for company.
 const LINGER: Duration = Duration::from_millis(10);
+/// Silence shrinks batches no further than this, since it is mostly an outage.
+const TIMED_OUT_BATCH_VIEWS_MIN: usize = 6;
 const BATCH_BYTES_MAX: usize = 128 << 10;
 /// How long a chain that has no Multicall3 is believed to have none.
 const MULTICALL_RECHECK: Duration = Duration::from_secs(600);
@@ -266,7 +268,13 @@ impl Scheduler {
                 state.batch_views_max = state.batch_views_max.min(views / 2);
                 for_all(&|| Grant::Again)
             }
-            Err(failure) => for_all(&|| Grant::Failed(failure.clone())),
+            Err(failure) => {
+                // It may have been too much to answer in time.
+                if key.stranger.is_none() && views >= 2 * TIMED_OUT_BATCH_VIEWS_MIN {
+                    state.batch_views_max = state.batch_views_max.min(views / 2);
+                }
+                for_all(&|| Grant::Failed(failure.clone()))
+            }
         };
         drop(state);
         jobs.into_iter().zip(grants).for_each(|(job, grant)| drop(job.grant.send(grant)));

@@ -8,7 +8,6 @@
 
 mod sync;
 mod tail;
-pub mod trim;
 
 use std::{
     fmt::Debug,
@@ -32,16 +31,19 @@ use pombal_proto::{
     archive as pb,
     memory::{Memory, Share},
 };
+use pombal_store::{
+    FaultReporter, damaged,
+    files::blocking,
+    rocks::{self, base_options, decode, to_io},
+};
 use prost::Message;
 use rocksdb::{ColumnFamily, DB, DBCompressionType, DBRecoveryMode, ReadOptions, WriteBatch};
 use rustix::fs::{Mode, OFlags};
 
 use self::{sync::Syncer, tail::Tail};
 use crate::{
-    error::{blocking, damaged},
     limits::{ENTRIES_BYTES, LOG_TAIL_BYTES},
     raft::{self, Entry, LogId, Types, Vote},
-    rows::{base_options, decode, upkeep},
 };
 
 const ENTRIES: &str = "entries";
@@ -59,10 +61,12 @@ pub struct Log {
     first: Arc<AtomicU64>,
     /// What was on disk at start, plus everything appended since.
     bytes_written: Arc<AtomicU64>,
+    /// Told here, since openraft passes errors on only as text.
+    faults: FaultReporter,
 }
 
 impl Log {
-    pub fn open(path: &Path, memory: Memory) -> io::Result<Log> {
+    pub fn open(path: &Path, memory: Memory, faults: FaultReporter) -> io::Result<Log> {
         let mut options = base_options(memory)?;
         options.set_compression_type(DBCompressionType::None);
         // Only a follower that is behind reads these files, so they are kept out of the page cache where that is possible.
@@ -74,13 +78,13 @@ impl Log {
         options.set_wal_recovery_mode(DBRecoveryMode::TolerateCorruptedTailRecords);
         // The rarely written vote would otherwise keep old write-ahead files alive.
         options.set_max_total_wal_size(4 * memory.of(Share::Memtable) as u64);
-        let db = DB::open_cf_with_opts(&options, path, [(ENTRIES, options.clone())]).map_err(io::Error::other)?;
-        let on_disk = upkeep::table_bytes(&db, entries(&db))?;
+        let db = DB::open_cf_with_opts(&options, path, [(ENTRIES, options.clone())]).map_err(to_io)?;
+        let on_disk = rocks::table_bytes(&db, entries(&db))?;
         let first = Arc::new(decode::<pb::LogId>(db.get_pinned(PURGED))?.map_or(0, |id| id.index + 1).into());
         let db = Arc::new(db);
-        let syncer = Arc::new(Syncer::start(db.clone(), &path.join("synced"))?);
+        let syncer = Arc::new(Syncer::start(db.clone(), &path.join("synced"), faults.clone())?);
         let tail = Arc::new(Tail::new(LOG_TAIL_BYTES).into());
-        Ok(Log { db, syncer, tail, first, bytes_written: Arc::new(AtomicU64::new(on_disk)) })
+        Ok(Log { db, syncer, tail, first, bytes_written: Arc::new(AtomicU64::new(on_disk)), faults })
     }
 
     pub fn bytes_written(&self) -> u64 {
@@ -88,7 +92,7 @@ impl Log {
     }
 
     pub async fn table_bytes(&self) -> io::Result<u64> {
-        self.with_db(|db| upkeep::table_bytes(db, entries(db))).await
+        self.with_db(|db| rocks::table_bytes(db, entries(db))).await
     }
 
     pub fn is_stuck(&self) -> bool {
@@ -110,9 +114,9 @@ impl Log {
         self.write(move |batch, entries| batch.delete_range_cf(entries, 0u64.to_be_bytes(), first.to_be_bytes()))
             .await?;
         self.with_db(|db| {
-            db.flush().map_err(io::Error::other)?;
-            db.flush_cf(entries(db)).map_err(io::Error::other)?;
-            upkeep::compact(db, entries(db), &0u64.to_be_bytes(), &u64::MAX.to_be_bytes())
+            db.flush().map_err(to_io)?;
+            db.flush_cf(entries(db)).map_err(to_io)?;
+            rocks::compact(db, entries(db), &0u64.to_be_bytes(), &u64::MAX.to_be_bytes())
         })
         .await
     }
@@ -122,7 +126,7 @@ impl Log {
     pub async fn free_up_to(&self, index: u64) -> io::Result<()> {
         let Some(purged) = self.first.load(Ordering::Relaxed).checked_sub(1) else { return Ok(()) };
         let (first, last) = (0u64.to_be_bytes(), index.min(purged).to_be_bytes());
-        self.with_db(move |db| db.delete_file_in_range_cf(entries(db), first, last).map_err(io::Error::other)).await
+        self.with_db(move |db| db.delete_file_in_range_cf(entries(db), first, last).map_err(to_io)).await
     }
 
     async fn with_db<T: Send + 'static>(
@@ -130,14 +134,14 @@ impl Log {
         work: impl FnOnce(&DB) -> io::Result<T> + Send + 'static,
     ) -> io::Result<T> {
         let db = self.db.clone();
-        blocking(move || work(&db)).await
+        self.faults.check(blocking(move || work(&db)).await)
     }
 
     async fn write(&self, fill: impl FnOnce(&mut WriteBatch, &ColumnFamily) + Send + 'static) -> io::Result<()> {
         self.with_db(|db| {
             let mut batch = WriteBatch::default();
             fill(&mut batch, entries(db));
-            db.write(batch).map_err(io::Error::other)
+            db.write(batch).map_err(to_io)
         })
         .await
     }
@@ -160,7 +164,7 @@ impl Log {
                 found.push(decode_entry(value)?);
                 cursor.next();
             }
-            cursor.status().map_err(io::Error::other)?;
+            cursor.status().map_err(to_io)?;
             Ok(found)
         })
         .await
@@ -239,7 +243,7 @@ impl RaftLogStorage<Types> for Log {
             let last_purged_log_id = decode(db.get_pinned(PURGED))?.map(raft::log_id_from_pb);
             let mut cursor = db.raw_iterator_cf(entries(db));
             cursor.seek_to_last();
-            cursor.status().map_err(io::Error::other)?;
+            cursor.status().map_err(to_io)?;
             let last = cursor.value().map(decode_entry).transpose()?.map(|entry| entry.log_id);
             let last_log_id = last.into_iter().chain(last_purged_log_id).max_by_key(|id| id.index);
             Ok(LogState { last_purged_log_id, last_log_id })
@@ -310,14 +314,14 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let id = |index| raft::log_id_from_pb(pb::LogId { index, ..Default::default() });
         let stored = |log: &Log| log.db.iterator_cf(entries(&log.db), rocksdb::IteratorMode::Start).count();
-        let mut log = Log::open(dir.path(), Memory::MIN).unwrap();
+        let mut log = Log::open(dir.path(), Memory::MIN, FaultReporter::default()).unwrap();
         log.blocking_append((0..5).map(|index| Entry { log_id: id(index), payload: EntryPayload::Blank }))
             .await
             .unwrap();
         log.purge(id(2)).await.unwrap();
         drop(log);
 
-        let mut log = Log::open(dir.path(), Memory::MIN).unwrap();
+        let mut log = Log::open(dir.path(), Memory::MIN, FaultReporter::default()).unwrap();
         assert!(log.try_get_log_entries(..).await.unwrap().iter().map(|entry| entry.log_id).eq([id(3), id(4)]));
         assert_eq!(stored(&log), 5);
         log.compact().await.unwrap();

@@ -15,10 +15,9 @@ use std::{
 };
 
 use parking_lot::Mutex;
+use pombal_store::{FaultReporter, damaged, rocks::to_io};
 use rocksdb::DB;
 use tokio::sync::{mpsc, oneshot};
-
-use crate::error::damaged;
 
 const WAITERS_MAX: usize = 1024;
 /// A disk that takes this long over one sync is not just slow.
@@ -44,7 +43,7 @@ fn read_note(file: &File) -> Option<u64> {
 }
 
 impl Syncer {
-    pub fn start(db: Arc<DB>, note: &Path) -> io::Result<Syncer> {
+    pub fn start(db: Arc<DB>, note: &Path, faults: FaultReporter) -> io::Result<Syncer> {
         let note = File::options().read(true).write(true).create(true).truncate(false).open(note)?;
         if read_note(&note) > Some(db.latest_sequence_number()) {
             return Err(damaged("the log has lost writes that had been synced"));
@@ -62,7 +61,7 @@ impl Syncer {
                 if result.is_ok() {
                     let _ = note.write_all_at(&encode_note(sequence), 0);
                 }
-                group.drain(..).for_each(|waiter| waiter(result.clone().map_err(io::Error::other)));
+                group.drain(..).for_each(|waiter| waiter(faults.check(result.clone().map_err(to_io))));
             }
         })?;
         Ok(Syncer { waiters: Some(waiters), thread: Some(thread), busy_since })

@@ -1,35 +1,33 @@
-//! The operator's handle on a running cluster. It runs outside the members, and talks to them as they do to each other.
-
-mod history;
+//! Finding the members and their leader, and the commands that are about them.
 
 use std::{fs, path::Path, time::Duration};
 
+use backon::{ConstantBuilder, Retryable};
 use bytes::Bytes;
 use futures::future::join_all;
 use pombal_proto::{
     archive::{self as pb, change_member_request::Change, command::Kind},
     memory::Memory,
 };
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 use tonic::Code;
 
-pub use self::history::{Inventory, Pages, Taken};
 use crate::{
-    Id, MemberStatus, Status,
+    error::OperatorError,
     folder::OPERATOR,
+    id::Id,
     limits::BULK_CALL_TIMEOUT,
-    peer::{self, Dialler, Lane, within},
-    status,
+    peer::{
+        self,
+        call::{cause, within},
+        dialler::{Dialler, Traffic},
+    },
+    status::{self, MemberStatus, Status},
 };
 
 /// Long enough for an election or two.
 const PATIENCE: Duration = Duration::from_secs(20);
-const RETRY_PAUSE: Duration = Duration::from_millis(250);
-
-/// One line that names the cause.
-#[derive(Clone, Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct Refused(pub(crate) String);
+const RETRY: ConstantBuilder = ConstantBuilder::new().with_delay(Duration::from_millis(250)).without_max_times();
 
 /// One member's rows, at the index that all were asked about.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -39,50 +37,53 @@ pub struct Digest {
 }
 
 /// What came of asking each member.
-pub type ByMember<T> = Vec<(MemberStatus, Result<T, Refused>)>;
+pub type ByMember<T> = Vec<(MemberStatus, Result<T, OperatorError>)>;
 
 pub struct Operator {
-    dialler: Dialler,
-    addresses: Vec<String>,
+    pub(super) dialler: Dialler,
+    pub(super) addresses: Vec<String>,
     /// Where the last command was committed.
-    leader: parking_lot::Mutex<Option<(String, pb::Route)>>,
+    pub(super) leader: parking_lot::Mutex<Option<(String, pb::Route)>>,
 }
 
-impl From<tonic::Status> for Refused {
-    fn from(status: tonic::Status) -> Refused {
-        Refused(peer::cause(&status))
+impl From<tonic::Status> for OperatorError {
+    fn from(status: tonic::Status) -> OperatorError {
+        match status.code() {
+            Code::FailedPrecondition => OperatorError::Refused(cause(&status)),
+            _ => OperatorError::Unreachable(cause(&status)),
+        }
     }
 }
 
-fn route(status: &Status, member: Id) -> pb::Route {
+pub(super) fn route(status: &Status, member: Id) -> pb::Route {
     pb::Route { format: status.format, cluster_id: status.cluster_id.map_or(0, |id| id.0), member_id: member.0 }
 }
 
 impl Operator {
     /// `addresses` are members' `cluster.advertise`. Nothing is dialled yet.
-    pub fn new(secret: &[u8], addresses: Vec<String>) -> Result<Operator, Refused> {
-        let (_, tls) = peer::tls::configs(secret).map_err(|fault| Refused(fault.to_string()))?;
+    pub fn new(secret: &[u8], addresses: Vec<String>) -> Result<Operator, OperatorError> {
+        let (_, tls) = peer::tls::configs(secret)?;
         Ok(Operator { dialler: Dialler::new(tls, Memory::MIN), addresses, leader: Default::default() })
     }
 
     /// For a member that has no peers, and so no address but the one it notes in its folder.
-    pub fn of_single(secret: &[u8], data_dir: &Path) -> Result<Operator, Refused> {
+    pub fn of_single(secret: &[u8], data_dir: &Path) -> Result<Operator, OperatorError> {
         let address = fs::read_to_string(data_dir.join(OPERATOR)).map_err(|cause| {
-            Refused(format!("no member runs in {data_dir:?} ({cause}); start `pombal serve`, or check data_dir"))
+            OperatorError::Unreachable(format!("no member runs in {data_dir:?} ({cause}); start `pombal serve`, or check data_dir"))
         })?;
         Operator::new(secret, vec![address])
     }
 
     /// As the leader sees it or, if there is none, as the first member that answers does.
-    pub async fn status(&self) -> Result<Status, Refused> {
+    pub async fn status(&self) -> Result<Status, OperatorError> {
         let answers = join_all(self.addresses.iter().map(|address| self.dialler.hello(address))).await;
         let mut hellos = self.addresses.iter().zip(&answers).filter_map(|(at, it)| Some((at, it.as_ref().ok()?)));
         let best =
             hellos.clone().find(|(_, hello)| hello.identity.as_ref().is_some_and(|it| it.member_id == hello.leader));
         let Some((address, hello)) = best.or(hellos.clone().find(|(_, hello)| hello.has_log)).or(hellos.next()) else {
-            let cause = answers.iter().find_map(|answer| answer.as_ref().err()).map(peer::cause).unwrap_or_default();
+            let cause = answers.iter().find_map(|answer| answer.as_ref().err()).map(cause).unwrap_or_default();
             let tried = self.addresses.join(", ");
-            return Err(Refused(format!(
+            return Err(OperatorError::Unreachable(format!(
                 "no member answers at {tried} ({cause}); start `pombal serve`, or check the key"
             )));
         };
@@ -92,37 +93,37 @@ impl Operator {
     }
 
     /// Tries until `ask` succeeds or is refused for good, on whoever leads.
-    async fn ask_leader<T>(
+    pub(super) async fn ask_leader<T>(
         &self,
         ask: impl AsyncFn(&str, pb::Route) -> Result<T, tonic::Status>,
-    ) -> Result<(Status, T), Refused> {
+    ) -> Result<(Status, T), OperatorError> {
         let deadline = Instant::now() + PATIENCE;
-        loop {
-            let status = self.status().await?;
-            let answer = match status.members.iter().find(|member| Some(member.id) == status.leader) {
-                Some(leader) => ask(&leader.address, route(&status, leader.id)).await,
-                None => Err(peer::unavailable("the cluster has no leader; start a majority of its voters")),
+        // The outer error is that no member answers at all, which is not waited out.
+        let attempt = async || {
+            let status = match self.status().await {
+                Ok(status) => status,
+                Err(error) => return Ok(Err(error)),
             };
-            match answer {
-                Ok(answer) => return Ok((status, answer)),
-                Err(error) if error.code() == Code::FailedPrecondition || Instant::now() > deadline => {
-                    return Err(error.into());
-                }
-                Err(_) => sleep(RETRY_PAUSE).await,
-            }
-        }
+            let leader = status.members.iter().find(|member| Some(member.id) == status.leader);
+            let no_leader = || OperatorError::Unreachable("the cluster has no leader; start a majority of its voters".into());
+            let leader = leader.ok_or_else(no_leader)?;
+            let answer = ask(&leader.address, route(&status, leader.id)).await?;
+            Ok(Ok((status, answer)))
+        };
+        let may_pass = |error: &OperatorError| matches!(error, OperatorError::Unreachable(_)) && Instant::now() <= deadline;
+        (|| attempt()).retry(RETRY).when(may_pass).await?
     }
 
     /// The status, once its leader has shown that it still has a majority.
-    async fn confirmed_status(&self) -> Result<Status, Refused> {
+    pub(super) async fn confirmed_status(&self) -> Result<Status, OperatorError> {
         let read_index = async |address: &str, route| {
             let request = pb::ReadIndexRequest { route: Some(route) };
-            within(BULK_CALL_TIMEOUT, self.dialler.client(address, Lane::Control)?.read_index(request)).await
+            within(BULK_CALL_TIMEOUT, self.dialler.client(address, Traffic::Control)?.read_index(request)).await
         };
         Ok(self.ask_leader(read_index).await?.0)
     }
 
-    async fn change(&self, change: Change, Id(member_id): Id) -> Result<(), Refused> {
+    async fn change(&self, change: Change, Id(member_id): Id) -> Result<(), OperatorError> {
         let ask = async |address: &str, route| {
             let request = pb::ChangeMemberRequest { route: Some(route), change: change.into(), member_id };
             within(BULK_CALL_TIMEOUT, self.dialler.operator(address)?.change_member(request)).await
@@ -130,21 +131,21 @@ impl Operator {
         self.ask_leader(ask).await.map(drop)
     }
 
-    pub async fn remove(&self, member: Id) -> Result<(), Refused> {
+    pub async fn remove(&self, member: Id) -> Result<(), OperatorError> {
         self.change(Change::Remove, member).await
     }
 
-    pub async fn promote(&self, member: Id) -> Result<(), Refused> {
+    pub async fn promote(&self, member: Id) -> Result<(), OperatorError> {
         self.change(Change::Promote, member).await
     }
 
     /// With `None`, to the voter that is furthest on.
-    pub async fn transfer_leader(&self, to: Option<Id>) -> Result<(), Refused> {
+    pub async fn transfer_leader(&self, to: Option<Id>) -> Result<(), OperatorError> {
         self.change(Change::Lead, to.unwrap_or(Id(0))).await
     }
 
     /// Returns once what has been erased is in no file of the members that answer. It has no time limit.
-    pub async fn compact(&self) -> Result<ByMember<()>, Refused> {
+    pub async fn compact(&self) -> Result<ByMember<()>, OperatorError> {
         let status = self.confirmed_status().await?;
         // Every spool first, since draining one can put an erased row into every log again.
         let drained =
@@ -155,11 +156,11 @@ impl Operator {
     }
 
     /// A log index, and each member's digest as of that index.
-    pub async fn digests(&self) -> Result<(u64, ByMember<Digest>), Refused> {
+    pub async fn digests(&self) -> Result<(u64, ByMember<Digest>), OperatorError> {
         let mark = async |address: &str, route| {
             let command = Some(pb::Command { kind: Some(Kind::Verify(pb::Blank {})) });
             let request = pb::ProposeRequest { route: Some(route), command };
-            within(BULK_CALL_TIMEOUT, self.dialler.client(address, Lane::Control)?.propose(request)).await
+            within(BULK_CALL_TIMEOUT, self.dialler.client(address, Traffic::Control)?.propose(request)).await
         };
         let (status, pb::Outcome { index, .. }) = self.ask_leader(mark).await?;
         let digest = async |address: &str, route| {
@@ -177,8 +178,8 @@ impl Operator {
     ) -> ByMember<T> {
         let one = async |member: &MemberStatus| {
             let answer = match member.applied {
-                Some(_) => ask(&member.address, route(status, member.id)).await.map_err(Refused::from),
-                None => Err(Refused("it does not answer".into())),
+                Some(_) => ask(&member.address, route(status, member.id)).await.map_err(OperatorError::from),
+                None => Err(OperatorError::Unreachable("it does not answer".into())),
             };
             (member.clone(), answer.map(tonic::Response::into_inner))
         };

@@ -9,16 +9,16 @@ use pombal_proto::{
         RowOutcome, RowVerdict, Ruling, StreamListing, StreamUpdate, backup_part::Part, command::Kind,
     },
 };
+use pombal_store::{BackupDir, Position, key, limits::PAGE_ROWS_MAX};
 use prost::Message;
 use tokio::task::block_in_place;
 use tonic::Streaming;
 
-use super::{Operator, Refused, route};
+use super::connection::{Operator, route};
 use crate::{
-    Position, Shelf,
-    limits::{BULK_CALL_TIMEOUT, PAGE_ROWS_MAX, PROPOSAL_BYTES, ROW_BYTES_MAX, UNMATCHED_TOMBSTONES_MAX},
-    peer::{Lane, within},
-    rows::key,
+    error::OperatorError,
+    limits::{BULK_CALL_TIMEOUT, PROPOSAL_BYTES, ROW_BYTES_MAX, UNMATCHED_TOMBSTONES_MAX},
+    peer::{call::within, dialler::Traffic},
 };
 
 /// The catalog, as a dump begins with it.
@@ -36,18 +36,18 @@ pub struct Pages {
 }
 
 /// A backup that has been made.
-pub struct Taken {
+pub struct BackupReport {
     pub manifest: BackupManifest,
     pub bytes_copied: u64,
 }
 
-fn broken() -> Refused {
-    Refused("the member broke off its answer; see its log, and run this again".into())
+fn broken() -> OperatorError {
+    OperatorError::Unreachable("the member broke off its answer; see its log, and run this again".into())
 }
 
 impl Pages {
     /// `None` only once everything has come.
-    pub async fn next(&mut self) -> Result<Option<DumpPage>, Refused> {
+    pub async fn next(&mut self) -> Result<Option<DumpPage>, OperatorError> {
         let page = match (self.first.take(), &mut self.rest) {
             (Some(page), _) => page,
             (None, Some(rest)) => rest.message().await?.ok_or_else(broken)?,
@@ -72,11 +72,11 @@ fn batches<T: Message>(items: Vec<T>) -> impl Iterator<Item = Vec<T>> {
 }
 
 impl Operator {
-    async fn commit(&self, kind: Kind) -> Result<pb::Outcome, Refused> {
+    async fn commit(&self, kind: Kind) -> Result<pb::Outcome, OperatorError> {
         let propose = async |address: &str, route| {
             let request =
                 pb::ProposeRequest { route: Some(route), command: Some(pb::Command { kind: Some(kind.clone()) }) };
-            let outcome = within(BULK_CALL_TIMEOUT, self.dialler.client(address, Lane::Bulk)?.propose(request)).await?;
+            let outcome = within(BULK_CALL_TIMEOUT, self.dialler.client(address, Traffic::Bulk)?.propose(request)).await?;
             *self.leader.lock() = Some((address.to_owned(), route));
             Ok(outcome)
         };
@@ -90,7 +90,7 @@ impl Operator {
     }
 
     /// The outcome of each row, in order.
-    pub async fn import(&self, mut rows: Vec<NewRow>) -> Result<Vec<RowOutcome>, Refused> {
+    pub async fn import(&self, mut rows: Vec<NewRow>) -> Result<Vec<RowOutcome>, OperatorError> {
         for row in &mut rows {
             // An empty row is refused as invalid, and keeps its place in the order.
             *row = NewRow {
@@ -106,7 +106,7 @@ impl Operator {
     }
 
     /// Removes the rows that the graves cover, and leaves a tombstone for each grave.
-    pub async fn erase(&self, graves: Vec<Grave>) -> Result<(), Refused> {
+    pub async fn erase(&self, graves: Vec<Grave>) -> Result<(), OperatorError> {
         for graves in batches(graves) {
             self.commit(Kind::Erase(Erase { graves, unmatched_max: UNMATCHED_TOMBSTONES_MAX })).await?;
         }
@@ -114,12 +114,12 @@ impl Operator {
     }
 
     /// `subject` is a stream id or an owner.
-    pub async fn set_blocked(&self, subject: String, is_blocked: bool) -> Result<(), Refused> {
+    pub async fn set_blocked(&self, subject: String, is_blocked: bool) -> Result<(), OperatorError> {
         self.commit(Kind::Block(Block { subject, is_blocked })).await.map(drop)
     }
 
     /// Settles unverified rows, as a dump showed them.
-    pub async fn judge(&self, inventory: &Inventory, rulings: Vec<(NewRow, Ruling)>) -> Result<(), Refused> {
+    pub async fn judge(&self, inventory: &Inventory, rulings: Vec<(NewRow, Ruling)>) -> Result<(), OperatorError> {
         let verdict = |(row, ruling): (NewRow, Ruling)| {
             let number = inventory.stream(&row.stream_id)?.entry.as_ref()?.number;
             let position = Position { timestamp: row.timestamp, sequence: row.sequence };
@@ -133,7 +133,7 @@ impl Operator {
     }
 
     /// Adds what the chain says of these streams to the catalog.
-    pub async fn update_catalog(&self, streams: Vec<StreamUpdate>) -> Result<(), Refused> {
+    pub async fn update_catalog(&self, streams: Vec<StreamUpdate>) -> Result<(), OperatorError> {
         for streams in batches(streams) {
             self.commit(Kind::CatalogUpdate(CatalogUpdate { streams, ..CatalogUpdate::default() })).await?;
         }
@@ -144,11 +144,11 @@ impl Operator {
     async fn ask_any<T>(
         &self,
         ask: impl AsyncFn(&str, pb::Route) -> Result<tonic::Response<T>, tonic::Status>,
-    ) -> Result<T, Refused> {
+    ) -> Result<T, OperatorError> {
         let status = self.confirmed_status().await?;
         let mut members: Vec<_> = status.members.iter().filter(|member| member.applied.is_some()).collect();
         members.sort_by_key(|member| self.addresses.iter().position(|it| *it == member.address).unwrap_or(usize::MAX));
-        let mut failure = Refused("no member answers".into());
+        let mut failure = OperatorError::Unreachable("no member answers".into());
         for member in members {
             match ask(&member.address, route(&status, member.id)).await {
                 Ok(answer) => return Ok(answer.into_inner()),
@@ -158,7 +158,7 @@ impl Operator {
         Err(failure)
     }
 
-    pub async fn dump(&self, request: DumpRequest) -> Result<(Inventory, Pages), Refused> {
+    pub async fn dump(&self, request: DumpRequest) -> Result<(Inventory, Pages), OperatorError> {
         let ask = async |address: &str, route| {
             self.dialler.operator(address)?.dump(DumpRequest { route: Some(route), ..request.clone() }).await
         };
@@ -175,13 +175,13 @@ impl Operator {
         Ok((inventory, pages))
     }
 
-    pub async fn inventory(&self) -> Result<Inventory, Refused> {
+    pub async fn inventory(&self) -> Result<Inventory, OperatorError> {
         Ok(self.dump(DumpRequest::default()).await?.0)
     }
 
-    /// Adds a backup called `name` to the shelf. It needs a runtime with several threads.
-    pub async fn back_up(&self, shelf: &Shelf, name: &str, provider: Address, taken_at: u64) -> Result<Taken, Refused> {
-        let held = block_in_place(|| shelf.held())?;
+    /// Adds a backup called `name` to the folder. It needs a runtime with several threads.
+    pub async fn back_up(&self, backups: &BackupDir, name: &str, provider: Address, taken_at: u64) -> Result<BackupReport, OperatorError> {
+        let held = block_in_place(|| backups.held())?;
         let ask = async |address: &str, route| {
             self.dialler.operator(address)?.backup(pb::BackupRequest { route: Some(route), held: held.clone() }).await
         };
@@ -195,12 +195,12 @@ impl Operator {
                 Part::Block(_) => return Err(broken()),
             };
             if !held.contains(&file.sha256) {
-                let mut draft = shelf.new_draft()?;
+                let mut draft = backups.new_draft()?;
                 for _ in &file.blocks {
                     let Part::Block(block) = next().await? else { return Err(broken()) };
-                    block_in_place(|| draft.write_all(&block)).map_err(|cause| shelf.failed(cause))?;
+                    block_in_place(|| draft.write_all(&block)).map_err(|cause| backups.failed(cause))?;
                 }
-                block_in_place(|| shelf.keep_draft(draft, &file))?;
+                block_in_place(|| backups.keep_draft(draft, &file))?;
                 bytes_copied += file.bytes;
             }
             files.push(file);
@@ -216,8 +216,8 @@ impl Operator {
             files,
             cluster_id,
         };
-        block_in_place(|| shelf.add(name, &manifest))?;
-        Ok(Taken { manifest, bytes_copied })
+        block_in_place(|| backups.add(name, &manifest))?;
+        Ok(BackupReport { manifest, bytes_copied })
     }
 }
 

@@ -1,34 +1,30 @@
 //! Sends a checkpoint to the operator, less the files that they have already.
 
-use std::{fs, io, sync::Arc, time::Duration};
+use std::{fs, io, time::Duration};
 
 use bytes::Bytes;
 use pombal_proto::archive::{BackupPart, backup_part::Part};
+use pombal_store::{Store, describe_file, read_block};
 use tokio::{runtime::Handle, sync::mpsc, time::timeout};
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
-use crate::{
-    backup::{describe, read_block},
-    rows::{Rows, Source},
-};
 
 /// A checkpoint keeps erased rows on disk, so a caller that stops reading may not keep it for long.
 const STALL_MAX: Duration = Duration::from_secs(60);
 
 /// This blocks.
-pub fn send(rows: Arc<Rows>, held: &[Bytes], parts: &mpsc::Sender<Result<BackupPart, Status>>) -> io::Result<()> {
+pub fn send(store: &Store, held: &[Bytes], parts: &mpsc::Sender<Result<BackupPart, Status>>) -> io::Result<()> {
     let send = |part| {
         let sent = Handle::current().block_on(timeout(STALL_MAX, parts.send(Ok(BackupPart { part: Some(part) }))));
         sent?.map_err(|_| io::Error::from(io::ErrorKind::BrokenPipe))
     };
-    let source = Source::Live(rows);
-    let (alarm, checkpoint) = (source.alarm(), source.into_checkpoint()?);
-    alarm.check(checkpoint.check(&CancellationToken::new()))?;
-    let log_index = checkpoint.log_index()?;
+    let checkpoint = store.checkpoint()?;
+    store.faults().check(checkpoint.check(&CancellationToken::new()))?;
+    let log_index = checkpoint.progress()?.applied.map_or(0, |id| id.index);
     for entry in fs::read_dir(&checkpoint.path)? {
         let path = entry?.path();
-        let description = describe(&path)?;
+        let description = describe_file(&path)?;
         let unsent = if held.contains(&description.sha256) { 0 } else { description.blocks.len() };
         send(Part::File(description))?;
         let mut file = fs::File::open(path)?;

@@ -1,77 +1,38 @@
-//! gRPC between members.
-//!
-//! Every call but `Hello` names the cluster and the member that it is meant for, so a new member at an old address is
-//! never mistaken for its predecessor.
+//! Connections to other members.
 
-mod backup;
-mod network;
-mod operator;
-mod replication;
-pub mod server;
-mod snapshot;
-pub mod tls;
-pub mod trace;
-mod transfers;
-
-mod grpc {
-    include!(concat!(env!("OUT_DIR"), "/pombal.rs"));
-}
-
-use std::{collections::HashMap, fmt::Display, sync::Arc, time::Duration};
+use std::{collections::HashMap, time::Duration};
 
 use parking_lot::Mutex;
 use pombal_proto::{
-    archive::{HelloRequest, HelloResponse, Route},
+    archive::{HelloRequest, HelloResponse},
     memory::{Memory, Share},
 };
 use tonic::{
-    Response, Status,
+    Status,
     transport::{Channel, ClientTlsConfig, Endpoint},
 };
 
-pub use self::network::Network;
-use self::{grpc::operator_client::OperatorClient, transfers::Transfers};
-use crate::{
-    folder::Folder,
-    limits::{CONTROL_CALL_TIMEOUT, PEER_MESSAGE_BYTES_MAX},
-    raft::{LogId, Vote},
+use super::{
+    call::within,
+    grpc::{self, operator_client::OperatorClient},
 };
+use crate::limits::{CONTROL_CALL_TIMEOUT, PEER_MESSAGE_BYTES_MAX};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 
 pub type Client = grpc::peer_client::PeerClient<Channel>;
 
-/// Each lane is a connection of its own, so that a heartbeat never queues behind rows.
+/// Each kind has a connection of its own, so that a heartbeat never queues behind rows.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Lane {
+pub enum Traffic {
     Control,
     Bulk,
-}
-
-/// This member's dealings with the others.
-pub struct Peers {
-    pub dialler: Dialler,
-    pub transfers: Transfers,
-    /// The newest entry that each follower has acknowledged, and to which of our leaderships.
-    acknowledged: Mutex<HashMap<u64, (Vote, LogId)>>,
-    folder: Arc<Folder>,
 }
 
 pub struct Dialler {
     tls: ClientTlsConfig,
     memory: Memory,
-    channels: Mutex<HashMap<(String, Lane), Channel>>,
-}
-
-impl Peers {
-    pub fn new(folder: Arc<Folder>, dialler: Dialler) -> Peers {
-        Peers { dialler, transfers: Transfers::default(), acknowledged: Mutex::default(), folder }
-    }
-
-    pub fn route(&self, member_id: u64) -> Option<Route> {
-        let identity = self.folder.identity();
-        Some(Route { format: identity.format, cluster_id: identity.cluster_id, member_id })
-    }
+    channels: Mutex<HashMap<(String, Traffic), Channel>>,
 }
 
 impl Dialler {
@@ -80,8 +41,8 @@ impl Dialler {
     }
 
     /// Connects on first use, and again whenever the connection is lost.
-    fn channel(&self, address: &str, lane: Lane) -> Result<Channel, Status> {
-        let key = (address.to_owned(), lane);
+    fn channel(&self, address: &str, traffic: Traffic) -> Result<Channel, Status> {
+        let key = (address.to_owned(), traffic);
         if let Some(channel) = self.channels.lock().get(&key) {
             return Ok(channel.clone());
         }
@@ -95,38 +56,21 @@ impl Dialler {
         Ok(self.channels.lock().entry(key).or_insert(channel).clone())
     }
 
-    pub fn client(&self, address: &str, lane: Lane) -> Result<Client, Status> {
-        Ok(Client::new(self.channel(address, lane)?).max_decoding_message_size(PEER_MESSAGE_BYTES_MAX))
+    pub fn client(&self, address: &str, traffic: Traffic) -> Result<Client, Status> {
+        Ok(Client::new(self.channel(address, traffic)?).max_decoding_message_size(PEER_MESSAGE_BYTES_MAX))
     }
 
     pub fn operator(&self, address: &str) -> Result<OperatorClient<Channel>, Status> {
-        Ok(OperatorClient::new(self.channel(address, Lane::Control)?).max_decoding_message_size(PEER_MESSAGE_BYTES_MAX))
+        Ok(OperatorClient::new(self.channel(address, Traffic::Control)?).max_decoding_message_size(PEER_MESSAGE_BYTES_MAX))
     }
 
-    fn window_bytes(&self) -> usize {
+    /// How much may be on its way to one member.
+    pub fn window_bytes(&self) -> usize {
         self.memory.of(Share::Window)
     }
 
     pub async fn hello(&self, address: &str) -> Result<HelloResponse, Status> {
-        within(CONTROL_CALL_TIMEOUT, self.client(address, Lane::Control)?.hello(HelloRequest {})).await
+        within(CONTROL_CALL_TIMEOUT, self.client(address, Traffic::Control)?.hello(HelloRequest {})).await
     }
 }
 
-pub async fn within<T>(limit: Duration, call: impl Future<Output = Result<Response<T>, Status>>) -> Result<T, Status> {
-    let answer = tokio::time::timeout(limit, call).await;
-    answer.map_err(|_| Status::deadline_exceeded(format!("no answer within {limit:?}")))?.map(Response::into_inner)
-}
-
-/// The innermost cause, which is the one that tells an operator something.
-pub fn cause(status: &Status) -> String {
-    let innermost = std::iter::successors(std::error::Error::source(status), |error| error.source()).last();
-    innermost.map_or_else(|| status.message().to_owned(), ToString::to_string)
-}
-
-pub fn unavailable(error: impl Display) -> Status {
-    Status::unavailable(error.to_string())
-}
-
-fn required<T>(field: Option<T>) -> Result<T, Status> {
-    field.ok_or_else(|| Status::invalid_argument("a required field is missing"))
-}

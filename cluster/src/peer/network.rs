@@ -2,7 +2,7 @@
 //!
 //! The time limits are our own: openraft suggests one heartbeat interval, which a batch of rows cannot always meet.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use futures::{
     FutureExt, Stream, StreamExt, TryStreamExt,
@@ -22,43 +22,62 @@ use pombal_proto::archive as pb;
 use tokio::time::sleep;
 use tonic::Status;
 
-use super::{Lane, Peers, cause, replication, required, snapshot, unavailable, within};
+use super::{
+    call::{cause, required, unavailable, within},
+    dialler::{Dialler, Traffic},
+    link::{Acknowledged, Link},
+    replication, snapshot,
+    transfers::Transfers,
+};
 use crate::{
+    folder::Folder,
     limits::{CONTROL_CALL_TIMEOUT, HEARTBEAT},
     raft::{Types, Vote, log_id_from_pb, log_id_to_pb, vote_from_pb, vote_to_pb},
-    rows::{Snapshot, Source},
+    state_machine::{Snapshot, Source},
 };
 
 /// After a transfer that broke off. Each try costs a flush, and may cost a read of every row.
 const SNAPSHOT_RETRY_PAUSE: Duration = Duration::from_secs(2);
 
-pub struct Network(pub Arc<Peers>);
+pub struct Network {
+    dialler: Arc<Dialler>,
+    folder: Arc<Folder>,
+    transfers: Arc<Transfers>,
+    acknowledged: HashMap<u64, Acknowledged>,
+}
+
+impl Network {
+    pub fn new(dialler: Arc<Dialler>, folder: Arc<Folder>, transfers: Arc<Transfers>) -> Network {
+        Network { dialler, folder, transfers, acknowledged: HashMap::new() }
+    }
+}
 
 impl RaftNetworkFactory<Types> for Network {
     type Network = Link;
 
     async fn new_client(&mut self, member_id: u64, node: &BasicNode) -> Link {
-        Link { peers: self.0.clone(), member_id, address: node.addr.clone() }
+        Link {
+            member_id,
+            address: node.addr.clone(),
+            dialler: self.dialler.clone(),
+            folder: self.folder.clone(),
+            transfers: self.transfers.clone(),
+            acknowledged: self.acknowledged.entry(member_id).or_default().clone(),
+        }
     }
-}
-
-pub struct Link {
-    pub(super) peers: Arc<Peers>,
-    pub(super) member_id: u64,
-    pub(super) address: String,
 }
 
 impl Link {
     async fn send_snapshot(&self, vote: Vote, snapshot: Snapshot) -> Result<Vote, Status> {
-        let Link { peers, member_id, address } = self;
+        let Link { dialler, transfers, member_id, address, .. } = self;
         // openraft tries again and again while a member is down, which must cost next to nothing.
-        if required(peers.dialler.hello(address).await?.identity)?.member_id != *member_id {
+        if required(dialler.hello(address).await?.identity)?.member_id != *member_id {
             return Err(unavailable("another member is at that address"));
         }
-        let sending = peers.transfers.begin(*member_id, snapshot.meta.last_log_id.map_or(0, |id| id.index));
+        let sending = transfers.begin(*member_id, snapshot.meta.last_log_id.map_or(0, |id| id.index));
         tracing::info!(to = address, "sending a snapshot");
-        let start = pb::snapshot_part::Start { route: peers.route(*member_id), vote: Some(vote_to_pb(vote)) };
-        match snapshot::send(peers.dialler.client(address, Lane::Bulk)?, start, snapshot.snapshot).await {
+        let start = pb::snapshot_part::Start { route: self.route(), vote: Some(vote_to_pb(vote)) };
+        match snapshot::send(self.client(Traffic::Bulk)?, start, snapshot.snapshot).await {
             Ok(response) => {
                 sending.finish();
                 Ok(vote_from_pb(required(response.vote)?))
@@ -74,13 +93,13 @@ impl Link {
 
     async fn request_vote(&self, request: VoteRequest<Types>, pre_vote: bool) -> Result<VoteResponse<Types>, Status> {
         let request = pb::VoteRequest {
-            route: self.peers.route(self.member_id),
+            route: self.route(),
             vote: Some(vote_to_pb(request.vote)),
             last: request.last_log_id.map(log_id_to_pb),
             pre_vote,
             leadership_transfer: request.leadership_transfer,
         };
-        let mut client = self.peers.dialler.client(&self.address, Lane::Control)?;
+        let mut client = self.client(Traffic::Control)?;
         let response = within(CONTROL_CALL_TIMEOUT, client.request_vote(request)).await?;
         Ok(VoteResponse::new(
             vote_from_pb(required(response.vote)?),
@@ -131,12 +150,12 @@ impl RaftNetworkV2<Types> for Link {
         _: RPCOption,
     ) -> Result<TransferLeaderResponse<Types>, RPCError<Types>> {
         let request = pb::TransferLeaderRequest {
-            route: self.peers.route(self.member_id),
+            route: self.route(),
             vote: Some(vote_to_pb(*request.from_leader())),
             successor: *request.to_node_id(),
             last: request.last_log_id().copied().map(log_id_to_pb),
         };
-        let mut client = self.peers.dialler.client(&self.address, Lane::Control).map_err(unreachable)?;
+        let mut client = self.client(Traffic::Control).map_err(unreachable)?;
         within(CONTROL_CALL_TIMEOUT, client.transfer_leader(request)).await.map_err(unreachable)?;
         Ok(Ok(()))
     }

@@ -4,7 +4,7 @@
 //! does not survive meeting one. So each request says what was acknowledged, and such a follower stops instead of
 //! answering.
 
-use std::{collections::VecDeque, io, sync::Arc};
+use std::{collections::VecDeque, io};
 
 use futures::{
     Stream, StreamExt,
@@ -12,6 +12,7 @@ use futures::{
 };
 use openraft::raft::{AppendEntriesRequest, StreamAppendError, StreamAppendResult};
 use pombal_proto::archive::{self as pb, replicate_response};
+use pombal_store::{FaultReporter, damaged};
 use prost::Message;
 use tokio::{
     sync::{mpsc, oneshot},
@@ -20,12 +21,15 @@ use tokio::{
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::{Status, Streaming};
 
-use super::{Lane, network::Link, required, unavailable, within};
+use super::{
+    call::{required, unavailable, within},
+    dialler::Traffic,
+    link::Link,
+};
 use crate::{
-    error::damaged,
     limits::{BULK_CALL_TIMEOUT, PIPELINE_MESSAGES_MAX},
-    member::Member,
     raft::{Types, Vote, entry_from_pb, entry_to_pb, log_id_from_pb, log_id_to_pb, vote_from_pb, vote_to_pb},
+    raft_node::RaftNode,
 };
 
 type Request = AppendEntriesRequest<Types>;
@@ -47,12 +51,12 @@ where
     S: Stream<Item = Request> + Send + Unpin + 'static,
 {
     // A heartbeat is a stream of one.
-    let lane = if requests.size_hint().1 == Some(1) { Lane::Control } else { Lane::Bulk };
+    let traffic = if requests.size_hint().1 == Some(1) { Traffic::Control } else { Traffic::Bulk };
     let Some(first) = requests.next().await else { return Ok(stream::empty().boxed()) };
     let (wire, outgoing) = mpsc::unbounded_channel();
     let mut pipeline = Pipeline { link, vote: first.vote, requests, wire: Some(wire), unanswered: VecDeque::new() };
     pipeline.push(first);
-    let mut client = link.peers.dialler.client(&link.address, lane)?;
+    let mut client = link.client(traffic)?;
     let responses = within(BULK_CALL_TIMEOUT, client.replicate(UnboundedReceiverStream::new(outgoing))).await?;
     let answers = stream::try_unfold((pipeline, responses), |(mut pipeline, mut responses)| async {
         Ok(pipeline.next_answer(&mut responses).await?.map(|answer| (answer, (pipeline, responses))))
@@ -62,10 +66,9 @@ where
 
 impl<S: Stream<Item = Request> + Unpin> Pipeline<'_, S> {
     fn push(&mut self, request: Request) {
-        let Link { peers, member_id, .. } = self.link;
-        let acknowledged = peers.acknowledged.lock().get(member_id).filter(|(vote, _)| *vote == self.vote).copied();
+        let acknowledged = self.link.acknowledged.lock().filter(|(vote, _)| *vote == self.vote);
         let request = pb::ReplicateRequest {
-            route: peers.route(*member_id),
+            route: self.link.route(),
             vote: Some(vote_to_pb(request.vote)),
             previous: request.prev_log_id.map(log_id_to_pb),
             entries: request.entries.into_iter().map(entry_to_pb).collect(),
@@ -86,7 +89,7 @@ impl<S: Stream<Item = Request> + Unpin> Pipeline<'_, S> {
         while self.wire.is_some() || !self.unanswered.is_empty() {
             let bytes: usize = self.unanswered.iter().map(|(bytes, _)| bytes).sum();
             let has_room =
-                bytes < self.link.peers.dialler.window_bytes() && self.unanswered.len() < PIPELINE_MESSAGES_MAX;
+                bytes < self.link.dialler.window_bytes() && self.unanswered.len() < PIPELINE_MESSAGES_MAX;
             let oldest = self.unanswered.front().map(|&(_, sent_at)| sent_at);
             tokio::select! {
                 biased;
@@ -111,8 +114,8 @@ impl<S: Stream<Item = Request> + Unpin> Pipeline<'_, S> {
             replicate_response::Result::Success(success) => {
                 let matched = success.matched.map(log_id_from_pb);
                 if let Some(matched) = matched {
-                    let mut acknowledged = self.link.peers.acknowledged.lock();
-                    let newest = acknowledged.entry(self.link.member_id).or_insert((self.vote, matched));
+                    let mut acknowledged = self.link.acknowledged.lock();
+                    let newest = acknowledged.get_or_insert((self.vote, matched));
                     if *newest < (self.vote, matched) {
                         *newest = (self.vote, matched);
                     }
@@ -136,7 +139,8 @@ fn decode(request: pb::ReplicateRequest) -> Result<Request, Status> {
 
 /// The follower's side. The route of `first` has been checked.
 pub fn receive(
-    member: Arc<Member>,
+    node: &RaftNode,
+    faults: FaultReporter,
     first: pb::ReplicateRequest,
     rest: Streaming<pb::ReplicateRequest>,
 ) -> BoxStream<'static, Result<pb::ReplicateResponse, Status>> {
@@ -147,15 +151,14 @@ pub fn receive(
         let request = request.and_then(decode).map_err(|status| refusal.take().map(|refusal| refusal.send(status)));
         std::future::ready(request.ok())
     });
-    let answers = member.raft.stream_append(requests).boxed().map(move |answer| {
+    let answers = node.raft.stream_append(requests).boxed().map(move |answer| {
         let result = match answer.map_err(unavailable)? {
             Ok(matched) => {
                 replicate_response::Result::Success(replicate_response::Success { matched: matched.map(log_id_to_pb) })
             }
             Err(StreamAppendError::Conflict(at)) if Some(at.index) <= acknowledged => {
                 let loss = damaged("the log lacks entries that it had acknowledged, as an old copy would");
-                member.alarm.fail(&loss);
-                return Err(loss.into());
+                return Ok(faults.check(Err(loss))?);
             }
             Err(StreamAppendError::Conflict(at)) => replicate_response::Result::Conflict(log_id_to_pb(at)),
             Err(StreamAppendError::HigherVote(vote)) => replicate_response::Result::HigherVote(vote_to_pb(vote)),

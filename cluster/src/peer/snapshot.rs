@@ -7,6 +7,7 @@ use pombal_proto::archive::{
     Blank, SnapshotPart, SnapshotResponse,
     snapshot_part::{Chunk, Part, Start},
 };
+use pombal_store::{Checkpoint, files::blocking};
 use ring::digest::{SHA256, digest};
 use tokio::{
     fs::{self, File},
@@ -18,20 +19,19 @@ use tokio_stream::wrappers::ReceiverStream;
 use tokio_util::sync::CancellationToken;
 use tonic::{Status, Streaming};
 
-use super::{Client, required};
+use super::{call::required, dialler::Client};
 use crate::{
-    error::blocking,
     limits::{BULK_CALL_TIMEOUT, SNAPSHOT_CHUNK_BYTES},
-    rows::{Checkpoint, Source},
+    state_machine::Source,
 };
 
 pub async fn send(mut client: Client, start: Start, source: Source) -> Result<SnapshotResponse, Status> {
-    let alarm = source.alarm();
+    let faults = source.faults();
     let checkpoint = Arc::new(blocking(|| source.into_checkpoint()).await?);
     let cancelled = CancellationToken::new();
     let _cancel_on_drop = cancelled.clone().drop_guard();
     let checked = checkpoint.clone();
-    let check = blocking(move || alarm.check(checked.check(&cancelled)));
+    let check = blocking(move || faults.check(checked.check(&cancelled)));
 
     let (parts, stream) = mpsc::channel(1);
     let read = async move {

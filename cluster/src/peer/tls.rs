@@ -9,7 +9,7 @@ use rcgen::{
 use ring::hmac;
 use tonic::transport::{Certificate, ClientTlsConfig, Identity, ServerTlsConfig};
 
-use crate::Fault;
+use crate::error::Fault;
 
 const MEMBER_NAME: &str = "member.pombal.invalid";
 

@@ -6,6 +6,8 @@
 //!
 //! Numbers are big-endian. A file is named `<number>.<format>.spool`, and only ever grows.
 
+use std::{fs, io, path::Path};
+
 use bytes::Bytes;
 use pombal_proto::archive::{FIRST_FORMAT, NewRow};
 use prost::Message;
@@ -54,6 +56,20 @@ pub fn decode(file: &Bytes) -> (Vec<NewRow>, usize) {
         at = body.end;
     }
     (rows, damaged)
+}
+
+/// This blocks.
+pub fn read_rows(path: &Path) -> io::Result<Vec<NewRow>> {
+    let (rows, damaged) = decode(&fs::read(path)?.into());
+    if damaged > 0 {
+        tracing::error!("{path:?} is damaged, and some of its messages are lost to this member; check its disk");
+        count_drained("damaged", damaged);
+    }
+    Ok(rows)
+}
+
+pub fn count_drained(outcome: &'static str, rows: usize) {
+    metrics::counter!("pombal_spool_drained_total", "outcome" => outcome).increment(rows as u64);
 }
 
 #[cfg(test)]

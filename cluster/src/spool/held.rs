@@ -19,15 +19,13 @@ use std::{
 
 use parking_lot::Mutex;
 use pombal_proto::{archive::NewRow, memory::is_within_fair_share};
+use pombal_store::{
+    FaultReporter, StorageError, check_format,
+    files::{blocking, sync_folder},
+};
 use tokio::sync::watch;
 
-use super::{file, read_rows};
-use crate::{
-    StorageError,
-    error::{Alarm, blocking},
-    folder::sync_folder,
-    raft::check_format,
-};
+use super::file::{self, read_rows};
 
 /// A file is closed once it has this many bytes. It is read back whole.
 const FILE_BYTES: u64 = 64 << 10;
@@ -40,7 +38,7 @@ pub struct HeldRows {
     /// Held while a file is written or read, so that nothing is added to one that has been read.
     writing: Mutex<()>,
     files: watch::Sender<Files>,
-    alarm: Alarm,
+    faults: FaultReporter,
 }
 
 #[derive(Default)]
@@ -93,7 +91,7 @@ impl Files {
 }
 
 impl HeldRows {
-    pub(crate) fn open(folder: PathBuf, bytes_max: u64, alarm: Alarm) -> io::Result<HeldRows> {
+    pub(crate) fn open(folder: PathBuf, bytes_max: u64, faults: FaultReporter) -> io::Result<HeldRows> {
         fs::create_dir_all(&folder)?;
         let mut files = Files::default();
         for entry in fs::read_dir(&folder)? {
@@ -105,7 +103,7 @@ impl HeldRows {
                 files.grow(group, number, entry.metadata()?.len(), false);
             }
         }
-        Ok(HeldRows { folder, bytes_max, writing: Mutex::default(), files: watch::Sender::new(files), alarm })
+        Ok(HeldRows { folder, bytes_max, writing: Mutex::default(), files: watch::Sender::new(files), faults })
     }
 
     pub fn bytes(&self) -> u64 {
@@ -198,7 +196,7 @@ impl HeldRows {
             let _one_at_a_time = held.writing.lock();
             work(&held)
         });
-        Ok(self.alarm.check(outcome.await)?)
+        Ok(self.faults.check(outcome.await)?)
     }
 }
 
@@ -213,7 +211,7 @@ mod tests {
     #[tokio::test]
     async fn a_flooded_group_leaves_room_for_others_and_a_restart_loses_no_row() {
         let dir = tempfile::tempdir().unwrap();
-        let open = || Arc::new(HeldRows::open(dir.path().into(), 1_000_000, Alarm::default()).unwrap());
+        let open = || Arc::new(HeldRows::open(dir.path().into(), 1_000_000, FaultReporter::default()).unwrap());
         let held = open();
         let mut flood = 0;
         while held.hold(1, row(flood)).await.unwrap() {

@@ -1,11 +1,4 @@
-//! Rows that could not be committed in time, synced on this member's disk until they can be.
-//!
-//! The network never repeats a message, so this is all that stands between a lost quorum and a lost message. A row is
-//! spooled with its stream's id and its `storedAt`, and is proposed later like any other. A file is removed once all its
-//! rows are committed; after a crash some are proposed twice, which does no harm.
-
-mod file;
-mod held;
+//! The spool's files, and the way of a row into them.
 
 use std::{
     collections::BTreeMap,
@@ -13,31 +6,28 @@ use std::{
     io::{self, Write},
     path::{Path, PathBuf},
     sync::Arc,
-    time::Duration,
 };
 
-use futures::future::join_all;
 use parking_lot::Mutex;
 use pombal_proto::archive::{NewRow, RowOutcome};
+use pombal_store::{
+    FaultReporter, check_format,
+    files::{blocking, sync_folder},
+};
 use tokio::{
     sync::{mpsc, oneshot, watch},
-    time::{sleep, timeout},
+    time::timeout,
 };
 
-pub use self::held::{HeldFile, HeldRows};
+use super::{file, held::HeldRows};
 use crate::{
-    Unavailable,
-    error::{Alarm, blocking},
-    folder::sync_folder,
-    limits::{COMMIT_PATIENCE, DRAIN_PRECEDENCE, RETRY_PAUSE, SPOOL_FILE_BYTES},
-    member::Member,
-    raft::check_format,
+    error::Unavailable,
+    limits::{COMMIT_PATIENCE, SPOOL_FILE_BYTES},
     writer::Writer,
 };
 
 /// Held rows get this fraction of the spool's limit, on top of it, so that they cannot crowd out checked ones.
 const HELD_SHARE: u64 = 4;
-const QUORUM_POLL: Duration = Duration::from_millis(200);
 
 /// What became of a row.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,8 +51,11 @@ pub struct Spool {
     is_stalled: watch::Sender<bool>,
 }
 
-/// The other end of a [`Spool`], for [`run`].
-pub struct Requests(mpsc::UnboundedReceiver<Request>);
+/// Writes the rows that a [`Spool`] is given, many with one sync.
+pub struct SpoolWriter {
+    requests: mpsc::UnboundedReceiver<Request>,
+    files: Arc<Files>,
+}
 
 /// Its methods block.
 struct Files {
@@ -80,7 +73,7 @@ struct Writing {
 }
 
 impl Spool {
-    pub fn open(folder: &Path, bytes_max: u64, alarm: Alarm) -> io::Result<(Spool, Requests)> {
+    pub fn open(folder: &Path, bytes_max: u64, faults: FaultReporter) -> io::Result<(Arc<Spool>, SpoolWriter)> {
         fs::create_dir_all(folder)?;
         let mut sizes = BTreeMap::new();
         for entry in fs::read_dir(folder)? {
@@ -96,8 +89,9 @@ impl Spool {
         let (requests, queue) = mpsc::unbounded_channel();
         // Publishers repeat their last messages to a member that has restarted. These must queue behind the first copies.
         let is_stalled = watch::Sender::new(files.bytes() > 0);
-        let held = Arc::new(HeldRows::open(folder.join("held"), bytes_max / HELD_SHARE, alarm)?);
-        Ok((Spool { held, requests, files, is_stalled }, Requests(queue)))
+        let held = Arc::new(HeldRows::open(folder.join("held"), bytes_max / HELD_SHARE, faults)?);
+        let writer = SpoolWriter { requests: queue, files: files.clone() };
+        Ok((Arc::new(Spool { held, requests, files, is_stalled }), writer))
     }
 
     pub fn bytes(&self) -> u64 {
@@ -124,11 +118,47 @@ impl Spool {
     }
 
     /// Resolves once every row that waits for a quorum now has been committed.
-    async fn drained(&self) {
+    pub(super) async fn drained(&self) {
         let mut sizes = self.files.sizes.subscribe();
         let newest = sizes.borrow().keys().last().copied();
         // It cannot fail, since `self` holds the sender.
         let _ = sizes.wait_for(|sizes| sizes.keys().next().is_none_or(|&oldest| Some(oldest) > newest)).await;
+    }
+
+    /// Resolves while rows go straight to disk.
+    pub(super) async fn stalled(&self) {
+        // It cannot fail, since `self` holds the sender.
+        let _ = self.is_stalled.subscribe().wait_for(|&is_stalled| is_stalled).await;
+    }
+
+    pub(super) fn note_quorum(&self) {
+        self.is_stalled.send_replace(false);
+    }
+
+    /// Waits until there is a file, and returns its number.
+    pub(super) async fn oldest_file(&self) -> u64 {
+        let mut sizes = self.files.sizes.subscribe();
+        let sizes = sizes.wait_for(|sizes| !sizes.is_empty()).await;
+        // It cannot fail, since `self` holds the sender.
+        sizes.ok().and_then(|sizes| sizes.keys().next().copied()).unwrap_or_default()
+    }
+
+    /// Nothing is added to the file afterwards. This blocks.
+    pub(super) fn read_file(&self, number: u64) -> io::Result<Vec<NewRow>> {
+        let mut writing = self.files.writing.lock();
+        if writing.number == number {
+            *writing = Writing { number: number + 1, file: None };
+        }
+        drop(writing);
+        file::read_rows(&self.files.folder.join(file::name(number)))
+    }
+
+    /// This blocks.
+    pub(super) fn remove_file(&self, number: u64) -> io::Result<()> {
+        fs::remove_file(self.files.folder.join(file::name(number)))?;
+        self.files.sizes.send_modify(|sizes| _ = sizes.remove(&number));
+        self.files.report();
+        Ok(())
     }
 }
 
@@ -177,129 +207,23 @@ impl Files {
         answers.into_iter().for_each(|answer| _ = answer.send(Appended::Spooled));
         Ok(())
     }
+}
 
-    /// Nothing is added to the file afterwards.
-    fn read(&self, number: u64) -> io::Result<Vec<NewRow>> {
-        let mut writing = self.writing.lock();
-        if writing.number == number {
-            *writing = Writing { number: number + 1, file: None };
+impl SpoolWriter {
+    /// Returns once the spool is gone, or if the disk fails.
+    pub async fn run(mut self) -> io::Result<()> {
+        while let Some(first) = self.requests.recv().await {
+            let mut bytes = file::record_bytes(&first.0);
+            let mut batch = vec![first];
+            while bytes < SPOOL_FILE_BYTES
+                && let Ok(next) = self.requests.try_recv()
+            {
+                bytes += file::record_bytes(&next.0);
+                batch.push(next);
+            }
+            let files = self.files.clone();
+            blocking(move || files.write(batch)).await?;
         }
-        drop(writing);
-        read_rows(&self.folder.join(file::name(number)))
-    }
-
-    fn remove(&self, number: u64) -> io::Result<()> {
-        fs::remove_file(self.folder.join(file::name(number)))?;
-        self.sizes.send_modify(|sizes| _ = sizes.remove(&number));
-        self.report();
         Ok(())
-    }
-}
-
-fn read_rows(path: &Path) -> io::Result<Vec<NewRow>> {
-    let (rows, damaged) = file::decode(&fs::read(path)?.into());
-    if damaged > 0 {
-        tracing::error!("{path:?} is damaged, and some of its messages are lost to this member; check its disk");
-        count("damaged", damaged);
-    }
-    Ok(rows)
-}
-
-fn count(outcome: &'static str, rows: usize) {
-    metrics::counter!("pombal_spool_drained_total", "outcome" => outcome).increment(rows as u64);
-}
-
-/// Publishers send their last few messages again to a member that comes back. Its copies would be stamped late, so it
-/// holds them while a member that stayed is draining the same messages with their real times of arrival.
-pub async fn let_others_drain_first(member: Arc<Member>) {
-    if member.spool.bytes() > 0 {
-        return;
-    }
-    // The leader that it remembers may be long gone.
-    until_quorum(&member).await;
-    let is_any_draining = async || {
-        let members = crate::status::gather(&member.peers.dialler, member.hello()).await.members;
-        members.iter().any(|other| other.id.0 != member.id && other.spool_bytes.is_some_and(|bytes| bytes > 0))
-    };
-    let waiting = async {
-        while is_any_draining().await {
-            sleep(RETRY_PAUSE).await;
-        }
-    };
-    let _ = timeout(DRAIN_PRECEDENCE, waiting).await;
-}
-
-/// Returns if the disk fails.
-pub async fn run(member: Arc<Member>, Requests(queue): Requests, writer: Arc<Writer<NewRow>>) {
-    let spool = &member.spool;
-    if let Err(error) = tokio::try_join!(fill(&spool.files, queue), drain(&member, &writer), watch_quorum(&member)) {
-        member.alarm.fail(error);
-    }
-}
-
-async fn fill(files: &Arc<Files>, mut queue: mpsc::UnboundedReceiver<Request>) -> io::Result<()> {
-    while let Some(first) = queue.recv().await {
-        let mut bytes = file::record_bytes(&first.0);
-        let mut batch = vec![first];
-        while bytes < SPOOL_FILE_BYTES
-            && let Ok(next) = queue.try_recv()
-        {
-            bytes += file::record_bytes(&next.0);
-            batch.push(next);
-        }
-        let files = files.clone();
-        blocking(move || files.write(batch)).await?;
-    }
-    Ok(())
-}
-
-async fn until_quorum(member: &Member) {
-    while member.read_index().await.is_err() {
-        sleep(RETRY_PAUSE).await;
-    }
-}
-
-async fn watch_quorum(member: &Member) -> io::Result<()> {
-    if member.spool.bytes() > 0 {
-        until_quorum(member).await;
-        let _ = timeout(DRAIN_PRECEDENCE, member.spool.drained()).await;
-    }
-    loop {
-        // It cannot fail, since the spool holds the sender.
-        let _ = member.spool.is_stalled.subscribe().wait_for(|&is_stalled| is_stalled).await.map(drop);
-        sleep(QUORUM_POLL).await;
-        if member.read_index().await.is_ok() {
-            member.spool.is_stalled.send_replace(false);
-        }
-    }
-}
-
-async fn drain(member: &Member, writer: &Writer<NewRow>) -> io::Result<()> {
-    let mut sizes = member.spool.files.sizes.subscribe();
-    loop {
-        let oldest = sizes.wait_for(|sizes| !sizes.is_empty()).await.ok().and_then(|it| it.keys().next().copied());
-        let Some(oldest) = oldest else { return Ok(()) };
-        until_quorum(member).await;
-        let files = member.spool.files.clone();
-        let rows = member.rows.with_database(move |database| {
-            let mut rows = files.read(oldest)?;
-            count("erased", rows.extract_if(.., |row| database.has_erased(row).unwrap_or(false)).count());
-            count("duplicate", rows.extract_if(.., |row| database.holds_row(row).unwrap_or(false)).count());
-            Ok(rows)
-        });
-        for outcome in join_all(rows.await?.into_iter().map(|row| writer.write(row))).await {
-            let outcome = match outcome {
-                Ok(RowOutcome::Stored | RowOutcome::Replaced) => "stored",
-                Ok(RowOutcome::Duplicate) => "duplicate",
-                Ok(RowOutcome::Erased) => "erased",
-                Ok(RowOutcome::Expired) => "expired",
-                Ok(RowOutcome::Blocked) => "blocked",
-                Ok(RowOutcome::Invalid) => "damaged",
-                Err(Unavailable) => return Ok(()),
-            };
-            count(outcome, 1);
-        }
-        let files = member.spool.files.clone();
-        blocking(move || files.remove(oldest)).await?;
     }
 }

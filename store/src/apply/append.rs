@@ -1,10 +1,12 @@
+//! Adding a row, or a better copy of one.
+
 use std::io;
 
 use pombal_proto::archive::{ContentKind, NewRow, RowIndex, RowOutcome, Tombstone, Unverified};
 
 use super::Changes;
-use crate::rows::{
-    database::{INDEX, MESSAGES, TOMBSTONES, UNVERIFIED},
+use crate::{
+    families::{INDEX, TOMBSTONES, UNVERIFIED},
     key::{self, Position},
 };
 
@@ -64,7 +66,7 @@ impl Changes<'_> {
             self.put(UNVERIFIED, &key, &Unverified::default());
         }
         self.put(INDEX, &key, &index);
-        self.batch.put_cf(self.database.family(MESSAGES), key, &row.message);
+        self.database.payloads().put(&mut self.batch, &key, &row.message);
         Ok(outcome)
     }
 }

@@ -1,10 +1,12 @@
+//! Changes to what is known of streams: their facts, and who is blocked.
+
 use pombal_proto::{
     StreamId,
     archive::{Blank, Block, CatalogEntry, CatalogUpdate, ChainCursor, NoteMissing},
 };
 
 use super::Changes;
-use crate::rows::database::{BLOCKED, DEFAULT};
+use crate::families::{BLOCKED, DEFAULT};
 
 impl Changes<'_> {
     /// The stream's entry, numbered now if it is new. A row may well arrive before the leader has seen its assignment.

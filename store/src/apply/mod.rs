@@ -14,33 +14,44 @@ use std::{
     sync::atomic::Ordering,
 };
 
-use openraft::EntryPayload;
 use pombal_proto::{
     StreamId,
-    archive::{Block, CatalogEntry, Outcome, PartitionTotals, Progress, Unverified, command::Kind},
+    archive::{Block, CatalogEntry, LogEntry, Outcome, PartitionTotals, Progress, Unverified, command::Kind, log_entry::Payload},
 };
 use prost::Message;
 use rocksdb::{WriteBatch, WriteOptions};
 
-use super::{
-    database::{CATALOG, Database, PROGRESS, TOTALS, UNVERIFIED, decode},
+use crate::{
+    database::Database,
+    error::{check_format, damaged},
+    families::{CATALOG, PROGRESS, TOTALS, UNVERIFIED},
     key::{self, PartitionKey},
+    limits::ROW_OVERHEAD_BYTES,
+    rocks::{decode, to_io},
 };
-use crate::raft::{self, Command, Entry};
+
+/// About the bytes that a log entry with this command, or with none, takes once it is decoded.
+pub fn command_weight(command: Option<&Kind>) -> usize {
+    let rows = if let Some(Kind::Append(append)) = command { append.rows.len() } else { 0 };
+    command.map_or(0, Kind::encoded_len) + (1 + rows) * ROW_OVERHEAD_BYTES
+}
+
+pub fn command_of(entry: &LogEntry) -> Option<&Kind> {
+    let Some(Payload::Command(command)) = &entry.payload else { return None };
+    command.kind.as_ref()
+}
 
 /// Applies `entries`. Each write is atomic, and carries the index of its last entry.
-pub fn apply(database: &Database, entries: Vec<Entry>) -> io::Result<Vec<Outcome>> {
+pub fn apply(database: &Database, entries: Vec<LogEntry>) -> io::Result<Vec<Outcome>> {
     let mut changes = Changes::new(database);
     // A batch that grows copies all that it holds.
-    changes.batch = WriteBatch::with_capacity_bytes(entries.iter().map(raft::weight).sum());
+    changes.batch = WriteBatch::with_capacity_bytes(entries.iter().map(command_of).map(command_weight).sum());
     let mut outcomes = Vec::new();
     for entry in entries {
         // These walk or delete ranges of keys, which sees only what has been written. Blocks are read from the catalog.
         let stands_alone = matches!(
-            entry.payload,
-            EntryPayload::Normal(Command(
-                Kind::Purge(_) | Kind::Erase(_) | Kind::Expire(_) | Kind::ForgetNonces(_) | Kind::Block(_)
-            ))
+            command_of(&entry),
+            Some(Kind::Purge(_) | Kind::Erase(_) | Kind::Expire(_) | Kind::ForgetNonces(_) | Kind::Block(_))
         );
         if stands_alone {
             changes.commit()?;
@@ -71,29 +82,36 @@ struct Changes<'a> {
 impl Changes<'_> {
     fn new(database: &Database) -> Changes<'_> {
         let progress = database.catalog.read().progress.clone();
-        let (batch, pending, streams, growth) = Default::default();
-        Changes { database, batch, pending, progress, streams, growth, block: None }
+        Changes {
+            database,
+            batch: WriteBatch::default(),
+            pending: HashMap::new(),
+            progress,
+            streams: HashMap::new(),
+            growth: HashMap::new(),
+            block: None,
+        }
     }
 
-    fn entry(&mut self, entry: Entry) -> io::Result<Outcome> {
-        let mut outcome = Outcome { index: entry.log_id.index, ..Outcome::default() };
-        self.progress.applied = Some(raft::log_id_to_pb(entry.log_id));
+    fn entry(&mut self, entry: LogEntry) -> io::Result<Outcome> {
+        self.progress.applied = entry.id;
+        let mut outcome = Outcome { index: self.index(), ..Outcome::default() };
         let command = match entry.payload {
-            EntryPayload::Normal(Command(command)) => command,
-            EntryPayload::Blank => return Ok(outcome),
-            EntryPayload::Membership(membership) => {
-                let before = self.progress.membership.iter().flat_map(|before| &before.members);
-                self.progress
-                    .retired
-                    .extend(before.map(|member| member.id).filter(|id| membership.get_node(id).is_none()));
+            Some(Payload::Command(command)) => command.kind,
+            Some(Payload::Blank(_)) => return Ok(outcome),
+            Some(Payload::Membership(membership)) => {
+                let before = self.progress.membership.iter().flat_map(|before| &before.members).map(|member| member.id);
+                self.progress.retired.extend(before.filter(|&id| membership.members.iter().all(|it| it.id != id)));
                 self.progress.membership_id = self.progress.applied;
-                self.progress.membership = Some(raft::membership_to_pb(&membership));
+                self.progress.membership = Some(membership);
                 return Ok(outcome);
             }
+            None => None,
         };
+        let command = command.ok_or_else(|| damaged("a log entry is of an unknown kind"))?;
         match command {
             Kind::Open(open) => {
-                raft::check_format("the cluster", open.format)?;
+                check_format("the cluster", open.format)?;
                 self.progress.active_format = self.progress.active_format.max(open.format);
             }
             Kind::CatalogUpdate(update) => self.update_catalog(update),
@@ -192,7 +210,7 @@ impl Changes<'_> {
         batch.put(PROGRESS, self.progress.encode_to_vec());
         let mut options = WriteOptions::default();
         options.disable_wal(true);
-        database.db.write_opt(batch, &options).map_err(io::Error::other)?;
+        database.db.write_opt(batch, &options).map_err(to_io)?;
 
         database.has_new_catalog.fetch_or(!self.streams.is_empty(), Ordering::Relaxed);
         let mut catalog = database.catalog.write();

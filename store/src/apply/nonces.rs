@@ -1,3 +1,5 @@
+//! The nonces of signed requests, each of which is good once.
+
 use std::io;
 
 use pombal_proto::archive::{Blank, Nonce};
@@ -5,7 +7,7 @@ use pombal_proto::archive::{Blank, Nonce};
 use super::Changes;
 use crate::{
     limits::REMOVALS_PER_COMMAND_MAX,
-    rows::database::{NONCE_AGES, NONCES},
+    families::{NONCE_AGES, NONCES},
 };
 
 impl Changes<'_> {

@@ -14,17 +14,15 @@ use prost::Message;
 use super::Changes;
 use crate::{
     error::damaged,
+    families::{ERASED, INDEX, TOMBSTONES, UNMATCHED, UNVERIFIED},
+    key::{self, PartitionKey, Position, RowKey},
     limits::REMOVALS_PER_COMMAND_MAX,
-    rows::{
-        database::{ERASED, INDEX, MESSAGES, TOMBSTONES, UNMATCHED, UNVERIFIED},
-        key::{self, PartitionKey, Position, RowKey},
-    },
 };
 
 impl Changes<'_> {
     fn remove_row(&mut self, key: &RowKey, index: &RowIndex) {
         self.delete(INDEX, key);
-        self.batch.delete_cf(self.database.family(MESSAGES), key);
+        self.database.payloads().remove(&mut self.batch, key);
         self.progress.erased_at = self.index();
         self.put(ERASED, &key::erased(key, self.index()), &Blank {});
         if index.unverified {
@@ -149,9 +147,9 @@ impl Changes<'_> {
         }
         let mut mark = 0;
         if let Some(last) = last {
-            for family in [INDEX, MESSAGES] {
-                self.batch.delete_range_cf(database.family(family), &partition[..], &key::after(&last));
-            }
+            let end = key::after(&last);
+            self.batch.delete_range_cf(database.family(INDEX), &partition[..], &end);
+            database.payloads().remove_range(&mut self.batch, &partition, &end);
             self.add_to_totals(partition, -rows, -bytes);
             mark = key::timestamp_of(&last)? + 1;
         }

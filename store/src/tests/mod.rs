@@ -3,39 +3,19 @@ mod removal;
 use std::{collections::BTreeMap, sync::Arc};
 
 use bytes::Bytes;
-use openraft::{
-    EntryPayload,
-    testing::log::{StoreBuilder, Suite},
-};
 use pombal_proto::archive::{
     self as pb, Append, CatalogUpdate, ChainCursor, ContentKind, NewRow, RowIndex, RowOutcome, StreamFacts,
     StreamUpdate, command::Kind,
 };
 use rand::{Rng, SeedableRng, rngs::StdRng};
+use pombal_proto::memory::Memory;
 use tempfile::TempDir;
 
-use super::*;
-use crate::{log::Log, raft::Entry};
-
-struct OnDisk;
-
-impl StoreBuilder<Types, Log, StateMachine, TempDir> for OnDisk {
-    async fn build(&self) -> Result<(TempDir, Log, StateMachine), openraft::StorageError<Types>> {
-        let dir = tempfile::tempdir().unwrap();
-        let log = Log::open(&dir.path().join("log"), Memory::DEFAULT).unwrap();
-        let rows = Rows::open(dir.path(), Memory::DEFAULT, Alarm::default()).unwrap();
-        Ok((dir, log, StateMachine(Arc::new(rows))))
-    }
-}
-
-#[tokio::test]
-async fn openrafts_storage_suite_passes() {
-    Suite::test_all(OnDisk).await.unwrap();
-}
+use crate::{apply::apply, scan::summarize, *};
 
 fn database() -> (TempDir, Arc<Database>) {
     let dir = tempfile::tempdir().unwrap();
-    let database = Arc::new(Database::open(dir.path(), Memory::DEFAULT, Alarm::default()).unwrap());
+    let database = Arc::new(Database::open(dir.path(), Memory::DEFAULT, FaultReporter::default()).unwrap());
     (dir, database)
 }
 
@@ -43,8 +23,9 @@ fn run(database: &Database, kind: Kind) -> pb::Outcome {
     apply(database, vec![entry(kind)]).unwrap().remove(0)
 }
 
-fn entry(kind: Kind) -> Entry {
-    Entry { log_id: raft::log_id_from_pb(pb::LogId::default()), payload: EntryPayload::Normal(Command(kind)) }
+fn entry(kind: Kind) -> pb::LogEntry {
+    let payload = Some(pb::log_entry::Payload::Command(pb::Command { kind: Some(kind) }));
+    pb::LogEntry { id: Some(pb::LogId::default()), payload, ..Default::default() }
 }
 
 fn append(database: &Database, rows: Vec<NewRow>) -> Vec<RowOutcome> {

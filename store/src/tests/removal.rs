@@ -88,9 +88,9 @@ fn the_expiry_mark_sits_just_past_what_was_removed() {
     let (_dir, database) = database();
     append(&database, vec![by(1, 10), by(1, 20), by(1, 50)]);
     purge(&database, author(1), &[20, u64::MAX - 1]);
-    assert!(database.has_older(1, 11).unwrap() && !database.has_older(1, 10).unwrap());
+    assert!(database.has_older(&"a/b".parse().unwrap(), 11).unwrap() && !database.has_older(&"a/b".parse().unwrap(), 10).unwrap());
     assert!(!expire(&database, 50));
-    assert!(!database.has_older(1, 50).unwrap());
+    assert!(!database.has_older(&"a/b".parse().unwrap(), 50).unwrap());
     assert_eq!(append(&database, vec![by(1, 10), by(1, 20), by(1, 21)]), [Expired, Expired, Stored]);
     assert_eq!(held(&database), [(21, 1), (50, 1)]);
 
@@ -158,8 +158,8 @@ fn unverified_rows_are_confirmed_removed_or_set_aside_and_counted() {
     use Ruling::*;
     let (dir, database) = database();
     append(&database, (1..=5).map(|timestamp| unverified_row(timestamp, false)).collect());
-    let rows = database.unverified(1, &[], false).unwrap().rows;
-    assert_eq!(database.unverified(1, &rows[1].0, false).unwrap().rows, rows[1..]);
+    let rows = database.unverified("a/b", &[], false).unwrap().rows;
+    assert_eq!(database.unverified("a/b", &rows[1].0, false).unwrap().rows, rows[1..]);
     assert_eq!(append(&database, vec![by(1, 3)]), [RowOutcome::Replaced]);
 
     let verdict = |((key, index), ruling): ((Bytes, RowIndex), Ruling)| RowVerdict {
@@ -170,14 +170,14 @@ fn unverified_rows_are_confirmed_removed_or_set_aside_and_counted() {
     let verdicts = rows.iter().cloned().zip([Confirmed, Refused, Refused, Undecidable]).map(verdict).collect();
     run(&database, Kind::Judge(Judge { verdicts }));
     assert_eq!(held(&database), [(1, 1), (3, 1), (4, 1), (5, 1)]);
-    assert_eq!(database.unverified(1, &[], false).unwrap().rows, rows[4..]);
-    assert_eq!(database.unverified(1, &[], true).unwrap().rows, rows[3..]);
+    assert_eq!(database.unverified("a/b", &[], false).unwrap().rows, rows[4..]);
+    assert_eq!(database.unverified("a/b", &[], true).unwrap().rows, rows[3..]);
 
     let expected = UnverifiedCount { waiting: 1, undecidable: 1 };
     assert_eq!(database.catalog.read().unverified_total(), expected);
     database.flush().unwrap();
     drop(database);
-    let database = Database::open(dir.path(), Memory::DEFAULT, Alarm::default()).unwrap();
+    let database = Database::open(dir.path(), Memory::DEFAULT, FaultReporter::default()).unwrap();
     assert_eq!(database.catalog.read().unverified_total(), expected);
     run(&database, Kind::Expire(Expire { stream_id: "a/b".into(), before: 9, now: 9 }));
     assert_eq!(database.catalog.read().unverified().count(), 0);
@@ -187,7 +187,7 @@ fn unverified_rows_are_confirmed_removed_or_set_aside_and_counted() {
 fn a_verdict_does_not_reach_a_copy_that_has_replaced_the_one_judged() {
     let (_dir, database) = database();
     append(&database, vec![unverified_row(1, true)]);
-    let (key, judged) = database.unverified(1, &[], false).unwrap().rows.remove(0);
+    let (key, judged) = database.unverified("a/b", &[], false).unwrap().rows.remove(0);
     assert_eq!(append(&database, vec![unverified_row(1, false)]), [RowOutcome::Replaced]);
     let verdicts = vec![RowVerdict { key, judged: Some(judged), ruling: Ruling::Refused.into() }];
     run(&database, Kind::Judge(Judge { verdicts }));
@@ -224,8 +224,9 @@ fn every_change_to_a_streams_rows_gives_it_a_new_version_and_nothing_else_does()
     };
     let mut changes = 0;
     for (index, command) in (1..).zip(commands) {
-        let (before, log_id) = (look(), raft::log_id_from_pb(pb::LogId { index, ..Default::default() }));
-        apply(&database, vec![Entry { log_id, ..entry(command) }]).unwrap();
+        let before = look();
+        let id = Some(pb::LogId { index, ..Default::default() });
+        apply(&database, vec![pb::LogEntry { id, ..entry(command) }]).unwrap();
         let after = look();
         assert_eq!(before.0 != after.0, before.1 != after.1, "at command {index}");
         changes += usize::from(before.0 != after.0);

@@ -20,6 +20,8 @@ pub struct Manners {
     pub estimate_lag: u64,
     /// What it says of a transaction that it has in fact passed on.
     pub rejection: Option<&'static str>,
+    /// It lists only the logs of contracts that are named.
+    pub needs_log_address: bool,
     pub needs_user_agent: bool,
     /// Its URL then holds `user:password@`.
     pub needs_password: bool,

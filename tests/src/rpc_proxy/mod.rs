@@ -40,6 +40,8 @@ pub enum Fault {
     /// Hangs up on every request.
     Down,
     Slow,
+    /// Gives an error for every `eth_call`, while blocks and logs work.
+    NoCalls,
     /// Answers as of the block that was the newest when the fault began.
     Stale,
     /// Takes every request to be over its limit.
@@ -231,6 +233,7 @@ impl Relay {
         };
         match fault {
             Some((Fault::Down, _)) => bail!("down"),
+            Some((Fault::NoCalls, _)) if call["method"] == "eth_call" => return Ok(Answer::error(&call, -32603, "internal")),
             Some((Fault::Slow, _)) => tokio::time::sleep(SLOWNESS).await,
             _ => {}
         }

@@ -138,6 +138,9 @@ impl Node<'_> {
     async fn logs(&self, mut call: Value) -> anyhow::Result<Answer> {
         let [asked_first, asked_last] =
             ["fromBlock", "toBlock"].map(|end| number(&call["params"][0][end]).unwrap_or(self.head));
+        if self.manners.needs_log_address && call["params"][0]["address"].is_null() {
+            return Ok(Answer::error(&call, -32602, "name an address"));
+        }
         let mut first = asked_first;
         match self.manners.log_range.filter(|&(blocks, _)| asked_last >= first + blocks) {
             Some((blocks, WideRange::Http400)) => {

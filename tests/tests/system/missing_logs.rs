@@ -82,8 +82,8 @@ async fn events_that_the_rpc_leaves_out_neither_open_a_stream_nor_hide_one() {
 async fn after_a_pause_longer_than_the_logs_the_head_is_followed_and_the_gap_shows_until_it_is_closed() {
     let testbed = Testbed::start().await;
     let publisher = Publisher::start(&testbed).await;
-    for old_logs in [OldLogs::Error, OldLogs::Empty] {
-        let manners = Manners { log_depth: Some((100, old_logs)), ..Manners::default() };
+    for (old_logs, needs_log_address) in [(OldLogs::Error, true), (OldLogs::Empty, false), (OldLogs::Empty, true)] {
+        let manners = Manners { log_depth: Some((100, old_logs)), needs_log_address, ..Manners::default() };
         let rpc = RpcProxy::start_with(&testbed, manners, 0).await;
         let mut provider = Provider::behind(&testbed, 1, &rpc).await;
         let owner = testbed.sdk.new_account().await;

@@ -335,3 +335,22 @@ async fn assignments_are_found_through_an_rpc_that_caps_log_ranges() {
         wait_for_row(&provider.members[0], &owner.signing_key(), &note).await;
     }
 }
+
+#[tokio::test]
+async fn the_others_follow_the_chain_for_a_leader_that_sees_events_but_cannot_read_state() {
+    let testbed = Testbed::start().await;
+    let rpcs = join_all([(); 3].map(|()| RpcProxy::start(&testbed))).await;
+    let mut provider = Provider::behind(&testbed, 3, &rpcs[0]).await;
+    provider.members.iter_mut().zip(&rpcs).for_each(|(member, rpc)| member.set("POMBAL_CHAIN__RPC_URLS", &rpc.url));
+    provider.start().await;
+    let leader = provider.leader().await;
+    provider.members[leader].wait_for_gauge("pombal_chain_search_complete", 1.0).await;
+
+    rpcs[leader].fail(Fault::NoCalls).await;
+    let owner = testbed.sdk.new_account().await;
+    owner.assign(&testbed, &owner.create_open_streams(&testbed, "new", 1, 1).await, &provider).await;
+    join_all(provider.members.iter().map(|member| member.wait_for_streams(1))).await;
+    provider.members[leader].wait_for_gauge("pombal_chain_reachable", 0.0).await;
+    rpcs[leader].recover();
+    provider.members[leader].wait_for_gauge("pombal_chain_reachable", 1.0).await;
+}

@@ -1,0 +1,241 @@
+//! Starts a member: opens its folder, builds its parts, and spawns their tasks.
+
+use std::{io, net::Ipv4Addr, path::PathBuf, sync::Arc, time::Duration};
+
+use futures::FutureExt;
+use openraft::async_runtime::WatchReceiver;
+use pombal_proto::{Address, memory::Memory};
+use pombal_store::files::blocking;
+use tokio::net::TcpListener;
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+
+use crate::{
+    barrier::Barrier,
+    cluster::{Cluster, Parts},
+    erasure::{ScrubErased, Scrubber},
+    error::{Fault, FaultLatch},
+    folder::{Folder, OPERATOR, RESTORING, SPOOL},
+    formation::Formation,
+    hello::HelloSource,
+    id::Id,
+    leader::LeaderClient,
+    membership::MembershipChanger,
+    peer::{
+        self, dialler::Dialler, network::Network, operator_service::OperatorService, peer_service::PeerService,
+        transfers::Transfers,
+    },
+    presence::{ContactPeers, Presence},
+    raft,
+    raft_node::RaftNode,
+    spool::{self, DrainSpool, Spool},
+    state_machine::StateMachine,
+    storage::Storage,
+    trim::{LogKeep, LogPurger, ReclaimSpace, TrimLog},
+    upgrade::RaiseFormat,
+    worker::Workers,
+    writer::Writer,
+};
+
+pub struct Settings {
+    pub data_dir: PathBuf,
+    pub provider: Address,
+    /// What members prove to each other that they know.
+    pub secret: Vec<u8>,
+    /// `None` for a single member.
+    pub peering: Option<Peering>,
+    /// A member that is further behind than this much log is sent a snapshot.
+    pub log_keep: LogKeep,
+    pub spool_bytes_max: u64,
+    /// How long erased rows may stay on disk.
+    pub erase_within: Duration,
+    pub memory: Memory,
+}
+
+pub struct Peering {
+    pub listener: TcpListener,
+    /// This member's `host:port`, as the others dial it.
+    pub advertise: String,
+    /// Every voter. A member that is not among them stays a learner.
+    pub peers: Vec<String>,
+}
+
+impl Cluster {
+    /// Opens the data folder and returns. Founding or joining a cluster goes on in the background.
+    pub async fn start(settings: Settings) -> Result<Cluster, Fault> {
+        let Settings { data_dir, provider, secret, peering, log_keep, spool_bytes_max, erase_within, memory } = settings;
+        let (server_tls, client_tls) = peer::tls::configs(&secret)?;
+        if tokio::fs::try_exists(data_dir.join(RESTORING)).await.unwrap_or(false) {
+            return Err(Fault::HalfRestored(data_dir));
+        }
+        let latch = FaultLatch::new(&data_dir);
+        let storage = Storage::open(&data_dir, provider, memory, &latch).await?;
+        let failed = |cause| Fault::at_start(&data_dir, &cause);
+        let spool_folder = data_dir.join(SPOOL);
+        let faults = latch.reporter();
+        let (spool, spool_task) = blocking(move || Spool::open(&spool_folder, spool_bytes_max, faults)).await.map_err(failed)?;
+        let Peering { listener, advertise: address, peers: mut listed_peers } = match peering {
+            Some(peering) => peering,
+            None => listen_for_operator(&storage.folder).await.map_err(failed)?,
+        };
+        listed_peers.sort();
+        listed_peers.dedup();
+
+        let dialler = Arc::new(Dialler::new(client_tls, memory));
+        let transfers = Arc::new(Transfers::default());
+        let network = Network::new(dialler.clone(), storage.folder.clone(), transfers.clone());
+        let node = start_raft(&storage, network, address.is_empty(), &latch).await?;
+        let Storage { folder, log, store } = storage;
+
+        let presence = Arc::new(Presence::default());
+        let leader = Arc::new(LeaderClient::new(node.clone(), store.clone(), dialler.clone(), folder.clone(), memory));
+        let membership = Arc::new(MembershipChanger::new(node.clone(), store.clone(), dialler.clone(), presence.clone()));
+        let purger = LogPurger { node: node.clone(), transfers, presence: presence.clone() };
+        let scrubber = Arc::new(Scrubber::new(store.clone(), log.clone(), purger.clone()));
+        let (barrier, barrier_task) = Barrier::new(leader.clone(), store.clone());
+        let (writer, writer_task) = Writer::new(leader.clone(), memory);
+        let (nonces, nonces_task) = Writer::new(leader.clone(), memory);
+        let hello = Arc::new(HelloSource {
+            listed_peers: listed_peers.clone(),
+            node: node.clone(),
+            folder: folder.clone(),
+            store: store.clone(),
+            spool: spool.clone(),
+            presence: presence.clone(),
+        });
+
+        let workers = Workers::default();
+        let formation = Formation {
+            address,
+            listed_peers,
+            node: node.clone(),
+            folder: folder.clone(),
+            dialler: dialler.clone(),
+            leader: leader.clone(),
+            membership: membership.clone(),
+        };
+        let drain = DrainSpool {
+            spool: spool.clone(),
+            store: store.clone(),
+            leader: leader.clone(),
+            writer: writer.clone(),
+            latch: latch.clone(),
+        };
+        let raise_format = RaiseFormat {
+            node: node.clone(),
+            dialler: dialler.clone(),
+            leader: leader.clone(),
+            store: store.clone(),
+            folder: folder.clone(),
+            latch: latch.clone(),
+        };
+        let contact = ContactPeers::new(presence.clone(), node.clone(), dialler.clone(), folder.clone(), latch.clone());
+        let others_first = spool::let_others_drain_first(spool.clone(), leader.clone(), node.clone(), dialler.clone());
+        let spool_latch = latch.clone();
+        let jobs = [
+            nonces_task.boxed(),
+            barrier_task.boxed(),
+            others_first.then(|()| writer_task).boxed(),
+            spool_task.run().map(move |outcome| outcome.unwrap_or_else(|error| spool_latch.fail(&error))).boxed(),
+            spool::watch_quorum(spool.clone(), leader.clone()).boxed(),
+            latch.clone().raise_on_error(formation.run()).boxed(),
+            workers.run(drain).boxed(),
+            workers.run(TrimLog::new(store.clone(), log.clone(), purger.clone(), log_keep)).boxed(),
+            workers.run(ReclaimSpace::new(store.clone(), log.clone(), purger)).boxed(),
+            workers.run(ScrubErased::new(scrubber.clone(), erase_within)).boxed(),
+            workers.run(contact).boxed(),
+            workers.run(raise_format).boxed(),
+        ];
+        let stop = CancellationToken::new();
+        let tasks = TaskTracker::new();
+        for job in jobs {
+            tasks.spawn(stop.clone().run_until_cancelled_owned(job));
+        }
+
+        // The server goes on after a fault, so that the member can still hand over its work.
+        let peer_service = PeerService {
+            node: node.clone(),
+            folder: folder.clone(),
+            store: store.clone(),
+            dialler: dialler.clone(),
+            leader: leader.clone(),
+            membership: membership.clone(),
+            presence: presence.clone(),
+            hello: hello.clone(),
+            stop: stop.clone(),
+        };
+        let operator_service = OperatorService {
+            folder,
+            store: store.clone(),
+            leader: leader.clone(),
+            membership: membership.clone(),
+            spool: spool.clone(),
+            scrubber,
+        };
+        let server = peer::server::serve(peer_service, operator_service, listener, server_tls, stop.clone());
+        tasks.spawn(latch.clone().raise_on_error(server));
+        tasks.spawn(watch_raft(node.clone(), latch.clone(), stop.clone()));
+        tasks.close();
+
+        Ok(Cluster(Arc::new(Parts {
+            node,
+            log,
+            store,
+            spool,
+            dialler,
+            leader,
+            membership,
+            presence,
+            hello,
+            barrier,
+            writer,
+            nonces,
+            workers,
+            latch,
+            stop,
+            tasks,
+        })))
+    }
+}
+
+/// `is_single` is whether the settings name no other member.
+async fn start_raft(storage: &Storage, network: Network, is_single: bool, latch: &FaultLatch) -> Result<RaftNode, Fault> {
+    let Storage { folder, log, store } = storage;
+    let id = folder.identity().member_id;
+    let started = openraft::Raft::new(id, Arc::new(raft::config()), network, log.clone(), StateMachine(store.clone()));
+    // openraft passes errors on as text. If it was damage or a full disk, the log or the store has said so itself.
+    let other = |error: &dyn ToString| Fault::Folder { folder: folder.path.clone(), cause: error.to_string() };
+    let raft = started.await.map_err(|error| latch.fault().unwrap_or_else(|| other(&error)))?;
+    let has_others =
+        raft.with_raft_state(move |state| state.membership_state.effective().nodes().any(|(&it, _)| it != id)).await;
+    if is_single && has_others == Ok(true) {
+        let _ = raft.shutdown().await;
+        return Err(Fault::NotAlone(folder.path.clone()));
+    }
+    Ok(RaftNode { id, raft })
+}
+
+/// A single member has no port in its settings, so it takes any on loopback and notes it in its folder.
+async fn listen_for_operator(folder: &Folder) -> io::Result<Peering> {
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?;
+    tokio::fs::write(folder.path.join(OPERATOR), listener.local_addr()?.to_string()).await?;
+    Ok(Peering { listener, advertise: String::new(), peers: Vec::new() })
+}
+
+/// Logs each new leader, and stops the member if Raft stops by itself.
+async fn watch_raft(node: RaftNode, latch: FaultLatch, stop: CancellationToken) {
+    let mut changes = node.raft.server_metrics();
+    let mut announced = None;
+    // The channel closes when Raft stops.
+    while changes.changed().await.is_ok() {
+        let leader = node.leader_id();
+        if let Some(id) = leader.filter(|_| leader != announced) {
+            tracing::info!(leader = %Id(id), here = id == node.id, "the cluster has a leader");
+        }
+        announced = leader;
+    }
+    if let Err(fatal) = node.raft.is_initialized().await
+        && !stop.is_cancelled()
+    {
+        latch.raise(Fault::Stopped(fatal.to_string()));
+    }
+}

@@ -1,0 +1,155 @@
+//! The store, as Raft's state machine.
+//!
+//! To openraft, building a snapshot is a flush, which is what lets it purge the log. A checkpoint is made only when a
+//! member is there to receive it.
+
+use std::{io, sync::Arc};
+
+use futures::{Stream, TryStreamExt};
+use openraft::{
+    EntryPayload, RaftSnapshotBuilder,
+    storage::{EntryResponder, RaftStateMachine},
+    type_config::alias::SnapshotOf,
+};
+use pombal_proto::archive::command::Kind;
+use pombal_store::{Checkpoint, Database, FaultReporter, Store, files::blocking};
+
+use crate::{
+    limits::ENTRIES_BYTES,
+    raft::{self, Command, LogId, SnapshotMeta, StoredMembership, Types},
+};
+
+const ENTRIES_PER_WRITE_MAX: usize = 1024;
+
+pub type Snapshot = SnapshotOf<Types, Source>;
+
+pub enum Source {
+    /// These rows, as they will be when they are sent. That may be later than openraft believes, which does no harm:
+    /// the receiver goes by what it gets, and passes over entries that it has applied already.
+    Live(Arc<Store>),
+    Received(Checkpoint),
+}
+
+impl Source {
+    /// For damage that is found in it.
+    pub fn faults(&self) -> FaultReporter {
+        match self {
+            Source::Live(store) => store.faults().clone(),
+            Source::Received(_) => FaultReporter::default(),
+        }
+    }
+
+    /// This blocks.
+    pub fn into_checkpoint(self) -> io::Result<Checkpoint> {
+        match self {
+            Source::Live(store) => store.checkpoint(),
+            Source::Received(checkpoint) => Ok(checkpoint),
+        }
+    }
+}
+
+/// This blocks.
+pub fn received(checkpoint: Checkpoint) -> io::Result<Snapshot> {
+    Ok(Snapshot { meta: raft::snapshot_meta(&checkpoint.progress()?)?, snapshot: Source::Received(checkpoint) })
+}
+
+#[derive(Clone)]
+pub struct StateMachine(pub Arc<Store>);
+
+impl StateMachine {
+    fn snapshot(&self) -> io::Result<Snapshot> {
+        Ok(Snapshot { meta: self.0.progress(raft::snapshot_meta)?, snapshot: Source::Live(self.0.clone()) })
+    }
+
+    async fn write(&self, batch: Vec<EntryResponder<Types>>) -> io::Result<()> {
+        let (entries, responders): (Vec<_>, Vec<_>) = batch.into_iter().unzip();
+        let store = self.0.clone();
+        let outcomes = blocking(move || store.apply(entries.into_iter().map(raft::entry_to_pb).collect())).await?;
+        for (responder, outcome) in responders.into_iter().zip(outcomes) {
+            if let Some(responder) = responder {
+                responder.send(outcome);
+            }
+        }
+        Ok(())
+    }
+}
+
+impl RaftStateMachine<Types> for StateMachine {
+    type SnapshotData = Source;
+    type SnapshotBuilder = StateMachine;
+
+    async fn applied_state(&mut self) -> io::Result<(Option<LogId>, StoredMembership)> {
+        let meta = self.0.progress(raft::snapshot_meta)?;
+        Ok((meta.last_log_id, meta.last_membership))
+    }
+
+    async fn apply<S>(&mut self, mut entries: S) -> io::Result<()>
+    where
+        S: Stream<Item = io::Result<EntryResponder<Types>>> + Unpin + Send,
+    {
+        let (mut batch, mut bytes) = (Vec::new(), 0);
+        while let Some(item) = entries.try_next().await? {
+            bytes += raft::weight(&item.0);
+            let is_verify = matches!(item.0.payload, EntryPayload::Normal(Command(Kind::Verify(_))));
+            batch.push(item);
+            // The store keeps a view of its rows after a batch that ends in a verify command.
+            if is_verify || bytes >= ENTRIES_BYTES || batch.len() >= ENTRIES_PER_WRITE_MAX {
+                self.write(std::mem::take(&mut batch)).await?;
+                bytes = 0;
+            }
+        }
+        if batch.is_empty() { Ok(()) } else { self.write(batch).await }
+    }
+
+    async fn get_snapshot_builder(&mut self) -> StateMachine {
+        self.clone()
+    }
+
+    async fn install_snapshot(&mut self, _: &SnapshotMeta, source: Source) -> io::Result<()> {
+        let store = self.0.clone();
+        self.0.faults().check(blocking(move || store.install(&source.into_checkpoint()?)).await)?;
+        metrics::counter!("pombal_cluster_snapshots_received_total").increment(1);
+        Ok(())
+    }
+
+    async fn get_current_snapshot(&mut self) -> io::Result<Option<Snapshot>> {
+        Ok(Some(self.snapshot()?).filter(|snapshot| snapshot.meta.last_log_id.is_some()))
+    }
+}
+
+impl RaftSnapshotBuilder<Types> for StateMachine {
+    type SnapshotData = Source;
+
+    async fn build_snapshot(&mut self) -> io::Result<Snapshot> {
+        // In this order, so that it claims no more than is on disk.
+        let snapshot = self.snapshot()?;
+        self.0.with_database(Database::flush).await?;
+        Ok(snapshot)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use openraft::testing::log::{StoreBuilder, Suite};
+    use pombal_proto::memory::Memory;
+    use tempfile::TempDir;
+
+    use super::*;
+    use crate::log::Log;
+
+    struct OnDisk;
+
+    impl StoreBuilder<Types, Log, StateMachine, TempDir> for OnDisk {
+        async fn build(&self) -> Result<(TempDir, Log, StateMachine), openraft::StorageError<Types>> {
+            let dir = tempfile::tempdir().unwrap();
+            let log = Log::open(&dir.path().join("log"), Memory::DEFAULT, FaultReporter::default()).unwrap();
+            let store = Store::open(dir.path(), Memory::DEFAULT, FaultReporter::default()).unwrap();
+            Ok((dir, log, StateMachine(Arc::new(store))))
+        }
+    }
+
+    #[tokio::test]
+    async fn openrafts_storage_suite_passes() {
+        Suite::test_all(OnDisk).await.unwrap();
+    }
+}

@@ -1,0 +1,49 @@
+//! The column families of the rows' database.
+//!
+//! | Column family | Key | Value |
+//! |---|---|---|
+//! | `index` | row key | `RowIndex` |
+//! | `messages` | row key | the message, as received. Only [`crate::payloads`] reads or writes it |
+//! | `totals` | partition key | `PartitionTotals` |
+//! | `tombstones` | tombstone key | `Tombstone` |
+//! | `unmatched` | stream number, serial | the key of an unmatched tombstone |
+//! | `unverified` | row key | `Unverified` |
+//! | `nonces` | nonce digest | the attempt that spent it |
+//! | `nonce_ages` | issue time, nonce digest | nothing |
+//! | `erased` | row key, log index | nothing |
+//! | `catalog` | stream id | `CatalogEntry` |
+//! | `default` | `progress`; `blocked/` and a stream id or owner | `Progress`; nothing |
+//!
+//! `erased` lists the rows whose bytes may still be in a file, and each member clears it in its own time. Every other
+//! family is the same on all members.
+
+use std::io;
+
+use pombal_proto::archive::Progress;
+use rocksdb::DB;
+
+use crate::{error::check_format, payloads, rocks::decode};
+
+pub const INDEX: &str = "index";
+pub const TOTALS: &str = "totals";
+pub const CATALOG: &str = "catalog";
+pub const DEFAULT: &str = "default";
+pub const TOMBSTONES: &str = "tombstones";
+pub const UNMATCHED: &str = "unmatched";
+pub const UNVERIFIED: &str = "unverified";
+pub const NONCES: &str = "nonces";
+pub const NONCE_AGES: &str = "nonce_ages";
+pub const ERASED: &str = "erased";
+/// The order is part of the digest that members of different releases compare.
+pub const FAMILIES: [&str; 11] =
+    [INDEX, payloads::FAMILY, TOTALS, TOMBSTONES, UNMATCHED, UNVERIFIED, NONCES, NONCE_AGES, ERASED, CATALOG, DEFAULT];
+
+/// Keys of the default family.
+pub const PROGRESS: &[u8] = b"progress";
+pub const BLOCKED: &str = "blocked/";
+
+pub fn read_progress(db: &DB) -> io::Result<Progress> {
+    let progress: Progress = decode(db.get_pinned(PROGRESS))?.unwrap_or_default();
+    check_format("the rows database", progress.active_format)?;
+    Ok(progress)
+}
