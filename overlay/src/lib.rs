@@ -18,6 +18,7 @@
 //! ties the two together with one lock and one timer.
 
 mod address;
+mod dedup;
 mod handle;
 mod inbox;
 mod limits;
@@ -25,11 +26,10 @@ mod maps;
 mod net;
 mod outbox;
 mod peer;
-mod recent;
 mod replay;
+mod routing_table;
 mod rpc;
 mod store;
-mod table;
 mod timers;
 
 pub use address::{Endpoint, EntryPoint, InvalidEndpoint, InvalidNodeId, NodeId};

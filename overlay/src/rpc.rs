@@ -170,6 +170,11 @@ pub fn is_supported(version: &str) -> bool {
         .is_some_and(|(major, minor)| is_number(major) && is_number(minor) && major.bytes().any(|byte| byte != b'0'))
 }
 
+/// Counts a frame that was skipped.
+pub fn count_ignored(reason: &'static str) {
+    metrics::counter!("pombal_overlay_frames_ignored_total", "reason" => reason).increment(1);
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -1,6 +1,9 @@
 //! One queue for all deadlines. Timers come due in order of time, then of setting; a cancelled one leaves no trace.
 
-use std::{collections::BTreeMap, time::Instant};
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct TimerKey(Instant, u64);
@@ -38,10 +41,13 @@ impl<T> Timers<T> {
     }
 }
 
+/// `min`, doubled for each failure after the first, up to `max`.
+pub fn backoff(min: Duration, max: Duration, failures: u32) -> Duration {
+    min.saturating_mul(2u32.saturating_pow(failures.saturating_sub(1))).min(max)
+}
+
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
-
     use super::*;
 
     #[test]

@@ -5,73 +5,18 @@
 //! outranked, or the nearest one has been outranked. A round gives up its place at the first answer, so a slow holder
 //! delays nothing.
 
-use std::time::Instant;
-
 use pombal_proto::overlay::dht::StoreRequest;
 
-use super::{
-    Name, Peer, Timer, backoff,
-    calls::Purpose,
-    queue::{Queue, Ticket, Urgency},
-};
+use super::state::{Announcement, Name, Peer, Purpose, Round, RoundId, Timer, Urgency};
 use crate::{
     address::NodeId,
     limits::{
         ANNOUNCE_RETRY_MIN, ANNOUNCEMENTS_AT_ONCE, ENTRY_LIFE, HOLDERS_WHEN_MANY, MANY_PARTITIONS, NEAREST,
         REFRESH_PERIOD, STORE_TIMEOUT, WEAR_MAX,
     },
-    maps::HashMap,
     rpc::{Body, service},
-    timers::TimerKey,
+    timers::backoff,
 };
-
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) struct RoundId(u64);
-
-#[derive(Default)]
-pub(super) struct Announcer {
-    queue: Queue,
-    /// Those that no holder has answered yet.
-    rounds: HashMap<RoundId, Round>,
-    rounds_begun: u64,
-}
-
-struct Round {
-    name: Name,
-    started: Instant,
-    unanswered: usize,
-}
-
-/// One partition's part in all this.
-#[derive(Default)]
-pub(super) struct Announcement {
-    ticket: Option<Ticket>,
-    round: Option<RoundId>,
-    timer: Option<TimerKey>,
-    failures: u8,
-    /// The start of the distance from the key to each node that was last asked to hold the entry, nearest first.
-    holders: Vec<u64>,
-    /// Holders lost, and nearer nodes met, since then.
-    wear: u8,
-    live_until: Option<Instant>,
-}
-
-impl Announcer {
-    pub fn waiting(&self) -> usize {
-        self.queue.len()
-    }
-}
-
-impl Announcement {
-    pub fn is_live(&self, now: Instant) -> bool {
-        self.live_until.is_some_and(|until| until > now)
-    }
-
-    /// Whether a node this far from the key would be one of `wanted` holders, and is not one yet.
-    pub fn would_gain(&self, distance: u64, wanted: usize) -> bool {
-        !self.holders.contains(&distance) && self.holders.get(wanted - 1).is_none_or(|&last| distance < last)
-    }
-}
 
 impl Peer {
     pub(super) fn holders_wanted(&self) -> usize {

@@ -3,52 +3,16 @@
 //! Each call of ours finishes exactly once, with the reply of the node we called or with nothing, and never within
 //! the function that made it. The table needs no limit of its own: every kind of caller limits its calls.
 
-use std::{fmt, time::Duration};
+use std::time::Duration;
 
 use pombal_proto::overlay::dht::{Any, Rpc, StoreResponse, envelope};
-use rand::Rng;
 
-use super::{Name, Peer, Timer, announce::RoundId, count_ignored, neighbors::Motive, routing::Retry};
+use super::state::{Call, CallId, Peer, Purpose, Timer};
 use crate::{
     address::NodeId,
     inbox::Received,
-    rpc::{self, Body, Incoming, service},
-    timers::TimerKey,
+    rpc::{self, Body, Incoming, count_ignored, service},
 };
-
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) struct CallId(u128);
-
-impl CallId {
-    pub fn draw(rng: &mut impl Rng) -> CallId {
-        CallId(rng.random())
-    }
-
-    pub fn parse(text: &str) -> Option<CallId> {
-        u128::from_str_radix(text, 16).ok().map(CallId)
-    }
-}
-
-impl fmt::Display for CallId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:032x}", self.0)
-    }
-}
-
-pub(super) struct Call {
-    to: NodeId,
-    purpose: Purpose,
-    timer: TimerKey,
-}
-
-/// What to do with the reply.
-pub(super) enum Purpose {
-    Explore(NodeId),
-    Route(Retry),
-    Store(RoundId),
-    Handshake(Name, Motive),
-    Update(Name),
-}
 
 impl Peer {
     pub(super) fn call(

@@ -3,25 +3,15 @@
 //! We need the nodes nearest to our own id, through which routed messages find us, and a few in every bucket, through
 //! which ours get anywhere. Each period we ask about our own id and a random one.
 
-use std::collections::{HashSet, VecDeque};
-
 use pombal_proto::overlay::dht::{ClosestPeersRequest, ClosestPeersResponse};
 use rand::Rng;
 
-use super::{Peer, Timer, calls::Purpose};
+use super::state::{Peer, Purpose, Timer};
 use crate::{
     address::{Contact, NodeId},
     limits::{ACQUAINTANCES_MAX, BUCKET, CALL_TIMEOUT, EXPLORE_CALLS_MAX, EXPLORE_PERIOD, NEIGHBORHOOD},
     rpc::{Body, service},
 };
-
-#[derive(Default)]
-pub(super) struct Explorer {
-    /// Whom we have asked about which id in this period.
-    asked: HashSet<(NodeId, NodeId)>,
-    /// Nodes that we have been linked to and could dial, oldest first.
-    acquaintances: VecDeque<Contact>,
-}
 
 impl Peer {
     /// An entry point is a network of its own.

@@ -1,23 +1,13 @@
 //! Keeps a link to every entry point, and tries again for ever when one is down.
 
-use std::time::Instant;
-
 use tracing::{info, warn};
 
-use super::{Peer, Timer, backoff};
+use super::state::{Gateway, Peer, Timer};
 use crate::{
     address::{Contact, EntryPoint, NodeId},
     limits::{ENTRY_POINT_RETRY_MAX, ENTRY_POINT_RETRY_MIN},
-    timers::TimerKey,
+    timers::backoff,
 };
-
-/// An entry point other than ourselves, and how our attempts on it have gone.
-pub(super) struct Gateway {
-    entry_point: EntryPoint,
-    failures: u32,
-    linked_at: Option<Instant>,
-    retry: Option<TimerKey>,
-}
 
 impl Peer {
     pub(super) fn add_entry_point(&mut self, entry_point: EntryPoint) {

@@ -13,7 +13,7 @@ use pombal_proto::{
 };
 use prost::Message;
 
-use super::{Name, Peer};
+use super::state::{Name, Peer};
 use crate::{
     address::NodeId,
     inbox::Received,

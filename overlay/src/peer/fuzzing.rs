@@ -5,9 +5,9 @@ use std::time::{Duration, Instant, SystemTime};
 use bytes::Bytes;
 use pombal_proto::overlay::dht::{HandshakeRequest, PingRequest, envelope};
 
-use super::{Identity, Now, Peer};
+use super::state::{Identity, Now, Peer};
 use crate::{
-    address::{Contact, Endpoint},
+    address::{Contact, Endpoint, NodeId},
     outbox::Outgoing,
     rpc::{self, Body, PROTOCOL_VERSION, service},
 };
@@ -27,7 +27,7 @@ pub fn frames(input: &[u8]) {
     let mut peer = Peer::new(identity, Default::default(), [1; 32], now);
     peer.join(PART.parse().expect("the id is valid"));
     // An id that no fuzzer will guess, since anyone who names it may take its place.
-    let [(bystander, replies), (sender, _)] = [crate::NodeId::random(), [3; 20].into()].map(|id| {
+    let [(bystander, replies), (sender, _)] = [NodeId::random(), [3; 20].into()].map(|id| {
         let (socket, outbox) = peer.handle_inbound(None).expect("there is room");
         let source = Some(Contact::new(id, None).to_wire());
         let request = HandshakeRequest { source, protocol_version: PROTOCOL_VERSION.into(), ..Default::default() };
@@ -59,9 +59,6 @@ pub fn frames(input: &[u8]) {
 
     while let Some(Outgoing::Frame(_)) = replies.pop() {}
     let ping = rpc::call("ping", "last".into(), PingRequest::default().pack());
-    peer.handle_frame(
-        bystander,
-        rpc::frame(crate::NodeId::random().to_string(), service::LAYER_0, envelope::Body::Rpc(ping)),
-    );
+    peer.handle_frame(bystander, rpc::frame(NodeId::random().to_string(), service::LAYER_0, envelope::Body::Rpc(ping)));
     assert!(matches!(replies.pop(), Some(Outgoing::Frame(_))), "the bystander got no answer");
 }

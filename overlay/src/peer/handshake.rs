@@ -13,10 +13,7 @@ use pombal_proto::overlay::dht::{
 use prost::Message;
 use tracing::debug;
 
-use super::{
-    Peer, Timer, count_ignored,
-    links::{Dial, Holding, Link, Opening, Role, Socket, SocketId},
-};
+use super::state::{Dial, Holding, Link, Opening, Peer, Role, Socket, SocketId, Timer};
 use crate::{
     address::{Contact, NodeId},
     inbox::Received,
@@ -24,7 +21,7 @@ use crate::{
         CLOSE_TIMEOUT, NEIGHBORHOOD, OPENING_TIMEOUT, OPENINGS_MAX, SOCKETS_MAX, UNREACHABLE_FOR, UNREACHABLE_MAX,
     },
     outbox::{Close, Outbox},
-    rpc::{self, Body, PROTOCOL_VERSION, Request, Served, service},
+    rpc::{self, Body, PROTOCOL_VERSION, Request, Served, count_ignored, service},
 };
 
 const APPLICATION: &str = "pombal-";

@@ -10,7 +10,7 @@ use pombal_proto::overlay::dht::{
 };
 use prost::Message;
 
-use super::{Peer, lookup::Asker, routing::Mode};
+use super::state::{Asker, Mode, Peer};
 use crate::{
     address::{Contact, NodeId},
     limits::{LOOKUPS_MAX, NEAREST, REQUEST_ID_BYTES_MAX},

@@ -5,55 +5,12 @@ use pombal_proto::overlay::dht::{
 };
 use prost::Message;
 
-use super::{Name, Peer, Timer, calls::CallId, routing::Mode};
+use super::state::{Asker, CallId, Found, Lookup, Mode, Peer, Timer};
 use crate::{
     address::{Contact, NodeId},
-    limits::{ENTRIES_PER_KEY_MAX, ENTRY_BYTES_MAX, LOOKUP_GRACE, LOOKUP_TIMEOUT, NEAREST},
-    maps::HashMap,
+    limits::{ENTRY_BYTES_MAX, LOOKUP_GRACE, LOOKUP_TIMEOUT, NEAREST},
     rpc::{self, Body, service},
-    timers::TimerKey,
 };
-
-/// Every kind of asker limits its lookups.
-pub(super) type Lookups = HashMap<CallId, Lookup>;
-
-pub(super) enum Asker {
-    Survey(Name),
-    /// A node that is joining through us, and waits for the answer to this request.
-    Newcomer(NodeId, String),
-}
-
-pub(super) struct Lookup {
-    asker: Asker,
-    key: NodeId,
-    /// Paths that have yet to say that nobody is closer.
-    open_paths: usize,
-    found: Found,
-    timer: TimerKey,
-}
-
-#[derive(Default)]
-pub(super) struct Found {
-    /// The newest of each creator.
-    pub entries: Vec<Entry>,
-    /// The nodes nearest to the key that any hop is connected to, nearest first.
-    pub nearest: Vec<Contact>,
-    /// Some path reached its end.
-    pub is_complete: bool,
-    /// Another node gave our own entry, unchanged.
-    pub lists_us: bool,
-}
-
-impl Found {
-    fn add(&mut self, entry: Entry) {
-        let age = |entry: &Entry| (entry.created.map(|time| (time.seconds, time.nanoseconds)), entry.deleted);
-        match self.entries.iter().position(|known| known.creator == entry.creator) {
-            Some(known) if age(&self.entries[known]) < age(&entry) => self.entries[known] = entry,
-            None if self.entries.len() < ENTRIES_PER_KEY_MAX => self.entries.push(entry),
-            _ => {}
-        }
-    }
-}
 
 impl Peer {
     /// It finishes exactly once, and never within this call.

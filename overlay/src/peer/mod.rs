@@ -23,57 +23,38 @@
 
 mod announce;
 mod calls;
+mod discovery;
 mod entry_points;
-mod explore;
 mod flood;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
 mod handshake;
-mod holding;
 mod layer0;
-mod links;
 mod lookup;
 mod neighbors;
 mod partition;
-mod queue;
+mod replication;
 mod routing;
+mod state;
 mod survey;
 #[cfg(test)]
 mod tests;
 
-use std::{
-    collections::VecDeque,
-    sync::Arc,
-    time::{Duration, Instant, SystemTime},
-};
+use std::{collections::VecDeque, time::Instant};
 
-use pombal_proto::{
-    memory::{Memory, Share},
-    overlay::dht::Time,
-};
-use rand::{Rng, SeedableRng, rngs::StdRng};
+use pombal_proto::memory::{Memory, Share};
+use rand::{SeedableRng, rngs::StdRng};
 
-use self::{
-    announce::Announcer,
-    calls::{Call, CallId},
-    entry_points::Gateway,
-    explore::Explorer,
-    links::Links,
-    lookup::Lookups,
-    partition::Partition,
-    routing::Router,
-    survey::Surveyor,
-};
+use self::state::{Announcer, Explorer, Links, Lookups, Name, Router, Surveyor, Timer};
 pub use self::{
     flood::PublishError,
-    links::{Dial, SocketId},
-    queue::Urgency,
+    state::{Dial, Identity, Now, Peer, SocketId, Urgency},
 };
 use crate::{
-    address::{Contact, Endpoint, EntryPoint, NodeId},
+    address::{Contact, NodeId},
+    dedup::Recent,
     limits::{EXPLORE_PERIOD, MESSAGES_REMEMBERED, SWEEP_PERIOD, WITHDRAWALS_AT_SHUTDOWN_MAX},
     maps::HashMap,
-    recent::Recent,
     replay::ReplayBudget,
     store::Store,
     timers::Timers,
@@ -81,20 +62,6 @@ use crate::{
 
 /// Timers handled in one go, after which the driver can let others have the lock.
 const TIMERS_AT_ONCE: usize = 128;
-
-#[derive(Clone, Copy)]
-pub struct Now {
-    pub instant: Instant,
-    pub wall: SystemTime,
-}
-
-#[derive(Clone)]
-pub struct Identity {
-    pub node_id: NodeId,
-    pub endpoint: Endpoint,
-    pub entry_points: Vec<EntryPoint>,
-    pub serve_as_entry_point: bool,
-}
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Status {
@@ -107,53 +74,6 @@ pub struct Status {
     pub joining: usize,
     /// Partitions that were joined, but whose entry has not been stored again in time.
     pub lapsed: usize,
-}
-
-/// A partition's id as text, which is how frames name it.
-type Name = Arc<str>;
-
-enum Timer {
-    Greeting(SocketId),
-    Opening(NodeId),
-    Call(CallId),
-    EntryPoint(NodeId),
-    Explore,
-    Sweep,
-    Briefing,
-    Lookup(CallId),
-    Refresh(Name),
-    Survey(Name),
-    Patience(Name),
-    Seek(Name),
-    Tend(Name),
-}
-
-pub struct Peer {
-    me: Contact,
-    serves_as_entry_point: bool,
-    now: Instant,
-    wall: SystemTime,
-    rng: StdRng,
-    stopped: bool,
-    timers: Timers<Timer>,
-
-    links: Links,
-    calls: HashMap<CallId, Call>,
-    router: Router,
-    store: Store,
-    gateways: Vec<Gateway>,
-    explorer: Explorer,
-    lookups: Lookups,
-    /// New links that may have to be given some of the entries that we hold.
-    unbriefed: VecDeque<NodeId>,
-
-    announcer: Announcer,
-    surveyor: Surveyor,
-    partitions: HashMap<Name, Partition>,
-    /// The other members of our cluster.
-    fellows: Vec<NodeId>,
-    seen_messages: Recent,
-    replay_budget: ReplayBudget,
 }
 
 impl Peer {
@@ -272,32 +192,4 @@ impl Peer {
             metrics::gauge!("pombal_overlay_entries_found_ratio").set(share);
         }
     }
-
-    /// Unpredictable, because a node that could guess our next id could have it dropped as a duplicate.
-    fn fresh_id(&mut self) -> String {
-        CallId::draw(&mut self.rng).to_string()
-    }
-
-    /// About `period` from now, so that timers set together drift apart.
-    fn in_about(&mut self, period: Duration) -> Instant {
-        self.now + period.mul_f64(self.jitter())
-    }
-
-    fn jitter(&mut self) -> f64 {
-        self.rng.random_range(0.8..1.2)
-    }
-
-    fn wall_time(&self) -> Time {
-        let since_epoch = self.wall.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
-        Time { seconds: since_epoch.as_secs() as i64, nanoseconds: since_epoch.subsec_nanos() as i32 }
-    }
-}
-
-/// `min`, doubled for each failure after the first, up to `max`.
-fn backoff(min: Duration, max: Duration, failures: u32) -> Duration {
-    min.saturating_mul(2u32.saturating_pow(failures.saturating_sub(1))).min(max)
-}
-
-fn count_ignored(reason: &'static str) {
-    metrics::counter!("pombal_overlay_frames_ignored_total", "reason" => reason).increment(1);
 }

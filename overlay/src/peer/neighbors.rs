@@ -7,15 +7,13 @@
 //! Fellow members of our cluster are our neighbours only while the partition is *active*: while it has a neighbour who
 //! is no fellow. They may share thousands of idle ones.
 
-use std::time::Instant;
-
 use pombal_proto::overlay::{
     delivery::{InterleaveRequest, InterleaveResponse, NeighborRequest, NeighborResponse, NeighborUpdate},
     dht::RpcError,
 };
 use rand::seq::SliceRandom;
 
-use super::{Name, Peer, Timer, calls::Purpose, partition::Partition};
+use super::state::{Motive, Name, Neighbor, Partition, Peer, Purpose, Timer};
 use crate::{
     address::{Contact, NodeId},
     limits::{
@@ -24,41 +22,6 @@ use crate::{
     },
     rpc::{self, Body, Request, Served},
 };
-
-pub(super) struct Neighbor {
-    pub id: NodeId,
-    heard: Instant,
-    updates_missed: u8,
-}
-
-/// Why we called a member.
-pub(super) enum Motive {
-    Own,
-    /// A full node accepted us and sent us on to one of its neighbours.
-    Referred {
-        by: NodeId,
-        depth: u8,
-    },
-    /// A full neighbour asked us to take the member in its place, and waits for our answer.
-    Interleave {
-        by: NodeId,
-        request_id: String,
-    },
-}
-
-impl Partition {
-    fn neighbor(&mut self, node: NodeId) -> Option<&mut Neighbor> {
-        self.neighbors.iter_mut().find(|neighbor| neighbor.id == node)
-    }
-
-    fn is_active(&self, fellows: &[NodeId]) -> bool {
-        self.neighbors.iter().any(|neighbor| !fellows.contains(&neighbor.id))
-    }
-
-    fn is_engaged(&self, node: NodeId) -> bool {
-        self.calling.contains(&node) || self.neighbors.iter().any(|neighbor| neighbor.id == node)
-    }
-}
 
 impl Peer {
     pub(super) fn serve_delivery(&mut self, name: &Name, from: NodeId, request: &Request) -> Served {

@@ -3,81 +3,19 @@
 //! An idle partition is a key, its holders and two timers. On layer 1 we only answer: callers are remembered and
 //! told of each other.
 
-use std::time::Instant;
-
 use pombal_proto::{StreamPart, overlay::delivery::LeavePartitionNotice};
 use tokio::sync::watch;
 
 use super::{
-    Name, Peer, Timer, announce::Announcement, layer0::serve_table, neighbors::Neighbor, queue::Urgency, survey::Survey,
+    layer0::serve_table,
+    state::{Announcement, Name, Partition, Peer, Survey, Timer, Urgency},
 };
 use crate::{
     address::{Contact, NodeId},
-    limits::{JOIN_PATIENCE, MEMBER_LIFE, MEMBERS_REMEMBERED, NEAREST},
+    limits::{JOIN_PATIENCE, MEMBER_LIFE, NEAREST},
     replay::Replay,
     rpc::{self, Body, Request, Served, service},
-    timers::TimerKey,
 };
-
-pub(super) struct Partition {
-    pub part: StreamPart,
-    pub key: NodeId,
-    /// Of its join. Afterwards it is upkeep.
-    pub urgency: Urgency,
-    pub announcement: Announcement,
-    pub survey: Survey,
-    pub members: Vec<Member>,
-    pub neighbors: Vec<Neighbor>,
-    /// Members that have yet to answer our handshake.
-    pub calling: Vec<NodeId>,
-    pub replay: Replay,
-    pub seek_timer: Option<TimerKey>,
-    pub tend_timer: Option<TimerKey>,
-    /// Set from the first announcement until the join has settled.
-    patience_timer: Option<TimerKey>,
-    pub is_settled: bool,
-    waiters: Option<watch::Sender<()>>,
-}
-
-/// A node said to be in the partition.
-pub(super) struct Member {
-    pub contact: Contact,
-    pub heard_of: Instant,
-    /// It was on the stored list.
-    pub is_listed: bool,
-    /// It has us in its layer-1 table.
-    pub is_caller: bool,
-    /// When it was last called, or last our neighbour.
-    pub tried: Option<Instant>,
-}
-
-impl Partition {
-    /// When the table is full, hearsay makes way before listed members do.
-    pub fn remember(&mut self, contact: Contact, now: Instant) -> &mut Member {
-        let index = self.members.iter().position(|member| member.contact.id == contact.id).unwrap_or_else(|| {
-            if self.members.len() >= MEMBERS_REMEMBERED {
-                let worth = |&index: &usize| (self.members[index].is_listed, self.members[index].heard_of);
-                self.members.swap_remove((0..self.members.len()).min_by_key(worth).unwrap_or_default());
-            }
-            self.members.push(Member { contact, heard_of: now, is_listed: false, is_caller: false, tried: None });
-            self.members.len() - 1
-        });
-        self.members[index].heard_of = now;
-        &mut self.members[index]
-    }
-
-    pub fn member(&mut self, node: NodeId) -> Option<&mut Member> {
-        self.members.iter_mut().find(|member| member.contact.id == node)
-    }
-
-    pub fn forget(&mut self, node: NodeId) {
-        self.members.retain(|member| member.contact.id != node);
-    }
-
-    pub fn delivery_service(&self) -> String {
-        format!("{}{}", service::DELIVERY, self.part)
-    }
-}
 
 impl Peer {
     pub fn join(&mut self, part: StreamPart) {

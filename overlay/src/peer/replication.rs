@@ -4,7 +4,7 @@
 
 use pombal_proto::overlay::dht::{Any, Entry, PeerDescriptor, ReplicateRequest, RpcError, StoreRequest};
 
-use super::{Peer, Timer};
+use super::state::{Peer, Timer};
 use crate::{
     address::NodeId,
     limits::{BRIEFING_PAUSE, BRIEFING_RANK_MAX, ENTRIES_PASSED_ON_MAX, ENTRY_LIFE, NEAREST},

@@ -3,71 +3,18 @@
 //! Routing uses the links that exist and never dials. A message is taken once, never returns to a node on its path,
 //! and is acknowledged when taken, which does not mean delivered.
 
-use std::time::Instant;
-
 use bytes::Bytes;
 use pombal_proto::overlay::dht::{Any, Envelope, RouteAck, RouteError, Routed, Rpc, RpcError, envelope};
 use prost::Message;
 
-use super::{
-    Peer,
-    calls::{CallId, Purpose},
-    count_ignored,
-};
+use super::state::{CallId, Mode, Peer, Purpose, Retry};
 use crate::{
     address::{Contact, NodeId},
     limits::{
         NEAREST, RELAY_LIFE, RELAYS_MAX, ROUTE_ACK_TIMEOUT, ROUTE_HOPS_MAX, ROUTE_RETRIES_MAX, ROUTE_RETRY_BYTES_MAX,
-        ROUTES_REMEMBERED,
     },
-    maps::HashMap,
-    recent::Recent,
-    rpc::{self, Body, Incoming, Request, Served, service},
+    rpc::{self, Body, Incoming, Request, Served, count_ignored, service},
 };
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Mode {
-    /// To the node with the target id.
-    Route,
-    /// To a relay, which routes it on to the payload's target.
-    Forward,
-    /// Towards a key. Every hop answers.
-    Lookup,
-}
-
-impl Mode {
-    fn method(self) -> &'static str {
-        match self {
-            Mode::Route => "routeMessage",
-            Mode::Forward => "forwardMessage",
-            Mode::Lookup => "routeRequest",
-        }
-    }
-}
-
-pub(super) struct Router {
-    seen: Recent,
-    /// For nodes that are still joining: the relay through which they can be answered, and until when.
-    relays: HashMap<NodeId, (NodeId, Instant)>,
-    retries: usize,
-}
-
-/// A message on its way to one hop, and the hops to try if that one declines.
-pub(super) struct Retry {
-    mode: Mode,
-    body: Any,
-    fallbacks: Vec<NodeId>,
-}
-
-impl Router {
-    pub fn new() -> Router {
-        Router { seen: Recent::new(ROUTES_REMEMBERED), relays: HashMap::default(), retries: 0 }
-    }
-
-    pub fn sweep(&mut self, now: Instant) {
-        self.relays.retain(|_, (_, until)| *until > now);
-    }
-}
 
 impl Peer {
     pub(super) fn notify_routed(&mut self, to: &Contact, service: &str, method: &str, body: Any) {

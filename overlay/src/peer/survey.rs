@@ -3,21 +3,15 @@
 //! A partition is surveyed when it is joined and while it is active. Idle ones take turns at a fixed rate, however many
 //! there are: newcomers find us, and what one lookup reveals of the network serves every key nearby.
 
-use std::time::Instant;
-
 use pombal_proto::overlay::dht::PeerDescriptor;
 use rand::Rng;
 
-use super::{
-    Name, Peer, Timer, backoff,
-    lookup::{Asker, Found},
-    queue::{Queue, Ticket, Urgency},
-};
+use super::state::{Asker, Found, Name, Peer, Survey, Timer, Urgency};
 use crate::{
     address::Contact,
     limits::{ANNOUNCE_RETRY_MIN, IDLE_SURVEY_GAP, SURVEY_PERIOD, SURVEYS_AT_ONCE, UPDATE_PERIOD},
     rpc::Body,
-    timers::TimerKey,
+    timers::backoff,
 };
 
 /// The share of entries found is an average over about this many surveys.
@@ -27,29 +21,6 @@ const MOVES_MAX: u8 = 3;
 /// Misses in a row that have the entry stored again. Once is too few: the withdrawal of a partition that was left and
 /// joined again travels hop by hop, and can arrive after that store too.
 const MISSES_MENDED_MAX: u8 = 3;
-
-#[derive(Default)]
-pub(super) struct Surveyor {
-    queue: Queue,
-    running: usize,
-    found_share: Option<f64>,
-}
-
-/// One partition's part in all this.
-#[derive(Default)]
-pub(super) struct Survey {
-    ticket: Option<Ticket>,
-    timer: Option<TimerKey>,
-    last: Option<Instant>,
-    failures: u8,
-    moves: u8,
-}
-
-impl Surveyor {
-    pub fn found_share(&self) -> Option<f64> {
-        self.found_share
-    }
-}
 
 impl Peer {
     pub(super) fn survey(&mut self, name: &Name, urgency: Urgency) {

@@ -10,7 +10,7 @@ use std::{
 
 use bytes::Bytes;
 
-use super::Name;
+use super::ids::Name;
 use crate::{
     address::{Contact, Endpoint, NodeId},
     limits::{
@@ -18,7 +18,7 @@ use crate::{
     },
     maps::{HashMap, HashSet},
     outbox::Outbox,
-    table::Table,
+    routing_table::Table,
     timers::TimerKey,
 };
 
@@ -35,7 +35,7 @@ pub struct Dial {
 }
 
 #[derive(Default)]
-pub(super) struct Links {
+pub struct Links {
     pub sockets: HashMap<SocketId, Socket>,
     pub openings: HashMap<NodeId, Opening>,
     open: HashMap<NodeId, Link>,
@@ -48,14 +48,14 @@ pub(super) struct Links {
     queued_bytes_max: usize,
 }
 
-pub(super) struct Socket {
+pub struct Socket {
     pub outbox: Arc<Outbox>,
     pub role: Role,
     pub timer: Option<TimerKey>,
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Role {
+pub enum Role {
     Accepted,
     Dialled(NodeId),
     /// It stays so after being replaced, for the frames still on their way.
@@ -64,7 +64,7 @@ pub(super) enum Role {
     Spent,
 }
 
-pub(super) struct Opening {
+pub struct Opening {
     /// Absent while we wait for the node to dial us.
     pub socket: Option<SocketId>,
     pub frames: Vec<Bytes>,
@@ -72,7 +72,7 @@ pub(super) struct Opening {
     pub timer: TimerKey,
 }
 
-pub(super) struct Link {
+pub struct Link {
     pub contact: Contact,
     /// The node says that it runs Pombal.
     pub own_kind: bool,
@@ -93,7 +93,7 @@ pub(super) struct Link {
 
 /// How a node has been answering our requests to store.
 #[derive(Default)]
-pub(super) struct Holding {
+pub struct Holding {
     unanswered: usize,
     /// Since when it has owed an answer and given none.
     silent_since: Option<Instant>,

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::Name;
+use super::ids::Name;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Urgency {
@@ -15,10 +15,10 @@ pub enum Urgency {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Ticket(Urgency, i64);
+pub struct Ticket(Urgency, i64);
 
 #[derive(Default)]
-pub(super) struct Queue {
+pub struct Queue {
     waiting: BTreeMap<Ticket, Name>,
     issued: i64,
 }

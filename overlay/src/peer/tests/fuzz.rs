@@ -1,15 +1,21 @@
 //! Frames captured between stock 103.3.1 nodes, as they are and damaged.
 
+use std::time::Duration;
+
+use bytes::Bytes;
 use pombal_proto::overlay::{
     delivery,
-    dht::{self, PingRequest, PingResponse},
+    dht::{self, Any, Envelope, PingRequest, PingResponse, Rpc, envelope},
 };
-use rand::{Rng, seq::IndexedRandom};
+use prost::Message;
+use rand::{Rng, rngs::StdRng, seq::IndexedRandom};
 
-use super::*;
+use super::harness::*;
 use crate::{
+    address::NodeId,
     limits::LOOKUP_TIMEOUT,
     peer::fuzzing::{self, PART},
+    rpc::{self, Body, STREAM_MESSAGE_TYPE, service},
 };
 
 fn captured() -> Vec<(&'static str, Bytes)> {

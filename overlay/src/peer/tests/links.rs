@@ -1,13 +1,18 @@
 //! Handshakes, tie-breaks and the limits on sockets, against scripted nodes.
 
+use std::time::Duration;
+
 use pombal_proto::overlay::dht::{
-    ExternalFetchRequest, HandshakeError, PingRequest, PingResponse, RpcError, envelope::Body as Content,
+    ExternalFetchRequest, HandshakeError, HandshakeRequest, PingRequest, PingResponse, Rpc, RpcError,
+    envelope::Body as Content,
 };
 
-use super::*;
+use super::harness::*;
 use crate::{
+    address::EntryPoint,
     limits::{OPENING_TIMEOUT, OPENINGS_MAX, SOCKETS_MAX, UNREACHABLE_FOR},
     peer::handshake::keeps_own_connection,
+    rpc::{Body, service},
 };
 
 const DUPLICATE: Option<i32> = Some(HandshakeError::Duplicate as i32);

@@ -1,13 +1,20 @@
 //! One partition's neighbours and the messages between them, against scripted nodes.
 
-use pombal_proto::overlay::delivery::{
-    InterleaveRequest, InterleaveResponse, LeavePartitionNotice, NeighborRequest, NeighborResponse, NeighborUpdate,
+use bytes::Bytes;
+use pombal_proto::{
+    overlay::delivery::{
+        InterleaveRequest, InterleaveResponse, LeavePartitionNotice, NeighborRequest, NeighborResponse, NeighborUpdate,
+    },
+    wire,
 };
+use prost::Message;
 
-use super::*;
+use super::harness::*;
 use crate::{
-    PublishError,
+    address::NodeId,
     limits::{FRAME_BYTES_MAX, NEIGHBORS_MAX, NEIGHBORS_WANTED, SEEK_DELAY, UPDATE_PERIOD},
+    peer::{flood::PublishError, state::Peer},
+    rpc::STREAM_MESSAGE_TYPE,
 };
 
 fn neighbor(peer: &mut Peer, byte: u8) -> Remote {

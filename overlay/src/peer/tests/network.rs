@@ -1,11 +1,20 @@
 //! Whole networks of our own peers, with frames delivered in a random order across sockets.
 
-use rand::{Rng, seq::SliceRandom};
+use std::{
+    sync::Arc,
+    time::{Duration, Instant, SystemTime},
+};
 
-use super::*;
+use bytes::Bytes;
+use pombal_proto::StreamPart;
+use rand::{Rng, SeedableRng, rngs::StdRng, seq::SliceRandom};
+
+use super::harness::*;
 use crate::{
+    address::{EntryPoint, NodeId},
     limits::{ANNOUNCEMENTS_AT_ONCE, ENTRY_POINT_RETRY_MAX, JOIN_PATIENCE, LOOKUP_GRACE},
-    peer::Urgency,
+    outbox::{Outbox, Outgoing},
+    peer::state::{Identity, Now, Peer, SocketId, Urgency},
 };
 
 const SECOND: Duration = Duration::from_secs(1);

@@ -3,13 +3,19 @@
 use pombal_proto::overlay::{
     delivery::NeighborRequest,
     dht::{
-        ClosestPeersRequest, ClosestPeersResponse, LookupRequest, LookupResponse, Operation, PingRequest, RouteAck,
-        RouteError, Routed, StoreRequest, StoreResponse, Time,
+        ClosestPeersRequest, ClosestPeersResponse, Envelope, LookupRequest, LookupResponse, Operation, PingRequest,
+        RouteAck, RouteError, Routed, Rpc, StoreRequest, StoreResponse, Time, envelope,
     },
 };
+use prost::Message;
 
-use super::*;
-use crate::limits::{RELAY_LIFE, ROUTE_ACK_TIMEOUT};
+use super::harness::*;
+use crate::{
+    address::{Contact, NodeId},
+    limits::{RELAY_LIFE, ROUTE_ACK_TIMEOUT},
+    peer::state::Peer,
+    rpc::{self, Body, service},
+};
 
 /// From node `origin`, by way of nobody else.
 fn routed(origin: u8, target: NodeId, service: &str, body: envelope::Body) -> Routed {

@@ -1,0 +1,131 @@
+//! What the peer keeps for each joined partition.
+
+use std::time::Instant;
+
+use pombal_proto::StreamPart;
+use tokio::sync::watch;
+
+use super::{
+    ids::RoundId,
+    queue::{Ticket, Urgency},
+};
+use crate::{
+    address::{Contact, NodeId},
+    limits::MEMBERS_REMEMBERED,
+    replay::Replay,
+    rpc::service,
+    timers::TimerKey,
+};
+
+pub struct Partition {
+    pub part: StreamPart,
+    pub key: NodeId,
+    /// Of its join. Afterwards it is upkeep.
+    pub urgency: Urgency,
+    pub announcement: Announcement,
+    pub survey: Survey,
+    pub members: Vec<Member>,
+    pub neighbors: Vec<Neighbor>,
+    /// Members that have yet to answer our handshake.
+    pub calling: Vec<NodeId>,
+    pub replay: Replay,
+    pub seek_timer: Option<TimerKey>,
+    pub tend_timer: Option<TimerKey>,
+    /// Set from the first announcement until the join has settled.
+    pub patience_timer: Option<TimerKey>,
+    pub is_settled: bool,
+    pub waiters: Option<watch::Sender<()>>,
+}
+
+/// A node said to be in the partition.
+pub struct Member {
+    pub contact: Contact,
+    pub heard_of: Instant,
+    /// It was on the stored list.
+    pub is_listed: bool,
+    /// It has us in its layer-1 table.
+    pub is_caller: bool,
+    /// When it was last called, or last our neighbour.
+    pub tried: Option<Instant>,
+}
+
+pub struct Neighbor {
+    pub id: NodeId,
+    pub heard: Instant,
+    pub updates_missed: u8,
+}
+
+impl Partition {
+    /// When the table is full, hearsay makes way before listed members do.
+    pub fn remember(&mut self, contact: Contact, now: Instant) -> &mut Member {
+        let index = self.members.iter().position(|member| member.contact.id == contact.id).unwrap_or_else(|| {
+            if self.members.len() >= MEMBERS_REMEMBERED {
+                let worth = |&index: &usize| (self.members[index].is_listed, self.members[index].heard_of);
+                self.members.swap_remove((0..self.members.len()).min_by_key(worth).unwrap_or_default());
+            }
+            self.members.push(Member { contact, heard_of: now, is_listed: false, is_caller: false, tried: None });
+            self.members.len() - 1
+        });
+        self.members[index].heard_of = now;
+        &mut self.members[index]
+    }
+
+    pub fn member(&mut self, node: NodeId) -> Option<&mut Member> {
+        self.members.iter_mut().find(|member| member.contact.id == node)
+    }
+
+    pub fn forget(&mut self, node: NodeId) {
+        self.members.retain(|member| member.contact.id != node);
+    }
+
+    pub fn delivery_service(&self) -> String {
+        format!("{}{}", service::DELIVERY, self.part)
+    }
+
+    pub fn neighbor(&mut self, node: NodeId) -> Option<&mut Neighbor> {
+        self.neighbors.iter_mut().find(|neighbor| neighbor.id == node)
+    }
+
+    pub fn is_active(&self, fellows: &[NodeId]) -> bool {
+        self.neighbors.iter().any(|neighbor| !fellows.contains(&neighbor.id))
+    }
+
+    pub fn is_engaged(&self, node: NodeId) -> bool {
+        self.calling.contains(&node) || self.neighbors.iter().any(|neighbor| neighbor.id == node)
+    }
+}
+
+/// One partition's part in all this.
+#[derive(Default)]
+pub struct Announcement {
+    pub ticket: Option<Ticket>,
+    pub round: Option<RoundId>,
+    pub timer: Option<TimerKey>,
+    pub failures: u8,
+    /// The start of the distance from the key to each node that was last asked to hold the entry, nearest first.
+    pub holders: Vec<u64>,
+    /// Holders lost, and nearer nodes met, since then.
+    pub wear: u8,
+    pub live_until: Option<Instant>,
+}
+
+impl Announcement {
+    pub fn is_live(&self, now: Instant) -> bool {
+        self.live_until.is_some_and(|until| until > now)
+    }
+
+    /// Whether a node this far from the key would be one of `wanted` holders, and is not one yet.
+    pub fn would_gain(&self, distance: u64, wanted: usize) -> bool {
+        !self.holders.contains(&distance) && self.holders.get(wanted - 1).is_none_or(|&last| distance < last)
+    }
+}
+
+/// One partition's part in all this.
+#[derive(Default)]
+pub struct Survey {
+    pub ticket: Option<Ticket>,
+    pub timer: Option<TimerKey>,
+    pub last: Option<Instant>,
+    pub failures: u8,
+    pub moves: u8,
+}
