@@ -46,13 +46,13 @@ impl NodeId {
 
     /// Eight bytes of the distance: enough to rank nodes, and to tell apart even those that share an IP address, whose
     /// ids begin alike.
-    pub(crate) fn rough_distance(self, other: NodeId) -> u64 {
+    pub(crate) fn short_distance(self, other: NodeId) -> u64 {
         let [a, b, c, d, e, .., x, y, z] = self.distance(other);
         u64::from_be_bytes([a, b, c, d, e, x, y, z])
     }
 
     /// The length of the prefix that the two have in common.
-    pub(crate) fn shared_bits(self, other: NodeId) -> usize {
+    pub(crate) fn common_prefix_bits(self, other: NodeId) -> usize {
         let differing = self.distance(other).into_iter().enumerate().find(|&(_, byte)| byte != 0);
         differing.map_or(160, |(index, byte)| 8 * index + byte.leading_zeros() as usize)
     }

@@ -4,16 +4,16 @@ use std::collections::{HashSet, VecDeque};
 
 use highway::{HighwayHash, HighwayHasher, Key};
 
-pub struct Recent {
+pub struct DuplicateFilter {
     key: Key,
     seen: HashSet<[u64; 2]>,
     order: VecDeque<[u64; 2]>,
     capacity: usize,
 }
 
-impl Recent {
-    pub fn new(capacity: usize) -> Recent {
-        Recent { key: Key(rand::random()), seen: HashSet::new(), order: VecDeque::new(), capacity }
+impl DuplicateFilter {
+    pub fn new(capacity: usize) -> DuplicateFilter {
+        DuplicateFilter { key: Key(rand::random()), seen: HashSet::new(), order: VecDeque::new(), capacity }
     }
 
     /// Whether `bytes` is new.
@@ -38,9 +38,9 @@ mod tests {
 
     #[test]
     fn only_the_oldest_is_forgotten() {
-        let mut recent = Recent::new(2);
-        let news = [b"a", b"b", b"a", b"c", b"b", b"a"].map(|bytes| recent.insert(bytes));
-        assert_eq!(news, [true, true, false, true, false, true]);
-        assert_eq!(recent.seen.len(), 2);
+        let mut filter = DuplicateFilter::new(2);
+        let is_new = [b"a", b"b", b"a", b"c", b"b", b"a"].map(|bytes| filter.insert(bytes));
+        assert_eq!(is_new, [true, true, false, true, false, true]);
+        assert_eq!(filter.seen.len(), 2);
     }
 }

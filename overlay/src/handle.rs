@@ -36,9 +36,9 @@ use tracing::{debug, warn};
 use crate::{
     address::{Endpoint, EntryPoint, NodeId},
     inbox::{self, Inbox, InboxSender},
-    limits::{OPENING_TIMEOUT, SHUTDOWN_TIMEOUT},
+    limits::{CONNECT_TIMEOUT, SHUTDOWN_TIMEOUT},
     net::{dial::Dialler, socket},
-    peer::{Dial, Identity, Now, Peer, PublishError, SocketId, Status, Urgency},
+    peer::{Dial, Identity, Now, Peer, Priority, PublishError, SocketId, Status},
 };
 
 #[derive(Clone, Debug)]
@@ -130,8 +130,8 @@ impl Overlay {
     }
 
     /// Like [`Overlay::join`], but behind all other work, and in the order of the calls. For many partitions at once.
-    pub fn join_in_turn(&self, part: StreamPart) {
-        self.shared.with_peer(|peer| peer.join_with(part, Urgency::Backlog));
+    pub fn join_low_priority(&self, part: StreamPart) {
+        self.shared.with_peer(|peer| peer.join_with_priority(part, Priority::Low));
     }
 
     /// Does nothing if the partition is not joined.
@@ -142,9 +142,9 @@ impl Overlay {
     /// Resolves once the partition has been announced and its listed members contacted at least once, or is not
     /// joined any more. While no other node answers that is never, so callers add their own timeout.
     pub async fn joined(&self, part: &StreamPart) {
-        let settling = self.shared.peer.lock().settling(part);
-        if let Some(mut settling) = settling {
-            self.shared.stop.run_until_cancelled(settling.changed()).await;
+        let pending_join = self.shared.peer.lock().watch_join(part);
+        if let Some(mut pending_join) = pending_join {
+            self.shared.stop.run_until_cancelled(pending_join.changed()).await;
         }
     }
 
@@ -156,13 +156,13 @@ impl Overlay {
     }
 
     /// Like [`Overlay::publish`], but every neighbour that links in the next ten seconds gets it too, however many have.
-    pub fn post_notice(&self, part: &StreamPart, message: Bytes) -> Result<(), PublishError> {
-        self.shared.with_peer(|peer| peer.post_notice(part, message))
+    pub fn publish_retained(&self, part: &StreamPart, message: Bytes) -> Result<(), PublishError> {
+        self.shared.with_peer(|peer| peer.publish_retained(part, message))
     }
 
     /// Names the other members of our cluster. We link to them only in partitions that have someone else too.
-    pub fn set_fellows(&self, fellows: impl Iterator<Item = NodeId>) {
-        self.shared.peer.lock().set_fellows(fellows.collect());
+    pub fn set_cluster_peers(&self, cluster_peers: impl Iterator<Item = NodeId>) {
+        self.shared.peer.lock().set_cluster_peers(cluster_peers.collect());
     }
 
     pub fn neighbor_count(&self, part: &StreamPart) -> usize {
@@ -218,18 +218,18 @@ impl Shared {
     }
 
     async fn run(self: Arc<Self>, own_entry_point: Option<Endpoint>) {
-        let trusting = async {
+        let allowing = async {
             if let Some(endpoint) = &own_entry_point
-                && let Err(error) = self.dialler.trust(endpoint).await
+                && let Err(error) = self.dialler.allow_scope_of(endpoint).await
             {
                 warn!(%endpoint, %error, "cannot resolve our own address");
             }
         };
-        self.stop.run_until_cancelled(futures::future::join(trusting, self.keep_time())).await;
+        self.stop.run_until_cancelled(futures::future::join(allowing, self.run_timers())).await;
         self.inbox.close();
     }
 
-    async fn keep_time(self: &Arc<Self>) {
+    async fn run_timers(self: &Arc<Self>) {
         loop {
             let deadline = self.with_peer(|peer| {
                 peer.handle_timers();
@@ -247,7 +247,7 @@ impl Shared {
     }
 
     async fn dial(self: Arc<Self>, Dial { socket, outbox, endpoint, is_entry_point }: Dial) {
-        let attached = Attached { shared: self.clone(), socket };
+        let attached = SocketGuard { shared: self.clone(), socket };
         let dialled = tokio::select! {
             dialled = self.dialler.dial(&endpoint, is_entry_point) => dialled,
             () = outbox.closed() => return,
@@ -271,7 +271,7 @@ impl Shared {
             Ok(response)
         };
         let upgrading = accept_hdr_async_with_config(stream, note_query, Some(socket::config()));
-        if let Ok(Ok(socket)) = timeout(OPENING_TIMEOUT, upgrading).await {
+        if let Ok(Ok(socket)) = timeout(CONNECT_TIMEOUT, upgrading).await {
             self.serve(socket, query.as_deref()).await;
         }
     }
@@ -282,32 +282,32 @@ impl Shared {
     {
         let action = query.and_then(|query| query.split('&').find_map(|pair| pair.strip_prefix("action=")));
         if let Some((socket, outbox)) = self.with_peer(|peer| peer.handle_inbound(action)) {
-            socket::run(websocket, &outbox, Attached { shared: self.clone(), socket }).await;
+            socket::run(websocket, &outbox, SocketGuard { shared: self.clone(), socket }).await;
         }
     }
 }
 
 /// A socket's place in the state machine, given up however its task ends.
-struct Attached {
+struct SocketGuard {
     shared: Arc<Shared>,
     socket: SocketId,
 }
 
-impl socket::Receiver for Attached {
+impl socket::Receiver for SocketGuard {
     async fn receive(&mut self, frame: Bytes) {
-        let Attached { shared, socket } = self;
+        let SocketGuard { shared, socket } = self;
         // Queued under the lock, so that the inbox's order is the order in which duplicates were judged.
         let queued = shared.with_peer(|peer| peer.handle_frame(*socket, frame).map(|new| shared.inbox.push(new)));
         if queued.is_some() && shared.inbox.is_full() {
             metrics::counter!("pombal_overlay_inbox_waits_total").increment(1);
             shared.with_peer(|peer| peer.set_paused(*socket, true));
-            shared.inbox.room().await;
+            shared.inbox.wait_for_room().await;
             shared.with_peer(|peer| peer.set_paused(*socket, false));
         }
     }
 }
 
-impl Drop for Attached {
+impl Drop for SocketGuard {
     fn drop(&mut self) {
         self.shared.with_peer(|peer| peer.handle_closed(self.socket));
     }

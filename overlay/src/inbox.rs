@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use pombal_proto::StreamPart;
 use tokio::sync::{mpsc, watch};
 
-use crate::limits::ITEM_BYTES;
+use crate::limits::ITEM_OVERHEAD_BYTES;
 
 /// A message that names a joined partition. Nothing else about it has been checked.
 #[derive(Clone, Debug)]
@@ -23,7 +23,7 @@ pub struct Received {
 
 impl Received {
     fn cost(&self) -> usize {
-        self.bytes.len() + ITEM_BYTES
+        self.bytes.len() + ITEM_OVERHEAD_BYTES
     }
 }
 
@@ -78,7 +78,7 @@ impl InboxSender {
         *self.bytes.borrow() >= self.bytes_max
     }
 
-    pub async fn room(&self) {
+    pub async fn wait_for_room(&self) {
         // It cannot fail, since `self` is a sender.
         let _ = self.bytes.subscribe().wait_for(|&bytes| bytes < self.bytes_max).await;
     }
@@ -110,9 +110,9 @@ mod tests {
         let (sender, mut inbox) = channel(INBOX_BYTES_MAX);
         sender.push(half_full());
         sender.push(half_full());
-        assert!(sender.is_full() && sender.room().now_or_never().is_none());
+        assert!(sender.is_full() && sender.wait_for_room().now_or_never().is_none());
         assert!(inbox.try_recv().is_some());
-        assert!(sender.room().now_or_never().is_some());
+        assert!(sender.wait_for_room().now_or_never().is_some());
         sender.close();
         assert!(inbox.recv().await.is_some());
         assert!(inbox.recv().await.is_none());

@@ -12,7 +12,7 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use crate::limits::{FRAME_BYTES_MAX, ITEM_BYTES, OUTBOX_BYTES_MAX, OUTBOX_BYTES_RESERVED};
+use crate::limits::{FRAME_BYTES_MAX, ITEM_OVERHEAD_BYTES, OUTBOX_BYTES_MAX, OUTBOX_BYTES_RESERVED};
 
 /// Why we close a socket. The numbers are WebSocket close codes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,7 +52,7 @@ impl Outbox {
 
     /// Whether the frame was taken. An oversized one is not: it would make the peer close the connection.
     pub fn push(&self, frame: Bytes) -> bool {
-        let cost = frame.len() + ITEM_BYTES;
+        let cost = frame.len() + ITEM_OVERHEAD_BYTES;
         let mut queue = self.queue.lock();
         if queue.close.is_some() {
             return false;
@@ -80,8 +80,8 @@ impl Outbox {
     pub fn pop(&self) -> Option<Outgoing> {
         let mut queue = self.queue.lock();
         let Some(frame) = queue.frames.pop_front() else { return queue.close.map(Outgoing::Close) };
-        queue.bytes -= frame.len() + ITEM_BYTES;
-        self.total_bytes.fetch_sub(frame.len() + ITEM_BYTES, Relaxed);
+        queue.bytes -= frame.len() + ITEM_OVERHEAD_BYTES;
+        self.total_bytes.fetch_sub(frame.len() + ITEM_OVERHEAD_BYTES, Relaxed);
         Some(Outgoing::Frame(frame))
     }
 
@@ -124,7 +124,7 @@ mod tests {
     #[test]
     fn slow_readers_are_bounded_and_leave_room_for_small_frames_to_others() {
         let total = Arc::new(AtomicUsize::new(0));
-        let frame = Bytes::from(vec![0; FRAME_BYTES_MAX - ITEM_BYTES]);
+        let frame = Bytes::from(vec![0; FRAME_BYTES_MAX - ITEM_OVERHEAD_BYTES]);
         let slow: Vec<_> = (0..20).map(|_| Outbox::new(total.clone(), ALL_OUTBOXES_BYTES_MAX)).collect();
         for outbox in &slow {
             while outbox.push(frame.clone()) {}

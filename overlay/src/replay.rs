@@ -9,11 +9,11 @@ use bytes::Bytes;
 
 use crate::{
     address::NodeId,
-    limits::{ITEM_BYTES, REPLAY_COPIES, REPLAY_LIFE, REPLAY_MESSAGES_MAX},
+    limits::{ITEM_OVERHEAD_BYTES, REPLAY_COPIES, REPLAY_MESSAGES_MAX, REPLAY_TTL},
 };
 
 #[derive(Default)]
-pub struct Replay(VecDeque<Kept>);
+pub struct ReplayBuffer(VecDeque<BufferedMessage>);
 
 /// The bytes held by all the buffers of a peer.
 pub struct ReplayBudget {
@@ -27,29 +27,29 @@ impl ReplayBudget {
     }
 }
 
-struct Kept {
+struct BufferedMessage {
     frame: Bytes,
     sender: Option<NodeId>,
     /// `None` for a notice, which every new neighbour gets.
-    takers: Option<Vec<NodeId>>,
+    recipients: Option<Vec<NodeId>>,
     expires: Instant,
 }
 
-impl Replay {
+impl ReplayBuffer {
     /// Whether the frame was kept. `sender` is absent for a message of our own.
     pub fn keep(
         &mut self,
         budget: &mut ReplayBudget,
         frame: Bytes,
         sender: Option<NodeId>,
-        takers: Option<Vec<NodeId>>,
+        recipients: Option<Vec<NodeId>>,
         now: Instant,
     ) -> bool {
-        if has_enough(&takers) {
+        if has_enough_recipients(&recipients) {
             return false;
         }
         self.expire(budget, now);
-        if takers.is_some() && self.0.len() >= REPLAY_MESSAGES_MAX {
+        if recipients.is_some() && self.0.len() >= REPLAY_MESSAGES_MAX {
             self.drop_oldest(budget);
         }
         // A flood from others must leave room for ours, of which no other copy exists.
@@ -58,35 +58,36 @@ impl Replay {
             return false;
         }
         budget.bytes += cost(&frame);
-        self.0.push_back(Kept { frame, sender, takers, expires: now + REPLAY_LIFE });
+        self.0.push_back(BufferedMessage { frame, sender, recipients, expires: now + REPLAY_TTL });
         true
     }
 
     /// Offers a new neighbour what it has not had, oldest first. `send` says whether a frame was taken.
     pub fn offer(&mut self, budget: &mut ReplayBudget, to: NodeId, now: Instant, mut send: impl FnMut(Bytes) -> bool) {
         self.expire(budget, now);
-        self.0.retain_mut(|kept| {
-            let has_it = kept.sender == Some(to) || kept.takers.iter().flatten().any(|&taker| taker == to);
+        self.0.retain_mut(|message| {
+            let has_it =
+                message.sender == Some(to) || message.recipients.iter().flatten().any(|&recipient| recipient == to);
             if !has_it
-                && send(kept.frame.clone())
-                && let Some(takers) = &mut kept.takers
+                && send(message.frame.clone())
+                && let Some(recipients) = &mut message.recipients
             {
-                takers.push(to);
+                recipients.push(to);
             }
-            let done = has_enough(&kept.takers);
-            budget.bytes -= if done { cost(&kept.frame) } else { 0 };
+            let done = has_enough_recipients(&message.recipients);
+            budget.bytes -= if done { cost(&message.frame) } else { 0 };
             !done
         });
     }
 
     pub fn expire(&mut self, budget: &mut ReplayBudget, now: Instant) {
-        while self.0.front().is_some_and(|kept| kept.expires <= now) {
+        while self.0.front().is_some_and(|message| message.expires <= now) {
             self.drop_oldest(budget);
         }
     }
 
     pub fn clear(&mut self, budget: &mut ReplayBudget) {
-        budget.bytes -= std::mem::take(&mut self.0).iter().map(|kept| cost(&kept.frame)).sum::<usize>();
+        budget.bytes -= std::mem::take(&mut self.0).iter().map(|message| cost(&message.frame)).sum::<usize>();
     }
 
     pub fn is_empty(&self) -> bool {
@@ -94,16 +95,16 @@ impl Replay {
     }
 
     fn drop_oldest(&mut self, budget: &mut ReplayBudget) {
-        budget.bytes -= self.0.pop_front().map_or(0, |kept| cost(&kept.frame));
+        budget.bytes -= self.0.pop_front().map_or(0, |message| cost(&message.frame));
     }
 }
 
-fn has_enough(takers: &Option<Vec<NodeId>>) -> bool {
-    takers.as_ref().is_some_and(|takers| takers.len() >= REPLAY_COPIES)
+fn has_enough_recipients(recipients: &Option<Vec<NodeId>>) -> bool {
+    recipients.as_ref().is_some_and(|recipients| recipients.len() >= REPLAY_COPIES)
 }
 
 fn cost(frame: &Bytes) -> usize {
-    frame.len() + ITEM_BYTES
+    frame.len() + ITEM_OVERHEAD_BYTES
 }
 
 #[cfg(test)]
@@ -112,7 +113,7 @@ mod tests {
 
     const REPLAY_BYTES_MAX: usize = 32 << 20;
 
-    fn offered(replay: &mut Replay, budget: &mut ReplayBudget, to: NodeId, now: Instant) -> Vec<Bytes> {
+    fn offered(replay: &mut ReplayBuffer, budget: &mut ReplayBudget, to: NodeId, now: Instant) -> Vec<Bytes> {
         let mut frames = Vec::new();
         replay.offer(budget, to, now, |frame| {
             frames.push(frame);
@@ -123,7 +124,8 @@ mod tests {
 
     #[test]
     fn a_message_goes_to_two_neighbours_other_than_its_sender() {
-        let (mut replay, mut budget, now) = (Replay::default(), ReplayBudget::new(REPLAY_BYTES_MAX), Instant::now());
+        let (mut replay, mut budget, now) =
+            (ReplayBuffer::default(), ReplayBudget::new(REPLAY_BYTES_MAX), Instant::now());
         let [sender, a, b, c] = [(); 4].map(|()| NodeId::random());
         assert!(replay.keep(&mut budget, "m".into(), Some(sender), Some(Vec::new()), now));
         assert_eq!([sender, a, a, b, c].map(|to| offered(&mut replay, &mut budget, to, now).len()), [0, 1, 0, 1, 0]);
@@ -131,28 +133,31 @@ mod tests {
     }
 
     #[test]
-    fn a_notice_goes_to_every_newcomer_and_to_one_that_comes_back() {
-        let (mut replay, mut budget, now) = (Replay::default(), ReplayBudget::new(REPLAY_BYTES_MAX), Instant::now());
+    fn a_retained_message_goes_to_every_new_neighbour_and_to_one_that_comes_back() {
+        let (mut replay, mut budget, now) =
+            (ReplayBuffer::default(), ReplayBudget::new(REPLAY_BYTES_MAX), Instant::now());
         let [a, b, c] = [(); 3].map(|()| NodeId::random());
         assert!(replay.keep(&mut budget, "m".into(), None, None, now));
         assert_eq!([a, b, c, a].map(|to| offered(&mut replay, &mut budget, to, now).len()), [1; 4]);
-        assert!(offered(&mut replay, &mut budget, a, now + REPLAY_LIFE).is_empty());
+        assert!(offered(&mut replay, &mut budget, a, now + REPLAY_TTL).is_empty());
     }
 
     #[test]
     fn the_last_150_are_kept_for_ten_seconds() {
-        let (mut replay, mut budget, now) = (Replay::default(), ReplayBudget::new(REPLAY_BYTES_MAX), Instant::now());
+        let (mut replay, mut budget, now) =
+            (ReplayBuffer::default(), ReplayBudget::new(REPLAY_BYTES_MAX), Instant::now());
         for number in 0..200 {
             replay.keep(&mut budget, vec![number].into(), None, Some(Vec::new()), now);
         }
         assert_eq!(offered(&mut replay, &mut budget, NodeId::random(), now).concat(), (50..200).collect::<Vec<u8>>());
-        assert!(offered(&mut replay, &mut budget, NodeId::random(), now + REPLAY_LIFE).is_empty());
+        assert!(offered(&mut replay, &mut budget, NodeId::random(), now + REPLAY_TTL).is_empty());
         assert_eq!(budget.bytes, 0);
     }
 
     #[test]
     fn messages_of_others_leave_room_for_ours() {
-        let (mut replay, mut budget, now) = (Replay::default(), ReplayBudget::new(REPLAY_BYTES_MAX), Instant::now());
+        let (mut replay, mut budget, now) =
+            (ReplayBuffer::default(), ReplayBudget::new(REPLAY_BYTES_MAX), Instant::now());
         let frame = Bytes::from(vec![0; 1 << 20]);
         while replay.keep(&mut budget, frame.clone(), Some(NodeId::random()), Some(Vec::new()), now) {}
         assert!(replay.keep(&mut budget, frame.clone(), None, Some(Vec::new()), now));

@@ -4,9 +4,9 @@ use crate::address::NodeId;
 
 /// Sorted. Ids that share a prefix are then adjacent, so the list is a binary trie.
 #[derive(Default)]
-pub struct Table(Vec<NodeId>);
+pub struct RoutingTable(Vec<NodeId>);
 
-impl Table {
+impl RoutingTable {
     pub fn insert(&mut self, id: NodeId) {
         if let Err(place) = self.0.binary_search(&id) {
             self.0.insert(place, id);
@@ -28,7 +28,7 @@ impl Table {
                     [] => {}
                     [id] => return Some(*id),
                     ids @ [first, .., last] => {
-                        let bit = first.shared_bits(*last);
+                        let bit = first.common_prefix_bits(*last);
                         let (zeros, ones) = ids.split_at(ids.partition_point(|id| !id.bit(bit)));
                         branches.extend(if target.bit(bit) { [zeros, ones] } else { [ones, zeros] });
                     }
@@ -39,8 +39,8 @@ impl Table {
 
     /// How many ids are in `id`'s bucket, as `own` sees it: they part from `own` at the same bit.
     pub fn bucket_size(&self, own: NodeId, id: NodeId, at_most: usize) -> usize {
-        let depth = own.shared_bits(id);
-        self.by_distance(id).take(at_most).take_while(|other| own.shared_bits(*other) == depth).count()
+        let depth = own.common_prefix_bits(id);
+        self.by_distance(id).take(at_most).take_while(|other| own.common_prefix_bits(*other) == depth).count()
     }
 }
 
@@ -58,14 +58,14 @@ mod tests {
         // Long shared prefixes, as ids behind one address have.
         let mut id = || NodeId::from(std::array::from_fn(|_| if rng.random_bool(0.1) { rng.random() } else { 0 }));
         for size in 0..60 {
-            let (mut table, mut ids) = (Table::default(), Vec::from_iter((0..size).map(|_| id())));
+            let (mut table, mut ids) = (RoutingTable::default(), Vec::from_iter((0..size).map(|_| id())));
             ids.iter().for_each(|&id| table.insert(id));
             let (own, target) = (id(), id());
             ids.sort_by_key(|id| id.distance(target));
             ids.dedup();
             ids.pop().into_iter().for_each(|id| table.remove(id));
             assert_eq!(Vec::from_iter(table.by_distance(target)), ids);
-            let alike = ids.iter().filter(|id| own.shared_bits(**id) == own.shared_bits(target));
+            let alike = ids.iter().filter(|id| own.common_prefix_bits(**id) == own.common_prefix_bits(target));
             assert_eq!(table.bucket_size(own, target, usize::MAX), alike.count());
         }
     }

@@ -97,7 +97,7 @@ pub struct Request {
 }
 
 /// What serving a request came to. `Ok(None)` sends nothing, for now or for good.
-pub type Served = Result<Option<Any>, RpcError>;
+pub type ServeResult = Result<Option<Any>, RpcError>;
 
 #[derive(Debug)]
 pub enum Incoming {
@@ -131,28 +131,28 @@ impl Request {
         B::unpack(&self.body).ok_or(RpcError::Server)
     }
 
-    pub fn reply(&self, served: Served) -> Option<Rpc> {
+    pub fn reply(&self, served: ServeResult) -> Option<Rpc> {
         served.transpose().filter(|_| self.wants_reply).map(|result| reply(&self.method, self.id.clone(), result))
     }
 }
 
 pub fn call(method: &str, id: String, body: Any) -> Rpc {
-    Rpc { body: Some(body), ..headed(method, id, &["request"]) }
+    Rpc { body: Some(body), ..with_headers(method, id, &["request"]) }
 }
 
 pub fn notification(method: &str, id: String, body: Any) -> Rpc {
-    Rpc { body: Some(body), ..headed(method, id, &["request", "notification"]) }
+    Rpc { body: Some(body), ..with_headers(method, id, &["request", "notification"]) }
 }
 
 pub fn reply(method: &str, id: String, result: Result<Any, RpcError>) -> Rpc {
-    let rpc = headed(method, id, &["response"]);
+    let rpc = with_headers(method, id, &["response"]);
     match result {
         Ok(body) => Rpc { body: Some(body), ..rpc },
         Err(error) => Rpc { error: Some(error.into()), ..rpc },
     }
 }
 
-fn headed(method: &str, request_id: String, flags: &[&str]) -> Rpc {
+fn with_headers(method: &str, request_id: String, flags: &[&str]) -> Rpc {
     let flags = flags.iter().map(|&flag| (flag.to_owned(), flag.to_owned()));
     Rpc { headers: flags.chain([("method".to_owned(), method.to_owned())]).collect(), request_id, ..Rpc::default() }
 }

@@ -9,17 +9,17 @@ use pombal_proto::overlay::dht::{Any, Entry, Time};
 
 use crate::{
     address::NodeId,
-    limits::{ENTRIES_PER_KEY_MAX, ENTRY_BYTES_MAX, ENTRY_LIFE, ITEM_BYTES},
+    limits::{ENTRIES_PER_KEY_MAX, ENTRY_BYTES_MAX, ENTRY_TTL, ITEM_OVERHEAD_BYTES},
     maps::HashMap,
 };
 
 pub struct Store {
-    keys: HashMap<NodeId, Vec<Held>>,
+    keys: HashMap<NodeId, Vec<HeldEntry>>,
     bytes: usize,
     bytes_max: usize,
 }
 
-struct Held {
+struct HeldEntry {
     creator: NodeId,
     data: Any,
     created: Time,
@@ -29,9 +29,9 @@ struct Held {
     expires: Instant,
 }
 
-impl Held {
+impl HeldEntry {
     fn cost(&self) -> usize {
-        size(&self.data) + size_of::<Held>() + ITEM_BYTES
+        size(&self.data) + size_of::<HeldEntry>() + ITEM_OVERHEAD_BYTES
     }
 }
 
@@ -40,7 +40,7 @@ fn size(data: &Any) -> usize {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Refusal {
+pub enum InsertError {
     Malformed,
     Full,
 }
@@ -51,16 +51,16 @@ impl Store {
     }
 
     /// Whether it was news. An entry no later than the one held is not, and is no error: replicas arrive many times.
-    pub fn insert(&mut self, entry: &Entry, now: Instant, wall: Time) -> Result<bool, Refusal> {
+    pub fn insert(&mut self, entry: &Entry, now: Instant, wall: Time) -> Result<bool, InsertError> {
         let (Some(key), Some(creator), Some(data), Some(created)) =
             (NodeId::from_wire(&entry.key), NodeId::from_wire(&entry.creator), &entry.data, entry.created)
         else {
-            return Err(Refusal::Malformed);
+            return Err(InsertError::Malformed);
         };
         if size(data) > ENTRY_BYTES_MAX {
-            return Err(Refusal::Malformed);
+            return Err(InsertError::Malformed);
         }
-        let new = Held {
+        let new = HeldEntry {
             creator,
             // A copy, or a few bytes would keep their whole frame alive.
             data: Any { type_url: data.type_url.clone(), value: Bytes::copy_from_slice(&data.value) },
@@ -68,7 +68,7 @@ impl Store {
             stored: wall,
             ttl_ms: entry.ttl_ms,
             deleted: entry.deleted,
-            expires: now + Duration::from_millis(entry.ttl_ms.into()).min(ENTRY_LIFE),
+            expires: now + Duration::from_millis(entry.ttl_ms.into()).min(ENTRY_TTL),
         };
 
         let held = self.keys.get(&key).map_or(&[][..], Vec::as_slice);
@@ -84,7 +84,7 @@ impl Store {
         };
         let bytes = self.bytes + new.cost() - replaced.map_or(0, |index| held[index].cost());
         if bytes > self.bytes_max {
-            return Err(Refusal::Full);
+            return Err(InsertError::Full);
         }
         self.bytes = bytes;
         let held = self.keys.entry(key).or_default();
@@ -177,7 +177,7 @@ mod tests {
             .insert(&Entry { ttl_ms: 1000, ..entry(key, NodeId::random(), 0, "short") }, now, Time::default())
             .unwrap();
         assert_eq!([0, 1, 59, 60].map(|age| store.get(key, now + Duration::from_secs(age)).len()), [2, 1, 1, 0]);
-        store.sweep(now + ENTRY_LIFE);
+        store.sweep(now + ENTRY_TTL);
         assert_eq!((store.bytes(), store.keys.len()), (0, 0));
     }
 
@@ -193,7 +193,7 @@ mod tests {
         ] {
             assert_eq!(
                 Store::new(STORE_BYTES_MAX).insert(&bad, Instant::now(), Time::default()),
-                Err(Refusal::Malformed)
+                Err(InsertError::Malformed)
             );
         }
     }

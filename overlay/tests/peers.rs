@@ -26,7 +26,7 @@ use tokio_tungstenite::{
     tungstenite::{Message, protocol::Role},
 };
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Dropping it closes its sockets with no goodbye, as SIGKILL would.
 struct Node {
@@ -39,10 +39,10 @@ struct Node {
 impl Node {
     /// Without an entry point, it is one.
     async fn start(entry_point: Option<&EntryPoint>) -> Node {
-        Node::trusting(RootCertStore::empty(), entry_point).await
+        Node::start_with_roots(RootCertStore::empty(), entry_point).await
     }
 
-    async fn trusting(roots: RootCertStore, entry_point: Option<&EntryPoint>) -> Node {
+    async fn start_with_roots(roots: RootCertStore, entry_point: Option<&EntryPoint>) -> Node {
         let (listener, address) = bind(false).await;
         let (overlay, inbox) = Overlay::start(config(&address, entry_point.unwrap_or(&address), roots));
         let server = overlay.clone();
@@ -51,15 +51,15 @@ impl Node {
 
     async fn join(&self, partition: u32) {
         self.overlay.join(part(partition));
-        timeout(PATIENCE, self.overlay.joined(&part(partition))).await.unwrap();
+        timeout(TIMEOUT, self.overlay.joined(&part(partition))).await.unwrap();
     }
 
-    async fn has_neighbors(&self, partition: u32, count: usize) {
-        until(|| self.overlay.neighbor_count(&part(partition)) == count).await;
+    async fn wait_for_neighbors(&self, partition: u32, count: usize) {
+        wait_until(|| self.overlay.neighbor_count(&part(partition)) == count).await;
     }
 
     async fn next(&mut self) -> (StreamPart, Bytes) {
-        let received = timeout(PATIENCE, self.inbox.recv()).await.unwrap().unwrap();
+        let received = timeout(TIMEOUT, self.inbox.recv()).await.unwrap().unwrap();
         (received.part, received.bytes)
     }
 
@@ -101,13 +101,13 @@ fn config(address: &EntryPoint, entry_point: &EntryPoint, roots: RootCertStore) 
     }
 }
 
-async fn until(condition: impl Fn() -> bool) {
+async fn wait_until(condition: impl Fn() -> bool) {
     let polling = async {
         while !condition() {
             sleep(Duration::from_millis(5)).await;
         }
     };
-    timeout(PATIENCE, polling).await.expect("the condition never held");
+    timeout(TIMEOUT, polling).await.expect("the condition never held");
 }
 
 fn part(partition: u32) -> StreamPart {
@@ -126,7 +126,7 @@ async fn peers_hear_each_other_in_twelve_partitions_while_a_dead_one_is_listed()
     let (dead, mut survivor) = (Node::start(Some(&entry.address)).await, Node::start(Some(&entry.address)).await);
     for partition in 0..12 {
         tokio::join!(entry.join(partition), dead.join(partition), survivor.join(partition));
-        survivor.has_neighbors(partition, 2).await;
+        survivor.wait_for_neighbors(partition, 2).await;
     }
     drop(dead);
 
@@ -169,14 +169,14 @@ async fn wss_is_dialled_only_with_a_trusted_certificate() {
     let mut secure = Node { overlay, inbox, address, server };
     secure.join(0).await;
 
-    let doubter = Node::start(Some(&secure.address)).await;
-    timeout(PATIENCE, refused.recv()).await.unwrap();
-    assert_eq!(doubter.overlay.status().connections, 0);
-    drop(doubter);
+    let untrusting_node = Node::start(Some(&secure.address)).await;
+    timeout(TIMEOUT, refused.recv()).await.unwrap();
+    assert_eq!(untrusting_node.overlay.status().connections, 0);
+    drop(untrusting_node);
 
     let mut roots = RootCertStore::empty();
     roots.add(certified.cert.der().clone()).unwrap();
-    let publisher = Node::trusting(roots, Some(&secure.address)).await;
+    let publisher = Node::start_with_roots(roots, Some(&secure.address)).await;
     publisher.join(0).await;
     let sent = message(0, 1, FRAME_BYTES_MAX - 1000);
     publisher.overlay.publish(&part(0), sent.clone()).unwrap();
@@ -189,7 +189,7 @@ async fn an_unread_inbox_stops_the_publisher_and_loses_nothing() {
     let publisher = Node::start(Some(&reader.address)).await;
     reader.join(0).await;
     publisher.join(0).await;
-    publisher.has_neighbors(0, 1).await;
+    publisher.wait_for_neighbors(0, 1).await;
 
     let numbered = |number| message(0, number, 1_000_000);
     let (mut sent, mut refusals_in_a_row) = (0, 0);
@@ -209,30 +209,30 @@ async fn an_unread_inbox_stops_the_publisher_and_loses_nothing() {
 }
 
 #[tokio::test]
-async fn junk_costs_only_itself_and_an_oversized_frame_only_its_connection() {
+async fn a_malformed_frame_is_skipped_and_an_oversized_one_closes_only_its_connection() {
     let node = Node::start(None).await;
     let bystander = Node::start(Some(&node.address)).await;
     bystander.join(0).await;
     let (mut socket, served) = node.raw_socket().await;
     let source = Some(PeerDescriptor { node_id: vec![7; 20].into(), ..Default::default() });
     let request = HandshakeRequest { source, protocol_version: "1.1".into(), ..Default::default() };
-    let greeting = Envelope { body: Some(envelope::Body::HandshakeRequest(request)), ..Default::default() };
+    let handshake = Envelope { body: Some(envelope::Body::HandshakeRequest(request)), ..Default::default() };
     let junk = [Message::text("text"), Message::binary(vec![]), Message::binary(vec![0xff; FRAME_BYTES_MAX])];
-    for frame in junk.into_iter().chain([Message::binary(greeting.encode_to_vec())]) {
+    for frame in junk.into_iter().chain([Message::binary(handshake.encode_to_vec())]) {
         socket.send(frame).await.unwrap();
     }
-    until(|| node.overlay.status().connections == 2).await;
+    wait_until(|| node.overlay.status().connections == 2).await;
 
     // The header alone: the peer must not wait for the rest.
     let header = [&[0x82, 0xff][..], &(FRAME_BYTES_MAX as u64 + 1).to_be_bytes(), &[0; 4]].concat();
     socket.get_mut().write_all(&header).await.unwrap();
     let code = loop {
-        if let Message::Close(close) = timeout(PATIENCE, socket.next()).await.unwrap().unwrap().unwrap() {
+        if let Message::Close(close) = timeout(TIMEOUT, socket.next()).await.unwrap().unwrap().unwrap() {
             break u16::from(close.unwrap().code);
         }
     };
     assert_eq!(code, 1009);
-    timeout(PATIENCE, served).await.unwrap().unwrap();
+    timeout(TIMEOUT, served).await.unwrap().unwrap();
     assert_eq!((node.overlay.status().connections, bystander.overlay.status().connections), (1, 1));
 }
 
@@ -245,7 +245,7 @@ async fn waiting_for_a_join_ends_when_the_partition_is_left() {
     let mut joined = std::pin::pin!(node.overlay.joined(&part));
     assert!(timeout(Duration::from_millis(100), &mut joined).await.is_err());
     node.overlay.leave(&part);
-    timeout(PATIENCE, joined).await.unwrap();
+    timeout(TIMEOUT, joined).await.unwrap();
     assert_eq!(node.overlay.publish(&part, message(0, 1, 0)), Err(PublishError::NotJoined));
 }
 
@@ -255,15 +255,15 @@ async fn shutdown_sends_what_is_queued_keeps_what_was_received_and_ends_every_ta
     let leaver = Node::start(Some(&entry.address)).await;
     entry.join(0).await;
     leaver.join(0).await;
-    leaver.has_neighbors(0, 1).await;
+    leaver.wait_for_neighbors(0, 1).await;
     let (_never_read, served) = entry.raw_socket().await;
 
     leaver.overlay.publish(&part(0), message(0, 1, 0)).unwrap();
     leaver.overlay.shutdown().await;
-    entry.has_neighbors(0, 0).await;
-    timeout(PATIENCE, entry.overlay.shutdown()).await.unwrap();
+    entry.wait_for_neighbors(0, 0).await;
+    timeout(TIMEOUT, entry.overlay.shutdown()).await.unwrap();
     assert_eq!(entry.next().await.1, message(0, 1, 0));
     assert!(entry.inbox.recv().await.is_none());
-    timeout(PATIENCE, served).await.unwrap().unwrap();
-    until(|| tokio::runtime::Handle::current().metrics().num_alive_tasks() == 0).await;
+    timeout(TIMEOUT, served).await.unwrap().unwrap();
+    wait_until(|| tokio::runtime::Handle::current().metrics().num_alive_tasks() == 0).await;
 }

@@ -78,7 +78,7 @@ impl Dialler {
     }
 
     /// Resolves an entry point, and from then on allows addresses like its own.
-    pub async fn trust(&self, entry_point: &Endpoint) -> io::Result<Vec<SocketAddr>> {
+    pub async fn allow_scope_of(&self, entry_point: &Endpoint) -> io::Result<Vec<SocketAddr>> {
         let addresses = resolve(entry_point).await?;
         let mut allowed = self.allowed.lock();
         *allowed = addresses.iter().filter_map(|address| scope(address.ip())).fold(*allowed, Scope::max);
@@ -87,7 +87,7 @@ impl Dialler {
 
     pub async fn dial(&self, endpoint: &Endpoint, is_entry_point: bool) -> Result<Dialled, DialError> {
         let addresses = if is_entry_point {
-            self.trust(endpoint).await?
+            self.allow_scope_of(endpoint).await?
         } else {
             let mut addresses = resolve(endpoint).await?;
             let allowed = *self.allowed.lock();
@@ -162,7 +162,7 @@ mod tests {
         for host in ["127.0.0.1", "localhost"] {
             assert!(matches!(dialler.dial(&at(host), false).await, Err(DialError::Forbidden)), "{host}");
         }
-        dialler.trust(&at("127.0.0.1")).await.unwrap();
+        dialler.allow_scope_of(&at("127.0.0.1")).await.unwrap();
         assert!(dialler.dial(&at("127.0.0.1"), false).await.is_ok());
     }
 

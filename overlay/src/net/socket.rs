@@ -20,7 +20,7 @@ use tokio_tungstenite::{
 };
 
 use crate::{
-    limits::{CLOSE_TIMEOUT, FRAME_BYTES_MAX, PING_PERIOD, SILENCE_MAX, WRITE_TIMEOUT},
+    limits::{CLOSE_TIMEOUT, FRAME_BYTES_MAX, PING_PERIOD, READ_TIMEOUT, WRITE_TIMEOUT},
     outbox::{Close, Outbox, Outgoing},
 };
 
@@ -39,25 +39,25 @@ pub trait Receiver: Send {
     fn receive(&mut self, frame: Bytes) -> impl Future<Output = ()> + Send;
 }
 
-enum Written {
+enum WriteOutcome {
     Closed,
     Broken,
-    Stuck,
+    TimedOut,
 }
 
 pub async fn run<S: AsyncRead + AsyncWrite + Unpin>(socket: WebSocketStream<S>, outbox: &Outbox, to: impl Receiver) {
     let (sink, stream) = socket.split();
-    let (mut reading, mut writing) = (pin!(read(stream, to, SILENCE_MAX)), pin!(write(sink, outbox, PING_PERIOD)));
+    let (mut reading, mut writing) = (pin!(read(stream, to, READ_TIMEOUT)), pin!(write(sink, outbox, PING_PERIOD)));
     tokio::select! {
         close = &mut reading => {
             outbox.close(close);
             let _ = timeout(CLOSE_TIMEOUT, writing).await;
         }
         written = &mut writing => match written {
-            Written::Closed => drop(timeout(CLOSE_TIMEOUT, reading).await),
+            WriteOutcome::Closed => drop(timeout(CLOSE_TIMEOUT, reading).await),
             // What the peer sent before it vanished is still worth reading.
-            Written::Broken => drop(reading.await),
-            Written::Stuck => {}
+            WriteOutcome::Broken => drop(reading.await),
+            WriteOutcome::TimedOut => {}
         }
     }
 }
@@ -65,10 +65,10 @@ pub async fn run<S: AsyncRead + AsyncWrite + Unpin>(socket: WebSocketStream<S>, 
 async fn read(
     mut stream: impl Stream<Item = Result<Message, Error>> + Unpin,
     mut to: impl Receiver,
-    silence_max: Duration,
+    read_timeout: Duration,
 ) -> Close {
     loop {
-        match timeout(silence_max, stream.next()).await {
+        match timeout(read_timeout, stream.next()).await {
             Ok(Some(Ok(Message::Binary(frame)))) => to.receive(frame).await,
             Ok(Some(Err(Error::Capacity(_)))) => return Close::FrameTooLarge,
             Ok(Some(Ok(Message::Close(_)) | Err(_)) | None) | Err(_) => return Close::Normal,
@@ -79,7 +79,11 @@ async fn read(
     }
 }
 
-async fn write(mut sink: impl Sink<Message, Error = Error> + Unpin, outbox: &Outbox, ping_period: Duration) -> Written {
+async fn write(
+    mut sink: impl Sink<Message, Error = Error> + Unpin,
+    outbox: &Outbox,
+    ping_period: Duration,
+) -> WriteOutcome {
     let mut next_ping = Instant::now() + ping_period;
     loop {
         let step = async {
@@ -109,9 +113,9 @@ async fn write(mut sink: impl Sink<Message, Error = Error> + Unpin, outbox: &Out
         };
         match timeout(WRITE_TIMEOUT, step).await {
             Ok(Ok(false)) => {}
-            Ok(Ok(true)) => return Written::Closed,
-            Ok(Err(_)) => return Written::Broken,
-            Err(_) => return Written::Stuck,
+            Ok(Ok(true)) => return WriteOutcome::Closed,
+            Ok(Err(_)) => return WriteOutcome::Broken,
+            Err(_) => return WriteOutcome::TimedOut,
         }
     }
 }
@@ -124,22 +128,22 @@ mod tests {
 
     use super::*;
 
-    const MOMENT: Duration = Duration::from_millis(10);
+    const TICK: Duration = Duration::from_millis(10);
 
-    struct Slow<'a>(&'a mut Vec<Bytes>);
+    struct SlowReceiver<'a>(&'a mut Vec<Bytes>);
 
-    impl Receiver for Slow<'_> {
+    impl Receiver for SlowReceiver<'_> {
         async fn receive(&mut self, frame: Bytes) {
-            tokio::time::sleep(3 * MOMENT).await;
+            tokio::time::sleep(3 * TICK).await;
             self.0.push(frame);
         }
     }
 
     #[tokio::test]
-    async fn silence_ends_a_socket_but_our_own_slowness_does_not() {
+    async fn the_read_timeout_closes_a_silent_socket_but_excludes_time_spent_in_the_receiver() {
         let frames = stream::iter(["a", "b"].map(Message::binary)).map(Ok).chain(stream::pending());
         let mut received = Vec::new();
-        assert_eq!(read(frames, Slow(&mut received), MOMENT).await, Close::Normal);
+        assert_eq!(read(frames, SlowReceiver(&mut received), TICK).await, Close::Normal);
         assert_eq!(received, ["a", "b"]);
     }
 
@@ -148,7 +152,7 @@ mod tests {
         let (sink, sent) = mpsc::unbounded();
         let outbox = Outbox::new(Arc::default(), usize::MAX);
         tokio::select! {
-            _ = write(sink.sink_map_err(|_| Error::ConnectionClosed), &outbox, MOMENT) => panic!("the writer ended"),
+            _ = write(sink.sink_map_err(|_| Error::ConnectionClosed), &outbox, TICK) => panic!("the writer ended"),
             sent = sent.take(3).collect::<Vec<_>>() => assert!(sent.iter().all(Message::is_ping)),
         }
     }

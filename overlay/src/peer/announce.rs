@@ -7,12 +7,12 @@
 
 use pombal_proto::overlay::dht::StoreRequest;
 
-use super::state::{Announcement, Name, Peer, Purpose, Round, RoundId, Timer, Urgency};
+use super::state::{Announcement, CallPurpose, PartitionName, Peer, Priority, Round, RoundId, Timer};
 use crate::{
     address::NodeId,
     limits::{
-        ANNOUNCE_RETRY_MIN, ANNOUNCEMENTS_AT_ONCE, ENTRY_LIFE, HOLDERS_WHEN_MANY, MANY_PARTITIONS, NEAREST,
-        REFRESH_PERIOD, STORE_TIMEOUT, WEAR_MAX,
+        ANNOUNCE_RETRY_MIN, CONCURRENT_ANNOUNCEMENTS_MAX, ENTRY_TTL, HOLDER_CHANGES_MAX, HOLDERS_WHEN_MANY,
+        MANY_PARTITIONS, NEAREST_NODES, REFRESH_PERIOD, STORE_TIMEOUT,
     },
     rpc::{Body, service},
     timers::backoff,
@@ -20,20 +20,20 @@ use crate::{
 
 impl Peer {
     pub(super) fn holders_wanted(&self) -> usize {
-        if self.partitions.len() > MANY_PARTITIONS { HOLDERS_WHEN_MANY } else { NEAREST }
+        if self.partitions.len() > MANY_PARTITIONS { HOLDERS_WHEN_MANY } else { NEAREST_NODES }
     }
 
-    pub(super) fn announce(&mut self, name: &Name, urgency: Urgency) {
-        let Some(Announcement { ticket, .. }) = self.partitions.get_mut(name).map(|it| &mut it.announcement) else {
+    pub(super) fn announce(&mut self, name: &PartitionName, priority: Priority) {
+        let Some(Announcement { queue_key, .. }) = self.partitions.get_mut(name).map(|it| &mut it.announcement) else {
             return;
         };
-        *ticket = Some(self.announcer.queue.push(name, urgency, *ticket));
+        *queue_key = Some(self.announcer.queue.push(name, priority, *queue_key));
         self.start_rounds();
     }
 
     /// Returns whether an entry of ours may be stored. A round under way runs to its end, unheeded.
     pub(super) fn cancel_announcement(&mut self, announcement: &Announcement) -> bool {
-        self.announcer.queue.cancel(announcement.ticket);
+        self.announcer.queue.cancel(announcement.queue_key);
         self.timers.cancel(announcement.timer);
         announcement.round.is_some() || announcement.is_live(self.now)
     }
@@ -42,20 +42,22 @@ impl Peer {
     pub(super) fn review_holders(&mut self, node: NodeId, is_linked: bool) {
         let wanted = self.holders_wanted();
         for (name, partition) in &mut self.partitions {
-            let (distance, announcement) = (node.rough_distance(partition.key), &mut partition.announcement);
+            let (distance, announcement) = (node.short_distance(partition.key), &mut partition.announcement);
             let is_affected = match is_linked {
-                true => announcement.would_gain(distance, wanted),
+                true => announcement.is_better_holder(distance, wanted),
                 false => announcement.holders.contains(&distance),
             };
-            if !is_affected || announcement.ticket.is_some() {
+            if !is_affected || announcement.queue_key.is_some() {
                 continue;
             }
             announcement.holders.retain(|&holder| holder != distance);
-            announcement.wear = announcement.wear.saturating_add(1);
+            announcement.holder_changes = announcement.holder_changes.saturating_add(1);
             let lookups_end_there = is_linked && announcement.holders.first().is_some_and(|&first| distance < first);
-            if lookups_end_there || announcement.wear >= WEAR_MAX || announcement.holders.len() < usize::from(WEAR_MAX)
+            if lookups_end_there
+                || announcement.holder_changes >= HOLDER_CHANGES_MAX
+                || announcement.holders.len() < usize::from(HOLDER_CHANGES_MAX)
             {
-                announcement.ticket = Some(self.announcer.queue.push(name, Urgency::Upkeep, None));
+                announcement.queue_key = Some(self.announcer.queue.push(name, Priority::Normal, None));
             }
         }
         self.start_rounds();
@@ -63,31 +65,30 @@ impl Peer {
 
     fn start_rounds(&mut self) {
         while self.can_reach_network()
-            && self.announcer.rounds.len() < ANNOUNCEMENTS_AT_ONCE
+            && self.announcer.rounds.len() < CONCURRENT_ANNOUNCEMENTS_MAX
             && let Some(name) = self.announcer.queue.pop()
         {
             self.start_round(name);
         }
     }
 
-    fn start_round(&mut self, name: Name) {
+    fn start_round(&mut self, name: PartitionName) {
         let wanted = self.holders_wanted();
         let Some(partition) = self.partitions.get_mut(&name) else { return };
         let (key, announcement) = (partition.key, &mut partition.announcement);
         // Links that are still opening count too, so that a node which a lookup has just revealed gets the entry.
         let holders = self.links.choose_holders(key, wanted, self.now);
-        self.announcer.rounds_begun += 1;
-        let id = RoundId(self.announcer.rounds_begun);
+        self.announcer.rounds_started += 1;
+        let id = RoundId(self.announcer.rounds_started);
         self.timers.cancel(announcement.timer.take());
-        (announcement.ticket, announcement.round, announcement.wear) = (None, Some(id), 0);
-        announcement.holders = holders.iter().map(|holder| holder.rough_distance(key)).collect();
+        (announcement.queue_key, announcement.round, announcement.holder_changes) = (None, Some(id), 0);
+        announcement.holders = holders.iter().map(|holder| holder.short_distance(key)).collect();
 
         let (data, creator, created) = (Some(self.me.to_wire().pack()), self.me.id.to_wire(), Some(self.wall_time()));
-        let request =
-            StoreRequest { key: key.to_wire(), data, creator, created, ttl_ms: ENTRY_LIFE.as_millis() as u32 };
+        let request = StoreRequest { key: key.to_wire(), data, creator, created, ttl_ms: ENTRY_TTL.as_millis() as u32 };
         let body = request.pack();
         // Lookups end at us too.
-        if self.links.count_nearer(key, self.me.id, NEAREST) < NEAREST {
+        if self.links.count_nearer(key, self.me.id, NEAREST_NODES) < NEAREST_NODES {
             let _ = self.hold_original(request);
         }
         let round = Round { name, started: self.now, unanswered: holders.len() };
@@ -98,7 +99,7 @@ impl Peer {
         for holder in holders {
             self.lock_link(holder);
             self.links.note_store_sent(holder, self.now);
-            self.call(holder, service::LAYER_0, "storeData", body.clone(), STORE_TIMEOUT, Purpose::Store(id));
+            self.call(holder, service::LAYER_0, "storeData", body.clone(), STORE_TIMEOUT, CallPurpose::Store(id));
         }
     }
 
@@ -117,7 +118,7 @@ impl Peer {
     fn end_round(&mut self, id: RoundId, Round { name, started, .. }: Round, is_stored: bool) {
         let outcome = if is_stored { "stored" } else { "not_stored" };
         metrics::counter!("pombal_overlay_announcements_total", "outcome" => outcome).increment(1);
-        let spread = self.jitter();
+        let jitter = self.jitter();
         let Some(partition) = self.partitions.get_mut(&name).filter(|it| it.announcement.round == Some(id)) else {
             return;
         };
@@ -126,16 +127,16 @@ impl Peer {
         announcement.round = None;
         announcement.failures = if is_stored { 0 } else { announcement.failures.saturating_add(1) };
         let due = match announcement.failures {
-            0 => started + REFRESH_PERIOD.mul_f64(spread),
-            failures => self.now + backoff(ANNOUNCE_RETRY_MIN, REFRESH_PERIOD / 4, failures.into()).mul_f64(spread),
+            0 => started + REFRESH_PERIOD.mul_f64(jitter),
+            failures => self.now + backoff(ANNOUNCE_RETRY_MIN, REFRESH_PERIOD / 4, failures.into()).mul_f64(jitter),
         };
         announcement.timer = Some(self.timers.set(due, Timer::Refresh(name.clone())));
         if is_stored {
-            announcement.live_until = Some(started + ENTRY_LIFE);
+            announcement.expires_at = Some(started + ENTRY_TTL);
             // In this order: of two nodes that join at once, at least one then sees the other.
-            if had_lapsed || !partition.is_settled {
-                let urgency = partition.urgency;
-                self.survey(&name, urgency);
+            if had_lapsed || !partition.is_join_complete {
+                let priority = partition.priority;
+                self.survey(&name, priority);
             }
         }
     }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use pombal_proto::overlay::dht::{Any, Rpc, StoreResponse, envelope};
 
-use super::state::{Call, CallId, Peer, Purpose, Timer};
+use super::state::{Call, CallId, CallPurpose, Peer, Timer};
 use crate::{
     address::NodeId,
     inbox::Received,
@@ -22,9 +22,9 @@ impl Peer {
         method: &str,
         body: Any,
         timeout: Duration,
-        purpose: Purpose,
+        purpose: CallPurpose,
     ) {
-        let id = CallId::draw(&mut self.rng);
+        let id = CallId::random(&mut self.rng);
         let is_sent = self.send_rpc(to, service, rpc::call(method, id.to_string(), body));
         let timer = self.timers.set(if is_sent { self.now + timeout } else { self.now }, Timer::Call(id));
         self.calls.insert(id, Call { to, purpose, timer });
@@ -32,17 +32,17 @@ impl Peer {
 
     /// Makes a call whose reply would change nothing.
     pub(super) fn call_and_forget(&mut self, to: NodeId, service: &str, method: &str, body: Any) {
-        let rpc = rpc::call(method, self.fresh_id(), body);
+        let rpc = rpc::call(method, self.random_id(), body);
         self.send_rpc(to, service, rpc);
     }
 
     pub(super) fn notify(&mut self, to: NodeId, service: &str, method: &str, body: Any) {
-        let rpc = rpc::notification(method, self.fresh_id(), body);
+        let rpc = rpc::notification(method, self.random_id(), body);
         self.send_rpc(to, service, rpc);
     }
 
     pub(super) fn send_rpc(&mut self, to: NodeId, service: &str, rpc: Rpc) -> bool {
-        let frame = rpc::frame(self.fresh_id(), service, envelope::Body::Rpc(rpc));
+        let frame = rpc::frame(self.random_id(), service, envelope::Body::Rpc(rpc));
         self.links.send(to, frame)
     }
 
@@ -85,11 +85,11 @@ impl Peer {
         let Some(Call { to, purpose, timer }) = self.calls.remove(&id) else { return };
         self.timers.cancel(timer);
         match purpose {
-            Purpose::Explore(target) => self.exploration_answered(to, target, read(reply)),
-            Purpose::Route(retry) => self.route_answered(retry, read(reply)),
-            Purpose::Store(round) => self.store_answered(round, to, read::<StoreResponse>(reply).is_some()),
-            Purpose::Handshake(name, motive) => self.neighbor_request_answered(&name, to, motive, read(reply)),
-            Purpose::Update(name) => self.update_answered(&name, to, read(reply)),
+            CallPurpose::Discovery(target) => self.closest_peers_answered(to, target, read(reply)),
+            CallPurpose::Route(retry) => self.route_answered(retry, read(reply)),
+            CallPurpose::Store(round) => self.store_answered(round, to, read::<StoreResponse>(reply).is_some()),
+            CallPurpose::Handshake(name, reason) => self.neighbor_request_answered(&name, to, reason, read(reply)),
+            CallPurpose::Update(name) => self.update_answered(&name, to, read(reply)),
         }
     }
 

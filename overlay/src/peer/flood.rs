@@ -13,7 +13,7 @@ use pombal_proto::{
 };
 use prost::Message;
 
-use super::state::{Name, Peer};
+use super::state::{PartitionName, Peer};
 use crate::{
     address::NodeId,
     inbox::Received,
@@ -35,26 +35,26 @@ pub enum PublishError {
 }
 
 #[derive(PartialEq)]
-enum Keep {
-    UntilTaken,
-    ForEveryNewcomer,
+enum Retention {
+    UntilDelivered,
+    UntilExpiry,
 }
 
 fn belongs_to(part: &StreamPart, message: &Bytes) -> bool {
-    let place = MessageHead::decode(message.clone()).ok().and_then(|head| head.id);
-    place.is_some_and(|it| it.stream_id == part.stream.as_str() && u32::try_from(it.partition) == Ok(part.partition))
+    let id = MessageHead::decode(message.clone()).ok().and_then(|head| head.id);
+    id.is_some_and(|it| it.stream_id == part.stream.as_str() && u32::try_from(it.partition) == Ok(part.partition))
 }
 
 impl Peer {
     pub fn publish(&mut self, part: &StreamPart, message: Bytes) -> Result<(), PublishError> {
-        self.originate(part, message, Keep::UntilTaken)
+        self.publish_with(part, message, Retention::UntilDelivered)
     }
 
-    pub fn post_notice(&mut self, part: &StreamPart, message: Bytes) -> Result<(), PublishError> {
-        self.originate(part, message, Keep::ForEveryNewcomer)
+    pub fn publish_retained(&mut self, part: &StreamPart, message: Bytes) -> Result<(), PublishError> {
+        self.publish_with(part, message, Retention::UntilExpiry)
     }
 
-    fn originate(&mut self, part: &StreamPart, message: Bytes, keep: Keep) -> Result<(), PublishError> {
+    fn publish_with(&mut self, part: &StreamPart, message: Bytes, retention: Retention) -> Result<(), PublishError> {
         let name = self.partition_named(&part.to_string(), "").ok_or(PublishError::NotJoined)?;
         let frame = self.message_frame(&name, message.clone());
         if frame.len() > FRAME_BYTES_MAX {
@@ -63,7 +63,7 @@ impl Peer {
         if !belongs_to(part, &message) {
             return Err(PublishError::WrongPartition);
         }
-        if !self.spread(&name, frame, None, keep) {
+        if !self.broadcast(&name, frame, None, retention) {
             return Err(PublishError::Congested);
         }
         self.seen_messages.insert(&message);
@@ -72,7 +72,7 @@ impl Peer {
     }
 
     /// The sender need not be a neighbour: a stock node replays its buffer before it answers our handshake.
-    pub(super) fn receive_message(&mut self, name: &Name, from: NodeId, body: Any) -> Option<Received> {
+    pub(super) fn receive_message(&mut self, name: &PartitionName, from: NodeId, body: Any) -> Option<Received> {
         let count = |outcome| metrics::counter!("pombal_overlay_messages_total", "outcome" => outcome).increment(1);
         let part = self.partitions.get(name)?.part.clone();
         if body.type_url != STREAM_MESSAGE_TYPE || !belongs_to(&part, &body.value) {
@@ -87,31 +87,31 @@ impl Peer {
         // A copy, so that what the inbox counts is all the memory that the message holds.
         let bytes = Bytes::copy_from_slice(&body.value);
         let frame = self.message_frame(name, body.value);
-        self.spread(name, frame, Some(from), Keep::UntilTaken);
+        self.broadcast(name, frame, Some(from), Retention::UntilDelivered);
         Some(Received { part, bytes, arrived_at: self.now })
     }
 
-    fn message_frame(&mut self, name: &Name, message: Bytes) -> Bytes {
+    fn message_frame(&mut self, name: &PartitionName, message: Bytes) -> Bytes {
         let body = Any { type_url: STREAM_MESSAGE_TYPE.to_owned(), value: message };
-        let rpc = rpc::notification("sendStreamMessage", self.fresh_id(), body);
-        rpc::frame(self.fresh_id(), &format!("{}{name}", service::DELIVERY), envelope::Body::Rpc(rpc))
+        let rpc = rpc::notification("sendStreamMessage", self.random_id(), body);
+        rpc::frame(self.random_id(), &format!("{}{name}", service::DELIVERY), envelope::Body::Rpc(rpc))
     }
 
     /// Whether a neighbour took the frame or, there being none to ask, it was kept for the next.
-    fn spread(&mut self, name: &Name, frame: Bytes, sender: Option<NodeId>, keep: Keep) -> bool {
+    fn broadcast(&mut self, name: &PartitionName, frame: Bytes, sender: Option<NodeId>, retention: Retention) -> bool {
         let Some(partition) = self.partitions.get_mut(name) else { return false };
         let others = partition.neighbors.iter().map(|neighbor| neighbor.id).filter(|&id| Some(id) != sender);
         let has_others = others.clone().next().is_some();
-        let takers: Vec<NodeId> = others.filter(|&id| self.links.send(id, frame.clone())).collect();
-        let is_taken = !takers.is_empty();
-        if has_others && !is_taken {
+        let recipients: Vec<NodeId> = others.filter(|&id| self.links.send(id, frame.clone())).collect();
+        let is_sent = !recipients.is_empty();
+        if has_others && !is_sent {
             return false;
         }
-        let takers = (keep == Keep::UntilTaken).then_some(takers);
-        let is_kept = partition.replay.keep(&mut self.replay_budget, frame, sender, takers, self.now);
+        let recipients = (retention == Retention::UntilDelivered).then_some(recipients);
+        let is_kept = partition.replay.keep(&mut self.replay_budget, frame, sender, recipients, self.now);
         if is_kept {
-            self.tend_later(name);
+            self.schedule_maintenance(name);
         }
-        is_taken || is_kept
+        is_sent || is_kept
     }
 }

@@ -13,15 +13,16 @@ use pombal_proto::overlay::dht::{
 use prost::Message;
 use tracing::debug;
 
-use super::state::{Dial, Holding, Link, Opening, Peer, Role, Socket, SocketId, Timer};
+use super::state::{Dial, Link, Peer, PendingLink, Role, Socket, SocketId, StoreHealth, Timer};
 use crate::{
     address::{Contact, NodeId},
     inbox::Received,
     limits::{
-        CLOSE_TIMEOUT, NEIGHBORHOOD, OPENING_TIMEOUT, OPENINGS_MAX, SOCKETS_MAX, UNREACHABLE_FOR, UNREACHABLE_MAX,
+        CLOSE_TIMEOUT, CONNECT_TIMEOUT, NEIGHBORHOOD_SIZE, PENDING_LINKS_MAX, REDIAL_DELAY, SOCKETS_MAX,
+        UNREACHABLE_NODES_MAX,
     },
     outbox::{Close, Outbox},
-    rpc::{self, Body, PROTOCOL_VERSION, Request, Served, count_ignored, service},
+    rpc::{self, Body, PROTOCOL_VERSION, Request, ServeResult, count_ignored, service},
 };
 
 const APPLICATION: &str = "pombal-";
@@ -49,25 +50,25 @@ impl Peer {
     pub fn handle_inbound(&mut self, action: Option<&str>) -> Option<(SocketId, Arc<Outbox>)> {
         // Room is made early, because a socket counts until it has closed. Otherwise idle callers could lock
         // publishers out.
-        if self.links.sockets.len() >= SOCKETS_MAX - 2 * OPENINGS_MAX
-            && let Some(spare) = self.links.spare(|node| self.is_entry_point(node))
+        if self.links.sockets.len() >= SOCKETS_MAX - 2 * PENDING_LINKS_MAX
+            && let Some(evicted) = self.links.eviction_candidate(|node| self.is_entry_point(node))
         {
             let notice = DisconnectNotice { mode: DisconnectMode::Idle.into() };
-            self.notify(spare, service::CONNECTIONS, "gracefulDisconnect", notice.pack());
-            self.unlink(spare);
+            self.notify(evicted, service::CONNECTIONS, "gracefulDisconnect", notice.pack());
+            self.unlink(evicted);
         }
-        if self.stopped || self.links.sockets.len() >= SOCKETS_MAX - OPENINGS_MAX {
+        if self.stopped || self.links.sockets.len() >= SOCKETS_MAX - PENDING_LINKS_MAX {
             metrics::counter!("pombal_overlay_connections_refused_total").increment(1);
             return None;
         }
-        let (role, patience) = match action {
-            Some("connectivityRequest") if self.serves_as_entry_point => (Role::ConnectivityCheck, OPENING_TIMEOUT),
+        let (role, timeout) = match action {
+            Some("connectivityRequest") if self.serves_as_entry_point => (Role::ConnectivityCheck, CONNECT_TIMEOUT),
             // A probe needs no more than the upgrade.
-            Some("connectivityRequest" | "connectivityProbe") => (Role::Spent, CLOSE_TIMEOUT),
-            _ => (Role::Accepted, OPENING_TIMEOUT),
+            Some("connectivityRequest" | "connectivityProbe") => (Role::Closing, CLOSE_TIMEOUT),
+            _ => (Role::Accepted, CONNECT_TIMEOUT),
         };
         let (socket, outbox) = self.links.add_socket(role);
-        self.set_role(socket, role, Some(self.now + patience));
+        self.set_role(socket, role, Some(self.now + timeout));
         Some((socket, outbox))
     }
 
@@ -86,7 +87,7 @@ impl Peer {
             (Role::Dialled(node), envelope::Body::HandshakeResponse(response)) => {
                 self.handshake_answered(socket, node, &response);
             }
-            (Role::ConnectivityCheck, envelope::Body::ConnectivityRequest(_)) => self.answer_check(socket),
+            (Role::ConnectivityCheck, envelope::Body::ConnectivityRequest(_)) => self.answer_connectivity_check(socket),
             _ => count_ignored("unexpected"),
         }
         None
@@ -94,7 +95,7 @@ impl Peer {
 
     pub fn handle_dial_error(&mut self, socket: SocketId, reason: &str) {
         if let Some(Socket { role: Role::Dialled(node), .. }) = self.links.sockets.get(&socket) {
-            self.abandon_opening(*node, reason);
+            self.fail_pending_link(*node, reason);
         }
     }
 
@@ -102,7 +103,7 @@ impl Peer {
         let Some(Socket { role, timer, .. }) = self.links.sockets.remove(&socket) else { return };
         self.timers.cancel(timer);
         match role {
-            Role::Dialled(node) => self.abandon_opening(node, "closed before the handshake"),
+            Role::Dialled(node) => self.fail_pending_link(node, "closed before the handshake"),
             Role::Linked(node) if self.links.get(node).is_some_and(|link| link.socket == socket) => self.unlink(node),
             _ => {}
         }
@@ -117,24 +118,25 @@ impl Peer {
     }
 
     /// Whether there is a link to the node now, or one on its way.
-    pub(super) fn reach(&mut self, contact: &Contact) -> bool {
+    pub(super) fn ensure_link(&mut self, contact: &Contact) -> bool {
         let node = contact.id;
-        if self.links.get(node).is_some() || self.links.openings.contains_key(&node) {
+        if self.links.get(node).is_some() || self.links.pending.contains_key(&node) {
             return true;
         }
         // Entry points are dialled at their configured address and at their own pace.
         let is_excluded = self.stopped || node == self.me.id || self.is_entry_point(node);
-        let is_crowded = self.links.openings.len() >= OPENINGS_MAX || self.links.sockets.len() >= SOCKETS_MAX;
-        if is_excluded || is_crowded || self.links.unreachable_until.get(&node).is_some_and(|&until| until > self.now) {
+        let is_at_limit = self.links.pending.len() >= PENDING_LINKS_MAX || self.links.sockets.len() >= SOCKETS_MAX;
+        if is_excluded || is_at_limit || self.links.unreachable_until.get(&node).is_some_and(|&until| until > self.now)
+        {
             return false;
         }
-        self.open(contact, false);
+        self.open_link(contact, false);
         true
     }
 
     /// Dials the node, or asks it to dial us. Does nothing if that is done or under way.
-    pub(super) fn open(&mut self, contact: &Contact, is_entry_point: bool) {
-        if self.links.get(contact.id).is_some() || self.links.openings.contains_key(&contact.id) {
+    pub(super) fn open_link(&mut self, contact: &Contact, is_entry_point: bool) {
+        if self.links.get(contact.id).is_some() || self.links.pending.contains_key(&contact.id) {
             return;
         }
         let socket = contact.endpoint.clone().map(|endpoint| {
@@ -145,35 +147,35 @@ impl Peer {
                 protocol_version: PROTOCOL_VERSION.to_owned(),
                 application_version: application_version(),
             };
-            self.send_bare(socket, service::HANDSHAKER, envelope::Body::HandshakeRequest(request));
+            self.send_on_socket(socket, service::HANDSHAKER, envelope::Body::HandshakeRequest(request));
             self.links.dials.push(Dial { socket, outbox, endpoint, is_entry_point });
             socket
         });
-        let timer = self.timers.set(self.now + OPENING_TIMEOUT, Timer::Opening(contact.id));
-        self.links.openings.insert(contact.id, Opening { socket, frames: Vec::new(), bytes: 0, timer });
+        let timer = self.timers.set(self.now + CONNECT_TIMEOUT, Timer::PendingLink(contact.id));
+        self.links.pending.insert(contact.id, PendingLink { socket, frames: Vec::new(), bytes: 0, timer });
         if socket.is_none() {
             self.notify_routed(contact, service::DIAL_BACK, "requestConnection", DialBackRequest {}.pack());
         }
     }
 
-    pub(super) fn abandon_opening(&mut self, node: NodeId, reason: &str) {
-        let Some(opening) = self.links.openings.remove(&node) else { return };
+    pub(super) fn fail_pending_link(&mut self, node: NodeId, reason: &str) {
+        let Some(pending) = self.links.pending.remove(&node) else { return };
         debug!(%node, ?reason, "cannot connect");
-        self.timers.cancel(opening.timer);
-        if let Some(socket) = opening.socket {
-            self.discard(socket);
+        self.timers.cancel(pending.timer);
+        if let Some(socket) = pending.socket {
+            self.close_socket(socket);
         }
-        if self.links.unreachable_until.len() < UNREACHABLE_MAX {
-            self.links.unreachable_until.insert(node, self.now + UNREACHABLE_FOR);
+        if self.links.unreachable_until.len() < UNREACHABLE_NODES_MAX {
+            self.links.unreachable_until.insert(node, self.now + REDIAL_DELAY);
         }
         self.node_lost(node, reason);
     }
 
-    pub(super) fn greeting_timed_out(&mut self, socket: SocketId) {
-        self.discard(socket);
+    pub(super) fn socket_timed_out(&mut self, socket: SocketId) {
+        self.close_socket(socket);
     }
 
-    pub(super) fn serve_connections(&mut self, from: NodeId, request: &Request) -> Served {
+    pub(super) fn serve_connections(&mut self, from: NodeId, request: &Request) -> ServeResult {
         match request.method.as_str() {
             // We close idle links only when we are full, and locked ones last.
             method @ ("lockRequest" | "unlockRequest") => {
@@ -203,7 +205,7 @@ impl Peer {
 
     pub(super) fn unlock_unneeded(&mut self) {
         let kept: Vec<NodeId> =
-            self.links.by_distance(self.me.id).take(NEIGHBORHOOD).chain(self.linked_entry_points()).collect();
+            self.links.by_distance(self.me.id).take(NEIGHBORHOOD_SIZE).chain(self.linked_entry_points()).collect();
         for node in self.links.release_unneeded(|node| kept.contains(&node), self.now) {
             self.notify(node, service::CONNECTIONS, "unlockRequest", UnlockRequest { name: LOCK_NAME.into() }.pack());
         }
@@ -218,31 +220,31 @@ impl Peer {
         for (_, socket) in self.links.sockets.drain() {
             socket.outbox.close(Close::Leaving);
         }
-        self.links.openings.clear();
+        self.links.pending.clear();
     }
 
     fn answer_handshake(&mut self, socket: SocketId, request: &HandshakeRequest) {
         let Some(contact) = request.source.as_ref().and_then(Contact::from_wire) else {
             count_ignored("malformed");
-            return self.discard(socket);
+            return self.close_socket(socket);
         };
-        let refusal = self.judge_handshake(contact.id, request);
+        let refusal = self.handshake_error(contact.id, request);
         let response = HandshakeResponse {
             source: Some(self.me.to_wire()),
             error: refusal.map(Into::into),
             protocol_version: PROTOCOL_VERSION.to_owned(),
             application_version: application_version(),
         };
-        self.send_bare(socket, service::HANDSHAKER, envelope::Body::HandshakeResponse(response));
+        self.send_on_socket(socket, service::HANDSHAKER, envelope::Body::HandshakeResponse(response));
         match refusal {
             None => self.link(socket, contact, &request.application_version, false),
             // Closing at once could make the dialler give up its queued frames before our connection reaches it.
-            Some(HandshakeError::Duplicate) => self.set_role(socket, Role::Spent, Some(self.now + CLOSE_TIMEOUT)),
-            Some(_) => self.discard(socket),
+            Some(HandshakeError::Duplicate) => self.set_role(socket, Role::Closing, Some(self.now + CLOSE_TIMEOUT)),
+            Some(_) => self.close_socket(socket),
         }
     }
 
-    fn judge_handshake(&self, dialler: NodeId, request: &HandshakeRequest) -> Option<HandshakeError> {
+    fn handshake_error(&self, dialler: NodeId, request: &HandshakeRequest) -> Option<HandshakeError> {
         if !rpc::is_supported(&request.protocol_version) {
             return Some(HandshakeError::UnsupportedVersion);
         }
@@ -252,11 +254,11 @@ impl Peer {
             return Some(HandshakeError::WrongTarget);
         }
         let link = self.links.get(dialler);
-        let is_dialling = self.links.openings.get(&dialler).is_some_and(|opening| opening.socket.is_some());
+        let is_dialling = self.links.pending.get(&dialler).is_some_and(|pending| pending.socket.is_some());
         // Anyone can claim an entry point's id, but only the real one answers at its address.
-        let is_proven = self.is_entry_point(dialler) && link.is_some_and(|link| link.we_dialled);
+        let is_verified = self.is_entry_point(dialler) && link.is_some_and(|link| link.we_dialled);
         let wins_tie = (link.is_some() || is_dialling) && keeps_own_connection(self.me.id, dialler);
-        (is_proven || wins_tie).then_some(HandshakeError::Duplicate)
+        (is_verified || wins_tie).then_some(HandshakeError::Duplicate)
     }
 
     fn handshake_answered(&mut self, socket: SocketId, node: NodeId, response: &HandshakeResponse) {
@@ -266,28 +268,28 @@ impl Peer {
             (None, Some(contact)) if is_supported => self.link(socket, contact, &response.application_version, true),
             // The node's own connection is on its way, and our frames wait for that.
             (Some(Ok(HandshakeError::Duplicate)), _) => {
-                self.discard(socket);
-                if let Some(opening) = self.links.openings.get_mut(&node) {
-                    opening.socket = None;
+                self.close_socket(socket);
+                if let Some(pending) = self.links.pending.get_mut(&node) {
+                    pending.socket = None;
                 }
             }
             (Some(Ok(HandshakeError::WrongTarget)), _) | (None, None) => {
-                self.abandon_opening(node, "the node at that address has another id");
+                self.fail_pending_link(node, "the node at that address has another id");
             }
-            _ => self.abandon_opening(node, "the protocol versions do not match"),
+            _ => self.fail_pending_link(node, "the protocol versions do not match"),
         }
     }
 
     /// Stock nodes do not start without this answer. We make no probe, which would dial wherever a stranger says.
-    fn answer_check(&mut self, socket: SocketId) {
+    fn answer_connectivity_check(&mut self, socket: SocketId) {
         let response = ConnectivityResponse {
             host: "0.0.0.0".to_owned(),
             reachability: "unknown".to_owned(),
             protocol_version: PROTOCOL_VERSION.to_owned(),
             ..ConnectivityResponse::default()
         };
-        self.send_bare(socket, service::CONNECTIVITY, envelope::Body::ConnectivityResponse(response));
-        self.set_role(socket, Role::Spent, Some(self.now + CLOSE_TIMEOUT));
+        self.send_on_socket(socket, service::CONNECTIVITY, envelope::Body::ConnectivityResponse(response));
+        self.set_role(socket, Role::Closing, Some(self.now + CLOSE_TIMEOUT));
     }
 
     fn link(&mut self, socket: SocketId, contact: Contact, application: &str, we_dialled: bool) {
@@ -295,27 +297,28 @@ impl Peer {
         let Some(outbox) = self.links.sockets.get(&socket).map(|socket| socket.outbox.clone()) else { return };
         self.set_role(socket, Role::Linked(node), None);
         self.links.unreachable_until.remove(&node);
-        if let Some(opening) = self.links.openings.remove(&node) {
-            self.timers.cancel(opening.timer);
-            if let Some(own) = opening.socket.filter(|&own| own != socket) {
-                self.discard(own);
+        if let Some(pending) = self.links.pending.remove(&node) {
+            self.timers.cancel(pending.timer);
+            if let Some(own) = pending.socket.filter(|&own| own != socket) {
+                self.close_socket(own);
             }
-            for frame in opening.frames {
+            for frame in pending.frames {
                 outbox.push(frame);
             }
         }
-        let was_alone = self.links.count() == 0;
+        let was_isolated = self.links.count() == 0;
         let replaced = self.links.remove(node).inspect(|old| old.outbox.close(Close::Normal));
         let partitions = replaced.map(|old| old.partitions).unwrap_or_default();
-        let own_kind = application.starts_with(APPLICATION);
+        let is_pombal = application.starts_with(APPLICATION);
         // An address that we have not tried is only a claim.
         if we_dialled {
-            self.remember_acquaintance(&contact);
+            self.remember_node(&contact);
         }
-        let (paused, is_locked, since, needed_at, holding) = (false, false, self.now, None, Holding::default());
+        let (paused, is_locked, since, needed_at, store_health) =
+            (false, false, self.now, None, StoreHealth::default());
         self.links.insert(Link {
             contact,
-            own_kind,
+            is_pombal,
             paused,
             partitions,
             socket,
@@ -324,23 +327,23 @@ impl Peer {
             since,
             needed_at,
             is_locked,
-            holding,
+            store_health,
         });
         debug!(%node, we_dialled, "connected");
-        if self.entry_point_linked(node) || was_alone {
-            self.enter_through(node);
+        if self.entry_point_linked(node) || was_isolated {
+            self.bootstrap_from(node);
         }
         self.review_holders(node, true);
-        self.brief_later(node);
-        if was_alone {
-            self.survey_everything();
+        self.schedule_handoff(node);
+        if was_isolated {
+            self.survey_all_partitions();
         }
     }
 
     fn unlink(&mut self, node: NodeId) {
         let Some(link) = self.links.remove(node) else { return };
         debug!(%node, "disconnected");
-        self.discard(link.socket);
+        self.close_socket(link.socket);
         for name in &link.partitions {
             self.neighbor_disconnected(name, node);
         }
@@ -353,8 +356,8 @@ impl Peer {
         self.review_holders(node, false);
     }
 
-    fn send_bare(&mut self, socket: SocketId, service: &str, body: envelope::Body) {
-        let frame = rpc::frame(self.fresh_id(), service, body);
+    fn send_on_socket(&mut self, socket: SocketId, service: &str, body: envelope::Body) {
+        let frame = rpc::frame(self.random_id(), service, body);
         if let Some(socket) = self.links.sockets.get(&socket) {
             socket.outbox.push(frame);
         }
@@ -364,13 +367,13 @@ impl Peer {
         if let Some(socket) = self.links.sockets.get_mut(&id) {
             self.timers.cancel(socket.timer);
             socket.role = role;
-            socket.timer = close_at.map(|at| self.timers.set(at, Timer::Greeting(id)));
+            socket.timer = close_at.map(|at| self.timers.set(at, Timer::CloseSocket(id)));
         }
     }
 
     /// The socket keeps its place in the count until its task reports the end.
-    fn discard(&mut self, socket: SocketId) {
-        self.set_role(socket, Role::Spent, None);
+    fn close_socket(&mut self, socket: SocketId) {
+        self.set_role(socket, Role::Closing, None);
         if let Some(socket) = self.links.sockets.get(&socket) {
             socket.outbox.close(Close::Normal);
         }

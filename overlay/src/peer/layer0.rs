@@ -10,15 +10,15 @@ use pombal_proto::overlay::dht::{
 };
 use prost::Message;
 
-use super::state::{Asker, Mode, Peer};
+use super::state::{Peer, Requester, RouteMode};
 use crate::{
     address::{Contact, NodeId},
-    limits::{LOOKUPS_MAX, NEAREST, REQUEST_ID_BYTES_MAX},
-    rpc::{Body, Request, Served},
+    limits::{LOOKUPS_MAX, NEAREST_NODES, REQUEST_ID_BYTES_MAX},
+    rpc::{Body, Request, ServeResult},
 };
 
 /// The calls that layers 0 and 1 have in common. `nearest` lists the layer's nodes nearest to an id.
-pub(super) fn serve_table(request: &Request, nearest: impl FnOnce(NodeId) -> Vec<PeerDescriptor>) -> Served {
+pub(super) fn serve_table(request: &Request, nearest: impl FnOnce(NodeId) -> Vec<PeerDescriptor>) -> ServeResult {
     Ok(Some(match request.method.as_str() {
         "ping" => PingResponse { request_id: request.read::<PingRequest>()?.request_id }.pack(),
         "getClosestPeers" => {
@@ -39,11 +39,11 @@ fn key(bytes: &[u8]) -> Result<NodeId, RpcError> {
 }
 
 impl Peer {
-    pub(super) fn serve_layer_0(&mut self, from: NodeId, request: &Request) -> Served {
+    pub(super) fn serve_layer_0(&mut self, from: NodeId, request: &Request) -> ServeResult {
         match request.method.as_str() {
-            "routeMessage" => self.serve_routed(Mode::Route, request),
-            "forwardMessage" => self.serve_routed(Mode::Forward, request),
-            "routeRequest" => self.serve_routed(Mode::Lookup, request),
+            "routeMessage" => self.serve_routed(RouteMode::Route, request),
+            "forwardMessage" => self.serve_routed(RouteMode::Forward, request),
+            "routeRequest" => self.serve_routed(RouteMode::Lookup, request),
             "storeData" => {
                 self.hold_original(request.read::<StoreRequest>()?)?;
                 Ok(Some(StoreResponse {}.pack()))
@@ -57,7 +57,7 @@ impl Peer {
                 if self.lookups.len() >= LOOKUPS_MAX || request.id.len() > REQUEST_ID_BYTES_MAX {
                     return Err(RpcError::Server);
                 }
-                self.look_up(key, Asker::Newcomer(from, request.id.clone()));
+                self.look_up(key, Requester::JoiningNode(from, request.id.clone()));
                 Ok(None)
             }
             "externalStoreData" if self.serves_as_entry_point => {
@@ -81,7 +81,7 @@ impl Peer {
         else {
             return Err(RpcError::Server);
         };
-        let nearer = self.links.count_nearer(key, self.me.id, NEAREST);
+        let nearer = self.links.count_nearer(key, self.me.id, NEAREST_NODES);
         let mut entries = Vec::new();
         match lookup.operation() {
             Operation::Find => {}
@@ -89,10 +89,10 @@ impl Peer {
             Operation::Delete => self.store.delete(key, origin.id),
         }
         for entry in &mut entries {
-            entry.stale = nearer >= NEAREST;
+            entry.stale = nearer >= NEAREST_NODES;
         }
         let path = routed.path.clone();
-        let passed_on = if key == self.me.id { Ok(()) } else { self.relay(Mode::Lookup, key, routed) };
+        let passed_on = if key == self.me.id { Ok(()) } else { self.relay(RouteMode::Lookup, key, routed) };
         let nobody_closer = passed_on.is_err() || nearer == 0;
         let response = LookupResponse { closest: self.nearest_descriptors(key), entries, nobody_closer, path };
         self.notify_routed(origin, &lookup.lookup_id, "sendResponse", response.pack());
@@ -102,13 +102,13 @@ impl Peer {
     /// Asks the holders of our entry under `key` to flag it as deleted. One that misses this lets it expire.
     pub(super) fn withdraw(&mut self, key: NodeId) {
         self.store.delete(key, self.me.id);
-        let (hops, lookup_id) = (Vec::from_iter(self.links.by_distance(key).take(NEAREST)), self.fresh_id());
+        let (hops, lookup_id) = (Vec::from_iter(self.links.by_distance(key).take(NEAREST_NODES)), self.random_id());
         let body = self.lookup_request(key, lookup_id, Operation::Delete, &hops);
-        hops.into_iter().for_each(|hop| self.hand_over(Mode::Lookup, body.clone(), vec![hop]));
+        hops.into_iter().for_each(|hop| self.send_via(RouteMode::Lookup, body.clone(), vec![hop]));
     }
 
     pub(super) fn nearest_descriptors(&self, id: NodeId) -> Vec<PeerDescriptor> {
-        let links = self.links.by_distance(id).take(NEAREST).filter_map(|node| self.links.get(node));
+        let links = self.links.by_distance(id).take(NEAREST_NODES).filter_map(|node| self.links.get(node));
         links.map(|link| link.contact.to_wire()).collect()
     }
 }

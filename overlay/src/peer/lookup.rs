@@ -5,26 +5,30 @@ use pombal_proto::overlay::dht::{
 };
 use prost::Message;
 
-use super::state::{Asker, CallId, Found, Lookup, Mode, Peer, Timer};
+use super::state::{CallId, Lookup, LookupResult, Peer, Requester, RouteMode, Timer};
 use crate::{
     address::{Contact, NodeId},
-    limits::{ENTRY_BYTES_MAX, LOOKUP_GRACE, LOOKUP_TIMEOUT, NEAREST},
+    limits::{ENTRY_BYTES_MAX, LOOKUP_GRACE, LOOKUP_TIMEOUT, NEAREST_NODES},
     rpc::{self, Body, service},
 };
 
 impl Peer {
     /// It finishes exactly once, and never within this call.
-    pub(super) fn look_up(&mut self, key: NodeId, asker: Asker) {
-        let id = CallId::draw(&mut self.rng);
-        let hops = self.links.responsive(key, NEAREST, self.now);
+    pub(super) fn look_up(&mut self, key: NodeId, requester: Requester) {
+        let id = CallId::random(&mut self.rng);
+        let hops = self.links.responsive(key, NEAREST_NODES, self.now);
         let open_paths = hops.len().min(2);
-        let found = Found { entries: self.store.get(key, self.now), is_complete: hops.is_empty(), ..Found::default() };
+        let found = LookupResult {
+            entries: self.store.get(key, self.now),
+            is_complete: hops.is_empty(),
+            ..LookupResult::default()
+        };
         let timer =
             self.timers.set(if hops.is_empty() { self.now } else { self.now + LOOKUP_TIMEOUT }, Timer::Lookup(id));
-        self.lookups.insert(id, Lookup { asker, key, open_paths, found, timer });
+        self.lookups.insert(id, Lookup { requester, key, open_paths, found, timer });
 
         let body = self.lookup_request(key, id.to_string(), Operation::Fetch, &hops[..open_paths]);
-        self.hand_over_twice(Mode::Lookup, &body, &hops);
+        self.send_via_two_paths(RouteMode::Lookup, &body, &hops);
     }
 
     pub(super) fn lookup_request(
@@ -37,8 +41,8 @@ impl Peer {
         let request = envelope::Body::LookupRequest(LookupRequest { lookup_id, operation: operation.into() });
         let payload = self.payload(None, service::LAYER_0, request);
         let first_hops = first_hops.iter().map(NodeId::to_string).collect();
-        let routed = Routed { first_hops, ..self.wrap(key, payload) };
-        self.signed_off(routed)
+        let routed = Routed { first_hops, ..self.new_routed(key, payload) };
+        self.pack_with_own_hop(routed)
     }
 
     pub(super) fn lookup_answered(&mut self, id: CallId, response: LookupResponse) {
@@ -49,10 +53,10 @@ impl Peer {
             // Decoded again from a copy, or a few bytes would keep their whole frame alive.
             Entry::decode(&entry.encode_to_vec()[..]).into_iter().for_each(|entry| found.add(entry));
         }
-        found.nearest.extend(response.closest.iter().take(NEAREST).filter_map(Contact::from_wire));
+        found.nearest.extend(response.closest.iter().take(NEAREST_NODES).filter_map(Contact::from_wire));
         found.nearest.sort_unstable_by_key(|contact| contact.id.distance(*key));
         found.nearest.dedup_by_key(|contact| contact.id);
-        found.nearest.truncate(NEAREST);
+        found.nearest.truncate(NEAREST_NODES);
         if response.nobody_closer {
             *open_paths = open_paths.saturating_sub(1);
             if !std::mem::replace(&mut found.is_complete, true) {
@@ -66,11 +70,11 @@ impl Peer {
     }
 
     pub(super) fn finish_lookup(&mut self, id: CallId) {
-        let Some(Lookup { asker, found, timer, .. }) = self.lookups.remove(&id) else { return };
+        let Some(Lookup { requester, found, timer, .. }) = self.lookups.remove(&id) else { return };
         self.timers.cancel(timer);
-        match asker {
-            Asker::Survey(name) => self.surveyed(&name, found),
-            Asker::Newcomer(node, request_id) => {
+        match requester {
+            Requester::Survey(name) => self.survey_finished(&name, found),
+            Requester::JoiningNode(node, request_id) => {
                 let answer = ExternalFetchResponse { entries: found.entries }.pack();
                 self.send_rpc(node, service::LAYER_0, rpc::reply("externalFetchData", request_id, Ok(answer)));
             }

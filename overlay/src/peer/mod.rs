@@ -13,8 +13,8 @@
 //! | `links`, `handshake` | one connection per node: handshake, tie-break, dial-back, locks |
 //! | `calls` | matching replies to calls, and requests to services |
 //! | `routing` | messages for nodes that we may not be connected to |
-//! | `entry_points`, `explore` | getting into the network, and the links that routing needs |
-//! | `layer0`, `holding` | our share of the hash table's work |
+//! | `entry_points`, `discover_nodes` | getting into the network, and the links that routing needs |
+//! | `layer0`, `store_health` | our share of the hash table's work |
 //! | `lookup` | asking the hash table |
 //! | `announce`, `survey`, `queue` | keeping each partition's entry stored, and reading its list, a few at a time |
 //! | `partition` | joining and leaving; whom we know there |
@@ -45,15 +45,15 @@ use std::{collections::VecDeque, time::Instant};
 use pombal_proto::memory::{Memory, Share};
 use rand::{SeedableRng, rngs::StdRng};
 
-use self::state::{Announcer, Explorer, Links, Lookups, Name, Router, Surveyor, Timer};
+use self::state::{Announcer, Discovery, Links, Lookups, PartitionName, Router, Surveyor, Timer};
 pub use self::{
     flood::PublishError,
-    state::{Dial, Identity, Now, Peer, SocketId, Urgency},
+    state::{Dial, Identity, Now, Peer, Priority, SocketId},
 };
 use crate::{
     address::{Contact, NodeId},
-    dedup::Recent,
-    limits::{EXPLORE_PERIOD, MESSAGES_REMEMBERED, SWEEP_PERIOD, WITHDRAWALS_AT_SHUTDOWN_MAX},
+    dedup::DuplicateFilter,
+    limits::{DISCOVERY_PERIOD, SEEN_MESSAGES_MAX, SWEEP_PERIOD, WITHDRAWALS_AT_SHUTDOWN_MAX},
     maps::HashMap,
     replay::ReplayBudget,
     store::Store,
@@ -61,7 +61,7 @@ use crate::{
 };
 
 /// Timers handled in one go, after which the driver can let others have the lock.
-const TIMERS_AT_ONCE: usize = 128;
+const TIMER_BATCH_MAX: usize = 128;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Status {
@@ -90,22 +90,22 @@ impl Peer {
             calls: HashMap::default(),
             router: Router::new(),
             store: Store::new(memory.of(Share::HeldEntries)),
-            gateways: Vec::new(),
-            explorer: Explorer::default(),
+            entry_points: Vec::new(),
+            discovery: Discovery::default(),
             lookups: Lookups::default(),
-            unbriefed: VecDeque::new(),
+            pending_handoffs: VecDeque::new(),
             surveyor: Surveyor::default(),
             announcer: Announcer::default(),
             partitions: HashMap::default(),
-            fellows: Vec::new(),
-            seen_messages: Recent::new(MESSAGES_REMEMBERED),
+            cluster_peers: Vec::new(),
+            seen_messages: DuplicateFilter::new(SEEN_MESSAGES_MAX),
             replay_budget: ReplayBudget::new(memory.of(Share::Replay)),
         };
         for entry_point in identity.entry_points {
             peer.add_entry_point(entry_point);
         }
         peer.timers.set(peer.now + SWEEP_PERIOD, Timer::Sweep);
-        peer.timers.set(peer.now + EXPLORE_PERIOD, Timer::Explore);
+        peer.timers.set(peer.now + DISCOVERY_PERIOD, Timer::Discovery);
         peer
     }
 
@@ -124,22 +124,22 @@ impl Peer {
 
     /// Handles some of the timers that are due. If more are, the next deadline is in the past.
     pub fn handle_timers(&mut self) {
-        for _ in 0..TIMERS_AT_ONCE {
+        for _ in 0..TIMER_BATCH_MAX {
             let Some(timer) = self.timers.pop_due(self.now) else { return };
             match timer {
-                Timer::Greeting(socket) => self.greeting_timed_out(socket),
-                Timer::Opening(node) => self.abandon_opening(node, "no answer in time"),
+                Timer::CloseSocket(socket) => self.socket_timed_out(socket),
+                Timer::PendingLink(node) => self.fail_pending_link(node, "no answer in time"),
                 Timer::Call(call) => self.finish_call(call, None),
                 Timer::EntryPoint(node) => self.dial_entry_point(node),
-                Timer::Explore => self.explore(),
+                Timer::Discovery => self.discover_nodes(),
                 Timer::Sweep => self.sweep(),
-                Timer::Briefing => self.brief(),
+                Timer::Handoff => self.run_next_handoff(),
                 Timer::Lookup(id) => self.finish_lookup(id),
-                Timer::Refresh(name) => self.announce(&name, Urgency::Upkeep),
-                Timer::Survey(name) => self.survey(&name, Urgency::Backlog),
-                Timer::Patience(name) => self.settle(&name),
-                Timer::Seek(name) => self.seek(&name),
-                Timer::Tend(name) => self.tend(&name),
+                Timer::Refresh(name) => self.announce(&name, Priority::Normal),
+                Timer::Survey(name) => self.survey(&name, Priority::Low),
+                Timer::JoinTimeout(name) => self.complete_join(&name),
+                Timer::FindNeighbors(name) => self.find_neighbors(&name),
+                Timer::Maintenance(name) => self.maintain_partition(&name),
             }
         }
     }
@@ -150,24 +150,24 @@ impl Peer {
         for partition in self.partitions.values() {
             let is_live = partition.announcement.is_live(self.now);
             status.announced += usize::from(is_live);
-            status.joining += usize::from(!partition.is_settled);
-            status.lapsed += usize::from(partition.is_settled && !is_live);
+            status.joining += usize::from(!partition.is_join_complete);
+            status.lapsed += usize::from(partition.is_join_complete && !is_live);
         }
         status
     }
 
-    pub fn set_fellows(&mut self, fellows: Vec<NodeId>) {
-        self.fellows = fellows;
+    pub fn set_cluster_peers(&mut self, cluster_peers: Vec<NodeId>) {
+        self.cluster_peers = cluster_peers;
     }
 
     /// Queues every goodbye and closes every outbox. Afterwards the peer takes no connection and joins nothing.
     pub fn shut_down(&mut self) {
         self.stopped = true;
-        let names: Vec<Name> = self.partitions.keys().cloned().collect();
+        let names: Vec<PartitionName> = self.partitions.keys().cloned().collect();
         for (index, name) in names.iter().enumerate() {
             self.remove_partition(name, index < WITHDRAWALS_AT_SHUTDOWN_MAX);
         }
-        self.bequeath();
+        self.hand_off_all_entries();
         self.close_all_sockets();
         self.calls.clear();
         self.lookups.clear();
@@ -180,7 +180,7 @@ impl Peer {
         self.links.sweep(self.now);
         self.router.sweep(self.now);
         self.unlock_unneeded();
-        self.rejoin_if_alone();
+        self.rejoin_if_isolated();
 
         let status = self.status();
         metrics::gauge!("pombal_overlay_connections").set(status.connections as f64);
@@ -188,8 +188,8 @@ impl Peer {
         metrics::gauge!("pombal_overlay_partitions_announced").set(status.announced as f64);
         metrics::gauge!("pombal_overlay_announcements_waiting").set(self.announcer.waiting() as f64);
         metrics::gauge!("pombal_overlay_held_entry_bytes").set(self.store.bytes() as f64);
-        if let Some(share) = self.surveyor.found_share() {
-            metrics::gauge!("pombal_overlay_entries_found_ratio").set(share);
+        if let Some(ratio) = self.surveyor.found_ratio() {
+            metrics::gauge!("pombal_overlay_entries_found_ratio").set(ratio);
         }
     }
 }

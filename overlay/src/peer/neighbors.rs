@@ -13,18 +13,18 @@ use pombal_proto::overlay::{
 };
 use rand::seq::SliceRandom;
 
-use super::state::{Motive, Name, Neighbor, Partition, Peer, Purpose, Timer};
+use super::state::{CallPurpose, HandshakeReason, Neighbor, Partition, PartitionName, Peer, Timer};
 use crate::{
     address::{Contact, NodeId},
     limits::{
-        CALL_TIMEOUT, NEIGHBORS_MAX, NEIGHBORS_SOUGHT_MAX, NEIGHBORS_WANTED, OWN_KIND_UPDATE_PERIOD, REFERRALS_MAX,
-        REQUEST_ID_BYTES_MAX, SEEK_DELAY, UPDATE_PERIOD, UPDATES_MISSED_MAX,
+        CALL_TIMEOUT, NEIGHBOR_SEARCH_DELAY, NEIGHBORS_FOR_MERGING_MAX, NEIGHBORS_MAX, NEIGHBORS_WANTED,
+        POMBAL_UPDATE_PERIOD, REFERRALS_MAX, REQUEST_ID_BYTES_MAX, UPDATE_PERIOD, UPDATES_MISSED_MAX,
     },
-    rpc::{self, Body, Request, Served},
+    rpc::{self, Body, Request, ServeResult},
 };
 
 impl Peer {
-    pub(super) fn serve_delivery(&mut self, name: &Name, from: NodeId, request: &Request) -> Served {
+    pub(super) fn serve_delivery(&mut self, name: &PartitionName, from: NodeId, request: &Request) -> ServeResult {
         match request.method.as_str() {
             "handshake" => {
                 let NeighborRequest { request_id, .. } = request.read()?;
@@ -34,11 +34,11 @@ impl Peer {
             "neighborUpdate" => {
                 let update: NeighborUpdate = request.read()?;
                 // A caller that takes us for its neighbour is as welcome as one that asks.
-                let remove_me = self.is_idle_fellow(name, from, &update) || !self.add_neighbor(name, from);
+                let remove_me = self.is_idle_cluster_peer(name, from, &update) || !self.add_neighbor(name, from);
                 if remove_me {
                     self.remove_neighbor(name, from);
                 }
-                self.hear_of(name, &update);
+                self.remember_reported_members(name, &update);
                 Ok(Some(NeighborUpdate { remove_me, ..self.own_update(name, from) }.pack()))
             }
             "interleaveRequest" => self.serve_interleave(name, from, request),
@@ -53,75 +53,83 @@ impl Peer {
         }
     }
 
-    pub(super) fn seek_soon(&mut self, name: &Name) {
+    pub(super) fn schedule_neighbor_search(&mut self, name: &PartitionName) {
         if let Some(partition) = self.partitions.get_mut(name)
             && partition.neighbors.len() < NEIGHBORS_WANTED
-            && partition.seek_timer.is_none()
+            && partition.search_timer.is_none()
         {
-            partition.seek_timer = Some(self.timers.set(self.now + SEEK_DELAY, Timer::Seek(name.clone())));
+            partition.search_timer =
+                Some(self.timers.set(self.now + NEIGHBOR_SEARCH_DELAY, Timer::FindNeighbors(name.clone())));
         }
     }
 
     /// Calls the members that we should be linked to and are not.
-    pub(super) fn seek(&mut self, name: &Name) {
+    pub(super) fn find_neighbors(&mut self, name: &PartitionName) {
         let Some(partition) = self.partitions.get_mut(name) else { return };
-        self.timers.cancel(partition.seek_timer.take());
-        let is_active = partition.is_active(&self.fellows);
+        self.timers.cancel(partition.search_timer.take());
+        let is_active = partition.is_active(&self.cluster_peers);
         let mut candidates: Vec<(usize, Contact)> = (partition.members.iter())
-            .filter(|member| is_active || !self.fellows.contains(&member.contact.id))
-            .filter(|member| !partition.is_engaged(member.contact.id))
-            .filter_map(|member| match member.tried {
-                None if member.is_listed => Some((NEIGHBORS_SOUGHT_MAX, member.contact.clone())),
-                Some(tried) if self.now < tried + UPDATE_PERIOD => None,
+            .filter(|member| is_active || !self.cluster_peers.contains(&member.contact.id))
+            .filter(|member| !partition.is_neighbor_or_pending(member.contact.id))
+            .filter_map(|member| match member.last_tried {
+                None if member.is_listed => Some((NEIGHBORS_FOR_MERGING_MAX, member.contact.clone())),
+                Some(last_tried) if self.now < last_tried + UPDATE_PERIOD => None,
                 _ => Some((NEIGHBORS_WANTED, member.contact.clone())),
             })
             .collect();
         candidates.shuffle(&mut self.rng);
         candidates.sort_by_key(|&(limit, _)| std::cmp::Reverse(limit));
 
-        let mut engaged = partition.neighbors.len() + partition.calling.len();
+        let mut slots_used = partition.neighbors.len() + partition.pending_handshakes.len();
         for (limit, contact) in candidates {
-            if engaged < limit && self.call_member(name, contact, Motive::Own) {
-                engaged += 1;
+            if slots_used < limit && self.request_neighbor(name, contact, HandshakeReason::Search) {
+                slots_used += 1;
             }
         }
     }
 
     /// Whether a handshake is now on its way.
-    fn call_member(&mut self, name: &Name, contact: Contact, motive: Motive) -> bool {
-        let has_room = |it: &Partition| it.neighbors.len() + it.calling.len() < NEIGHBORS_MAX;
-        if !self.partitions.get(name).is_some_and(has_room) || !self.reach(&contact) {
+    fn request_neighbor(&mut self, name: &PartitionName, contact: Contact, reason: HandshakeReason) -> bool {
+        let has_room = |it: &Partition| it.neighbors.len() + it.pending_handshakes.len() < NEIGHBORS_MAX;
+        if !self.partitions.get(name).is_some_and(has_room) || !self.ensure_link(&contact) {
             return false;
         }
-        let request_id = self.fresh_id();
+        let request_id = self.random_id();
         let Some(partition) = self.partitions.get_mut(name) else { return false };
         let node = contact.id;
-        partition.remember(contact, self.now).tried = Some(self.now);
-        partition.calling.push(node);
+        partition.remember(contact, self.now).last_tried = Some(self.now);
+        partition.pending_handshakes.push(node);
         let request = NeighborRequest {
             partition_id: name.to_string(),
             request_id,
             neighbor_ids: partition.neighbors.iter().map(|neighbor| neighbor.id.to_wire()).collect(),
-            interleaved_by: match motive {
-                Motive::Own => None,
-                Motive::Referred { by, .. } | Motive::Interleave { by, .. } => Some(by.to_wire()),
+            interleaved_by: match reason {
+                HandshakeReason::Search => None,
+                HandshakeReason::Referred { by, .. } | HandshakeReason::Interleave { by, .. } => Some(by.to_wire()),
             },
         };
         let service = partition.delivery_service();
-        self.call(node, &service, "handshake", request.pack(), CALL_TIMEOUT, Purpose::Handshake(name.clone(), motive));
+        self.call(
+            node,
+            &service,
+            "handshake",
+            request.pack(),
+            CALL_TIMEOUT,
+            CallPurpose::Handshake(name.clone(), reason),
+        );
         true
     }
 
     pub(super) fn neighbor_request_answered(
         &mut self,
-        name: &Name,
+        name: &PartitionName,
         node: NodeId,
-        motive: Motive,
+        reason: HandshakeReason,
         response: Option<NeighborResponse>,
     ) {
         let Some(partition) = self.partitions.get_mut(name) else { return };
-        if let Some(index) = partition.calling.iter().position(|&called| called == node) {
-            partition.calling.swap_remove(index);
+        if let Some(index) = partition.pending_handshakes.iter().position(|&called| called == node) {
+            partition.pending_handshakes.swap_remove(index);
         }
         // Forgotten, it counts as newly listed if the next list still has it.
         if response.is_none() && partition.neighbor(node).is_none() {
@@ -130,10 +138,10 @@ impl Peer {
         let service = partition.delivery_service();
         let accepted = response.as_ref().is_some_and(|it| it.accepted) && self.add_neighbor(name, node);
 
-        let depth = match motive {
-            Motive::Own => 0,
-            Motive::Referred { depth, .. } => depth,
-            Motive::Interleave { by, request_id } => {
+        let depth = match reason {
+            HandshakeReason::Search => 0,
+            HandshakeReason::Referred { depth, .. } => depth,
+            HandshakeReason::Interleave { by, request_id } => {
                 if accepted {
                     self.remove_neighbor(name, by);
                 }
@@ -144,22 +152,27 @@ impl Peer {
         };
         let referral = response.and_then(|it| Contact::from_wire(&it.also_connect_to?));
         if let Some(contact) = referral.filter(|_| accepted && depth < REFERRALS_MAX)
-            && self.partitions.get(name).is_some_and(|partition| !partition.is_engaged(contact.id))
+            && self.partitions.get(name).is_some_and(|partition| !partition.is_neighbor_or_pending(contact.id))
         {
-            self.call_member(name, contact, Motive::Referred { by: node, depth: depth + 1 });
+            self.request_neighbor(name, contact, HandshakeReason::Referred { by: node, depth: depth + 1 });
         }
         if !accepted {
-            self.seek_soon(name);
+            self.schedule_neighbor_search(name);
         }
-        self.settle_if_answered(name);
+        self.complete_join_if_answered(name);
     }
 
-    fn serve_interleave(&mut self, name: &Name, from: NodeId, request: &Request) -> Served {
+    fn serve_interleave(&mut self, name: &PartitionName, from: NodeId, request: &Request) -> ServeResult {
         let InterleaveRequest { newcomer } = request.read()?;
         let newcomer = newcomer.as_ref().and_then(Contact::from_wire).ok_or(RpcError::Server)?;
         let is_neighbor = self.partitions.get_mut(name).is_some_and(|partition| partition.neighbor(from).is_some());
-        let is_sound = is_neighbor && newcomer.id != from && request.id.len() <= REQUEST_ID_BYTES_MAX;
-        if is_sound && self.call_member(name, newcomer, Motive::Interleave { by: from, request_id: request.id.clone() })
+        let is_valid = is_neighbor && newcomer.id != from && request.id.len() <= REQUEST_ID_BYTES_MAX;
+        if is_valid
+            && self.request_neighbor(
+                name,
+                newcomer,
+                HandshakeReason::Interleave { by: from, request_id: request.id.clone() },
+            )
         {
             return Ok(None);
         }
@@ -167,11 +180,11 @@ impl Peer {
     }
 
     /// Whether the node is our neighbour now. Counts as hearing from it.
-    fn add_neighbor(&mut self, name: &Name, node: NodeId) -> bool {
+    fn add_neighbor(&mut self, name: &PartitionName, node: NodeId) -> bool {
         let (Some(partition), Some(link)) = (self.partitions.get_mut(name), self.links.get_mut(node)) else {
             return false;
         };
-        let fresh = Neighbor { id: node, heard: self.now, updates_missed: 0 };
+        let fresh = Neighbor { id: node, last_heard: self.now, updates_missed: 0 };
         if let Some(neighbor) = partition.neighbor(node) {
             *neighbor = fresh;
         } else if partition.neighbors.len() < NEIGHBORS_MAX {
@@ -179,89 +192,89 @@ impl Peer {
         } else {
             return false;
         }
-        partition.remember(link.contact.clone(), self.now).tried = Some(self.now);
+        partition.remember(link.contact.clone(), self.now).last_tried = Some(self.now);
         if link.partitions.insert(name.clone()) {
             partition.replay.offer(&mut self.replay_budget, node, self.now, |frame| self.links.send(node, frame));
-            self.tend_later(name);
-            if !self.fellows.is_empty() {
-                self.seek_soon(name);
+            self.schedule_maintenance(name);
+            if !self.cluster_peers.is_empty() {
+                self.schedule_neighbor_search(name);
                 self.survey_if_older(name, true);
             }
         }
         true
     }
 
-    fn remove_neighbor(&mut self, name: &Name, node: NodeId) {
+    fn remove_neighbor(&mut self, name: &PartitionName, node: NodeId) {
         let Some(partition) = self.partitions.get_mut(name) else { return };
         partition.neighbors.retain(|neighbor| neighbor.id != node);
         if let Some(member) = partition.member(node) {
-            member.tried = Some(self.now);
+            member.last_tried = Some(self.now);
         }
         if let Some(link) = self.links.get_mut(node) {
             link.partitions.remove(name);
         }
-        self.seek_soon(name);
+        self.schedule_neighbor_search(name);
     }
 
-    pub(super) fn neighbor_disconnected(&mut self, name: &Name, node: NodeId) {
+    pub(super) fn neighbor_disconnected(&mut self, name: &PartitionName, node: NodeId) {
         self.remove_neighbor(name, node);
         // It may have been only the connection, so the node gets one call without the usual pause.
         if let Some(member) = self.partitions.get_mut(name).and_then(|partition| partition.member(node)) {
-            member.tried = None;
-            member.is_caller = false;
+            member.last_tried = None;
+            member.is_layer_1_contact = false;
         }
     }
 
-    pub(super) fn tend_later(&mut self, name: &Name) {
-        if self.partitions.get(name).is_some_and(|partition| partition.tend_timer.is_none()) {
-            let at = self.in_about(UPDATE_PERIOD);
+    pub(super) fn schedule_maintenance(&mut self, name: &PartitionName) {
+        if self.partitions.get(name).is_some_and(|partition| partition.maintenance_timer.is_none()) {
+            let at = self.jittered_deadline(UPDATE_PERIOD);
             if let Some(partition) = self.partitions.get_mut(name) {
-                partition.tend_timer = Some(self.timers.set(at, Timer::Tend(name.clone())));
+                partition.maintenance_timer = Some(self.timers.set(at, Timer::Maintenance(name.clone())));
             }
         }
     }
 
     /// The upkeep of a partition that has neighbours or buffered messages.
-    pub(super) fn tend(&mut self, name: &Name) {
+    pub(super) fn maintain_partition(&mut self, name: &PartitionName) {
         let Some(partition) = self.partitions.get_mut(name) else { return };
-        partition.tend_timer = None;
+        partition.maintenance_timer = None;
         partition.replay.expire(&mut self.replay_budget, self.now);
         if partition.replay.is_empty() {
             partition.replay.clear(&mut self.replay_budget);
         }
-        let needs_upkeep = !partition.neighbors.is_empty() || !partition.replay.is_empty();
+        let needs_maintenance = !partition.neighbors.is_empty() || !partition.replay.is_empty();
         let is_due = |neighbor: &&Neighbor| {
-            self.now >= neighbor.heard + OWN_KIND_UPDATE_PERIOD
-                || self.links.get(neighbor.id).is_some_and(|link| !link.own_kind)
+            self.now >= neighbor.last_heard + POMBAL_UPDATE_PERIOD
+                || self.links.get(neighbor.id).is_some_and(|link| !link.is_pombal)
         };
         let due: Vec<NodeId> = partition.neighbors.iter().filter(is_due).map(|neighbor| neighbor.id).collect();
         let service = partition.delivery_service();
         for node in due {
             let update = self.own_update(name, node).pack();
-            self.call(node, &service, "neighborUpdate", update, CALL_TIMEOUT, Purpose::Update(name.clone()));
+            self.call(node, &service, "neighborUpdate", update, CALL_TIMEOUT, CallPurpose::Update(name.clone()));
         }
-        self.seek(name);
-        if needs_upkeep {
+        self.find_neighbors(name);
+        if needs_maintenance {
             self.survey_if_older(name, false);
-            self.tend_later(name);
+            self.schedule_maintenance(name);
         }
     }
 
     /// Whether `node` is a fellow, and neither it nor we have any other kind of neighbour.
-    fn is_idle_fellow(&self, name: &Name, node: NodeId, update: &NeighborUpdate) -> bool {
+    fn is_idle_cluster_peer(&self, name: &PartitionName, node: NodeId, update: &NeighborUpdate) -> bool {
         let mut theirs = update.neighbors.iter().filter_map(|neighbor| NodeId::from_wire(&neighbor.node_id));
-        self.fellows.contains(&node)
-            && theirs.all(|id| self.fellows.contains(&id))
-            && self.partitions.get(name).is_some_and(|partition| !partition.is_active(&self.fellows))
+        self.cluster_peers.contains(&node)
+            && theirs.all(|id| self.cluster_peers.contains(&id))
+            && self.partitions.get(name).is_some_and(|partition| !partition.is_active(&self.cluster_peers))
     }
 
-    pub(super) fn update_answered(&mut self, name: &Name, node: NodeId, update: Option<NeighborUpdate>) {
+    pub(super) fn update_answered(&mut self, name: &PartitionName, node: NodeId, update: Option<NeighborUpdate>) {
         let Some(neighbor) = self.partitions.get_mut(name).and_then(|partition| partition.neighbor(node)) else {
             return;
         };
         match update {
             Some(update) => {
-                self.hear_of(name, &update);
+                self.remember_reported_members(name, &update);
                 if update.remove_me {
                     self.remove_neighbor(name, node);
                 } else {
@@ -279,16 +292,16 @@ impl Peer {
     }
 
     /// Lists four neighbours at most, since a stock node that has too many drops those who admit to more.
-    fn own_update(&self, name: &Name, to: NodeId) -> NeighborUpdate {
+    fn own_update(&self, name: &PartitionName, to: NodeId) -> NeighborUpdate {
         let neighbors = self.partitions.get(name).into_iter().flat_map(|partition| &partition.neighbors);
         let mut others: Vec<NodeId> = neighbors.map(|neighbor| neighbor.id).filter(|&id| id != to).collect();
-        others.sort_by_key(|id| self.fellows.contains(id));
+        others.sort_by_key(|id| self.cluster_peers.contains(id));
         let links = others.into_iter().filter_map(|id| self.links.get(id));
         let neighbors = links.take(NEIGHBORS_WANTED).map(|link| link.contact.to_wire()).collect();
         NeighborUpdate { partition_id: name.to_string(), remove_me: false, neighbors }
     }
 
-    fn hear_of(&mut self, name: &Name, update: &NeighborUpdate) {
+    fn remember_reported_members(&mut self, name: &PartitionName, update: &NeighborUpdate) {
         let Some(partition) = self.partitions.get_mut(name) else { return };
         for contact in update.neighbors.iter().take(2 * NEIGHBORS_WANTED).filter_map(Contact::from_wire) {
             if contact.id != self.me.id {

@@ -8,43 +8,43 @@ use tokio::sync::watch;
 
 use super::{
     layer0::serve_table,
-    state::{Announcement, Name, Partition, Peer, Survey, Timer, Urgency},
+    state::{Announcement, Partition, PartitionName, Peer, Priority, Survey, Timer},
 };
 use crate::{
     address::{Contact, NodeId},
-    limits::{JOIN_PATIENCE, MEMBER_LIFE, NEAREST},
-    replay::Replay,
-    rpc::{self, Body, Request, Served, service},
+    limits::{JOIN_TIMEOUT, MEMBER_TTL, NEAREST_NODES},
+    replay::ReplayBuffer,
+    rpc::{self, Body, Request, ServeResult, service},
 };
 
 impl Peer {
     pub fn join(&mut self, part: StreamPart) {
-        self.join_with(part, Urgency::Now);
+        self.join_with_priority(part, Priority::High);
     }
 
-    pub fn join_with(&mut self, part: StreamPart, urgency: Urgency) {
-        let name = Name::from(part.to_string());
+    pub fn join_with_priority(&mut self, part: StreamPart, priority: Priority) {
+        let name = PartitionName::from(part.to_string());
         if self.stopped || self.partitions.contains_key(&name) {
             return;
         }
         let partition = Partition {
             part,
             key: NodeId::of_partition(&name),
-            urgency,
+            priority,
             announcement: Announcement::default(),
             survey: Survey::default(),
             members: Vec::new(),
             neighbors: Vec::new(),
-            calling: Vec::new(),
-            replay: Replay::default(),
-            seek_timer: None,
-            tend_timer: None,
-            patience_timer: None,
-            is_settled: false,
+            pending_handshakes: Vec::new(),
+            replay: ReplayBuffer::default(),
+            search_timer: None,
+            maintenance_timer: None,
+            join_timer: None,
+            is_join_complete: false,
             waiters: None,
         };
         self.partitions.insert(name.clone(), partition);
-        self.announce(&name, urgency);
+        self.announce(&name, priority);
     }
 
     pub fn leave(&mut self, part: &StreamPart) {
@@ -52,8 +52,9 @@ impl Peer {
     }
 
     /// Closes when the join has settled, or the partition is left. `None` if that has happened.
-    pub fn settling(&mut self, part: &StreamPart) -> Option<watch::Receiver<()>> {
-        let partition = self.partitions.get_mut(part.to_string().as_str()).filter(|partition| !partition.is_settled)?;
+    pub fn watch_join(&mut self, part: &StreamPart) -> Option<watch::Receiver<()>> {
+        let partition =
+            self.partitions.get_mut(part.to_string().as_str()).filter(|partition| !partition.is_join_complete)?;
         Some(partition.waiters.get_or_insert_default().subscribe())
     }
 
@@ -63,7 +64,7 @@ impl Peer {
 
     pub(super) fn remove_partition(&mut self, name: &str, may_withdraw: bool) {
         let Some(mut partition) = self.partitions.remove(name) else { return };
-        for timer in [partition.seek_timer, partition.tend_timer, partition.patience_timer] {
+        for timer in [partition.search_timer, partition.maintenance_timer, partition.join_timer] {
             self.timers.cancel(timer);
         }
         partition.replay.clear(&mut self.replay_budget);
@@ -75,56 +76,58 @@ impl Peer {
         }
 
         let notice = LeavePartitionNotice { partition_id: name.to_owned(), was_listed }.pack();
-        for node in partition.neighbors.iter().map(|neighbor| neighbor.id).chain(partition.calling.iter().copied()) {
+        for node in
+            partition.neighbors.iter().map(|neighbor| neighbor.id).chain(partition.pending_handshakes.iter().copied())
+        {
             if let Some(link) = self.links.get_mut(node) {
                 link.partitions.remove(name);
             }
             self.notify(node, &partition.delivery_service(), "leaveStreamPartNotice", notice.clone());
         }
         let layer_1 = format!("{}{name}", service::LAYER_1);
-        for member in partition.members.iter().filter(|member| member.is_caller) {
+        for member in partition.members.iter().filter(|member| member.is_layer_1_contact) {
             self.notify_routed(&member.contact, &layer_1, "leaveNotice", rpc::leave_notice());
         }
     }
 
     /// The joined partition that a service id with this prefix names.
-    pub(super) fn partition_named(&self, service: &str, prefix: &str) -> Option<Name> {
+    pub(super) fn partition_named(&self, service: &str, prefix: &str) -> Option<PartitionName> {
         self.partitions.get_key_value(service.strip_prefix(prefix)?).map(|(name, _)| name.clone())
     }
 
-    pub(super) fn meet_listed(&mut self, name: &Name, listed: Vec<Contact>) {
+    pub(super) fn add_listed_members(&mut self, name: &PartitionName, listed: Vec<Contact>) {
         let Some(partition) = self.partitions.get_mut(name) else { return };
-        partition.members.retain(|member| self.now < member.heard_of + MEMBER_LIFE);
+        partition.members.retain(|member| self.now < member.last_seen + MEMBER_TTL);
         for contact in listed {
             partition.remember(contact, self.now).is_listed = true;
         }
-        self.seek(name);
+        self.find_neighbors(name);
     }
 
     /// The partition is announced. Its join settles when the members have answered, or have had time to.
-    pub(super) fn await_members(&mut self, name: &Name) {
+    pub(super) fn start_join_timer(&mut self, name: &PartitionName) {
         let Some(partition) = self.partitions.get_mut(name) else { return };
-        if !partition.is_settled && partition.patience_timer.is_none() {
-            partition.patience_timer = Some(self.timers.set(self.now + JOIN_PATIENCE, Timer::Patience(name.clone())));
-            self.settle_if_answered(name);
+        if !partition.is_join_complete && partition.join_timer.is_none() {
+            partition.join_timer = Some(self.timers.set(self.now + JOIN_TIMEOUT, Timer::JoinTimeout(name.clone())));
+            self.complete_join_if_answered(name);
         }
     }
 
-    pub(super) fn settle_if_answered(&mut self, name: &Name) {
-        if self.partitions.get(name).is_some_and(|it| it.patience_timer.is_some() && it.calling.is_empty()) {
-            self.settle(name);
+    pub(super) fn complete_join_if_answered(&mut self, name: &PartitionName) {
+        if self.partitions.get(name).is_some_and(|it| it.join_timer.is_some() && it.pending_handshakes.is_empty()) {
+            self.complete_join(name);
         }
     }
 
-    pub(super) fn settle(&mut self, name: &Name) {
+    pub(super) fn complete_join(&mut self, name: &PartitionName) {
         if let Some(partition) = self.partitions.get_mut(name) {
-            self.timers.cancel(partition.patience_timer.take());
-            (partition.is_settled, partition.urgency) = (true, Urgency::Upkeep);
+            self.timers.cancel(partition.join_timer.take());
+            (partition.is_join_complete, partition.priority) = (true, Priority::Normal);
             partition.waiters = None;
         }
     }
 
-    pub(super) fn serve_layer_1(&mut self, name: &Name, caller: &Contact, request: &Request) -> Served {
+    pub(super) fn serve_layer_1(&mut self, name: &PartitionName, caller: &Contact, request: &Request) -> ServeResult {
         let Some(partition) = self.partitions.get_mut(name).filter(|_| caller.id != self.me.id) else {
             return Ok(None);
         };
@@ -136,15 +139,17 @@ impl Peer {
             let others = partition.members.iter().filter(|member| member.contact.id != caller.id);
             // Only those that have shown signs of life. A dead contact costs the caller a time-out.
             let mut alive: Vec<&Contact> = others
-                .filter(|member| self.now < member.heard_of + MEMBER_LIFE)
-                .filter(|member| member.is_caller || partition.neighbors.iter().any(|it| it.id == member.contact.id))
+                .filter(|member| self.now < member.last_seen + MEMBER_TTL)
+                .filter(|member| {
+                    member.is_layer_1_contact || partition.neighbors.iter().any(|it| it.id == member.contact.id)
+                })
                 .map(|member| &member.contact)
                 .collect();
             alive.sort_unstable_by_key(|contact| contact.id.distance(target));
-            alive.into_iter().take(NEAREST).map(Contact::to_wire).collect()
+            alive.into_iter().take(NEAREST_NODES).map(Contact::to_wire).collect()
         })?;
-        partition.remember(caller.clone(), self.now).is_caller = true;
-        self.seek_soon(name);
+        partition.remember(caller.clone(), self.now).is_layer_1_contact = true;
+        self.schedule_neighbor_search(name);
         Ok(served)
     }
 }

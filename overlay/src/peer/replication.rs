@@ -7,9 +7,9 @@ use pombal_proto::overlay::dht::{Any, Entry, PeerDescriptor, ReplicateRequest, R
 use super::state::{Peer, Timer};
 use crate::{
     address::NodeId,
-    limits::{BRIEFING_PAUSE, BRIEFING_RANK_MAX, ENTRIES_PASSED_ON_MAX, ENTRY_LIFE, NEAREST},
+    limits::{ENTRY_TTL, HANDOFF_ENTRIES_MAX, HANDOFF_INTERVAL, HANDOFF_RANK_MAX, NEAREST_NODES},
     rpc::{Body, service},
-    store::Refusal,
+    store::InsertError,
 };
 
 impl Peer {
@@ -24,24 +24,24 @@ impl Peer {
     fn hold(&mut self, entry: &Entry) -> Result<bool, RpcError> {
         self.store.insert(entry, self.now, self.wall_time()).map_err(|refusal| {
             let reason = match refusal {
-                Refusal::Malformed => "malformed",
-                Refusal::Full => "full",
+                InsertError::Malformed => "malformed",
+                InsertError::Full => "full",
             };
             metrics::counter!("pombal_overlay_entries_refused_total", "reason" => reason).increment(1);
             RpcError::Server
         })
     }
 
-    fn copy_to(&mut self, node: NodeId, entry: Entry) {
+    fn replicate_to(&mut self, node: NodeId, entry: Entry) {
         self.notify(node, service::LAYER_0, "replicateData", ReplicateRequest { entry: Some(entry) }.pack());
     }
 
     pub(super) fn hold_replica(&mut self, from: NodeId, entry: &Entry) -> Result<(), RpcError> {
         let (true, Some(key)) = (self.hold(entry)?, NodeId::from_wire(&entry.key)) else { return Ok(()) };
-        let is_in_charge = self.links.count_nearer(key, self.me.id, 1) == 0;
+        let is_primary = self.links.count_nearer(key, self.me.id, 1) == 0;
         let others: Vec<NodeId> =
-            self.links.by_distance(key).take(if is_in_charge { NEAREST - 1 } else { 1 }).collect();
-        others.into_iter().filter(|&node| node != from).for_each(|node| self.copy_to(node, entry.clone()));
+            self.links.by_distance(key).take(if is_primary { NEAREST_NODES - 1 } else { 1 }).collect();
+        others.into_iter().filter(|&node| node != from).for_each(|node| self.replicate_to(node, entry.clone()));
         Ok(())
     }
 
@@ -52,52 +52,52 @@ impl Peer {
         creator: NodeId,
         data: Any,
     ) -> Result<Vec<PeerDescriptor>, RpcError> {
-        let (now, ttl_ms) = (Some(self.wall_time()), ENTRY_LIFE.as_millis() as u32);
+        let (now, ttl_ms) = (Some(self.wall_time()), ENTRY_TTL.as_millis() as u32);
         let (data, creator) = (Some(data), creator.to_wire());
         let entry = Entry { key: key.to_wire(), data, creator, created: now, stored: now, ttl_ms, ..Entry::default() };
         self.hold(&entry)?;
-        let holders: Vec<NodeId> = self.links.by_distance(key).take(NEAREST).collect();
-        holders.into_iter().for_each(|holder| self.copy_to(holder, entry.clone()));
+        let holders: Vec<NodeId> = self.links.by_distance(key).take(NEAREST_NODES).collect();
+        holders.into_iter().for_each(|holder| self.replicate_to(holder, entry.clone()));
         Ok([vec![self.me.to_wire()], self.nearest_descriptors(key)].concat())
     }
 
     /// A node has linked. It can be near the keys that we are in charge of only if it is near us.
-    pub(super) fn brief_later(&mut self, node: NodeId) {
-        let is_near = self.links.count_nearer(self.me.id, node, BRIEFING_RANK_MAX) < BRIEFING_RANK_MAX;
-        if is_near && self.unbriefed.len() < BRIEFING_RANK_MAX && !self.unbriefed.contains(&node) {
-            self.unbriefed.push_back(node);
-            if self.unbriefed.len() == 1 {
-                self.timers.set(self.now, Timer::Briefing);
+    pub(super) fn schedule_handoff(&mut self, node: NodeId) {
+        let is_near = self.links.count_nearer(self.me.id, node, HANDOFF_RANK_MAX) < HANDOFF_RANK_MAX;
+        if is_near && self.pending_handoffs.len() < HANDOFF_RANK_MAX && !self.pending_handoffs.contains(&node) {
+            self.pending_handoffs.push_back(node);
+            if self.pending_handoffs.len() == 1 {
+                self.timers.set(self.now, Timer::Handoff);
             }
         }
     }
 
     /// Each briefing goes through all that we hold, so they come one at a time.
-    pub(super) fn brief(&mut self) {
-        let Some(node) = self.unbriefed.pop_front() else { return };
-        if !self.unbriefed.is_empty() {
-            self.timers.set(self.now + BRIEFING_PAUSE, Timer::Briefing);
+    pub(super) fn run_next_handoff(&mut self) {
+        let Some(node) = self.pending_handoffs.pop_front() else { return };
+        if !self.pending_handoffs.is_empty() {
+            self.timers.set(self.now + HANDOFF_INTERVAL, Timer::Handoff);
         }
-        let is_its_business = |&key: &NodeId| {
-            let nearest: Vec<NodeId> = self.links.by_distance(key).take(NEAREST - 1).collect();
+        let should_receive = |&key: &NodeId| {
+            let nearest: Vec<NodeId> = self.links.by_distance(key).take(NEAREST_NODES - 1).collect();
             let is_nearer = |other: &NodeId| *other != node && other.distance(key) < self.me.id.distance(key);
-            let is_ours_to_copy = nearest.contains(&node) && !nearest.iter().any(is_nearer);
+            let is_our_replica = nearest.contains(&node) && !nearest.iter().any(is_nearer);
             // It may take charge without ever linking to the node that was in charge.
-            is_ours_to_copy || nearest.first() == Some(&node)
+            is_our_replica || nearest.first() == Some(&node)
         };
-        let entries = self.store.keys().filter(is_its_business).flat_map(|key| self.store.get(key, self.now));
-        let entries: Vec<Entry> = entries.filter(|entry| !entry.deleted).take(ENTRIES_PASSED_ON_MAX).collect();
-        entries.into_iter().for_each(|entry| self.copy_to(node, entry));
+        let entries = self.store.keys().filter(should_receive).flat_map(|key| self.store.get(key, self.now));
+        let entries: Vec<Entry> = entries.filter(|entry| !entry.deleted).take(HANDOFF_ENTRIES_MAX).collect();
+        entries.into_iter().for_each(|entry| self.replicate_to(node, entry));
     }
 
     /// At shutdown. Whoever is in charge of an entry next makes up the number of its copies.
-    pub(super) fn bequeath(&mut self) {
+    pub(super) fn hand_off_all_entries(&mut self) {
         let held = self.store.keys().flat_map(|key| self.store.get(key, self.now).into_iter().map(move |it| (key, it)));
         let others = held.filter(|(_, entry)| !entry.deleted && entry.creator != self.me.id.as_bytes()[..]);
-        for (key, entry) in others.take(ENTRIES_PASSED_ON_MAX).collect::<Vec<_>>() {
+        for (key, entry) in others.take(HANDOFF_ENTRIES_MAX).collect::<Vec<_>>() {
             // The nearest nodes have it already, unless they are new, and then they have been briefed.
-            if let Some(heir) = self.links.by_distance(key).take(NEAREST).last() {
-                self.copy_to(heir, entry);
+            if let Some(successor) = self.links.by_distance(key).take(NEAREST_NODES).last() {
+                self.replicate_to(successor, entry);
             }
         }
     }

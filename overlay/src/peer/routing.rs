@@ -7,18 +7,19 @@ use bytes::Bytes;
 use pombal_proto::overlay::dht::{Any, Envelope, RouteAck, RouteError, Routed, Rpc, RpcError, envelope};
 use prost::Message;
 
-use super::state::{CallId, Mode, Peer, Purpose, Retry};
+use super::state::{CallId, CallPurpose, Peer, RouteMode, RouteRetry};
 use crate::{
     address::{Contact, NodeId},
     limits::{
-        NEAREST, RELAY_LIFE, RELAYS_MAX, ROUTE_ACK_TIMEOUT, ROUTE_HOPS_MAX, ROUTE_RETRIES_MAX, ROUTE_RETRY_BYTES_MAX,
+        NEAREST_NODES, RELAY_TTL, RELAYS_MAX, ROUTE_ACK_TIMEOUT, ROUTE_HOPS_MAX, ROUTE_RETRIES_MAX,
+        ROUTE_RETRY_BYTES_MAX,
     },
-    rpc::{self, Body, Incoming, Request, Served, count_ignored, service},
+    rpc::{self, Body, Incoming, Request, ServeResult, count_ignored, service},
 };
 
 impl Peer {
     pub(super) fn notify_routed(&mut self, to: &Contact, service: &str, method: &str, body: Any) {
-        let rpc = rpc::notification(method, self.fresh_id(), body);
+        let rpc = rpc::notification(method, self.random_id(), body);
         self.send_routed(to, service, rpc);
     }
 
@@ -26,68 +27,68 @@ impl Peer {
         let payload = self.payload(Some(to), service, envelope::Body::Rpc(rpc));
         let is_linked = self.links.get(to.id).is_some();
         let relay = self.router.relays.get(&to.id).filter(|(_, until)| !is_linked && *until > self.now);
-        let (mode, target) = relay.map_or((Mode::Route, to.id), |&(relay, _)| (Mode::Forward, relay));
-        let routed = self.wrap(target, payload);
+        let (mode, target) = relay.map_or((RouteMode::Route, to.id), |&(relay, _)| (RouteMode::Forward, relay));
+        let routed = self.new_routed(target, payload);
 
         let hops = self.next_hops(target, &routed);
         if hops.first() == Some(&target) {
-            return self.hand_over(mode, self.signed_off(routed), vec![target]);
+            return self.send_via(mode, self.pack_with_own_hop(routed), vec![target]);
         }
-        let body = self.signed_off(routed);
-        self.hand_over_twice(mode, &body, &hops);
+        let body = self.pack_with_own_hop(routed);
+        self.send_via_two_paths(mode, &body, &hops);
     }
 
     /// Two paths at once, each with its own share of the hops to fall back on.
-    pub(super) fn hand_over_twice(&mut self, mode: Mode, body: &Any, hops: &[NodeId]) {
+    pub(super) fn send_via_two_paths(&mut self, mode: RouteMode, body: &Any, hops: &[NodeId]) {
         for path in 0..2 {
-            self.hand_over(mode, body.clone(), hops.iter().copied().skip(path).step_by(2).collect());
+            self.send_via(mode, body.clone(), hops.iter().copied().skip(path).step_by(2).collect());
         }
     }
 
     pub(super) fn payload(&mut self, to: Option<&Contact>, service: &str, body: envelope::Body) -> Bytes {
         let (source, target) = (Some(self.me.to_wire()), to.map(Contact::to_wire));
-        let envelope = Envelope { id: self.fresh_id(), source, target, service: service.to_owned(), body: Some(body) };
+        let envelope = Envelope { id: self.random_id(), source, target, service: service.to_owned(), body: Some(body) };
         envelope.encode_to_vec().into()
     }
 
     /// A routed message that starts here.
-    pub(super) fn wrap(&mut self, target: NodeId, payload: Bytes) -> Routed {
-        let request_id = self.fresh_id();
+    pub(super) fn new_routed(&mut self, target: NodeId, payload: Bytes) -> Routed {
+        let request_id = self.random_id();
         self.router.seen.insert(request_id.as_bytes());
         Routed { request_id, origin: Some(self.me.to_wire()), target: target.to_wire(), payload, ..Routed::default() }
     }
 
-    pub(super) fn serve_routed(&mut self, mode: Mode, request: &Request) -> Served {
+    pub(super) fn serve_routed(&mut self, mode: RouteMode, request: &Request) -> ServeResult {
         let routed: Routed = request.read()?;
         let target = NodeId::from_wire(&routed.target).ok_or(RpcError::Server)?;
         let origin = routed.origin.as_ref().and_then(Contact::from_wire).ok_or(RpcError::Server)?;
         let request_id = routed.request_id.clone();
         let result = if !self.router.seen.insert(request_id.as_bytes()) {
             Err(RouteError::Duplicate)
-        } else if mode == Mode::Lookup {
+        } else if mode == RouteMode::Lookup {
             self.note_relay(origin.id, &routed);
             self.serve_lookup(target, &origin, routed)?
         } else if target == self.me.id {
-            self.arrive(mode, origin.id, routed)?
+            self.receive_routed(mode, origin.id, routed)?
         } else {
             self.relay(mode, target, routed)
         };
         Ok(Some(RouteAck { request_id, error: result.err().map(Into::into) }.pack()))
     }
 
-    pub(super) fn relay(&mut self, mode: Mode, target: NodeId, routed: Routed) -> Result<(), RouteError> {
+    pub(super) fn relay(&mut self, mode: RouteMode, target: NodeId, routed: Routed) -> Result<(), RouteError> {
         let mut hops = self.next_hops(target, &routed);
         if hops.is_empty() || routed.path.len() >= ROUTE_HOPS_MAX {
             return Err(RouteError::NoNextHop);
         }
         hops.truncate(if hops[0] == target { 1 } else { 2 });
         metrics::counter!("pombal_overlay_routed_for_others_total").increment(1);
-        self.hand_over(mode, self.signed_off(routed), hops);
+        self.send_via(mode, self.pack_with_own_hop(routed), hops);
         Ok(())
     }
 
     /// Sends to the first of `hops`, and to each later one only if those before it decline.
-    pub(super) fn hand_over(&mut self, mode: Mode, body: Any, mut hops: Vec<NodeId>) {
+    pub(super) fn send_via(&mut self, mode: RouteMode, body: Any, mut hops: Vec<NodeId>) {
         if hops.is_empty() {
             return;
         }
@@ -96,19 +97,19 @@ impl Peer {
             return self.call_and_forget(hop, service::LAYER_0, mode.method(), body);
         }
         self.router.retries += 1;
-        let retry = Retry { mode, body: body.clone(), fallbacks: hops };
-        self.call(hop, service::LAYER_0, mode.method(), body, ROUTE_ACK_TIMEOUT, Purpose::Route(retry));
+        let retry = RouteRetry { mode, body: body.clone(), fallbacks: hops };
+        self.call(hop, service::LAYER_0, mode.method(), body, ROUTE_ACK_TIMEOUT, CallPurpose::Route(retry));
     }
 
-    pub(super) fn route_answered(&mut self, retry: Retry, ack: Option<RouteAck>) {
+    pub(super) fn route_answered(&mut self, retry: RouteRetry, ack: Option<RouteAck>) {
         self.router.retries -= 1;
         if ack.is_none_or(|ack| ack.error.is_some()) {
-            self.hand_over(retry.mode, retry.body, retry.fallbacks);
+            self.send_via(retry.mode, retry.body, retry.fallbacks);
         }
     }
 
     /// The message as the next hop gets it, with us at the end of its path.
-    pub(super) fn signed_off(&self, mut routed: Routed) -> Any {
+    pub(super) fn pack_with_own_hop(&self, mut routed: Routed) -> Any {
         routed.path.push(self.me.to_wire());
         routed.pack()
     }
@@ -122,19 +123,24 @@ impl Peer {
         };
         let is_progress =
             |id: &NodeId| previous.is_none_or(|previous| id.distance(target) <= previous.distance(target));
-        self.links.by_distance(target).take(NEAREST).filter(is_progress).filter(is_new).collect()
+        self.links.by_distance(target).take(NEAREST_NODES).filter(is_progress).filter(is_new).collect()
     }
 
-    fn arrive(&mut self, mode: Mode, origin: NodeId, routed: Routed) -> Result<Result<(), RouteError>, RpcError> {
+    fn receive_routed(
+        &mut self,
+        mode: RouteMode,
+        origin: NodeId,
+        routed: Routed,
+    ) -> Result<Result<(), RouteError>, RpcError> {
         let envelope = Envelope::decode(routed.payload.clone()).map_err(|_| RpcError::Server)?;
-        if mode == Mode::Forward {
+        if mode == RouteMode::Forward {
             let target =
                 envelope.target.as_ref().and_then(|it| NodeId::from_wire(&it.node_id)).ok_or(RpcError::Server)?;
             if target != self.me.id {
                 // A journey of its own, which may well pass the nodes that brought the message here.
                 let Routed { origin, reachable_through, payload, .. } = routed;
-                let onward = Routed { origin, reachable_through, ..self.wrap(target, payload) };
-                return Ok(self.relay(Mode::Route, target, onward));
+                let onward = Routed { origin, reachable_through, ..self.new_routed(target, payload) };
+                return Ok(self.relay(RouteMode::Route, target, onward));
             }
         }
         self.note_relay(origin, &routed);
@@ -167,7 +173,7 @@ impl Peer {
         if let Some(relay) = relay.filter(|&relay| relay != self.me.id && relay != origin)
             && (self.router.relays.len() < RELAYS_MAX || self.router.relays.contains_key(&origin))
         {
-            self.router.relays.insert(origin, (relay, self.now + RELAY_LIFE));
+            self.router.relays.insert(origin, (relay, self.now + RELAY_TTL));
         }
     }
 }

@@ -5,13 +5,13 @@ use std::{fmt, sync::Arc};
 use rand::Rng;
 
 /// A partition's id as text, which is how frames name it.
-pub type Name = Arc<str>;
+pub type PartitionName = Arc<str>;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct CallId(u128);
 
 impl CallId {
-    pub fn draw(rng: &mut impl Rng) -> CallId {
+    pub fn random(rng: &mut impl Rng) -> CallId {
         CallId(rng.random())
     }
 

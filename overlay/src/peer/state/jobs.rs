@@ -6,19 +6,19 @@ use std::{
 };
 
 use super::{
-    ids::{Name, RoundId},
-    queue::Queue,
+    ids::{PartitionName, RoundId},
+    queue::PriorityQueue,
 };
 use crate::{
     address::{Contact, EntryPoint, NodeId},
-    dedup::Recent,
-    limits::ROUTES_REMEMBERED,
+    dedup::DuplicateFilter,
+    limits::SEEN_ROUTES_MAX,
     maps::HashMap,
     timers::TimerKey,
 };
 
 /// An entry point other than ourselves, and how our attempts on it have gone.
-pub struct Gateway {
+pub struct EntryPointState {
     pub entry_point: EntryPoint,
     pub failures: u32,
     pub linked_at: Option<Instant>,
@@ -26,15 +26,15 @@ pub struct Gateway {
 }
 
 #[derive(Default)]
-pub struct Explorer {
+pub struct Discovery {
     /// Whom we have asked about which id in this period.
     pub asked: HashSet<(NodeId, NodeId)>,
     /// Nodes that we have been linked to and could dial, oldest first.
-    pub acquaintances: VecDeque<Contact>,
+    pub known_nodes: VecDeque<Contact>,
 }
 
 pub struct Router {
-    pub seen: Recent,
+    pub seen: DuplicateFilter,
     /// For nodes that are still joining: the relay through which they can be answered, and until when.
     pub relays: HashMap<NodeId, (NodeId, Instant)>,
     pub retries: usize,
@@ -42,7 +42,7 @@ pub struct Router {
 
 impl Router {
     pub fn new() -> Router {
-        Router { seen: Recent::new(ROUTES_REMEMBERED), relays: HashMap::default(), retries: 0 }
+        Router { seen: DuplicateFilter::new(SEEN_ROUTES_MAX), relays: HashMap::default(), retries: 0 }
     }
 
     pub fn sweep(&mut self, now: Instant) {
@@ -52,10 +52,10 @@ impl Router {
 
 #[derive(Default)]
 pub struct Announcer {
-    pub queue: Queue,
+    pub queue: PriorityQueue,
     /// Those that no holder has answered yet.
     pub rounds: HashMap<RoundId, Round>,
-    pub rounds_begun: u64,
+    pub rounds_started: u64,
 }
 
 impl Announcer {
@@ -65,20 +65,20 @@ impl Announcer {
 }
 
 pub struct Round {
-    pub name: Name,
+    pub name: PartitionName,
     pub started: Instant,
     pub unanswered: usize,
 }
 
 #[derive(Default)]
 pub struct Surveyor {
-    pub queue: Queue,
+    pub queue: PriorityQueue,
     pub running: usize,
-    pub found_share: Option<f64>,
+    pub found_ratio: Option<f64>,
 }
 
 impl Surveyor {
-    pub fn found_share(&self) -> Option<f64> {
-        self.found_share
+    pub fn found_ratio(&self) -> Option<f64> {
+        self.found_ratio
     }
 }

@@ -10,15 +10,16 @@ use std::{
 
 use bytes::Bytes;
 
-use super::ids::Name;
+use super::ids::PartitionName;
 use crate::{
     address::{Contact, Endpoint, NodeId},
     limits::{
-        HOLDER_SILENCE_MAX, ITEM_BYTES, LOCK_LIFE, NEAREST, OPENING_BYTES_MAX, SHUNNED_FOR, STORES_PER_HOLDER_MAX,
+        HOLDER_BACKOFF, HOLDER_RESPONSE_TIMEOUT, ITEM_OVERHEAD_BYTES, LOCK_IDLE_TIMEOUT, NEAREST_NODES,
+        PENDING_LINK_BYTES_MAX, STORES_PER_HOLDER_MAX,
     },
     maps::{HashMap, HashSet},
     outbox::Outbox,
-    routing_table::Table,
+    routing_table::RoutingTable,
     timers::TimerKey,
 };
 
@@ -37,10 +38,10 @@ pub struct Dial {
 #[derive(Default)]
 pub struct Links {
     pub sockets: HashMap<SocketId, Socket>,
-    pub openings: HashMap<NodeId, Opening>,
+    pub pending: HashMap<NodeId, PendingLink>,
     open: HashMap<NodeId, Link>,
     /// The keys of `open`.
-    table: Table,
+    table: RoutingTable,
     pub unreachable_until: HashMap<NodeId, Instant>,
     pub dials: Vec<Dial>,
     sockets_made: u64,
@@ -61,10 +62,10 @@ pub enum Role {
     /// It stays so after being replaced, for the frames still on their way.
     Linked(NodeId),
     ConnectivityCheck,
-    Spent,
+    Closing,
 }
 
-pub struct Opening {
+pub struct PendingLink {
     /// Absent while we wait for the node to dial us.
     pub socket: Option<SocketId>,
     pub frames: Vec<Bytes>,
@@ -75,11 +76,11 @@ pub struct Opening {
 pub struct Link {
     pub contact: Contact,
     /// The node says that it runs Pombal.
-    pub own_kind: bool,
+    pub is_pombal: bool,
     /// We have stopped reading it, so its silence is our doing.
     pub paused: bool,
     /// Where it is our neighbour.
-    pub partitions: HashSet<Name>,
+    pub partitions: HashSet<PartitionName>,
     pub socket: SocketId,
     pub outbox: Arc<Outbox>,
     pub we_dialled: bool,
@@ -88,23 +89,23 @@ pub struct Link {
     pub needed_at: Option<Instant>,
     /// The node has asked the same of us.
     pub is_locked: bool,
-    pub holding: Holding,
+    pub store_health: StoreHealth,
 }
 
 /// How a node has been answering our requests to store.
 #[derive(Default)]
-pub struct Holding {
+pub struct StoreHealth {
     unanswered: usize,
     /// Since when it has owed an answer and given none.
-    silent_since: Option<Instant>,
-    shunned_until: Option<Instant>,
+    waiting_since: Option<Instant>,
+    backoff_until: Option<Instant>,
 }
 
-impl Holding {
+impl StoreHealth {
     fn is_responsive(&self, now: Instant) -> bool {
         self.unanswered < STORES_PER_HOLDER_MAX
-            && self.silent_since.is_none_or(|since| now < since + HOLDER_SILENCE_MAX)
-            && self.shunned_until.is_none_or(|until| until <= now)
+            && self.waiting_since.is_none_or(|since| now < since + HOLDER_RESPONSE_TIMEOUT)
+            && self.backoff_until.is_none_or(|until| until <= now)
     }
 }
 
@@ -125,7 +126,7 @@ impl Links {
         self.open.get_mut(&node)
     }
 
-    pub fn table(&self) -> &Table {
+    pub fn table(&self) -> &RoutingTable {
         &self.table
     }
 
@@ -150,8 +151,9 @@ impl Links {
 
     /// The nearest nodes that keep up with us, or if none does, the nearest.
     pub fn responsive(&self, key: NodeId, count: usize, now: Instant) -> Vec<NodeId> {
-        let candidates = self.by_distance(key).take(4 * NEAREST);
-        let chosen: Vec<_> = candidates.filter(|id| self.open[id].holding.is_responsive(now)).take(count).collect();
+        let candidates = self.by_distance(key).take(4 * NEAREST_NODES);
+        let chosen: Vec<_> =
+            candidates.filter(|id| self.open[id].store_health.is_responsive(now)).take(count).collect();
         if chosen.is_empty() { self.by_distance(key).take(count).collect() } else { chosen }
     }
 
@@ -159,31 +161,31 @@ impl Links {
     pub fn choose_holders(&self, key: NodeId, count: usize, now: Instant) -> Vec<NodeId> {
         let mut chosen = self.responsive(key, count, now);
         let farthest = chosen.get(count - 1).map(|id| id.distance(key));
-        let opening = self.openings.iter().filter(|(_, opening)| opening.bytes < OPENING_BYTES_MAX / 2);
+        let pending = self.pending.iter().filter(|(_, pending)| pending.bytes < PENDING_LINK_BYTES_MAX / 2);
         chosen.extend(
-            opening.map(|(&id, _)| id).filter(|id| farthest.is_none_or(|it| id.distance(key) < it)).take(count),
+            pending.map(|(&id, _)| id).filter(|id| farthest.is_none_or(|it| id.distance(key) < it)).take(count),
         );
         chosen.sort_unstable_by_key(|id| id.distance(key));
         chosen
     }
 
     pub fn note_store_sent(&mut self, node: NodeId, now: Instant) {
-        if let Some(Link { holding, .. }) = self.open.get_mut(&node) {
-            holding.unanswered += 1;
-            holding.silent_since.get_or_insert(now);
+        if let Some(Link { store_health, .. }) = self.open.get_mut(&node) {
+            store_health.unanswered += 1;
+            store_health.waiting_since.get_or_insert(now);
         }
     }
 
     pub fn note_store_ended(&mut self, node: NodeId, is_stored: bool, now: Instant) {
-        if let Some(Link { holding, .. }) = self.open.get_mut(&node) {
-            holding.unanswered = holding.unanswered.saturating_sub(1);
-            holding.silent_since = (holding.unanswered > 0).then_some(now);
-            holding.shunned_until = (!is_stored).then_some(now + SHUNNED_FOR);
+        if let Some(Link { store_health, .. }) = self.open.get_mut(&node) {
+            store_health.unanswered = store_health.unanswered.saturating_sub(1);
+            store_health.waiting_since = (store_health.unanswered > 0).then_some(now);
+            store_health.backoff_until = (!is_stored).then_some(now + HOLDER_BACKOFF);
         }
     }
 
     /// The link that would be missed least, if we have no use for it.
-    pub fn spare(&self, is_kept: impl Fn(NodeId) -> bool) -> Option<NodeId> {
+    pub fn eviction_candidate(&self, is_kept: impl Fn(NodeId) -> bool) -> Option<NodeId> {
         let unused =
             self.open.iter().filter(|(id, it)| it.partitions.is_empty() && it.needed_at.is_none() && !is_kept(**id));
         unused.min_by_key(|(_, link)| (link.is_locked, link.since)).map(|(&id, _)| id)
@@ -191,7 +193,7 @@ impl Links {
 
     /// Forgets that we need the links which we have not used for a while, and returns them.
     pub fn release_unneeded(&mut self, is_kept: impl Fn(NodeId) -> bool, now: Instant) -> Vec<NodeId> {
-        let is_stale = |at: &mut Instant| *at + LOCK_LIFE <= now;
+        let is_stale = |at: &mut Instant| *at + LOCK_IDLE_TIMEOUT <= now;
         let others = self.open.iter_mut().filter(|(id, _)| !is_kept(**id));
         others.filter_map(|(&id, link)| link.needed_at.take_if(is_stale).map(|_| id)).collect()
     }
@@ -201,12 +203,12 @@ impl Links {
         if let Some(link) = self.open.get(&to) {
             return link.outbox.push(frame);
         }
-        let cost = frame.len() + ITEM_BYTES;
-        let Some(opening) = self.openings.get_mut(&to).filter(|it| it.bytes + cost <= OPENING_BYTES_MAX) else {
+        let cost = frame.len() + ITEM_OVERHEAD_BYTES;
+        let Some(pending) = self.pending.get_mut(&to).filter(|it| it.bytes + cost <= PENDING_LINK_BYTES_MAX) else {
             return false;
         };
-        opening.bytes += cost;
-        opening.frames.push(frame);
+        pending.bytes += cost;
+        pending.frames.push(frame);
         true
     }
 

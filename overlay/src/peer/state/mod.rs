@@ -19,16 +19,16 @@ use pombal_proto::overlay::dht::Time;
 use rand::{Rng, rngs::StdRng};
 
 pub use self::{
-    ids::{CallId, Name, RoundId},
-    jobs::{Announcer, Explorer, Gateway, Round, Router, Surveyor},
-    links::{Dial, Holding, Link, Links, Opening, Role, Socket, SocketId},
+    ids::{CallId, PartitionName, RoundId},
+    jobs::{Announcer, Discovery, EntryPointState, Round, Router, Surveyor},
+    links::{Dial, Link, Links, PendingLink, Role, Socket, SocketId, StoreHealth},
     partition::{Announcement, Neighbor, Partition, Survey},
-    pending::{Asker, Call, Found, Lookup, Lookups, Mode, Motive, Purpose, Retry},
-    queue::Urgency,
+    pending::{Call, CallPurpose, HandshakeReason, Lookup, LookupResult, Lookups, Requester, RouteMode, RouteRetry},
+    queue::Priority,
 };
 use crate::{
     address::{Contact, Endpoint, EntryPoint, NodeId},
-    dedup::Recent,
+    dedup::DuplicateFilter,
     maps::HashMap,
     replay::ReplayBudget,
     store::Store,
@@ -50,19 +50,19 @@ pub struct Identity {
 }
 
 pub enum Timer {
-    Greeting(SocketId),
-    Opening(NodeId),
+    CloseSocket(SocketId),
+    PendingLink(NodeId),
     Call(CallId),
     EntryPoint(NodeId),
-    Explore,
+    Discovery,
     Sweep,
-    Briefing,
+    Handoff,
     Lookup(CallId),
-    Refresh(Name),
-    Survey(Name),
-    Patience(Name),
-    Seek(Name),
-    Tend(Name),
+    Refresh(PartitionName),
+    Survey(PartitionName),
+    JoinTimeout(PartitionName),
+    FindNeighbors(PartitionName),
+    Maintenance(PartitionName),
 }
 
 pub struct Peer {
@@ -78,29 +78,29 @@ pub struct Peer {
     pub(super) calls: HashMap<CallId, Call>,
     pub(super) router: Router,
     pub(super) store: Store,
-    pub(super) gateways: Vec<Gateway>,
-    pub(super) explorer: Explorer,
+    pub(super) entry_points: Vec<EntryPointState>,
+    pub(super) discovery: Discovery,
     pub(super) lookups: Lookups,
     /// New links that may have to be given some of the entries that we hold.
-    pub(super) unbriefed: VecDeque<NodeId>,
+    pub(super) pending_handoffs: VecDeque<NodeId>,
 
     pub(super) announcer: Announcer,
     pub(super) surveyor: Surveyor,
-    pub(super) partitions: HashMap<Name, Partition>,
+    pub(super) partitions: HashMap<PartitionName, Partition>,
     /// The other members of our cluster.
-    pub(super) fellows: Vec<NodeId>,
-    pub(super) seen_messages: Recent,
+    pub(super) cluster_peers: Vec<NodeId>,
+    pub(super) seen_messages: DuplicateFilter,
     pub(super) replay_budget: ReplayBudget,
 }
 
 impl Peer {
     /// Unpredictable, because a node that could guess our next id could have it dropped as a duplicate.
-    pub(super) fn fresh_id(&mut self) -> String {
-        CallId::draw(&mut self.rng).to_string()
+    pub(super) fn random_id(&mut self) -> String {
+        CallId::random(&mut self.rng).to_string()
     }
 
     /// About `period` from now, so that timers set together drift apart.
-    pub(super) fn in_about(&mut self, period: Duration) -> Instant {
+    pub(super) fn jittered_deadline(&mut self, period: Duration) -> Instant {
         self.now + period.mul_f64(self.jitter())
     }
 

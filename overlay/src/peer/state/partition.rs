@@ -7,12 +7,12 @@ use tokio::sync::watch;
 
 use super::{
     ids::RoundId,
-    queue::{Ticket, Urgency},
+    queue::{Priority, QueueKey},
 };
 use crate::{
     address::{Contact, NodeId},
-    limits::MEMBERS_REMEMBERED,
-    replay::Replay,
+    limits::KNOWN_MEMBERS_MAX,
+    replay::ReplayBuffer,
     rpc::service,
     timers::TimerKey,
 };
@@ -21,37 +21,37 @@ pub struct Partition {
     pub part: StreamPart,
     pub key: NodeId,
     /// Of its join. Afterwards it is upkeep.
-    pub urgency: Urgency,
+    pub priority: Priority,
     pub announcement: Announcement,
     pub survey: Survey,
     pub members: Vec<Member>,
     pub neighbors: Vec<Neighbor>,
     /// Members that have yet to answer our handshake.
-    pub calling: Vec<NodeId>,
-    pub replay: Replay,
-    pub seek_timer: Option<TimerKey>,
-    pub tend_timer: Option<TimerKey>,
+    pub pending_handshakes: Vec<NodeId>,
+    pub replay: ReplayBuffer,
+    pub search_timer: Option<TimerKey>,
+    pub maintenance_timer: Option<TimerKey>,
     /// Set from the first announcement until the join has settled.
-    pub patience_timer: Option<TimerKey>,
-    pub is_settled: bool,
+    pub join_timer: Option<TimerKey>,
+    pub is_join_complete: bool,
     pub waiters: Option<watch::Sender<()>>,
 }
 
 /// A node said to be in the partition.
 pub struct Member {
     pub contact: Contact,
-    pub heard_of: Instant,
+    pub last_seen: Instant,
     /// It was on the stored list.
     pub is_listed: bool,
     /// It has us in its layer-1 table.
-    pub is_caller: bool,
+    pub is_layer_1_contact: bool,
     /// When it was last called, or last our neighbour.
-    pub tried: Option<Instant>,
+    pub last_tried: Option<Instant>,
 }
 
 pub struct Neighbor {
     pub id: NodeId,
-    pub heard: Instant,
+    pub last_heard: Instant,
     pub updates_missed: u8,
 }
 
@@ -59,14 +59,20 @@ impl Partition {
     /// When the table is full, hearsay makes way before listed members do.
     pub fn remember(&mut self, contact: Contact, now: Instant) -> &mut Member {
         let index = self.members.iter().position(|member| member.contact.id == contact.id).unwrap_or_else(|| {
-            if self.members.len() >= MEMBERS_REMEMBERED {
-                let worth = |&index: &usize| (self.members[index].is_listed, self.members[index].heard_of);
-                self.members.swap_remove((0..self.members.len()).min_by_key(worth).unwrap_or_default());
+            if self.members.len() >= KNOWN_MEMBERS_MAX {
+                let keep_priority = |&index: &usize| (self.members[index].is_listed, self.members[index].last_seen);
+                self.members.swap_remove((0..self.members.len()).min_by_key(keep_priority).unwrap_or_default());
             }
-            self.members.push(Member { contact, heard_of: now, is_listed: false, is_caller: false, tried: None });
+            self.members.push(Member {
+                contact,
+                last_seen: now,
+                is_listed: false,
+                is_layer_1_contact: false,
+                last_tried: None,
+            });
             self.members.len() - 1
         });
-        self.members[index].heard_of = now;
+        self.members[index].last_seen = now;
         &mut self.members[index]
     }
 
@@ -86,36 +92,36 @@ impl Partition {
         self.neighbors.iter_mut().find(|neighbor| neighbor.id == node)
     }
 
-    pub fn is_active(&self, fellows: &[NodeId]) -> bool {
-        self.neighbors.iter().any(|neighbor| !fellows.contains(&neighbor.id))
+    pub fn is_active(&self, cluster_peers: &[NodeId]) -> bool {
+        self.neighbors.iter().any(|neighbor| !cluster_peers.contains(&neighbor.id))
     }
 
-    pub fn is_engaged(&self, node: NodeId) -> bool {
-        self.calling.contains(&node) || self.neighbors.iter().any(|neighbor| neighbor.id == node)
+    pub fn is_neighbor_or_pending(&self, node: NodeId) -> bool {
+        self.pending_handshakes.contains(&node) || self.neighbors.iter().any(|neighbor| neighbor.id == node)
     }
 }
 
 /// One partition's part in all this.
 #[derive(Default)]
 pub struct Announcement {
-    pub ticket: Option<Ticket>,
+    pub queue_key: Option<QueueKey>,
     pub round: Option<RoundId>,
     pub timer: Option<TimerKey>,
     pub failures: u8,
     /// The start of the distance from the key to each node that was last asked to hold the entry, nearest first.
     pub holders: Vec<u64>,
     /// Holders lost, and nearer nodes met, since then.
-    pub wear: u8,
-    pub live_until: Option<Instant>,
+    pub holder_changes: u8,
+    pub expires_at: Option<Instant>,
 }
 
 impl Announcement {
     pub fn is_live(&self, now: Instant) -> bool {
-        self.live_until.is_some_and(|until| until > now)
+        self.expires_at.is_some_and(|until| until > now)
     }
 
     /// Whether a node this far from the key would be one of `wanted` holders, and is not one yet.
-    pub fn would_gain(&self, distance: u64, wanted: usize) -> bool {
+    pub fn is_better_holder(&self, distance: u64, wanted: usize) -> bool {
         !self.holders.contains(&distance) && self.holders.get(wanted - 1).is_none_or(|&last| distance < last)
     }
 }
@@ -123,9 +129,9 @@ impl Announcement {
 /// One partition's part in all this.
 #[derive(Default)]
 pub struct Survey {
-    pub ticket: Option<Ticket>,
+    pub queue_key: Option<QueueKey>,
     pub timer: Option<TimerKey>,
     pub last: Option<Instant>,
     pub failures: u8,
-    pub moves: u8,
+    pub repeats: u8,
 }

@@ -2,7 +2,7 @@
 
 use pombal_proto::overlay::dht::{Any, Entry};
 
-use super::ids::{CallId, Name, RoundId};
+use super::ids::{CallId, PartitionName, RoundId};
 use crate::{
     address::{Contact, NodeId},
     limits::ENTRIES_PER_KEY_MAX,
@@ -12,22 +12,22 @@ use crate::{
 
 pub struct Call {
     pub to: NodeId,
-    pub purpose: Purpose,
+    pub purpose: CallPurpose,
     pub timer: TimerKey,
 }
 
 /// What to do with the reply.
-pub enum Purpose {
-    Explore(NodeId),
-    Route(Retry),
+pub enum CallPurpose {
+    Discovery(NodeId),
+    Route(RouteRetry),
     Store(RoundId),
-    Handshake(Name, Motive),
-    Update(Name),
+    Handshake(PartitionName, HandshakeReason),
+    Update(PartitionName),
 }
 
 /// Why we called a member.
-pub enum Motive {
-    Own,
+pub enum HandshakeReason {
+    Search,
     /// A full node accepted us and sent us on to one of its neighbours.
     Referred {
         by: NodeId,
@@ -41,14 +41,14 @@ pub enum Motive {
 }
 
 /// A message on its way to one hop, and the hops to try if that one declines.
-pub struct Retry {
-    pub mode: Mode,
+pub struct RouteRetry {
+    pub mode: RouteMode,
     pub body: Any,
     pub fallbacks: Vec<NodeId>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Mode {
+pub enum RouteMode {
     /// To the node with the target id.
     Route,
     /// To a relay, which routes it on to the payload's target.
@@ -57,12 +57,12 @@ pub enum Mode {
     Lookup,
 }
 
-impl Mode {
+impl RouteMode {
     pub fn method(self) -> &'static str {
         match self {
-            Mode::Route => "routeMessage",
-            Mode::Forward => "forwardMessage",
-            Mode::Lookup => "routeRequest",
+            RouteMode::Route => "routeMessage",
+            RouteMode::Forward => "forwardMessage",
+            RouteMode::Lookup => "routeRequest",
         }
     }
 }
@@ -71,22 +71,22 @@ impl Mode {
 pub type Lookups = HashMap<CallId, Lookup>;
 
 pub struct Lookup {
-    pub asker: Asker,
+    pub requester: Requester,
     pub key: NodeId,
     /// Paths that have yet to say that nobody is closer.
     pub open_paths: usize,
-    pub found: Found,
+    pub found: LookupResult,
     pub timer: TimerKey,
 }
 
-pub enum Asker {
-    Survey(Name),
+pub enum Requester {
+    Survey(PartitionName),
     /// A node that is joining through us, and waits for the answer to this request.
-    Newcomer(NodeId, String),
+    JoiningNode(NodeId, String),
 }
 
 #[derive(Default)]
-pub struct Found {
+pub struct LookupResult {
     /// The newest of each creator.
     pub entries: Vec<Entry>,
     /// The nodes nearest to the key that any hop is connected to, nearest first.
@@ -97,11 +97,11 @@ pub struct Found {
     pub lists_us: bool,
 }
 
-impl Found {
+impl LookupResult {
     pub fn add(&mut self, entry: Entry) {
-        let age = |entry: &Entry| (entry.created.map(|time| (time.seconds, time.nanoseconds)), entry.deleted);
+        let version = |entry: &Entry| (entry.created.map(|time| (time.seconds, time.nanoseconds)), entry.deleted);
         match self.entries.iter().position(|known| known.creator == entry.creator) {
-            Some(known) if age(&self.entries[known]) < age(&entry) => self.entries[known] = entry,
+            Some(known) if version(&self.entries[known]) < version(&entry) => self.entries[known] = entry,
             None if self.entries.len() < ENTRIES_PER_KEY_MAX => self.entries.push(entry),
             _ => {}
         }

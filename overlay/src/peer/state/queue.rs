@@ -2,45 +2,45 @@
 
 use std::collections::BTreeMap;
 
-use super::ids::Name;
+use super::ids::PartitionName;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Urgency {
+pub enum Priority {
     /// A publisher may be on its way. The newest goes first, so that it does not wait behind a flood of others.
-    Now,
+    High,
     /// What has been achieved would be lost.
-    Upkeep,
+    Normal,
     /// One of many, at start-up or in a takeover.
-    Backlog,
+    Low,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Ticket(Urgency, i64);
+pub struct QueueKey(Priority, i64);
 
 #[derive(Default)]
-pub struct Queue {
-    waiting: BTreeMap<Ticket, Name>,
+pub struct PriorityQueue {
+    waiting: BTreeMap<QueueKey, PartitionName>,
     issued: i64,
 }
 
-impl Queue {
-    /// `held` is the partition's ticket, if it is waiting already. It keeps its place unless this is more urgent.
-    pub fn push(&mut self, name: &Name, urgency: Urgency, held: Option<Ticket>) -> Ticket {
-        if let Some(held) = held.filter(|held| held.0 <= urgency) {
-            return held;
+impl PriorityQueue {
+    /// `current` is the partition's ticket, if it is waiting already. It keeps its place unless this is more urgent.
+    pub fn push(&mut self, name: &PartitionName, priority: Priority, current: Option<QueueKey>) -> QueueKey {
+        if let Some(current) = current.filter(|current| current.0 <= priority) {
+            return current;
         }
-        self.cancel(held);
+        self.cancel(current);
         self.issued += 1;
-        let ticket = Ticket(urgency, if urgency == Urgency::Now { -self.issued } else { self.issued });
-        self.waiting.insert(ticket, name.clone());
-        ticket
+        let key = QueueKey(priority, if priority == Priority::High { -self.issued } else { self.issued });
+        self.waiting.insert(key, name.clone());
+        key
     }
 
-    pub fn cancel(&mut self, ticket: Option<Ticket>) {
-        ticket.and_then(|ticket| self.waiting.remove(&ticket));
+    pub fn cancel(&mut self, key: Option<QueueKey>) {
+        key.and_then(|key| self.waiting.remove(&key));
     }
 
-    pub fn pop(&mut self) -> Option<Name> {
+    pub fn pop(&mut self) -> Option<PartitionName> {
         self.waiting.pop_first().map(|(_, name)| name)
     }
 

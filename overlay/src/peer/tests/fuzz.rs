@@ -85,7 +85,7 @@ fn captured_frames_decode_with_nothing_left_over() {
 #[test]
 fn captured_calls_are_answered_and_nothing_else_is() {
     for (name, frame) in captured() {
-        let mut peer = lone_peer(1);
+        let mut peer = standalone_peer(1);
         peer.join(PART.parse().unwrap());
         let remote = Remote::connect(&mut peer, 2);
         peer.handle_frame(remote.socket, frame);
@@ -101,14 +101,14 @@ fn the_fuzz_target_passes_its_seeds() {
     captured().iter().for_each(|(_, frame)| fuzzing::frames(frame));
 }
 
-fn damage(rng: &mut StdRng, bytes: &[u8], donor: &[u8]) -> Bytes {
+fn mutate(rng: &mut StdRng, bytes: &[u8], splice_source: &[u8]) -> Bytes {
     let mut bytes = bytes.to_vec();
     for _ in 0..rng.random_range(1..4) {
         let at = rng.random_range(0..=bytes.len());
         match rng.random_range(0..6) {
             0 => bytes.truncate(at),
             1 => bytes.insert(at, rng.random()),
-            2 => drop(bytes.splice(at..at, donor[rng.random_range(0..=donor.len())..].iter().copied())),
+            2 => drop(bytes.splice(at..at, splice_source[rng.random_range(0..=splice_source.len())..].iter().copied())),
             _ => bytes.iter_mut().skip(at).take(1).for_each(|byte| *byte = rng.random()),
         }
     }
@@ -116,38 +116,38 @@ fn damage(rng: &mut StdRng, bytes: &[u8], donor: &[u8]) -> Bytes {
 }
 
 /// Damages a frame at one of its layers and keeps the outer ones sound, so that the inner parsers are reached.
-fn damage_layer(rng: &mut StdRng, frame: &Bytes, donor: &[u8], me: NodeId) -> Bytes {
+fn mutate_layer(rng: &mut StdRng, frame: &Bytes, splice_source: &[u8], me: NodeId) -> Bytes {
     let mut envelope = Envelope::decode(frame.clone()).unwrap();
     let Some(envelope::Body::Rpc(Rpc { body: Some(body), .. })) = &mut envelope.body else {
-        return damage(rng, frame, donor);
+        return mutate(rng, frame, splice_source);
     };
     match (rng.random_range(0..6), dht::Routed::unpack(body)) {
-        (0, _) => return damage(rng, frame, donor),
+        (0, _) => return mutate(rng, frame, splice_source),
         (1, _) => {}
         (2..=4, Some(routed)) => {
-            let payload = damage_layer(rng, &routed.payload, donor, me);
+            let payload = mutate_layer(rng, &routed.payload, splice_source, me);
             let target = if rng.random() { me.to_wire() } else { routed.target.clone() };
             *body = dht::Routed { request_id: rng.random::<u64>().to_string(), target, payload, ..routed }.pack();
         }
-        _ => body.value = damage(rng, &body.value, donor),
+        _ => body.value = mutate(rng, &body.value, splice_source),
     }
     envelope.encode_to_vec().into()
 }
 
 #[test]
-fn damaged_frames_cost_only_themselves() {
+fn mutated_frames_do_not_affect_other_connections() {
     let mut rng = seeded();
-    let greeting = envelope::Body::HandshakeRequest(Remote::handshake_request(9));
+    let handshake = envelope::Body::HandshakeRequest(Remote::handshake_request(9));
     let mut frames: Vec<Bytes> = captured().into_iter().map(|(_, frame)| frame).collect();
-    frames.push(rpc::frame("7".into(), service::HANDSHAKER, greeting));
+    frames.push(rpc::frame("7".into(), service::HANDSHAKER, handshake));
 
-    let mut peer = lone_peer(1);
+    let mut peer = standalone_peer(1);
     peer.join(PART.parse().unwrap());
     let bystander = Remote::connect(&mut peer, 2);
     let mut sender = Remote::connect(&mut peer, 3);
     for round in 0..20_000 {
-        let (frame, donor) = (frames.choose(&mut rng).unwrap(), frames.choose(&mut rng).unwrap());
-        let frame = damage_layer(&mut rng, frame, donor, id(1));
+        let (frame, splice_source) = (frames.choose(&mut rng).unwrap(), frames.choose(&mut rng).unwrap());
+        let frame = mutate_layer(&mut rng, frame, splice_source, id(1));
         let (fresh, _) = peer.handle_inbound(None).unwrap();
         for socket in [sender.socket, fresh] {
             peer.handle_frame(socket, frame.clone());

@@ -57,7 +57,7 @@ pub fn message(part: &StreamPart, timestamp: i64) -> Bytes {
 }
 
 /// Node `byte`, a member of partition 0 and its own entry point.
-pub fn lone_peer(byte: u8) -> Peer {
+pub fn standalone_peer(byte: u8) -> Peer {
     let mut peer = peer_with(byte, Vec::new(), true);
     peer.join(part(0));
     peer
@@ -96,7 +96,7 @@ impl Remote {
     }
 
     /// Dials the peer, and returns the error it answers with.
-    pub fn greet(peer: &mut Peer, request: HandshakeRequest) -> (Remote, Option<i32>) {
+    pub fn send_handshake(peer: &mut Peer, request: HandshakeRequest) -> (Remote, Option<i32>) {
         let (socket, outbox) = peer.handle_inbound(None).unwrap();
         let remote = Remote { socket, outbox };
         remote.send(peer, service::HANDSHAKER, envelope::Body::HandshakeRequest(request));
@@ -105,13 +105,13 @@ impl Remote {
     }
 
     pub fn connect(peer: &mut Peer, byte: u8) -> Remote {
-        let (remote, error) = Remote::greet(peer, Remote::handshake_request(byte));
+        let (remote, error) = Remote::send_handshake(peer, Remote::handshake_request(byte));
         assert_eq!(error, None);
         remote
     }
 
     /// Takes the peer's one dial, which must be for node `byte`, and answers its handshake.
-    pub fn pick_up(peer: &mut Peer, byte: u8, error: Option<i32>) -> Remote {
+    pub fn accept_dial(peer: &mut Peer, byte: u8, error: Option<i32>) -> Remote {
         let [dial] = &peer.take_dials()[..] else { panic!("not one dial") };
         assert_eq!(Some(&dial.endpoint), contact(byte).endpoint.as_ref());
         let remote = Remote { socket: dial.socket, outbox: dial.outbox.clone() };

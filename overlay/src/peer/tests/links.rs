@@ -10,7 +10,7 @@ use pombal_proto::overlay::dht::{
 use super::harness::*;
 use crate::{
     address::EntryPoint,
-    limits::{OPENING_TIMEOUT, OPENINGS_MAX, SOCKETS_MAX, UNREACHABLE_FOR},
+    limits::{CONNECT_TIMEOUT, PENDING_LINKS_MAX, REDIAL_DELAY, SOCKETS_MAX},
     peer::handshake::keeps_own_connection,
     rpc::{Body, service},
 };
@@ -25,14 +25,14 @@ fn the_tie_break_matches_stock_nodes() {
 
 #[test]
 fn an_old_version_a_wrong_target_and_our_own_id_are_refused() {
-    let mut peer = lone_peer(1);
+    let mut peer = standalone_peer(1);
     let good = Remote::handshake_request(2);
     for (request, error) in [
         (HandshakeRequest { protocol_version: "0.9".into(), ..good.clone() }, HandshakeError::UnsupportedVersion),
         (HandshakeRequest { target: Some(contact(3).to_wire()), ..good }, HandshakeError::WrongTarget),
         (Remote::handshake_request(1), HandshakeError::WrongTarget),
     ] {
-        let (remote, answer) = Remote::greet(&mut peer, request);
+        let (remote, answer) = Remote::send_handshake(&mut peer, request);
         assert_eq!(answer, Some(error.into()));
         assert!(remote.is_closed());
     }
@@ -41,12 +41,12 @@ fn an_old_version_a_wrong_target_and_our_own_id_are_refused() {
 
 #[test]
 fn a_second_connection_is_refused_or_replaces_the_first() {
-    let mut peer = lone_peer(0x11);
+    let mut peer = standalone_peer(0x11);
     let first = Remote::connect(&mut peer, 0xee);
-    assert_eq!(Remote::greet(&mut peer, Remote::handshake_request(0xee)).1, DUPLICATE);
+    assert_eq!(Remote::send_handshake(&mut peer, Remote::handshake_request(0xee)).1, DUPLICATE);
     assert!(!first.is_closed());
 
-    let mut peer = lone_peer(0xee);
+    let mut peer = standalone_peer(0xee);
     let (first, second) = (Remote::connect(&mut peer, 0x11), Remote::connect(&mut peer, 0x11));
     assert!(first.is_closed());
     assert!(first.flood(&mut peer, message(&part(0), 1)).is_some(), "frames under way still count");
@@ -57,10 +57,10 @@ fn a_second_connection_is_refused_or_replaces_the_first() {
 
 #[test]
 fn queued_frames_survive_a_duplicate_refusal() {
-    let mut peer = lone_peer(0xee);
-    assert!(peer.reach(&contact(0x11)));
+    let mut peer = standalone_peer(0xee);
+    assert!(peer.ensure_link(&contact(0x11)));
     peer.notify(id(0x11), service::LAYER_0, "ping", PingRequest::default().pack());
-    let refused = Remote::pick_up(&mut peer, 0x11, DUPLICATE);
+    let refused = Remote::accept_dial(&mut peer, 0x11, DUPLICATE);
     peer.handle_closed(refused.socket);
     Remote::connect(&mut peer, 0x11).take::<PingRequest>();
 }
@@ -70,29 +70,29 @@ fn nobody_takes_over_a_live_link_to_an_entry_point_by_claiming_its_id() {
     let entry_point = EntryPoint { node_id: id(0x11), endpoint: contact(0x11).endpoint.unwrap() };
     let mut peer = peer_with(0xee, vec![entry_point], false);
     wait(&mut peer, Duration::ZERO);
-    let real = Remote::pick_up(&mut peer, 0x11, None);
-    assert_eq!(Remote::greet(&mut peer, Remote::handshake_request(0x11)).1, DUPLICATE);
+    let real = Remote::accept_dial(&mut peer, 0x11, None);
+    assert_eq!(Remote::send_handshake(&mut peer, Remote::handshake_request(0x11)).1, DUPLICATE);
     assert!(!real.is_closed());
 }
 
 #[test]
 fn a_node_that_cannot_be_reached_is_left_alone_for_a_while() {
-    let mut peer = lone_peer(1);
-    assert!(peer.reach(&contact(2)) && peer.reach(&contact(2)));
+    let mut peer = standalone_peer(1);
+    assert!(peer.ensure_link(&contact(2)) && peer.ensure_link(&contact(2)));
     let [dial] = &peer.take_dials()[..] else { panic!("not one dial") };
     peer.handle_closed(dial.socket);
-    assert!(!peer.reach(&contact(2)));
-    wait(&mut peer, UNREACHABLE_FOR);
-    assert!(peer.reach(&contact(2)));
+    assert!(!peer.ensure_link(&contact(2)));
+    wait(&mut peer, REDIAL_DELAY);
+    assert!(peer.ensure_link(&contact(2)));
 }
 
 #[test]
 fn silent_callers_are_limited_and_timed_out_and_leave_room_for_dialling() {
-    let mut peer = lone_peer(1);
+    let mut peer = standalone_peer(1);
     let silent: Vec<_> = std::iter::from_fn(|| peer.handle_inbound(None)).collect();
-    assert_eq!(silent.len(), SOCKETS_MAX - OPENINGS_MAX);
-    assert!(peer.reach(&contact(2)));
-    wait(&mut peer, OPENING_TIMEOUT);
+    assert_eq!(silent.len(), SOCKETS_MAX - PENDING_LINKS_MAX);
+    assert!(peer.ensure_link(&contact(2)));
+    wait(&mut peer, CONNECT_TIMEOUT);
     assert!(silent.into_iter().all(|(socket, outbox)| Remote { socket, outbox }.is_closed()));
 }
 

@@ -12,7 +12,7 @@ use prost::Message;
 use super::harness::*;
 use crate::{
     address::NodeId,
-    limits::{FRAME_BYTES_MAX, NEIGHBORS_MAX, NEIGHBORS_WANTED, SEEK_DELAY, UPDATE_PERIOD},
+    limits::{FRAME_BYTES_MAX, NEIGHBOR_SEARCH_DELAY, NEIGHBORS_MAX, NEIGHBORS_WANTED, UPDATE_PERIOD},
     peer::{flood::PublishError, state::Peer},
     rpc::STREAM_MESSAGE_TYPE,
 };
@@ -32,8 +32,8 @@ fn messages(remote: &Remote) -> Vec<Bytes> {
     bodies.filter(|body| body.type_url == STREAM_MESSAGE_TYPE).map(|body| body.value).collect()
 }
 
-fn list(peer: &mut Peer, byte: u8) {
-    peer.meet_listed(&part(0).to_string().into(), vec![contact(byte)]);
+fn add_listed(peer: &mut Peer, byte: u8) {
+    peer.add_listed_members(&part(0).to_string().into(), vec![contact(byte)]);
 }
 
 const ACCEPTED: NeighborResponse =
@@ -41,7 +41,7 @@ const ACCEPTED: NeighborResponse =
 
 #[test]
 fn a_message_is_passed_on_once_and_unchanged_to_all_but_its_sender() {
-    let mut peer = lone_peer(1);
+    let mut peer = standalone_peer(1);
     let [a, b] = [2, 3].map(|byte| neighbor(&mut peer, byte));
     // With a field that we do not know, which decoding and encoding would lose.
     let sent = Bytes::from([&[0xf8, 0x07, 0x01], &message(&part(0), 5)[..]].concat());
@@ -55,7 +55,7 @@ fn a_message_is_passed_on_once_and_unchanged_to_all_but_its_sender() {
 
 #[test]
 fn a_message_of_another_partition_goes_nowhere() {
-    let mut peer = lone_peer(1);
+    let mut peer = standalone_peer(1);
     peer.join(part(1));
     let [a, b] = [2, 3].map(|byte| neighbor(&mut peer, byte));
     for bytes in [message(&part(1), 1), message(&part(100), 1), Bytes::new(), Bytes::from_static(&[0xff; 9])] {
@@ -66,7 +66,7 @@ fn a_message_of_another_partition_goes_nowhere() {
 
 #[test]
 fn what_we_publish_waits_for_neighbours_and_does_not_come_back() {
-    let mut peer = lone_peer(1);
+    let mut peer = standalone_peer(1);
     let sent = [1, 2].map(|timestamp| message(&part(0), timestamp));
     sent.iter().for_each(|message| peer.publish(&part(0), message.clone()).unwrap());
     let [a, b, c] = [2, 3, 4].map(|byte| neighbor(&mut peer, byte));
@@ -76,7 +76,7 @@ fn what_we_publish_waits_for_neighbours_and_does_not_come_back() {
 
 #[test]
 fn publishing_says_why_it_fails() {
-    let mut peer = lone_peer(1);
+    let mut peer = standalone_peer(1);
     let _stuck = neighbor(&mut peer, 2);
     assert_eq!(peer.publish(&part(1), message(&part(1), 1)), Err(PublishError::NotJoined));
     assert_eq!(peer.publish(&part(0), message(&part(1), 1)), Err(PublishError::WrongPartition));
@@ -90,8 +90,8 @@ fn publishing_says_why_it_fails() {
 }
 
 #[test]
-fn handshakes_are_accepted_up_to_the_cap_and_updates_admit_to_four() {
-    let mut peer = lone_peer(1);
+fn handshakes_are_accepted_up_to_the_cap_and_updates_list_four_neighbours() {
+    let mut peer = standalone_peer(1);
     let remotes: Vec<_> = (0..=NEIGHBORS_MAX as u8).map(|index| neighbor(&mut peer, 2 + index)).collect();
     for (index, remote) in remotes.iter().enumerate() {
         assert_eq!(remote.take::<NeighborResponse>().1.accepted, index < NEIGHBORS_MAX);
@@ -103,13 +103,13 @@ fn handshakes_are_accepted_up_to_the_cap_and_updates_admit_to_four() {
 
 #[test]
 fn a_full_node_can_send_us_on_to_its_neighbour() {
-    let mut peer = lone_peer(1);
-    list(&mut peer, 2);
-    let full = Remote::pick_up(&mut peer, 2, None);
+    let mut peer = standalone_peer(1);
+    add_listed(&mut peer, 2);
+    let full = Remote::accept_dial(&mut peer, 2, None);
     let (call, _) = full.take::<NeighborRequest>();
     full.reply(&mut peer, &call, NeighborResponse { also_connect_to: Some(contact(3).to_wire()), ..ACCEPTED });
 
-    let other = Remote::pick_up(&mut peer, 3, None);
+    let other = Remote::accept_dial(&mut peer, 3, None);
     let (call, request) = other.take::<NeighborRequest>();
     assert_eq!((request.interleaved_by, request.neighbor_ids), (Some(id(2).to_wire()), vec![id(2).to_wire()]));
     full.reply(&mut peer, &call, ACCEPTED);
@@ -121,7 +121,7 @@ fn a_full_node_can_send_us_on_to_its_neighbour() {
 #[test]
 fn an_interleave_swaps_the_link_only_if_the_newcomer_accepts() {
     for accepted in [true, false] {
-        let mut peer = lone_peer(1);
+        let mut peer = standalone_peer(1);
         let full = neighbor(&mut peer, 2);
         full.call(
             &mut peer,
@@ -129,7 +129,7 @@ fn an_interleave_swaps_the_link_only_if_the_newcomer_accepts() {
             "interleaveRequest",
             InterleaveRequest { newcomer: Some(contact(3).to_wire()) },
         );
-        let newcomer = Remote::pick_up(&mut peer, 3, None);
+        let newcomer = Remote::accept_dial(&mut peer, 3, None);
         let (call, request) = newcomer.take::<NeighborRequest>();
         assert_eq!(request.interleaved_by, Some(id(2).to_wire()));
 
@@ -142,7 +142,7 @@ fn an_interleave_swaps_the_link_only_if_the_newcomer_accepts() {
 
 #[test]
 fn only_a_neighbour_can_ask_for_an_interleave() {
-    let mut peer = lone_peer(1);
+    let mut peer = standalone_peer(1);
     let stranger = Remote::connect(&mut peer, 2);
     stranger.call(
         &mut peer,
@@ -155,8 +155,8 @@ fn only_a_neighbour_can_ask_for_an_interleave() {
 }
 
 #[test]
-fn a_link_ends_on_request_on_leaving_and_on_silence_that_is_not_our_doing() {
-    let mut peer = lone_peer(1);
+fn a_neighbour_is_removed_on_request_on_leaving_and_on_silence_unless_we_paused_it() {
+    let mut peer = standalone_peer(1);
     let [asking, leaving, _silent, unread] = [2, 3, 4, 5].map(|byte| neighbor(&mut peer, byte));
     peer.set_paused(unread.socket, true);
     leaving.call(&mut peer, &delivery(), "leaveStreamPartNotice", LeavePartitionNotice::default());
@@ -170,23 +170,23 @@ fn a_link_ends_on_request_on_leaving_and_on_silence_that_is_not_our_doing() {
 
 #[test]
 fn a_neighbour_whose_connection_breaks_is_called_again_at_once() {
-    let mut peer = lone_peer(1);
+    let mut peer = standalone_peer(1);
     let remote = neighbor(&mut peer, 2);
     peer.handle_closed(remote.socket);
     assert!(neighbor_ids(&peer).is_empty());
-    wait(&mut peer, SEEK_DELAY);
-    assert_eq!(Remote::pick_up(&mut peer, 2, None).take::<NeighborRequest>().1.partition_id, part(0).to_string());
+    wait(&mut peer, NEIGHBOR_SEARCH_DELAY);
+    assert_eq!(Remote::accept_dial(&mut peer, 2, None).take::<NeighborRequest>().1.partition_id, part(0).to_string());
 }
 
 #[test]
 fn a_newly_listed_member_is_called_once_even_when_we_have_enough() {
-    let mut peer = lone_peer(1);
+    let mut peer = standalone_peer(1);
     let _enough = [2, 3, 4, 5].map(|byte| neighbor(&mut peer, byte));
-    list(&mut peer, 6);
-    let other_group = Remote::pick_up(&mut peer, 6, None);
+    add_listed(&mut peer, 6);
+    let other_group = Remote::accept_dial(&mut peer, 6, None);
     let (call, _) = other_group.take::<NeighborRequest>();
     other_group.reply(&mut peer, &call, NeighborResponse::default());
     wait(&mut peer, UPDATE_PERIOD * 6 / 5);
-    list(&mut peer, 6);
+    add_listed(&mut peer, 6);
     assert!(other_group.rpcs().iter().all(|rpc| rpc.headers["method"] != "handshake"));
 }

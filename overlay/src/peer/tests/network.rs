@@ -12,9 +12,9 @@ use rand::{Rng, SeedableRng, rngs::StdRng, seq::SliceRandom};
 use super::harness::*;
 use crate::{
     address::{EntryPoint, NodeId},
-    limits::{ANNOUNCEMENTS_AT_ONCE, ENTRY_POINT_RETRY_MAX, JOIN_PATIENCE, LOOKUP_GRACE},
+    limits::{CONCURRENT_ANNOUNCEMENTS_MAX, ENTRY_POINT_RETRY_MAX, JOIN_TIMEOUT, LOOKUP_GRACE},
     outbox::{Outbox, Outgoing},
-    peer::state::{Identity, Now, Peer, SocketId, Urgency},
+    peer::state::{Identity, Now, Peer, Priority, SocketId},
 };
 
 const SECOND: Duration = Duration::from_secs(1);
@@ -25,9 +25,9 @@ struct Network {
     now: Now,
     entry_point: EntryPoint,
     nodes: Vec<Option<Node>>,
-    wires: Vec<[End; 2]>,
+    connections: Vec<[End; 2]>,
     /// Dials to a dead node hang instead of failing.
-    swallows_dials: bool,
+    dials_hang: bool,
 }
 
 struct Node {
@@ -45,7 +45,7 @@ impl Network {
     fn new(mut rng: StdRng) -> Network {
         let entry_point = EntryPoint { node_id: rng.random::<[u8; 20]>().into(), endpoint: endpoint(1) };
         let now = Now { instant: Instant::now(), wall: SystemTime::now() };
-        Network { rng, now, entry_point, nodes: vec![None], wires: Vec::new(), swallows_dials: false }
+        Network { rng, now, entry_point, nodes: vec![None], connections: Vec::new(), dials_hang: false }
     }
 
     fn start(&mut self, node: usize) {
@@ -62,14 +62,14 @@ impl Network {
     }
 
     /// A node that is in no partition.
-    fn add_bystander(&mut self) -> usize {
+    fn add_node(&mut self) -> usize {
         self.nodes.push(None);
         self.start(self.nodes.len() - 1);
         self.nodes.len() - 1
     }
 
     fn add_member(&mut self) -> usize {
-        let node = self.add_bystander();
+        let node = self.add_node();
         self.peer(node).join(part(0));
         node
     }
@@ -80,13 +80,13 @@ impl Network {
 
     fn kill(&mut self, node: usize) {
         self.nodes[node] = None;
-        while let Some(wire) = self.wires.iter().position(|ends| ends.iter().any(|end| end.node == node)) {
-            self.cut(wire);
+        while let Some(connection) = self.connections.iter().position(|ends| ends.iter().any(|end| end.node == node)) {
+            self.disconnect(connection);
         }
     }
 
-    fn cut(&mut self, wire: usize) {
-        for end in self.wires.swap_remove(wire) {
+    fn disconnect(&mut self, connection: usize) {
+        for end in self.connections.swap_remove(connection) {
             if let Some(node) = &mut self.nodes[end.node] {
                 node.peer.handle_closed(end.socket);
             }
@@ -101,27 +101,28 @@ impl Network {
                 is_busy = true;
                 let to = usize::from(dial.endpoint.port) - 1;
                 match self.nodes[to].as_mut().and_then(|node| node.peer.handle_inbound(None)) {
-                    Some((socket, outbox)) => self.wires.push([
+                    Some((socket, outbox)) => self.connections.push([
                         End { node: from, socket: dial.socket, outbox: dial.outbox },
                         End { node: to, socket, outbox },
                     ]),
-                    None if self.swallows_dials => {}
+                    None if self.dials_hang => {}
                     None => self.peer(from).handle_closed(dial.socket),
                 }
             }
         }
-        let mut turns: Vec<_> = (0..self.wires.len()).flat_map(|wire| [(wire, 0), (wire, 1)]).collect();
+        let mut turns: Vec<_> =
+            (0..self.connections.len()).flat_map(|connection| [(connection, 0), (connection, 1)]).collect();
         turns.shuffle(&mut self.rng);
-        for (wire, side) in turns {
-            let to = &self.wires[wire][1 - side];
-            match self.wires[wire][side].outbox.pop() {
+        for (connection, side) in turns {
+            let to = &self.connections[connection][1 - side];
+            match self.connections[connection][side].outbox.pop() {
                 Some(Outgoing::Frame(frame)) => {
                     let node = self.nodes[to.node].as_mut().unwrap();
                     node.received.extend(node.peer.handle_frame(to.socket, frame).map(|received| received.bytes));
                     is_busy = true;
                 }
                 Some(Outgoing::Close(_)) => {
-                    self.cut(wire);
+                    self.disconnect(connection);
                     return true;
                 }
                 None => {}
@@ -158,8 +159,8 @@ impl Network {
         nearest.peer.store.get(key, now).iter().any(|entry| entry.creator == creator && !entry.deleted)
     }
 
-    fn is_settled(&mut self, node: usize) -> bool {
-        self.peer(node).settling(&part(0)).is_none()
+    fn is_join_complete(&mut self, node: usize) -> bool {
+        self.peer(node).watch_join(&part(0)).is_none()
     }
 }
 
@@ -172,16 +173,16 @@ fn members_that_join_at_once_end_with_one_connection_per_pair_without_waiting_fo
         let members = [(); 4].map(|()| network.add_member());
         network.run(LOOKUP_GRACE);
         for node in members {
-            assert!(network.is_settled(node));
+            assert!(network.is_join_complete(node));
             assert_eq!(network.peer(node).neighbor_count(&part(0)), 3);
         }
         network.run(3 * SECOND);
-        assert_eq!(network.wires.len(), 5 * 4 / 2);
+        assert_eq!(network.connections.len(), 5 * 4 / 2);
     }
 }
 
 #[test]
-fn a_peer_outwaits_its_entry_point_and_announces_again_after_a_restart() {
+fn a_peer_waits_for_its_entry_point_and_announces_again_when_that_restarts() {
     let mut network = Network::new(seeded());
     let node = network.add_member();
     for _ in 0..2 {
@@ -189,7 +190,7 @@ fn a_peer_outwaits_its_entry_point_and_announces_again_after_a_restart() {
         assert_eq!(network.peer(node).status().announced, 0);
         network.start(0);
         network.run(ENTRY_POINT_RETRY_MAX * 6 / 5);
-        assert!(network.is_listed(node, &part(0)) && network.is_settled(node));
+        assert!(network.is_listed(node, &part(0)) && network.is_join_complete(node));
         assert_eq!(network.peer(node).status().announced, 1);
 
         // Well before the next refresh is due.
@@ -205,17 +206,17 @@ fn a_peer_outwaits_its_entry_point_and_announces_again_after_a_restart() {
 #[test]
 fn a_listed_member_that_never_answers_delays_a_join_only_briefly() {
     let mut network = Network::new(seeded());
-    network.swallows_dials = true;
+    network.dials_hang = true;
     network.start(0);
     let [dead, alive] = [(); 2].map(|()| network.add_member());
     network.run(SECOND);
     network.kill(dead);
     let newcomer = network.add_member();
     network.run(Duration::ZERO);
-    assert!(!network.is_settled(newcomer));
+    assert!(!network.is_join_complete(newcomer));
     assert_eq!(network.peer(alive).neighbor_count(&part(0)), 1);
-    network.run(JOIN_PATIENCE);
-    assert!(network.is_settled(newcomer));
+    network.run(JOIN_TIMEOUT);
+    assert!(network.is_join_complete(newcomer));
 }
 
 #[test]
@@ -226,7 +227,7 @@ fn many_partitions_are_announced_a_few_at_a_time_and_never_lapse() {
     network.run(Duration::ZERO);
     let parts: Vec<_> = (0..500).map(part).collect();
     parts.iter().for_each(|part| network.peer(node).join(part.clone()));
-    assert_eq!(network.peer(node).calls.len(), ANNOUNCEMENTS_AT_ONCE);
+    assert_eq!(network.peer(node).calls.len(), CONCURRENT_ANNOUNCEMENTS_MAX);
     for _ in 0..30 {
         network.run(5 * SECOND);
         assert!(parts.iter().all(|part| network.is_listed(node, part)));
@@ -249,7 +250,7 @@ fn a_peer_that_shuts_down_is_unlisted_and_disconnected_at_once() {
     network.peer(leaver).shut_down();
     network.run(Duration::ZERO);
     assert!(!network.is_listed(leaver, &part(0)));
-    assert_eq!((network.peer(stayer).neighbor_count(&part(0)), network.wires.len()), (0, 1));
+    assert_eq!((network.peer(stayer).neighbor_count(&part(0)), network.connections.len()), (0, 1));
     network.peer(leaver).join(part(1));
     assert_eq!((network.peer(leaver).status(), network.peer(leaver).next_deadline()), (Default::default(), None));
 }
@@ -272,8 +273,8 @@ fn after_any_churn_every_member_hears_every_other_once() {
                     network.kill(0);
                     network.start(0);
                 }
-                _ if network.wires.is_empty() => {}
-                _ => network.cut(rng.random_range(0..network.wires.len())),
+                _ if network.connections.is_empty() => {}
+                _ => network.disconnect(rng.random_range(0..network.connections.len())),
             }
             if members[index] == usize::MAX {
                 members[index] = network.add_member();
@@ -312,7 +313,7 @@ fn a_new_partition_goes_before_a_backlog_and_the_backlog_goes_in_order() {
     network.start(0);
     let node = network.add_member();
     network.run(SECOND);
-    (1..3000).for_each(|number| network.peer(node).join_with(part(number), Urgency::Backlog));
+    (1..3000).for_each(|number| network.peer(node).join_with_priority(part(number), Priority::Low));
     network.peer(node).join(part(3000));
     let order = [3000, 1000, 2000, 2999];
     for (place, number) in order.into_iter().enumerate() {
@@ -328,14 +329,14 @@ fn without_the_entry_point_and_under_churn_every_entry_stays_where_lookups_end()
     let mut rng = seeded();
     let mut network = Network::new(StdRng::from_rng(&mut rng));
     network.start(0);
-    let mut others: Vec<usize> = (0..24).map(|_| network.add_bystander()).collect();
-    let node = network.add_bystander();
+    let mut others: Vec<usize> = (0..24).map(|_| network.add_node()).collect();
+    let node = network.add_node();
     let parts: Vec<_> = (0..60).map(part).collect();
     parts.iter().for_each(|part| network.peer(node).join(part.clone()));
     network.run(SECOND);
     for round in 0..12 {
         // The entry point is back just long enough to let a newcomer in.
-        others.push(network.add_bystander());
+        others.push(network.add_node());
         network.run(ENTRY_POINT_RETRY_MAX * 6 / 5);
         network.kill(0);
         match (others.swap_remove(rng.random_range(0..others.len())), round % 2) {
@@ -358,13 +359,13 @@ fn without_the_entry_point_and_under_churn_every_entry_stays_where_lookups_end()
 fn a_peer_that_loses_every_connection_gets_back_in_with_no_entry_point() {
     let mut network = Network::new(seeded());
     network.start(0);
-    let others = [(); 3].map(|()| network.add_bystander());
+    let others = [(); 3].map(|()| network.add_node());
     network.run(SECOND);
     let node = network.add_member();
     network.run(SECOND);
     network.kill(0);
-    while let Some(wire) = network.wires.iter().position(|ends| ends.iter().any(|end| end.node == node)) {
-        network.cut(wire);
+    while let Some(connection) = network.connections.iter().position(|ends| ends.iter().any(|end| end.node == node)) {
+        network.disconnect(connection);
     }
     // Nobody is looking for it, since the others have nothing to announce.
     assert_eq!(network.peer(node).status().connections, 0);
@@ -375,16 +376,16 @@ fn a_peer_that_loses_every_connection_gets_back_in_with_no_entry_point() {
 }
 
 #[test]
-fn fellows_link_only_while_someone_else_is_there() {
+fn cluster_peers_are_neighbours_only_while_another_node_is_in_the_partition() {
     let mut network = Network::new(seeded());
     network.start(0);
-    let fellows = [(); 2].map(|()| network.add_bystander());
-    let ids = fellows.map(|node| network.peer(node).id());
-    for (node, other) in fellows.into_iter().zip(ids.into_iter().rev()) {
-        network.peer(node).set_fellows(vec![other]);
+    let cluster_peers = [(); 2].map(|()| network.add_node());
+    let ids = cluster_peers.map(|node| network.peer(node).id());
+    for (node, other) in cluster_peers.into_iter().zip(ids.into_iter().rev()) {
+        network.peer(node).set_cluster_peers(vec![other]);
         network.peer(node).join(part(0));
     }
-    let neighbors = |network: &mut Network| fellows.map(|node| network.peer(node).neighbor_count(&part(0)));
+    let neighbors = |network: &mut Network| cluster_peers.map(|node| network.peer(node).neighbor_count(&part(0)));
     network.run(100 * SECOND);
     assert_eq!(neighbors(&mut network), [0, 0]);
     let publisher = network.add_member();
@@ -406,11 +407,11 @@ fn two_groups_that_formed_apart_merge() {
         network.run(15 * SECOND);
         assert!(group.iter().all(|&node| network.peer(node).neighbor_count(&part(0)) == 4));
         network.kill(0);
-        groups.push((group.map(|node| (node, network.nodes[node].take())), std::mem::take(&mut network.wires)));
+        groups.push((group.map(|node| (node, network.nodes[node].take())), std::mem::take(&mut network.connections)));
     }
-    for (nodes, wires) in groups {
+    for (nodes, connections) in groups {
         nodes.into_iter().for_each(|(node, state)| network.nodes[node] = state);
-        network.wires.extend(wires);
+        network.connections.extend(connections);
     }
     network.start(0);
     network.run(100 * SECOND);

@@ -12,7 +12,7 @@ use prost::Message;
 use super::harness::*;
 use crate::{
     address::{Contact, NodeId},
-    limits::{RELAY_LIFE, ROUTE_ACK_TIMEOUT},
+    limits::{RELAY_TTL, ROUTE_ACK_TIMEOUT},
     peer::state::Peer,
     rpc::{self, Body, service},
 };
@@ -54,7 +54,7 @@ fn ack(peer: &mut Peer, from: &Remote, method: &str, routed: Routed) -> Option<i
 
 #[test]
 fn a_message_is_relayed_once_to_the_nearest_hop_and_then_to_the_next() {
-    let mut peer = lone_peer(0x40);
+    let mut peer = standalone_peer(0x40);
     let [origin, nearest, next, third] = [0x70, 0x01, 0x02, 0x03].map(|byte| Remote::connect(&mut peer, byte));
     // Our own announcements.
     let _ = [&nearest, &next, &third].map(Remote::rpcs);
@@ -74,7 +74,7 @@ fn a_message_is_relayed_once_to_the_nearest_hop_and_then_to_the_next() {
 
 #[test]
 fn no_message_goes_back_along_its_path_onto_another_path_or_away_from_its_target() {
-    let mut peer = lone_peer(0x40);
+    let mut peer = standalone_peer(0x40);
     let [origin, _other_path, _farther] = [0x70, 0x01, 0xf0].map(|byte| Remote::connect(&mut peer, byte));
     let sent = Routed { first_hops: vec![id(0x01).to_string()], ..ping(0x70, 0x00) };
     assert_eq!(ack(&mut peer, &origin, "routeMessage", sent), Some(RouteError::NoNextHop.into()));
@@ -82,7 +82,7 @@ fn no_message_goes_back_along_its_path_onto_another_path_or_away_from_its_target
 
 #[test]
 fn as_a_relay_we_route_a_forwarded_message_on_under_a_new_id() {
-    let mut peer = lone_peer(1);
+    let mut peer = standalone_peer(1);
     let [origin, target] = [2, 3].map(|byte| Remote::connect(&mut peer, byte));
     let sent = Routed { target: id(1).to_wire(), ..ping(2, 3) };
     assert_eq!(ack(&mut peer, &origin, "forwardMessage", sent.clone()), None);
@@ -93,7 +93,7 @@ fn as_a_relay_we_route_a_forwarded_message_on_under_a_new_id() {
 
 #[test]
 fn a_joining_node_is_answered_through_its_entry_point_for_a_while() {
-    let mut peer = lone_peer(1);
+    let mut peer = standalone_peer(1);
     let relay = Remote::connect(&mut peer, 2);
     let _enough_neighbors = [0xf0, 0xf1, 0xf2, 0xf3].map(|byte| {
         Remote::connect(&mut peer, byte).call(&mut peer, &delivery(), "handshake", NeighborRequest::default());
@@ -104,14 +104,14 @@ fn a_joining_node_is_answered_through_its_entry_point_for_a_while() {
         let (call, answer) = relay.take::<Routed>();
         assert_eq!((call.headers["method"].as_str(), &answer.target), (method, &id(target).to_wire()));
         assert_eq!(inner(&answer).1.headers["response"], "response");
-        wait(&mut peer, RELAY_LIFE);
+        wait(&mut peer, RELAY_TTL);
         relay.rpcs();
     }
 }
 
 #[test]
 fn layer_1_callers_are_told_of_each_other() {
-    let mut peer = lone_peer(1);
+    let mut peer = standalone_peer(1);
     let [first, second] = [2, 3].map(|byte| Remote::connect(&mut peer, byte));
     first.call(&mut peer, service::LAYER_0, "routeMessage", ping(2, 1));
     let request = ClosestPeersRequest { node_id: id(3).to_wire(), request_id: "inner".into() };
@@ -124,9 +124,9 @@ fn layer_1_callers_are_told_of_each_other() {
 
 #[test]
 fn a_node_without_a_server_is_asked_to_dial_us() {
-    let mut peer = lone_peer(1);
+    let mut peer = standalone_peer(1);
     let hop = Remote::connect(&mut peer, 2);
-    peer.meet_listed(&part(0).to_string().into(), vec![Contact::new(id(3), None)]);
+    peer.add_listed_members(&part(0).to_string().into(), vec![Contact::new(id(3), None)]);
     let (service, request) = inner(&hop.take().1);
     assert_eq!((service.as_str(), request.headers["method"].as_str()), (service::DIAL_BACK, "requestConnection"));
     assert!(peer.take_dials().is_empty());
@@ -135,7 +135,7 @@ fn a_node_without_a_server_is_asked_to_dial_us() {
 
 #[test]
 fn lookups_see_what_was_stored_until_its_creator_deletes_it() {
-    let mut peer = lone_peer(0x01);
+    let mut peer = standalone_peer(0x01);
     let [creator, other] = [0x70, 0x80].map(|byte| Remote::connect(&mut peer, byte));
     let (key, data) = (id(0).to_wire(), Some(contact(0x70).to_wire().pack()));
     let store = StoreRequest { key, data, creator: id(0x70).to_wire(), created: Some(Time::default()), ttl_ms: 9000 };
@@ -156,7 +156,7 @@ fn lookups_see_what_was_stored_until_its_creator_deletes_it() {
 
 #[test]
 fn a_lookup_is_both_answered_and_passed_on() {
-    let mut peer = lone_peer(0x40);
+    let mut peer = standalone_peer(0x40);
     let [origin, nearer] = [0x70, 0x01].map(|byte| Remote::connect(&mut peer, byte));
     origin.call(&mut peer, service::LAYER_0, "routeRequest", lookup(0x70, id(0), Operation::Find));
     let response: LookupResponse = inner_body(&origin.take().1);
