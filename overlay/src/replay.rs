@@ -124,8 +124,9 @@ mod tests {
 
     #[test]
     fn a_message_goes_to_two_neighbours_other_than_its_sender() {
-        let (mut replay, mut budget, now) =
-            (ReplayBuffer::default(), ReplayBudget::new(REPLAY_BYTES_MAX), Instant::now());
+        let mut replay = ReplayBuffer::default();
+        let mut budget = ReplayBudget::new(REPLAY_BYTES_MAX);
+        let now = Instant::now();
         let [sender, a, b, c] = [(); 4].map(|()| NodeId::random());
         assert!(replay.keep(&mut budget, "m".into(), Some(sender), Some(Vec::new()), now));
         assert_eq!([sender, a, a, b, c].map(|to| offered(&mut replay, &mut budget, to, now).len()), [0, 1, 0, 1, 0]);
@@ -134,8 +135,9 @@ mod tests {
 
     #[test]
     fn a_retained_message_goes_to_every_new_neighbour_and_to_one_that_comes_back() {
-        let (mut replay, mut budget, now) =
-            (ReplayBuffer::default(), ReplayBudget::new(REPLAY_BYTES_MAX), Instant::now());
+        let mut replay = ReplayBuffer::default();
+        let mut budget = ReplayBudget::new(REPLAY_BYTES_MAX);
+        let now = Instant::now();
         let [a, b, c] = [(); 3].map(|()| NodeId::random());
         assert!(replay.keep(&mut budget, "m".into(), None, None, now));
         assert_eq!([a, b, c, a].map(|to| offered(&mut replay, &mut budget, to, now).len()), [1; 4]);
@@ -144,8 +146,9 @@ mod tests {
 
     #[test]
     fn the_last_150_are_kept_for_ten_seconds() {
-        let (mut replay, mut budget, now) =
-            (ReplayBuffer::default(), ReplayBudget::new(REPLAY_BYTES_MAX), Instant::now());
+        let mut replay = ReplayBuffer::default();
+        let mut budget = ReplayBudget::new(REPLAY_BYTES_MAX);
+        let now = Instant::now();
         for number in 0..200 {
             replay.keep(&mut budget, vec![number].into(), None, Some(Vec::new()), now);
         }
@@ -156,8 +159,9 @@ mod tests {
 
     #[test]
     fn messages_of_others_leave_room_for_ours() {
-        let (mut replay, mut budget, now) =
-            (ReplayBuffer::default(), ReplayBudget::new(REPLAY_BYTES_MAX), Instant::now());
+        let mut replay = ReplayBuffer::default();
+        let mut budget = ReplayBudget::new(REPLAY_BYTES_MAX);
+        let now = Instant::now();
         let frame = Bytes::from(vec![0; 1 << 20]);
         while replay.keep(&mut budget, frame.clone(), Some(NodeId::random()), Some(Vec::new()), now) {}
         assert!(replay.keep(&mut budget, frame.clone(), None, Some(Vec::new()), now));

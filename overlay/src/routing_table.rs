@@ -58,9 +58,11 @@ mod tests {
         // Long shared prefixes, as ids behind one address have.
         let mut id = || NodeId::from(std::array::from_fn(|_| if rng.random_bool(0.1) { rng.random() } else { 0 }));
         for size in 0..60 {
-            let (mut table, mut ids) = (RoutingTable::default(), Vec::from_iter((0..size).map(|_| id())));
+            let mut table = RoutingTable::default();
+            let mut ids = Vec::from_iter((0..size).map(|_| id()));
             ids.iter().for_each(|&id| table.insert(id));
-            let (own, target) = (id(), id());
+            let own = id();
+            let target = id();
             ids.sort_by_key(|id| id.distance(target));
             ids.dedup();
             ids.pop().into_iter().for_each(|id| table.remove(id));

@@ -156,8 +156,10 @@ mod tests {
 
     #[test]
     fn only_a_strictly_later_entry_replaces_or_revives_one() {
-        let (mut store, now, key, creator) =
-            (Store::new(STORE_BYTES_MAX), Instant::now(), NodeId::random(), NodeId::random());
+        let mut store = Store::new(STORE_BYTES_MAX);
+        let now = Instant::now();
+        let key = NodeId::random();
+        let creator = NodeId::random();
         store.insert(&entry(key, creator, 5, "first"), now, Time::default()).unwrap();
         store.delete(key, creator);
         for (seconds, value, held, deleted) in
@@ -171,7 +173,9 @@ mod tests {
 
     #[test]
     fn an_entry_lives_for_its_ttl_and_a_minute_at_most() {
-        let (mut store, now, key) = (Store::new(STORE_BYTES_MAX), Instant::now(), NodeId::random());
+        let mut store = Store::new(STORE_BYTES_MAX);
+        let now = Instant::now();
+        let key = NodeId::random();
         store.insert(&entry(key, NodeId::random(), 0, "long"), now, Time::default()).unwrap();
         store
             .insert(&Entry { ttl_ms: 1000, ..entry(key, NodeId::random(), 0, "short") }, now, Time::default())
@@ -200,8 +204,10 @@ mod tests {
 
     #[test]
     fn a_flood_is_bounded_and_those_already_held_can_still_refresh() {
-        let (mut store, now, key, creator) =
-            (Store::new(STORE_BYTES_MAX), Instant::now(), NodeId::random(), NodeId::random());
+        let mut store = Store::new(STORE_BYTES_MAX);
+        let now = Instant::now();
+        let key = NodeId::random();
+        let creator = NodeId::random();
         let large = Bytes::from(vec![0; ENTRY_BYTES_MAX]);
         for _ in 0..100 {
             store.insert(&entry(key, NodeId::random(), 0, large.clone()), now, Time::default()).unwrap();

@@ -115,7 +115,8 @@ fn part(partition: u32) -> StreamPart {
 }
 
 fn message(partition: u32, timestamp: i64, padding: usize) -> Bytes {
-    let (stream_id, partition) = ("owner/stream".into(), partition as i32);
+    let stream_id = "owner/stream".into();
+    let partition = partition as i32;
     let id = Some(wire::MessageId { stream_id, partition, timestamp, ..Default::default() });
     wire::StreamMessage { id, signature: vec![0; padding].into(), ..Default::default() }.encode_to_vec().into()
 }
@@ -123,7 +124,8 @@ fn message(partition: u32, timestamp: i64, padding: usize) -> Bytes {
 #[tokio::test]
 async fn peers_hear_each_other_in_twelve_partitions_while_a_dead_one_is_listed() {
     let mut entry = Node::start(None).await;
-    let (dead, mut survivor) = (Node::start(Some(&entry.address)).await, Node::start(Some(&entry.address)).await);
+    let dead = Node::start(Some(&entry.address)).await;
+    let mut survivor = Node::start(Some(&entry.address)).await;
     for partition in 0..12 {
         tokio::join!(entry.join(partition), dead.join(partition), survivor.join(partition));
         survivor.wait_for_neighbors(partition, 2).await;
@@ -192,10 +194,14 @@ async fn an_unread_inbox_stops_the_publisher_and_loses_nothing() {
     publisher.wait_for_neighbors(0, 1).await;
 
     let numbered = |number| message(0, number, 1_000_000);
-    let (mut sent, mut refusals_in_a_row) = (0, 0);
+    let mut sent = 0;
+    let mut refusals_in_a_row = 0;
     while refusals_in_a_row < 50 {
         match publisher.overlay.publish(&part(0), numbered(sent)) {
-            Ok(()) => (sent, refusals_in_a_row) = (sent + 1, 0),
+            Ok(()) => {
+                sent += 1;
+                refusals_in_a_row = 0;
+            }
             Err(PublishError::Congested) => refusals_in_a_row += 1,
             Err(error) => panic!("{error}"),
         }

@@ -47,7 +47,8 @@ enum WriteOutcome {
 
 pub async fn run<S: AsyncRead + AsyncWrite + Unpin>(socket: WebSocketStream<S>, outbox: &Outbox, to: impl Receiver) {
     let (sink, stream) = socket.split();
-    let (mut reading, mut writing) = (pin!(read(stream, to, READ_TIMEOUT)), pin!(write(sink, outbox, PING_PERIOD)));
+    let mut reading = pin!(read(stream, to, READ_TIMEOUT));
+    let mut writing = pin!(write(sink, outbox, PING_PERIOD));
     tokio::select! {
         close = &mut reading => {
             outbox.close(close);

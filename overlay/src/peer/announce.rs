@@ -42,7 +42,8 @@ impl Peer {
     pub(super) fn review_holders(&mut self, node: NodeId, is_linked: bool) {
         let wanted = self.holders_wanted();
         for (name, partition) in &mut self.partitions {
-            let (distance, announcement) = (node.short_distance(partition.key), &mut partition.announcement);
+            let distance = node.short_distance(partition.key);
+            let announcement = &mut partition.announcement;
             let is_affected = match is_linked {
                 true => announcement.is_better_holder(distance, wanted),
                 false => announcement.holders.contains(&distance),
@@ -75,16 +76,21 @@ impl Peer {
     fn start_round(&mut self, name: PartitionName) {
         let wanted = self.holders_wanted();
         let Some(partition) = self.partitions.get_mut(&name) else { return };
-        let (key, announcement) = (partition.key, &mut partition.announcement);
+        let key = partition.key;
+        let announcement = &mut partition.announcement;
         // Links that are still opening count too, so that a node which a lookup has just revealed gets the entry.
         let holders = self.links.choose_holders(key, wanted, self.now);
         self.announcer.rounds_started += 1;
         let id = RoundId(self.announcer.rounds_started);
         self.timers.cancel(announcement.timer.take());
-        (announcement.queue_key, announcement.round, announcement.holder_changes) = (None, Some(id), 0);
+        announcement.queue_key = None;
+        announcement.round = Some(id);
+        announcement.holder_changes = 0;
         announcement.holders = holders.iter().map(|holder| holder.short_distance(key)).collect();
 
-        let (data, creator, created) = (Some(self.me.to_wire().pack()), self.me.id.to_wire(), Some(self.wall_time()));
+        let data = Some(self.me.to_wire().pack());
+        let creator = self.me.id.to_wire();
+        let created = Some(self.wall_time());
         let request = StoreRequest { key: key.to_wire(), data, creator, created, ttl_ms: ENTRY_TTL.as_millis() as u32 };
         let body = request.pack();
         // Lookups end at us too.

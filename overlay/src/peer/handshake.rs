@@ -314,20 +314,18 @@ impl Peer {
         if we_dialled {
             self.remember_node(&contact);
         }
-        let (paused, is_locked, since, needed_at, store_health) =
-            (false, false, self.now, None, StoreHealth::default());
         self.links.insert(Link {
             contact,
             is_pombal,
-            paused,
+            paused: false,
             partitions,
             socket,
             outbox,
             we_dialled,
-            since,
-            needed_at,
-            is_locked,
-            store_health,
+            since: self.now,
+            needed_at: None,
+            is_locked: false,
+            store_health: StoreHealth::default(),
         });
         debug!(%node, we_dialled, "connected");
         if self.entry_point_linked(node) || was_isolated {

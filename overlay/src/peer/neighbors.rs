@@ -181,9 +181,8 @@ impl Peer {
 
     /// Whether the node is our neighbour now. Counts as hearing from it.
     fn add_neighbor(&mut self, name: &PartitionName, node: NodeId) -> bool {
-        let (Some(partition), Some(link)) = (self.partitions.get_mut(name), self.links.get_mut(node)) else {
-            return false;
-        };
+        let Some(partition) = self.partitions.get_mut(name) else { return false };
+        let Some(link) = self.links.get_mut(node) else { return false };
         let fresh = Neighbor { id: node, last_heard: self.now, updates_missed: 0 };
         if let Some(neighbor) = partition.neighbor(node) {
             *neighbor = fresh;

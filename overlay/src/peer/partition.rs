@@ -122,7 +122,8 @@ impl Peer {
     pub(super) fn complete_join(&mut self, name: &PartitionName) {
         if let Some(partition) = self.partitions.get_mut(name) {
             self.timers.cancel(partition.join_timer.take());
-            (partition.is_join_complete, partition.priority) = (true, Priority::Normal);
+            partition.is_join_complete = true;
+            partition.priority = Priority::Normal;
             partition.waiters = None;
         }
     }

@@ -37,7 +37,10 @@ impl Peer {
     }
 
     pub(super) fn hold_replica(&mut self, from: NodeId, entry: &Entry) -> Result<(), RpcError> {
-        let (true, Some(key)) = (self.hold(entry)?, NodeId::from_wire(&entry.key)) else { return Ok(()) };
+        if !self.hold(entry)? {
+            return Ok(());
+        }
+        let Some(key) = NodeId::from_wire(&entry.key) else { return Ok(()) };
         let is_primary = self.links.count_nearer(key, self.me.id, 1) == 0;
         let others: Vec<NodeId> =
             self.links.by_distance(key).take(if is_primary { NEAREST_NODES - 1 } else { 1 }).collect();
@@ -52,8 +55,10 @@ impl Peer {
         creator: NodeId,
         data: Any,
     ) -> Result<Vec<PeerDescriptor>, RpcError> {
-        let (now, ttl_ms) = (Some(self.wall_time()), ENTRY_TTL.as_millis() as u32);
-        let (data, creator) = (Some(data), creator.to_wire());
+        let now = Some(self.wall_time());
+        let ttl_ms = ENTRY_TTL.as_millis() as u32;
+        let data = Some(data);
+        let creator = creator.to_wire();
         let entry = Entry { key: key.to_wire(), data, creator, created: now, stored: now, ttl_ms, ..Entry::default() };
         self.hold(&entry)?;
         let holders: Vec<NodeId> = self.links.by_distance(key).take(NEAREST_NODES).collect();

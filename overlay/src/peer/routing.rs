@@ -46,7 +46,8 @@ impl Peer {
     }
 
     pub(super) fn payload(&mut self, to: Option<&Contact>, service: &str, body: envelope::Body) -> Bytes {
-        let (source, target) = (Some(self.me.to_wire()), to.map(Contact::to_wire));
+        let source = Some(self.me.to_wire());
+        let target = to.map(Contact::to_wire);
         let envelope = Envelope { id: self.random_id(), source, target, service: service.to_owned(), body: Some(body) };
         envelope.encode_to_vec().into()
     }

@@ -62,7 +62,8 @@ impl Peer {
             && let Some(partition) = self.partitions.get_mut(&name)
         {
             self.timers.cancel(partition.survey.timer.take());
-            (partition.survey.queue_key, partition.survey.last) = (None, Some(self.now));
+            partition.survey.queue_key = None;
+            partition.survey.last = Some(self.now);
             self.surveyor.running += 1;
             let key = partition.key;
             self.look_up(key, Requester::Survey(name));
@@ -84,7 +85,9 @@ impl Peer {
         let contacts = listed.filter_map(|entry| Contact::from_wire(&PeerDescriptor::unpack(entry.data.as_ref()?)?));
         self.add_listed_members(name, contacts.filter(|contact| contact.id != self.me.id).collect());
 
-        let (wanted, jitter, phase) = (self.holders_wanted(), self.jitter(), self.rng.random());
+        let wanted = self.holders_wanted();
+        let jitter = self.jitter();
+        let phase = self.rng.random();
         let Some(partition) = self.partitions.get(name) else { return };
         let is_better =
             |it: &&Contact| partition.announcement.is_better_holder(it.id.short_distance(partition.key), wanted);
@@ -101,7 +104,8 @@ impl Peer {
             "not_listed"
         };
         metrics::counter!("pombal_overlay_surveys_total", "outcome" => outcome).increment(1);
-        let (ratio, sample) = (&mut self.surveyor.found_ratio, f64::from(is_listed));
+        let ratio = &mut self.surveyor.found_ratio;
+        let sample = f64::from(is_listed);
         *ratio = Some(ratio.map_or(sample, |ratio| ratio + (sample - ratio) / FOUND_RATIO_WINDOW));
 
         let idle_period = SURVEY_PERIOD.max(IDLE_SURVEY_INTERVAL * self.partitions.len() as u32);
@@ -118,7 +122,8 @@ impl Peer {
         self.timers.cancel(survey.timer);
         survey.timer = Some(self.timers.set(self.now + delay, Timer::Survey(name.clone())));
 
-        let (priority, is_early_miss) = (partition.priority, survey.failures <= MISSES_REPAIRED_MAX);
+        let priority = partition.priority;
+        let is_early_miss = survey.failures <= MISSES_REPAIRED_MAX;
         let is_final = is_complete && (!found_nearer || survey.repeats > REPEATS_MAX);
         if is_final {
             self.start_join_timer(name);

@@ -218,8 +218,8 @@ impl Links {
 
     pub fn add_socket(&mut self, role: Role) -> (SocketId, Arc<Outbox>) {
         self.sockets_made += 1;
-        let (id, outbox) =
-            (SocketId(self.sockets_made), Arc::new(Outbox::new(self.queued_bytes.clone(), self.queued_bytes_max)));
+        let id = SocketId(self.sockets_made);
+        let outbox = Arc::new(Outbox::new(self.queued_bytes.clone(), self.queued_bytes_max));
         self.sockets.insert(id, Socket { outbox: outbox.clone(), role, timer: None });
         (id, outbox)
     }

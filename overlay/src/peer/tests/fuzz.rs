@@ -146,7 +146,8 @@ fn mutated_frames_do_not_affect_other_connections() {
     let bystander = Remote::connect(&mut peer, 2);
     let mut sender = Remote::connect(&mut peer, 3);
     for round in 0..20_000 {
-        let (frame, splice_source) = (frames.choose(&mut rng).unwrap(), frames.choose(&mut rng).unwrap());
+        let frame = frames.choose(&mut rng).unwrap();
+        let splice_source = frames.choose(&mut rng).unwrap();
         let frame = mutate_layer(&mut rng, frame, splice_source, id(1));
         let (fresh, _) = peer.handle_inbound(None).unwrap();
         for socket in [sender.socket, fresh] {

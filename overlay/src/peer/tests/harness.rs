@@ -51,7 +51,8 @@ pub fn delivery() -> String {
 }
 
 pub fn message(part: &StreamPart, timestamp: i64) -> Bytes {
-    let (stream_id, partition) = (part.stream.to_string(), part.partition as i32);
+    let stream_id = part.stream.to_string();
+    let partition = part.partition as i32;
     let id = wire::MessageId { stream_id, partition, timestamp, ..Default::default() };
     wire::StreamMessage { id: Some(id), ..Default::default() }.encode_to_vec().into()
 }

@@ -47,7 +47,8 @@ fn a_second_connection_is_refused_or_replaces_the_first() {
     assert!(!first.is_closed());
 
     let mut peer = standalone_peer(0xee);
-    let (first, second) = (Remote::connect(&mut peer, 0x11), Remote::connect(&mut peer, 0x11));
+    let first = Remote::connect(&mut peer, 0x11);
+    let second = Remote::connect(&mut peer, 0x11);
     assert!(first.is_closed());
     assert!(first.flood(&mut peer, message(&part(0), 1)).is_some(), "frames under way still count");
     peer.handle_closed(first.socket);

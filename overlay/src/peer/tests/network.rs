@@ -150,7 +150,8 @@ impl Network {
     }
 
     fn is_listed(&mut self, node: usize, part: &StreamPart) -> bool {
-        let (creator, now) = (self.peer(node).id().to_wire(), self.now.instant);
+        let creator = self.peer(node).id().to_wire();
+        let now = self.now.instant;
         let key = NodeId::of_partition(&part.to_string());
         // Where another node's lookup would end.
         let others =
@@ -346,7 +347,8 @@ fn without_the_entry_point_and_under_churn_every_entry_stays_where_lookups_end()
         network.run(if round == 5 { 100 * SECOND } else { SECOND });
         assert!(parts.iter().all(|part| network.is_listed(node, part)), "in round {round}");
 
-        let (publisher, part) = (others[0], &parts[round]);
+        let publisher = others[0];
+        let part = &parts[round];
         network.peer(publisher).join(part.clone());
         network.peer(publisher).publish(part, message(part, 1)).unwrap();
         network.run(SECOND);

@@ -19,11 +19,14 @@ use crate::{
 
 /// From node `origin`, by way of nobody else.
 fn routed(origin: u8, target: NodeId, service: &str, body: envelope::Body) -> Routed {
-    let (source, request_id) = (Some(contact(origin).to_wire()), NodeId::random().to_string());
+    let source = Some(contact(origin).to_wire());
+    let request_id = NodeId::random().to_string();
     let destination = Some(Contact::new(target, None).to_wire());
-    let (id, service) = (request_id.clone(), service.to_owned());
+    let id = request_id.clone();
+    let service = service.to_owned();
     let payload = Envelope { id, source: source.clone(), target: destination, service, body: Some(body) };
-    let (payload, path) = (payload.encode_to_vec().into(), source.iter().cloned().collect());
+    let payload = payload.encode_to_vec().into();
+    let path = source.iter().cloned().collect();
     Routed { request_id, origin: source, target: target.to_wire(), payload, path, ..Routed::default() }
 }
 
@@ -137,7 +140,8 @@ fn a_node_without_a_server_is_asked_to_dial_us() {
 fn lookups_see_what_was_stored_until_its_creator_deletes_it() {
     let mut peer = standalone_peer(0x01);
     let [creator, other] = [0x70, 0x80].map(|byte| Remote::connect(&mut peer, byte));
-    let (key, data) = (id(0).to_wire(), Some(contact(0x70).to_wire().pack()));
+    let key = id(0).to_wire();
+    let data = Some(contact(0x70).to_wire().pack());
     let store = StoreRequest { key, data, creator: id(0x70).to_wire(), created: Some(Time::default()), ttl_ms: 9000 };
     creator.call(&mut peer, service::LAYER_0, "storeData", store);
     creator.take::<StoreResponse>();
