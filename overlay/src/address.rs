@@ -1,4 +1,4 @@
-//! Who a node is and where it listens. Whatever has one of these types is well formed and of bounded size.
+//! Node ids and network addresses. Parsing checks that each is well formed and of bounded size.
 
 use std::{fmt, net::Ipv6Addr, str::FromStr};
 
@@ -44,8 +44,8 @@ impl NodeId {
         std::array::from_fn(|index| self.0[index] ^ other.0[index])
     }
 
-    /// Eight bytes of the distance: enough to rank nodes, and to tell apart even those that share an IP address, whose
-    /// ids begin alike.
+    /// The first five and last three bytes of the distance, which are enough to rank nodes. The last bytes tell apart
+    /// nodes behind one IP address, whose ids share a prefix.
     pub(crate) fn short_distance(self, other: NodeId) -> u64 {
         let [a, b, c, d, e, .., x, y, z] = self.distance(other);
         u64::from_be_bytes([a, b, c, d, e, x, y, z])
@@ -112,7 +112,7 @@ pub enum InvalidEndpoint {
 }
 
 impl Endpoint {
-    /// The host as resolvers and certificates spell it.
+    /// The host without IPv6 brackets, as resolvers and certificates need it.
     pub(crate) fn bare_host(&self) -> &str {
         self.host.strip_prefix('[').and_then(|host| host.strip_suffix(']')).unwrap_or(&self.host)
     }
@@ -166,7 +166,7 @@ pub struct EntryPoint {
     pub endpoint: Endpoint,
 }
 
-/// What is worth keeping of a peer descriptor. It shares no memory with the frame it came in.
+/// The parts of a peer descriptor that we keep. It is a copy, so it does not keep the received frame in memory.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Contact {
     pub id: NodeId,

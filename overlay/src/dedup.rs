@@ -1,4 +1,5 @@
-//! Remembers the last so many byte strings, by a hash whose key is secret, so that a peer cannot make it collide.
+//! Detects duplicates among a fixed number of the most recent byte strings. Only their hashes are kept. The hash key is
+//! secret, so another node cannot construct a collision.
 
 use std::collections::{HashSet, VecDeque};
 
@@ -16,7 +17,7 @@ impl DuplicateFilter {
         DuplicateFilter { key: Key(rand::random()), seen: HashSet::new(), order: VecDeque::new(), capacity }
     }
 
-    /// Whether `bytes` is new.
+    /// Records `bytes`, and returns whether it is new.
     pub fn insert(&mut self, bytes: &[u8]) -> bool {
         let hash = HighwayHasher::new(self.key).hash128(bytes);
         if !self.seen.insert(hash) {

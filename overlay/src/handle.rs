@@ -1,6 +1,10 @@
-//! The public handle, and the tasks behind it: one for all timers and one for each socket.
+//! The public API, and the tasks that drive the state machine.
 //!
-//! The state machine sits behind one lock, which is never held across an `await`.
+//! One task runs all timers, and each socket has a task of its own. A task locks the state machine, gives it one input,
+//! and starts the dials that it asks for. The lock is never held across an `await`.
+//!
+//! Nothing is decided here. The one rule of this module is backpressure: a socket that has delivered a message to a
+//! full inbox is not read until the inbox has room.
 
 use std::{
     sync::Arc,
@@ -43,20 +47,21 @@ use crate::{
 
 #[derive(Clone, Debug)]
 pub struct Config {
-    /// Best drawn afresh at each start: peers that still hold a dead socket to an id may refuse it.
+    /// Use a new random id at each start. A node that still holds a dead socket to an id may refuse that id.
     pub node_id: NodeId,
     /// Our public address. It must reach this peer alone.
     pub endpoint: Endpoint,
     /// May include ourselves, so that all the peers of a network can share one list.
     pub entry_points: Vec<EntryPoint>,
-    /// Fetch and store for peers that name us as their entry point. For a network of our own.
+    /// Whether to fetch and store entries for nodes that use us as their entry point. This is for running a private
+    /// network.
     pub serve_as_entry_point: bool,
     /// For dialling `wss`. It must offer no ALPN protocol but HTTP/1.1.
     pub tls: Arc<rustls::ClientConfig>,
     pub memory: Memory,
 }
 
-/// A running peer. Dropping the last clone stops it without a goodbye, as a crash would.
+/// A running peer. Dropping the last clone stops it without notifying other nodes, as a crash would.
 #[derive(Clone)]
 pub struct Overlay {
     shared: Arc<Shared>,
@@ -129,7 +134,8 @@ impl Overlay {
         self.shared.with_peer(|peer| peer.join(part));
     }
 
-    /// Like [`Overlay::join`], but behind all other work, and in the order of the calls. For many partitions at once.
+    /// Like [`Overlay::join`], but the partition waits behind all other work. Such joins run in the order of the calls.
+    /// Use it to join many partitions at once.
     pub fn join_low_priority(&self, part: StreamPart) {
         self.shared.with_peer(|peer| peer.join_with_priority(part, Priority::Low));
     }
@@ -139,8 +145,8 @@ impl Overlay {
         self.shared.with_peer(|peer| peer.leave(part));
     }
 
-    /// Resolves once the partition has been announced and its listed members contacted at least once, or is not
-    /// joined any more. While no other node answers that is never, so callers add their own timeout.
+    /// Resolves when the partition has been announced and its listed members have been contacted at least once, or when
+    /// it is no longer joined. It does not resolve while no other node answers, so callers add their own timeout.
     pub async fn joined(&self, part: &StreamPart) {
         let pending_join = self.shared.peer.lock().watch_join(part);
         if let Some(mut pending_join) = pending_join {
@@ -150,17 +156,20 @@ impl Overlay {
 
     /// Floods an encoded `StreamMessage`. It is not echoed to our own inbox.
     ///
-    /// Success does not mean that anyone has it: without neighbours, it waits ten seconds for some.
+    /// Success does not mean that any node has the message. If there are no neighbours, it is kept for ten seconds in
+    /// case some arrive.
     pub fn publish(&self, part: &StreamPart, message: Bytes) -> Result<(), PublishError> {
         self.shared.with_peer(|peer| peer.publish(part, message))
     }
 
-    /// Like [`Overlay::publish`], but every neighbour that links in the next ten seconds gets it too, however many have.
+    /// Like [`Overlay::publish`], but the message also goes to every new neighbour in the next ten seconds, however
+    /// many neighbours already have it.
     pub fn publish_retained(&self, part: &StreamPart, message: Bytes) -> Result<(), PublishError> {
         self.shared.with_peer(|peer| peer.publish_retained(part, message))
     }
 
-    /// Names the other members of our cluster. We link to them only in partitions that have someone else too.
+    /// Sets the ids of the other servers in our cluster. They become our neighbours only in partitions that also have a
+    /// node from outside the cluster.
     pub fn set_cluster_peers(&self, cluster_peers: impl Iterator<Item = NodeId>) {
         self.shared.peer.lock().set_cluster_peers(cluster_peers.collect());
     }
@@ -177,7 +186,7 @@ impl Overlay {
         self.shared.with_peer(|peer| peer.status())
     }
 
-    /// Says goodbye to neighbours and connections, and ends every task. Takes about a second at most.
+    /// Tells neighbours and connected nodes that we are leaving, and ends every task. Takes about a second at most.
     pub async fn shutdown(&self) {
         let shared = &self.shared;
         shared.with_peer(Peer::shut_down);
@@ -287,7 +296,7 @@ impl Shared {
     }
 }
 
-/// A socket's place in the state machine, given up however its task ends.
+/// Passes one socket's frames to the state machine. On drop it reports the socket as closed, however the task ended.
 struct SocketGuard {
     shared: Arc<Shared>,
     socket: SocketId,
@@ -296,7 +305,7 @@ struct SocketGuard {
 impl socket::Receiver for SocketGuard {
     async fn receive(&mut self, frame: Bytes) {
         let SocketGuard { shared, socket } = self;
-        // Queued under the lock, so that the inbox's order is the order in which duplicates were judged.
+        // The message is queued under the lock, so that the inbox has the same order as the duplicate check.
         let queued = shared.with_peer(|peer| peer.handle_frame(*socket, frame).map(|new| shared.inbox.push(new)));
         if queued.is_some() && shared.inbox.is_full() {
             metrics::counter!("pombal_overlay_inbox_waits_total").increment(1);

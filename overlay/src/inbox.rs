@@ -1,7 +1,7 @@
 //! The queue of received messages. It drops nothing.
 //!
-//! A socket hands its message over first and waits for room afterwards, so a socket that dies while it waits loses
-//! nothing it had read. The price is that each socket can overshoot the bound by one message.
+//! A socket queues its message first and waits for room afterwards. So a socket that closes while it waits loses
+//! nothing that it had read. In return, each socket can exceed the byte limit by one message.
 
 use std::time::Instant;
 

@@ -1,5 +1,6 @@
-//! Every fixed bound and period of the peer, and how they depend on each other. The largest queues are bounded by
-//! shares of the memory setting instead.
+//! The peer's fixed limits and periods, with compile-time checks of how they relate.
+//!
+//! The largest queues are not bounded here. They get shares of the memory setting.
 
 use std::time::Duration;
 
@@ -8,18 +9,20 @@ pub use pombal_proto::limits::FRAME_BYTES_MAX;
 // Connections.
 
 pub const SOCKETS_MAX: usize = 4096;
-/// Connections being opened from our side. As many sockets are closed to callers, so that we can always dial.
+/// Links that we are opening at one time. This many sockets are also refused to inbound connections, so that we can
+/// always dial.
 pub const PENDING_LINKS_MAX: usize = 256;
-/// Frames that wait for one connection to open.
+/// Bytes of frames that may wait for one link to open.
 pub const PENDING_LINK_BYTES_MAX: usize = 256 << 10;
 pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
-/// How long a node that we failed to reach is left alone. Its entry may be listed in thousands of partitions.
+/// How long we wait before dialling a node again after a failure. The node may be listed in thousands of partitions,
+/// and each would otherwise dial it.
 pub const REDIAL_DELAY: Duration = Duration::from_secs(3);
 pub const UNREACHABLE_NODES_MAX: usize = 4096;
 pub const HOST_BYTES_MAX: usize = 253;
 
 pub const PING_PERIOD: Duration = Duration::from_secs(10);
-/// A socket that yields nothing for this long, not even a pong, is dead.
+/// A socket is closed when nothing arrives on it for this long, not even a pong.
 pub const READ_TIMEOUT: Duration = Duration::from_secs(30);
 pub const WRITE_TIMEOUT: Duration = Duration::from_secs(60);
 pub const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -27,7 +30,7 @@ pub const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// A link that the hash table has not needed for this long is unlocked.
 pub const LOCK_IDLE_TIMEOUT: Duration = Duration::from_secs(180);
-/// Nodes remembered for getting back into the network.
+/// Addresses remembered for rejoining the network after every link is lost.
 pub const KNOWN_NODES_MAX: usize = 64;
 
 pub const ENTRY_POINT_RETRY_MIN: Duration = Duration::from_millis(100);
@@ -36,20 +39,22 @@ pub const ENTRY_POINT_RETRY_MAX: Duration = Duration::from_secs(5);
 // Queues.
 
 pub const OUTBOX_BYTES_MAX: usize = 16 << 20;
-/// An outbox below this takes a frame whatever the others hold, so that slow readers cannot silence us.
+/// Each outbox may hold this much even when the total is at its limit, so that slow readers cannot block our frames to
+/// other nodes.
 pub const OUTBOX_BYTES_RESERVED: usize = 32 << 10;
-/// Charged for each queued or stored item besides its bytes, so that empty items are not free.
+/// Added to the size of each queued or stored item, so that the byte limits also bound empty items.
 pub const ITEM_OVERHEAD_BYTES: usize = 128;
 
 // Calls and routing.
 
-/// The body of anything but a stream message. Decoded, a list of empty descriptors is a hundred times its size.
+/// The largest body of any RPC other than a stream message. It is small because a list of empty descriptors takes a
+/// hundred times its encoded size in memory.
 pub const CONTROL_BYTES_MAX: usize = 256 << 10;
 pub const CALL_TIMEOUT: Duration = Duration::from_millis(7500);
-/// A request id that we keep while the answer waits. Stock ones have 36 bytes.
+/// The longest request id that we keep for a deferred reply. Stock nodes' ids have 36 bytes.
 pub const REQUEST_ID_BYTES_MAX: usize = 128;
 pub const ROUTE_ACK_TIMEOUT: Duration = Duration::from_secs(2);
-/// Routed messages kept for a second try, and the size of each. Others get one try.
+/// How many routed messages are kept for a retry, and the largest that is kept. The others are sent once.
 pub const ROUTE_RETRIES_MAX: usize = 4096;
 pub const ROUTE_RETRY_BYTES_MAX: usize = 4 << 10;
 pub const ROUTE_HOPS_MAX: usize = 32;
@@ -57,7 +62,7 @@ pub const SEEN_ROUTES_MAX: usize = 50_000;
 pub const RELAYS_MAX: usize = 4096;
 /// How long a joining node is answered through the relay it named.
 pub const RELAY_TTL: Duration = Duration::from_secs(10);
-/// Next hops considered, peers in an answer, and holders of an entry.
+/// How many next hops are considered, how many nodes an answer lists, and how many nodes hold an entry.
 pub const NEAREST_NODES: usize = 5;
 /// Connections kept to the nodes nearest our id, through which routed messages find us.
 pub const NEIGHBORHOOD_SIZE: usize = 8;
@@ -68,7 +73,7 @@ pub const DISCOVERY_CALLS_MAX: usize = 64;
 pub const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long a lookup waits for its second path once the first has ended.
 pub const LOOKUP_GRACE: Duration = Duration::from_millis(400);
-/// Beyond these, an entry point makes none for newcomers.
+/// With this many lookups running, an entry point refuses to start one for a joining node.
 pub const LOOKUPS_MAX: usize = 256;
 
 // Entries held for others.
@@ -76,10 +81,11 @@ pub const LOOKUPS_MAX: usize = 256;
 pub const ENTRY_TTL: Duration = Duration::from_secs(60);
 pub const ENTRY_BYTES_MAX: usize = 2 << 10;
 pub const ENTRIES_PER_KEY_MAX: usize = 32;
-/// A new link is given entries only if fewer than this many others are nearer to us.
+/// A newly linked node is sent held entries only if fewer than this many linked nodes are nearer to us.
 pub const HANDOFF_RANK_MAX: usize = 32;
 pub const HANDOFF_INTERVAL: Duration = Duration::from_millis(100);
-/// To one new link, or at shutdown. The rest are stored afresh within a minute anyway.
+/// The most entries sent to one newly linked node, or handed off at shutdown. The creators of the rest store them again
+/// within a minute.
 pub const HANDOFF_ENTRIES_MAX: usize = 1024;
 pub const SWEEP_PERIOD: Duration = Duration::from_secs(5);
 
@@ -88,21 +94,23 @@ pub const SWEEP_PERIOD: Duration = Duration::from_secs(5);
 /// With round trips of 100 ms, enough for 50,000 partitions.
 pub const CONCURRENT_ANNOUNCEMENTS_MAX: usize = 128;
 pub const STORE_TIMEOUT: Duration = Duration::from_secs(5);
-/// The mean. Like every repeated period, it varies by a fifth either way.
+/// The mean time between a partition's announcements. Like every repeated period, it varies by a fifth either way.
 pub const REFRESH_PERIOD: Duration = Duration::from_secs(42);
 /// Above this many partitions, each entry has fewer holders than the network's usual five.
 pub const MANY_PARTITIONS: usize = 1000;
 pub const HOLDERS_WHEN_MANY: usize = 3;
-/// Holders lost or outranked, after which an entry is stored again without waiting for its turn.
+/// After this many holders are lost or displaced by nearer nodes, an entry is stored again before its refresh is due.
 pub const HOLDER_CHANGES_MAX: u8 = 2;
-/// A holder is passed over while it owes this many answers, has given none for this long, or has just refused.
+/// A holder is skipped while this many of our store requests to it are unanswered.
 pub const STORES_PER_HOLDER_MAX: usize = 256;
+/// A holder is skipped while it has requests outstanding and has answered none for this long.
 pub const HOLDER_RESPONSE_TIMEOUT: Duration = Duration::from_secs(2);
+/// A holder is skipped for this long after a store request to it fails.
 pub const HOLDER_BACKOFF: Duration = Duration::from_secs(10);
 pub const CONCURRENT_SURVEYS_MAX: usize = 32;
-/// For an active partition, and for idle ones while they are few.
+/// The time between surveys of an active partition. Idle partitions use it too while there are few.
 pub const SURVEY_PERIOD: Duration = Duration::from_secs(30);
-/// Between the surveys of idle partitions, when they are many.
+/// With many idle partitions, one of them is surveyed in each such interval.
 pub const IDLE_SURVEY_INTERVAL: Duration = Duration::from_millis(200);
 pub const ANNOUNCE_RETRY_MIN: Duration = Duration::from_millis(500);
 /// How long a join waits for listed members that do not answer. Dead ones stay listed for a minute.
@@ -112,19 +120,21 @@ pub const WITHDRAWALS_AT_SHUTDOWN_MAX: usize = 512;
 
 // Partitions.
 
-/// What stock nodes aim for. They drop a neighbour that lists more.
+/// The number of neighbours that stock nodes aim for. A stock node with more drops a neighbour that also lists more.
 pub const NEIGHBORS_WANTED: usize = 4;
-/// Up to this many we call on newly listed members, who may belong to a group that formed apart from ours.
+/// Below this many neighbours, we send a handshake to each newly listed member. It may belong to a group that formed
+/// separately from ours.
 pub const NEIGHBORS_FOR_MERGING_MAX: usize = 16;
 pub const NEIGHBORS_MAX: usize = 64;
 pub const KNOWN_MEMBERS_MAX: usize = 32;
 pub const MEMBER_TTL: Duration = Duration::from_secs(180);
 pub const NEIGHBOR_SEARCH_DELAY: Duration = Duration::from_millis(250);
 pub const UPDATE_PERIOD: Duration = Duration::from_secs(10);
-/// Between Pombal peers, which may share thousands of partitions and always say when they leave one.
+/// The time between neighbour updates to another Pombal peer. It is longer because two such peers may share thousands
+/// of partitions, and always say when they leave one.
 pub const POMBAL_UPDATE_PERIOD: Duration = Duration::from_secs(60);
 pub const UPDATES_MISSED_MAX: u8 = 2;
-/// How often in a row we let a full node send us on to another.
+/// How many referrals in a row we follow from a full node to one of its neighbours.
 pub const REFERRALS_MAX: u8 = 3;
 
 pub const SEEN_MESSAGES_MAX: usize = 200_000;

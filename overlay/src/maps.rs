@@ -1,5 +1,5 @@
-//! The peer's hash maps. Strangers choose their keys, so the hash is keyed at random. In tests it is not, or the order
-//! of iteration would keep a seed from repeating a run.
+//! The peer's hash maps. Other nodes choose the keys, so the hasher is seeded at random. Tests use a fixed hasher,
+//! because a random order of iteration would keep a seed from reproducing a run.
 
 #[cfg(not(test))]
 type Hasher = std::hash::RandomState;

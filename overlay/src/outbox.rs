@@ -1,4 +1,7 @@
-//! The frames waiting for one socket: in order, bounded in bytes, and never blocking whoever adds to them.
+//! The frames that wait to be written to one socket.
+//!
+//! Frames leave in order. Adding one never blocks: if this outbox or all outboxes together are at their byte limit, the
+//! frame is refused. A slow reader therefore loses frames, and delays no other socket.
 
 use std::{
     collections::VecDeque,
@@ -18,7 +21,7 @@ use crate::limits::{FRAME_BYTES_MAX, ITEM_OVERHEAD_BYTES, OUTBOX_BYTES_MAX, OUTB
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Close {
     Normal = 1000,
-    /// Stock nodes forget a contact that says this.
+    /// A stock node that gets this code removes us from its contacts.
     Leaving = 1001,
     FrameTooLarge = 1009,
 }
@@ -50,7 +53,8 @@ impl Outbox {
         Outbox { queue: Mutex::default(), changed: Notify::new(), total_bytes, total_bytes_max }
     }
 
-    /// Whether the frame was taken. An oversized one is not: it would make the peer close the connection.
+    /// Returns whether the frame was queued. An oversized frame is refused, because it would make the other node close
+    /// the connection.
     pub fn push(&self, frame: Bytes) -> bool {
         let cost = frame.len() + ITEM_OVERHEAD_BYTES;
         let mut queue = self.queue.lock();
@@ -71,7 +75,7 @@ impl Outbox {
         true
     }
 
-    /// The first reason given stands.
+    /// Closes the socket after the queued frames. If called twice, the first code is used.
     pub fn close(&self, close: Close) {
         self.queue.lock().close.get_or_insert(close);
         self.changed.notify_one();
@@ -85,12 +89,13 @@ impl Outbox {
         Some(Outgoing::Frame(frame))
     }
 
-    /// For the one task that empties the outbox. It may return with nothing changed.
+    /// Waits for a new frame or a close, and may also wake spuriously. Only the task that empties the outbox may call
+    /// it.
     pub async fn changed(&self) {
         self.changed.notified().await;
     }
 
-    /// For the same task, while it has no socket yet.
+    /// Waits for a close. The same task calls it while it is still dialling.
     pub async fn closed(&self) {
         while self.queue.lock().close.is_none() {
             self.changed().await;

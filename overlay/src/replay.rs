@@ -1,7 +1,11 @@
-//! One partition's recent messages that too few neighbours have had, kept for those who arrive next.
+//! One partition's recent messages, kept for neighbours that connect after they were sent.
 //!
-//! A message stays for ten seconds at most. An ordinary one also goes once two neighbours have it, or 150 newer ones
-//! wait.
+//! A node often has a message before it has neighbours to send it to, and the network has no retransmission. This
+//! buffer covers that gap. A message stays for ten seconds at most. An ordinary message is dropped sooner, once two
+//! neighbours have it or 150 newer ones are buffered. A *retained* message goes to every new neighbour until it
+//! expires.
+//!
+//! All buffers share one byte budget. A message that does not fit is not kept.
 
 use std::{collections::VecDeque, time::Instant};
 
@@ -30,7 +34,7 @@ impl ReplayBudget {
 struct BufferedMessage {
     frame: Bytes,
     sender: Option<NodeId>,
-    /// `None` for a notice, which every new neighbour gets.
+    /// The neighbours that have been sent the message. `None` for a retained message, which every new neighbour gets.
     recipients: Option<Vec<NodeId>>,
     expires: Instant,
 }
@@ -52,7 +56,7 @@ impl ReplayBuffer {
         if recipients.is_some() && self.0.len() >= REPLAY_MESSAGES_MAX {
             self.drop_oldest(budget);
         }
-        // A flood from others must leave room for ours, of which no other copy exists.
+        // Other nodes' messages may fill only half the budget. The rest is for our own, of which no other copy exists.
         let bytes_max = if sender.is_some() { budget.bytes_max / 2 } else { budget.bytes_max };
         if budget.bytes + cost(&frame) > bytes_max {
             return false;
@@ -62,7 +66,7 @@ impl ReplayBuffer {
         true
     }
 
-    /// Offers a new neighbour what it has not had, oldest first. `send` says whether a frame was taken.
+    /// Sends a new neighbour the messages that it has not had, oldest first. `send` returns whether a frame was queued.
     pub fn offer(&mut self, budget: &mut ReplayBudget, to: NodeId, now: Instant, mut send: impl FnMut(Bytes) -> bool) {
         self.expire(budget, now);
         self.0.retain_mut(|message| {

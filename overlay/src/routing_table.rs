@@ -1,8 +1,8 @@
-//! A set of node ids that finds those nearest to a key without looking at the rest.
+//! The ids of the linked nodes, searchable by XOR distance to a key without a full scan.
 
 use crate::address::NodeId;
 
-/// Sorted. Ids that share a prefix are then adjacent, so the list is a binary trie.
+/// A sorted list. Ids that share a prefix are adjacent, so the list can be walked as a binary trie.
 #[derive(Default)]
 pub struct RoutingTable(Vec<NodeId>);
 
@@ -37,7 +37,8 @@ impl RoutingTable {
         })
     }
 
-    /// How many ids are in `id`'s bucket, as `own` sees it: they part from `own` at the same bit.
+    /// Counts the ids in the same Kademlia bucket as `id`, up to `at_most`. Those ids first differ from `own` at the
+    /// same bit as `id` does.
     pub fn bucket_size(&self, own: NodeId, id: NodeId, at_most: usize) -> usize {
         let depth = own.common_prefix_bits(id);
         self.by_distance(id).take(at_most).take_while(|other| own.common_prefix_bits(*other) == depth).count()

@@ -1,6 +1,6 @@
-//! The framing of calls, notifications and replies, and the names under which bodies travel.
+//! The framing of calls, notifications and replies, and the type names of their bodies.
 //!
-//! Every string here is the network's, and stock nodes compare them exactly.
+//! The protocol fixes the service ids, header names and type names here. Stock nodes compare them exactly.
 
 use bytes::Bytes;
 use pombal_proto::overlay::{
@@ -96,7 +96,7 @@ pub struct Request {
     pub wants_reply: bool,
 }
 
-/// What serving a request came to. `Ok(None)` sends nothing, for now or for good.
+/// The result of serving a request. `Ok(None)` sends no reply now: there is none, or it is sent later.
 pub type ServeResult = Result<Option<Any>, RpcError>;
 
 #[derive(Debug)]
@@ -157,12 +157,13 @@ fn with_headers(method: &str, request_id: String, flags: &[&str]) -> Rpc {
     Rpc { headers: flags.chain([("method".to_owned(), method.to_owned())]).collect(), request_id, ..Rpc::default() }
 }
 
-/// A direct frame. It names neither end, since the handshake did, so one encoding serves every receiver.
+/// Encodes a frame for a linked node. It has no source or target, since the handshake identified both ends. One
+/// encoding can therefore go to every receiver.
 pub fn frame(id: String, service: &str, body: envelope::Body) -> Bytes {
     Envelope { id, source: None, target: None, service: service.to_owned(), body: Some(body) }.encode_to_vec().into()
 }
 
-/// Two numbers with a dot between, the first of them at least 1.
+/// Whether a protocol version is accepted. It must be `major.minor`, with a major of at least 1.
 pub fn is_supported(version: &str) -> bool {
     let is_number = |text: &str| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit());
     version

@@ -1,6 +1,10 @@
-//! The entries we hold for the network: one per key and creator, for a minute at most, within a fixed size.
+//! The DHT entries that we hold for the network.
 //!
-//! Nothing here is authenticated, so the bounds are all that protects us.
+//! There is one entry per key and creator, and only an entry with a later creation time replaces it. An entry lives for
+//! a minute at most. A deleted entry stays as a tombstone until it expires.
+//!
+//! Nothing here is authenticated, so any node can write or delete any entry. Our only protection is the limits: on the
+//! size of an entry, on the entries per key, and on the total bytes.
 
 use std::time::{Duration, Instant};
 
@@ -50,7 +54,8 @@ impl Store {
         Store { keys: HashMap::default(), bytes: 0, bytes_max }
     }
 
-    /// Whether it was news. An entry no later than the one held is not, and is no error: replicas arrive many times.
+    /// Returns whether the entry was stored. One that is no later than the held entry is ignored. That is not an error,
+    /// because replicas arrive many times.
     pub fn insert(&mut self, entry: &Entry, now: Instant, wall: Time) -> Result<bool, InsertError> {
         let (Some(key), Some(creator), Some(data), Some(created)) =
             (NodeId::from_wire(&entry.key), NodeId::from_wire(&entry.creator), &entry.data, entry.created)
@@ -62,7 +67,7 @@ impl Store {
         }
         let new = HeldEntry {
             creator,
-            // A copy, or a few bytes would keep their whole frame alive.
+            // Copied, because a slice would keep its whole frame in memory.
             data: Any { type_url: data.type_url.clone(), value: Bytes::copy_from_slice(&data.value) },
             created,
             stored: wall,
@@ -78,7 +83,7 @@ impl Store {
                 return Ok(false);
             }
             Some(index) => Some(index),
-            // The entry nearest its end is the likeliest to belong to a node that is gone.
+            // Evict the entry that expires first. It is the likeliest to belong to a node that is gone.
             None if held.len() >= ENTRIES_PER_KEY_MAX => (0..held.len()).min_by_key(|&index| held[index].expires),
             None => None,
         };
@@ -102,7 +107,8 @@ impl Store {
         self.keys.keys().copied()
     }
 
-    /// Deleted entries too, flagged: they tell the reader to disregard older copies.
+    /// The unexpired entries under `key`. Deleted ones are included with their flag set, so that the reader disregards
+    /// older copies.
     pub fn get(&self, key: NodeId, now: Instant) -> Vec<Entry> {
         let live = self.keys.get(&key).into_iter().flatten().filter(|held| held.expires > now);
         live.map(|held| Entry {

@@ -1,4 +1,5 @@
-//! One queue for all deadlines. Timers come due in order of time, then of setting; a cancelled one leaves no trace.
+//! One queue for all deadlines, and the delay between retries. Timers fire in order of deadline, and then in the order
+//! in which they were set. A cancelled timer is removed at once.
 
 use std::{
     collections::BTreeMap,

@@ -28,7 +28,7 @@ use tokio_tungstenite::{
 
 const TIMEOUT: Duration = Duration::from_secs(60);
 
-/// Dropping it closes its sockets with no goodbye, as SIGKILL would.
+/// Dropping it closes its sockets without notice, as SIGKILL would.
 struct Node {
     overlay: Overlay,
     inbox: Inbox,

@@ -1,7 +1,12 @@
-//! Opens WebSockets, and keeps strangers from pointing us at our own network.
+//! Opens outbound WebSockets, and keeps other nodes from making us dial into our own network.
 //!
-//! A learned address is judged after resolution, and the address judged is the one dialled. It may lie no closer to
-//! this machine than one of our entry points does.
+//! Any node can send us any address. So each IP address has a scope: public, private or loopback, in that order. Public
+//! addresses are always allowed. A narrower scope is allowed only once an entry point has resolved to that scope or a
+//! narrower one, because the operator chose the entry points. Link-local and multicast addresses from other nodes are
+//! never allowed.
+//!
+//! The check is made after DNS resolution, and the checked address is the one dialled. A name therefore cannot resolve
+//! differently in between. Ports are not restricted.
 
 use std::{
     io,
@@ -20,7 +25,7 @@ use tokio_util::either::Either;
 
 use crate::{address::Endpoint, net::socket};
 
-/// A name's addresses are tried this far apart, so that one that swallows packets does not use up the time.
+/// The delay between attempts on a host's addresses, so that one which drops packets does not use up the whole timeout.
 const ATTEMPT_STAGGER: Duration = Duration::from_millis(250);
 const ATTEMPTS_MAX: usize = 4;
 
@@ -36,7 +41,7 @@ pub enum DialError {
     WebSocket(#[from] tungstenite::Error),
 }
 
-/// How close to this machine an address lies.
+/// How local an address is, from least to most.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Scope {
     Public,
@@ -77,7 +82,7 @@ impl Dialler {
         Dialler { tls: tls.into(), allowed: Mutex::new(Scope::Public) }
     }
 
-    /// Resolves an entry point, and from then on allows addresses like its own.
+    /// Resolves an entry point. From then on, addresses in its scope or a less local one may be dialled.
     pub async fn allow_scope_of(&self, entry_point: &Endpoint) -> io::Result<Vec<SocketAddr>> {
         let addresses = resolve(entry_point).await?;
         let mut allowed = self.allowed.lock();

@@ -1,7 +1,8 @@
-//! Moves frames between one WebSocket and the peer, until either ends it.
+//! Moves frames between one WebSocket and the peer, until either side closes it.
 //!
-//! Reading and writing never wait for each other. A socket that has gone silent or takes no more bytes is given up,
-//! but the time for which we ourselves hold off reading does not count against it.
+//! Reading and writing never wait for each other. The socket is closed if nothing arrives within the read timeout, or
+//! if a write does not finish within the write timeout. Time for which we pause reading does not count towards the read
+//! timeout. Regular pings make a live node send at least its pongs.
 
 use std::{pin::pin, time::Duration};
 
@@ -56,7 +57,7 @@ pub async fn run<S: AsyncRead + AsyncWrite + Unpin>(socket: WebSocketStream<S>, 
         }
         written = &mut writing => match written {
             WriteOutcome::Closed => drop(timeout(CLOSE_TIMEOUT, reading).await),
-            // What the peer sent before it vanished is still worth reading.
+            // Frames that arrived before the connection broke are still read.
             WriteOutcome::Broken => drop(reading.await),
             WriteOutcome::TimedOut => {}
         }
@@ -105,7 +106,8 @@ async fn write(
                     }
                 }
             }
-            // Also while busy: a peer that only listens has nothing but its pongs to show that it lives.
+            // Ping even while frames are being sent. A node that only listens sends nothing but pongs, and would
+            // otherwise time out.
             if Instant::now() >= next_ping {
                 next_ping = Instant::now() + ping_period;
                 sink.feed(Message::Ping(Bytes::new())).await?;

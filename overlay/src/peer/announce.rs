@@ -1,9 +1,18 @@
-//! Keeps our descriptor on each partition's list of members.
+//! Keeps our entry on each partition's member list, so that publishers can find us.
 //!
-//! A *round* stores it directly at the linked nodes nearest to the partition's key, with no lookup: `survey` keeps those
-//! links current. A partition remembers its holders, and is stored again early once two of them have been lost or
-//! outranked, or the nearest one has been outranked. A round gives up its place at the first answer, so a slow holder
-//! delays nothing.
+//! An entry expires after a minute, so each partition is announced again about every 42 seconds. One attempt is a
+//! *round*: it sends the entry directly to the linked nodes nearest to the partition's key. Only so many rounds run at
+//! once, and the others wait in a priority queue. A round frees its slot when the first holder confirms, so a slow
+//! holder delays nothing. A failed round is retried with backoff.
+//!
+//! Each partition remembers its holders. It is announced early in three cases:
+//!
+//! - Two holders have been lost, or displaced by nearer nodes.
+//! - A new link is nearer to the key than every holder, so that lookups now end there.
+//! - A change leaves fewer than two holders.
+//!
+//! A round makes no lookup, which keeps thousands of partitions cheap. The price is that it can miss a nearer node to
+//! which we have no link. `survey` finds such nodes and links to them.
 
 use pombal_proto::overlay::dht::StoreRequest;
 
@@ -31,14 +40,15 @@ impl Peer {
         self.start_rounds();
     }
 
-    /// Returns whether an entry of ours may be stored. A round under way runs to its end, unheeded.
+    /// Returns whether an entry of ours may still be stored. A running round continues, and its result is ignored.
     pub(super) fn cancel_announcement(&mut self, announcement: &Announcement) -> bool {
         self.announcer.queue.cancel(announcement.queue_key);
         self.timers.cancel(announcement.timer);
         announcement.round.is_some() || announcement.is_live(self.now)
     }
 
-    /// A link has come or gone.
+    /// Called when a link opens or closes. Queues an early announcement for the partitions whose holders changed too
+    /// much.
     pub(super) fn review_holders(&mut self, node: NodeId, is_linked: bool) {
         let wanted = self.holders_wanted();
         for (name, partition) in &mut self.partitions {
@@ -78,7 +88,7 @@ impl Peer {
         let Some(partition) = self.partitions.get_mut(&name) else { return };
         let key = partition.key;
         let announcement = &mut partition.announcement;
-        // Links that are still opening count too, so that a node which a lookup has just revealed gets the entry.
+        // Pending links count too, so that a node which a lookup has just found gets the entry.
         let holders = self.links.choose_holders(key, wanted, self.now);
         self.announcer.rounds_started += 1;
         let id = RoundId(self.announcer.rounds_started);
@@ -93,7 +103,7 @@ impl Peer {
         let created = Some(self.wall_time());
         let request = StoreRequest { key: key.to_wire(), data, creator, created, ttl_ms: ENTRY_TTL.as_millis() as u32 };
         let body = request.pack();
-        // Lookups end at us too.
+        // If we are among the nodes nearest to the key, lookups can end here, so we hold the entry too.
         if self.links.count_nearer(key, self.me.id, NEAREST_NODES) < NEAREST_NODES {
             let _ = self.hold_original(request);
         }
@@ -139,7 +149,7 @@ impl Peer {
         announcement.timer = Some(self.timers.set(due, Timer::Refresh(name.clone())));
         if is_stored {
             announcement.expires_at = Some(started + ENTRY_TTL);
-            // In this order: of two nodes that join at once, at least one then sees the other.
+            // The survey comes after the store. Then, of two nodes that join at once, at least one sees the other.
             if had_lapsed || !partition.is_join_complete {
                 let priority = partition.priority;
                 self.survey(&name, priority);

@@ -1,7 +1,10 @@
-//! Direct calls in both directions.
+//! RPCs to and from linked nodes.
 //!
-//! Each call of ours finishes exactly once, with the reply of the node we called or with nothing, and never within
-//! the function that made it. The table needs no limit of its own: every kind of caller limits its calls.
+//! Each of our calls finishes exactly once: with the reply of the node that we called, or with `None` after a failure
+//! or a timeout. It never finishes inside the function that made it, so callers need not handle re-entry. In place of a
+//! callback, a call records a `CallPurpose`, which selects the method that gets the reply.
+//!
+//! The table of pending calls needs no limit, because each kind of caller limits its own calls.
 
 use std::time::Duration;
 
@@ -30,7 +33,7 @@ impl Peer {
         self.calls.insert(id, Call { to, purpose, timer });
     }
 
-    /// Makes a call whose reply would change nothing.
+    /// Makes a call and ignores its reply.
     pub(super) fn call_and_forget(&mut self, to: NodeId, service: &str, method: &str, body: Any) {
         let rpc = rpc::call(method, self.random_id(), body);
         self.send_rpc(to, service, rpc);
@@ -93,7 +96,7 @@ impl Peer {
         }
     }
 
-    /// Brings the calls' time-outs forward, so that they fail in batches like any others.
+    /// Makes the calls to `node` time out now. They then fail in batches, like any other timers.
     pub(super) fn fail_calls_to(&mut self, node: NodeId) {
         for (&id, call) in self.calls.iter_mut().filter(|(_, call)| call.to == node) {
             self.timers.cancel(call.timer);

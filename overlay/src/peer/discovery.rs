@@ -1,7 +1,10 @@
-//! Our routing table, which is our links: finding the nodes that it lacks, and getting back in after losing them all.
+//! Finds the nodes that our routing table lacks, and rejoins the network after every link is lost.
 //!
-//! We need the nodes nearest to our own id, through which routed messages find us, and a few in every bucket, through
-//! which ours get anywhere. Each period we ask about our own id and a random one.
+//! The routing table is the set of our links, and it needs two kinds. Links to the nodes nearest our own id let routed
+//! messages reach us. A few links in every bucket let our messages reach any id.
+//!
+//! Once a period, we ask for the nodes closest to our own id and to a random id. We link to those in the answers that
+//! the table lacks, and ask them the same. The number of such calls in a period is limited.
 
 use pombal_proto::overlay::dht::{ClosestPeersRequest, ClosestPeersResponse};
 use rand::Rng;
@@ -16,7 +19,8 @@ use crate::{
 };
 
 impl Peer {
-    /// An entry point is a network of its own.
+    /// Whether announcements and surveys can run. An entry point can run them without links, because it holds the
+    /// entries itself.
     pub(super) fn can_reach_network(&self) -> bool {
         !self.stopped && (self.links.count() > 0 || self.serves_as_entry_point)
     }
@@ -25,7 +29,7 @@ impl Peer {
         let at = self.jittered_deadline(DISCOVERY_PERIOD);
         self.timers.set(at, Timer::Discovery);
         self.discovery.asked.clear();
-        // Entry points too, in case the nodes around us have been cut off from the rest.
+        // Ask the entry points too, in case the nodes around us have been cut off from the rest.
         let nearest = self.links.by_distance(self.me.id).take(3);
         for node in nearest.chain(self.linked_entry_points()).collect::<Vec<_>>() {
             self.request_closest_peers(node, self.me.id);
@@ -41,7 +45,8 @@ impl Peer {
     pub(super) fn bootstrap_from(&mut self, node: NodeId) {
         self.discovery.asked.clear();
         self.request_closest_peers(node, self.me.id);
-        // An id in each of the eight farthest buckets. Whatever is routed to a bucket with no link may be lost.
+        // Ask for an id in each of the eight farthest buckets. A message routed to a bucket in which we have no link
+        // may be lost.
         for bit in 0..8 {
             let mut id = *self.me.id.as_bytes();
             id[0] ^= 0x80 >> bit;
@@ -49,7 +54,7 @@ impl Peer {
         }
     }
 
-    /// The question also puts us in the node's table.
+    /// The request also adds us to the node's routing table.
     fn request_closest_peers(&mut self, node: NodeId, target: NodeId) {
         if self.discovery.asked.len() < DISCOVERY_CALLS_MAX && self.discovery.asked.insert((node, target)) {
             let request = ClosestPeersRequest { node_id: target.to_wire(), request_id: self.random_id() };
@@ -91,7 +96,8 @@ impl Peer {
         known_nodes.push_back(contact.clone());
     }
 
-    /// The entry points may be down as well, so old acquaintances are tried too, a few at a time.
+    /// With no link left, dials a few of the nodes that we dialled before. The entry points are retried separately, but
+    /// may be down too.
     pub(super) fn rejoin_if_isolated(&mut self) {
         if self.links.count() == 0 {
             let count = self.discovery.known_nodes.len().min(NEIGHBORHOOD_SIZE);

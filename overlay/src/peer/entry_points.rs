@@ -1,4 +1,4 @@
-//! Keeps a link to every entry point, and tries again for ever when one is down.
+//! Keeps a link to every entry point. One that is down is dialled again with backoff, without a limit on attempts.
 
 use tracing::{info, warn};
 
@@ -31,7 +31,7 @@ impl Peer {
         }
     }
 
-    /// Whether the node is an entry point that we were without.
+    /// Records a new link. Returns whether the node is an entry point to which we had no link.
     pub(super) fn entry_point_linked(&mut self, node: NodeId) -> bool {
         let Some(index) = self.entry_point_index(node) else { return false };
         let state = &mut self.entry_points[index];

@@ -1,7 +1,12 @@
-//! Stream messages: each goes, unchanged, to every neighbour but its sender, and to the inbox once.
+//! Sends and receives stream messages.
 //!
-//! Duplicates are told by a hash of the bytes. Telling them by id, as stock relays do, would let one forged message
-//! suppress the real one, and would discard messages that come late.
+//! A new message goes to the inbox once, and to every neighbour except its sender. Its bytes are not changed. If too
+//! few neighbours get it, the replay buffer keeps it for later ones.
+//!
+//! Duplicates are detected by a hash of the bytes. Stock relays use the message id instead. That would let one forged
+//! message suppress the real one, and would discard messages that arrive late.
+//!
+//! There are no acknowledgements and no retransmission. A neighbour whose outbox is full misses the message.
 
 use bytes::Bytes;
 use pombal_proto::{
@@ -29,7 +34,7 @@ pub enum PublishError {
     TooLarge,
     #[error("the bytes are not a stream message of this partition")]
     WrongPartition,
-    /// The only one that trying again later can cure.
+    /// This is the only error for which a later retry can succeed.
     #[error("there is no room to queue the message for any neighbour")]
     Congested,
 }
@@ -84,7 +89,7 @@ impl Peer {
             return None;
         }
         count("new");
-        // A copy, so that what the inbox counts is all the memory that the message holds.
+        // Copied out of the frame, so that the message holds no more memory than the inbox counts.
         let bytes = Bytes::copy_from_slice(&body.value);
         let frame = self.message_frame(name, body.value);
         self.broadcast(name, frame, Some(from), Retention::UntilDelivered);
@@ -97,7 +102,8 @@ impl Peer {
         rpc::frame(self.random_id(), &format!("{}{name}", service::DELIVERY), envelope::Body::Rpc(rpc))
     }
 
-    /// Whether a neighbour took the frame or, there being none to ask, it was kept for the next.
+    /// Returns whether the frame was queued for a neighbour. If there is no neighbour to send it to, returns whether it
+    /// was kept for later ones.
     fn broadcast(&mut self, name: &PartitionName, frame: Bytes, sender: Option<NodeId>, retention: Retention) -> bool {
         let Some(partition) = self.partitions.get_mut(name) else { return false };
         let others = partition.neighbors.iter().map(|neighbor| neighbor.id).filter(|&id| Some(id) != sender);

@@ -19,14 +19,14 @@ pub const PART: &str = "0x1111111111111111111111111111111111111111/overlay#0";
 ///
 /// # Panics
 ///
-/// If they cost a bystander its connection.
+/// If the frames break the connection of an uninvolved node.
 pub fn frames(input: &[u8]) {
     let endpoint = Endpoint { host: "127.0.0.1".into(), port: 1, tls: false };
     let identity = Identity { node_id: [1; 20].into(), endpoint, entry_points: Vec::new(), serve_as_entry_point: true };
     let mut now = Now { instant: Instant::now(), wall: SystemTime::now() };
     let mut peer = Peer::new(identity, Default::default(), [1; 32], now);
     peer.join(PART.parse().expect("the id is valid"));
-    // An id that no fuzzer will guess, since anyone who names it may take its place.
+    // The bystander's id is random, because a frame that claimed its id could replace its link.
     let [(bystander, replies), (sender, _)] = [NodeId::random(), [3; 20].into()].map(|id| {
         let (socket, outbox) = peer.handle_inbound(None).expect("there is room");
         let source = Some(Contact::new(id, None).to_wire());
@@ -44,9 +44,9 @@ pub fn frames(input: &[u8]) {
         let frame = rest.split_to(rest.windows(2).position(|pair| pair == b"\n\n").unwrap_or(rest.len()));
         rest = rest.slice(rest.len().min(2)..);
         peer.handle_frame(sender, frame.clone());
-        if let Some((stranger, _)) = peer.handle_inbound(None) {
-            peer.handle_frame(stranger, frame);
-            peer.handle_closed(stranger);
+        if let Some((unlinked, _)) = peer.handle_inbound(None) {
+            peer.handle_frame(unlinked, frame);
+            peer.handle_closed(unlinked);
         }
         now = Now { instant: now.instant + Duration::from_secs(1), wall: now.wall + Duration::from_secs(1) };
         peer.set_time(now);

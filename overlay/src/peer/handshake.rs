@@ -1,6 +1,16 @@
-//! Making and ending connections: at most one link to each node, whoever dialled and however often.
+//! Opens and closes links. There is at most one link to each node, whichever side dialled and however often.
 //!
-//! Every opening ends, within a time limit, in a link or in `node_lost`.
+//! To reach a node, we dial it. If it has no server, we route it a request to dial us. Frames for the node wait in a
+//! pending link meanwhile. Every pending link ends within `CONNECT_TIMEOUT`, either as a link or in `node_lost`.
+//!
+//! Two nodes may dial each other at the same time. Both then apply the same tie-break, a hash of the two ids, and so
+//! keep the same connection. The waiting frames go to that one.
+//!
+//! A busy stock node closes idle connections unless they are *locked*, so we lock the links that the DHT needs. We
+//! close idle links ourselves only when we are near the limit on sockets.
+//!
+//! The handshake authenticates nobody, so any node can claim any id. The one safeguard is for entry points: an inbound
+//! connection never replaces a link that we dialled to one.
 
 use std::{sync::Arc, time::Instant};
 
@@ -28,7 +38,7 @@ use crate::{
 const APPLICATION: &str = "pombal-";
 const LOCK_NAME: &str = "pombal";
 
-/// The tie-break between two connections of one pair of nodes. Both ends reach the same verdict.
+/// The tie-break between two connections of one pair of nodes. Both ends compute the same result.
 pub(super) fn keeps_own_connection(listener: NodeId, dialler: NodeId) -> bool {
     let rank = |a: NodeId, b: NodeId| {
         let hash = Md5::digest(format!("{a},{b}"));
@@ -48,8 +58,8 @@ impl Peer {
 
     /// A WebSocket was accepted, with this `action` in its URL. `None` if it is to be dropped.
     pub fn handle_inbound(&mut self, action: Option<&str>) -> Option<(SocketId, Arc<Outbox>)> {
-        // Room is made early, because a socket counts until it has closed. Otherwise idle callers could lock
-        // publishers out.
+        // Evict a link well before the limit, because a socket counts until it has closed. Otherwise idle connections
+        // could lock publishers out.
         if self.links.sockets.len() >= SOCKETS_MAX - 2 * PENDING_LINKS_MAX
             && let Some(evicted) = self.links.eviction_candidate(|node| self.is_entry_point(node))
         {
@@ -117,13 +127,13 @@ impl Peer {
         }
     }
 
-    /// Whether there is a link to the node now, or one on its way.
+    /// Starts to open a link if there is none and the limits allow it. Returns whether a link is now open or pending.
     pub(super) fn ensure_link(&mut self, contact: &Contact) -> bool {
         let node = contact.id;
         if self.links.get(node).is_some() || self.links.pending.contains_key(&node) {
             return true;
         }
-        // Entry points are dialled at their configured address and at their own pace.
+        // Entry points are dialled only by `entry_points`, at their configured address and with their own backoff.
         let is_excluded = self.stopped || node == self.me.id || self.is_entry_point(node);
         let is_at_limit = self.links.pending.len() >= PENDING_LINKS_MAX || self.links.sockets.len() >= SOCKETS_MAX;
         if is_excluded || is_at_limit || self.links.unreachable_until.get(&node).is_some_and(|&until| until > self.now)
@@ -280,7 +290,8 @@ impl Peer {
         }
     }
 
-    /// Stock nodes do not start without this answer. We make no probe, which would dial wherever a stranger says.
+    /// Stock nodes do not start without this answer. We do not probe the caller, because that would dial any address
+    /// that it names.
     fn answer_connectivity_check(&mut self, socket: SocketId) {
         let response = ConnectivityResponse {
             host: "0.0.0.0".to_owned(),
@@ -310,7 +321,7 @@ impl Peer {
         let replaced = self.links.remove(node).inspect(|old| old.outbox.close(Close::Normal));
         let partitions = replaced.map(|old| old.partitions).unwrap_or_default();
         let is_pombal = application.starts_with(APPLICATION);
-        // An address that we have not tried is only a claim.
+        // Only an address that we have dialled is known to work.
         if we_dialled {
             self.remember_node(&contact);
         }
@@ -369,7 +380,7 @@ impl Peer {
         }
     }
 
-    /// The socket keeps its place in the count until its task reports the end.
+    /// The socket still counts towards the limit until its task reports that it has closed.
     fn close_socket(&mut self, socket: SocketId) {
         self.set_role(socket, Role::Closing, None);
         if let Some(socket) = self.links.sockets.get(&socket) {

@@ -1,7 +1,9 @@
-//! Our share of the hash table's work: answering for our links, holding entries, and being a hop of lookups.
+//! Serves the DHT for other nodes: it answers routing-table queries, stores entries, and acts as a hop in lookups.
 //!
-//! Other nodes treat every connection as a next hop and every node near a key as a holder, so a peer that shirked
-//! this would make their publishers lose messages.
+//! This work is not optional. Other nodes treat every connection as a possible next hop, and every node near a key as a
+//! holder. If we ignored their requests, their lookups would fail and their publishers would lose messages.
+//!
+//! Only an entry point fetches and stores on behalf of a joining node. Ring queries get an empty answer.
 
 use pombal_proto::overlay::dht::{
     ClosestPeersRequest, ClosestPeersResponse, ClosestRingPeersRequest, ClosestRingPeersResponse, Envelope,
@@ -25,7 +27,7 @@ pub(super) fn serve_table(request: &Request, nearest: impl FnOnce(NodeId) -> Vec
             let ClosestPeersRequest { node_id, request_id } = request.read()?;
             ClosestPeersResponse { peers: nearest(key(&node_id)?), request_id }.pack()
         }
-        // The ring only helps members to prefer neighbours nearby.
+        // An empty answer is enough, since the ring only helps members to prefer nearby neighbours.
         "getClosestRingPeers" => {
             let ClosestRingPeersRequest { request_id, .. } = request.read()?;
             ClosestRingPeersResponse { request_id, ..Default::default() }.pack()
@@ -69,7 +71,7 @@ impl Peer {
         }
     }
 
-    /// One hop of somebody's lookup: pass it on, and tell the origin what we know.
+    /// Acts as one hop of another node's lookup: forwards it, and tells the origin what we know.
     pub(super) fn serve_lookup(
         &mut self,
         key: NodeId,

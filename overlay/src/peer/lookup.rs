@@ -1,4 +1,10 @@
-//! Fetches what the network holds under a key, by the same two paths that a publisher's fetch would take.
+//! Fetches the entries that the DHT holds under a key.
+//!
+//! A lookup is routed towards the key along two paths, as a publisher's lookup is. Every hop answers with its entries
+//! and its nodes nearest to the key, and we merge the answers. The lookup ends when both paths report that no node is
+//! closer, or shortly after the first does, or at its timeout.
+//!
+//! A lookup that times out is not retried here. Its result is marked as incomplete, and the requester decides.
 
 use pombal_proto::overlay::dht::{
     Any, Entry, ExternalFetchResponse, LookupRequest, LookupResponse, Operation, Routed, envelope,
@@ -13,7 +19,7 @@ use crate::{
 };
 
 impl Peer {
-    /// It finishes exactly once, and never within this call.
+    /// Starts a lookup. It finishes exactly once, and never inside this call.
     pub(super) fn look_up(&mut self, key: NodeId, requester: Requester) {
         let id = CallId::random(&mut self.rng);
         let hops = self.links.responsive(key, NEAREST_NODES, self.now);
@@ -50,7 +56,7 @@ impl Peer {
         let own = self.me.to_wire().pack();
         for entry in response.entries.into_iter().filter(|entry| entry.encoded_len() <= ENTRY_BYTES_MAX) {
             found.lists_us |= !entry.deleted && entry.data.as_ref() == Some(&own);
-            // Decoded again from a copy, or a few bytes would keep their whole frame alive.
+            // Decoded again from a copy, because a slice would keep its whole frame in memory.
             Entry::decode(&entry.encode_to_vec()[..]).into_iter().for_each(|entry| found.add(entry));
         }
         found.nearest.extend(response.closest.iter().take(NEAREST_NODES).filter_map(Contact::from_wire));

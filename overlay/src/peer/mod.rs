@@ -1,25 +1,40 @@
 //! Every decision of the peer, as a state machine with no sockets, tasks or clock.
 //!
-//! Whoever drives it calls, in this order:
+//! # Driving it
 //!
-//! 1. [`Peer::set_time`];
-//! 2. one input: a `handle_*` method, [`Peer::join`], [`Peer::leave`], [`Peer::publish`] or [`Peer::shut_down`];
-//! 3. [`Peer::take_dials`], and [`Peer::next_deadline`] for when [`Peer::handle_timers`] is due.
+//! The driver calls, in this order:
 //!
-//! Frames to send appear in each socket's outbox. The jobs, from the bottom up:
+//! 1. [`Peer::set_time`].
+//! 2. One input: a `handle_*` method, [`Peer::join`], [`Peer::leave`], [`Peer::publish`] or [`Peer::shut_down`].
+//! 3. [`Peer::take_dials`], for the sockets to open.
+//! 4. [`Peer::next_deadline`], for when to call [`Peer::handle_timers`].
+//!
+//! Frames to send appear in each socket's outbox. No method blocks. Time and the random seed are inputs, so a test can
+//! replay a run.
+//!
+//! # Layout
+//!
+//! `state` defines [`Peer`] and the types of its fields. This file creates the peer and dispatches its timers. Each
+//! other file adds the methods of one job. The jobs call each other's methods, but take their types from `state`. From
+//! the lowest layer up:
 //!
 //! | File | Job |
 //! |---|---|
-//! | `links`, `handshake` | one connection per node: handshake, tie-break, dial-back, locks |
-//! | `calls` | matching replies to calls, and requests to services |
-//! | `routing` | messages for nodes that we may not be connected to |
-//! | `entry_points`, `discover_nodes` | getting into the network, and the links that routing needs |
-//! | `layer0`, `store_health` | our share of the hash table's work |
-//! | `lookup` | asking the hash table |
-//! | `announce`, `survey`, `queue` | keeping each partition's entry stored, and reading its list, a few at a time |
-//! | `partition` | joining and leaving; whom we know there |
-//! | `neighbors` | a partition's links |
-//! | `flood` | stream messages |
+//! | `handshake` | One link per node: handshake, tie-break, dial-back, locks |
+//! | `calls` | Matching replies to calls, and requests to services |
+//! | `routing` | Messages for nodes that we may not be connected to |
+//! | `entry_points`, `discovery` | Joining the network, and finding the links that routing needs |
+//! | `layer0`, `replication` | Serving the DHT for other nodes |
+//! | `lookup` | Reading from the DHT |
+//! | `announce`, `survey` | Keeping our entry stored for each partition, and reading its member list |
+//! | `partition` | Joining and leaving a partition, and tracking its members |
+//! | `neighbors` | Choosing and keeping a partition's neighbours |
+//! | `flood` | Sending and receiving stream messages |
+//!
+//! # What it leaves out
+//!
+//! Nothing is saved to disk. After a restart the peer knows only its entry points, and the caller joins each partition
+//! again.
 
 mod announce;
 mod calls;
@@ -60,7 +75,7 @@ use crate::{
     timers::Timers,
 };
 
-/// Timers handled in one go, after which the driver can let others have the lock.
+/// The most timers handled in one call, so that the driver can release the lock between batches.
 const TIMER_BATCH_MAX: usize = 128;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -70,7 +85,7 @@ pub struct Status {
     pub partitions: usize,
     /// Partitions whose entry was stored within its lifetime, so that publishers can find us.
     pub announced: usize,
-    /// Partitions whose join has yet to settle.
+    /// Partitions whose join is not complete yet.
     pub joining: usize,
     /// Partitions that were joined, but whose entry has not been stored again in time.
     pub lapsed: usize,
@@ -160,7 +175,8 @@ impl Peer {
         self.cluster_peers = cluster_peers;
     }
 
-    /// Queues every goodbye and closes every outbox. Afterwards the peer takes no connection and joins nothing.
+    /// Queues the leave notices and closes every outbox. Afterwards the peer accepts no connection and joins no
+    /// partition.
     pub fn shut_down(&mut self) {
         self.stopped = true;
         let names: Vec<PartitionName> = self.partitions.keys().cloned().collect();

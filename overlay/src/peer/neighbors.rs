@@ -1,11 +1,18 @@
-//! A partition's links: making them, keeping them, and mending them.
+//! Chooses and keeps a partition's neighbours: the members with which we exchange its messages.
 //!
-//! We accept every handshake up to a generous cap, because a publisher's direct neighbour is the one that loses
-//! nothing. We call each newly listed member once, which joins groups that formed apart, and others while we have
-//! fewer than four neighbours. We follow the interleaves of stock nodes and start none. A neighbour is always linked.
+//! We accept every handshake up to `NEIGHBORS_MAX`, because a direct neighbour of the publisher loses no message on the
+//! way. We send a handshake once to each newly listed member, which merges groups that formed separately. We send
+//! handshakes to other known members while we have fewer than four neighbours.
 //!
-//! Fellow members of our cluster are our neighbours only while the partition is *active*: while it has a neighbour who
-//! is no fellow. They may share thousands of idle ones.
+//! A neighbour always has a link, and is removed when the link closes. It is also removed when it asks to be, leaves
+//! the partition, or misses two of the periodic updates.
+//!
+//! Cluster peers may share thousands of idle partitions. So they are our neighbours only while the partition is
+//! *active*, which means that it has a neighbour from outside the cluster.
+//!
+//! A full stock node makes room by an *interleave*: it drops one neighbour, and asks that neighbour to connect to the
+//! new member instead. We follow interleaves but start none. The price is that in a crowded partition we forward each
+//! message to many neighbours.
 
 use pombal_proto::overlay::{
     delivery::{InterleaveRequest, InterleaveResponse, NeighborRequest, NeighborResponse, NeighborUpdate},
@@ -33,7 +40,7 @@ impl Peer {
             }
             "neighborUpdate" => {
                 let update: NeighborUpdate = request.read()?;
-                // A caller that takes us for its neighbour is as welcome as one that asks.
+                // An update from a node that is not our neighbour is treated as a handshake.
                 let remove_me = self.is_idle_cluster_peer(name, from, &update) || !self.add_neighbor(name, from);
                 if remove_me {
                     self.remove_neighbor(name, from);
@@ -63,7 +70,7 @@ impl Peer {
         }
     }
 
-    /// Calls the members that we should be linked to and are not.
+    /// Sends handshakes to the known members that should be our neighbours and are not.
     pub(super) fn find_neighbors(&mut self, name: &PartitionName) {
         let Some(partition) = self.partitions.get_mut(name) else { return };
         self.timers.cancel(partition.search_timer.take());
@@ -88,7 +95,7 @@ impl Peer {
         }
     }
 
-    /// Whether a handshake is now on its way.
+    /// Sends a neighbour handshake. Returns whether it is on its way.
     fn request_neighbor(&mut self, name: &PartitionName, contact: Contact, reason: HandshakeReason) -> bool {
         let has_room = |it: &Partition| it.neighbors.len() + it.pending_handshakes.len() < NEIGHBORS_MAX;
         if !self.partitions.get(name).is_some_and(has_room) || !self.ensure_link(&contact) {
@@ -131,7 +138,7 @@ impl Peer {
         if let Some(index) = partition.pending_handshakes.iter().position(|&called| called == node) {
             partition.pending_handshakes.swap_remove(index);
         }
-        // Forgotten, it counts as newly listed if the next list still has it.
+        // Forget a member that did not answer. If the next survey still lists it, it counts as newly listed.
         if response.is_none() && partition.neighbor(node).is_none() {
             partition.forget(node);
         }
@@ -179,7 +186,7 @@ impl Peer {
         Ok(Some(InterleaveResponse { accepted: false }.pack()))
     }
 
-    /// Whether the node is our neighbour now. Counts as hearing from it.
+    /// Adds the node as a neighbour, or records that we heard from it. Returns whether it is our neighbour now.
     fn add_neighbor(&mut self, name: &PartitionName, node: NodeId) -> bool {
         let Some(partition) = self.partitions.get_mut(name) else { return false };
         let Some(link) = self.links.get_mut(node) else { return false };
@@ -217,7 +224,7 @@ impl Peer {
 
     pub(super) fn neighbor_disconnected(&mut self, name: &PartitionName, node: NodeId) {
         self.remove_neighbor(name, node);
-        // It may have been only the connection, so the node gets one call without the usual pause.
+        // The node may be alive although the connection broke, so it gets one handshake without the usual delay.
         if let Some(member) = self.partitions.get_mut(name).and_then(|partition| partition.member(node)) {
             member.last_tried = None;
             member.is_layer_1_contact = false;
@@ -233,7 +240,7 @@ impl Peer {
         }
     }
 
-    /// The upkeep of a partition that has neighbours or buffered messages.
+    /// The periodic work for a partition that has neighbours or buffered messages.
     pub(super) fn maintain_partition(&mut self, name: &PartitionName) {
         let Some(partition) = self.partitions.get_mut(name) else { return };
         partition.maintenance_timer = None;
@@ -259,7 +266,7 @@ impl Peer {
         }
     }
 
-    /// Whether `node` is a fellow, and neither it nor we have any other kind of neighbour.
+    /// Whether `node` is a cluster peer, and neither it nor we have a neighbour from outside the cluster.
     fn is_idle_cluster_peer(&self, name: &PartitionName, node: NodeId, update: &NeighborUpdate) -> bool {
         let mut theirs = update.neighbors.iter().filter_map(|neighbor| NodeId::from_wire(&neighbor.node_id));
         self.cluster_peers.contains(&node)
@@ -290,7 +297,7 @@ impl Peer {
         }
     }
 
-    /// Lists four neighbours at most, since a stock node that has too many drops those who admit to more.
+    /// Lists four neighbours at most, because a stock node that has too many drops those that list more.
     fn own_update(&self, name: &PartitionName, to: NodeId) -> NeighborUpdate {
         let neighbors = self.partitions.get(name).into_iter().flat_map(|partition| &partition.neighbors);
         let mut others: Vec<NodeId> = neighbors.map(|neighbor| neighbor.id).filter(|&id| id != to).collect();

@@ -1,7 +1,11 @@
-//! Joining and leaving a partition, and the members we know of there.
+//! Joins and leaves partitions, and tracks the members that we know in each.
 //!
-//! An idle partition is a key, its holders and two timers. On layer 1 we only answer: callers are remembered and
-//! told of each other.
+//! A join announces our entry, surveys the member list, and sends handshakes to the listed members. It is complete when
+//! they have all answered, or after `JOIN_TIMEOUT`. Leaving withdraws our entry, and notifies our neighbours and
+//! layer-1 contacts.
+//!
+//! An idle partition costs only its key, its list of holders and two timers. That is possible because we keep no
+//! layer-1 table up to date. On layer 1 we only answer: we remember the callers, and tell each about the others.
 
 use pombal_proto::{StreamPart, overlay::delivery::LeavePartitionNotice};
 use tokio::sync::watch;
@@ -51,7 +55,8 @@ impl Peer {
         self.remove_partition(&part.to_string(), true);
     }
 
-    /// Closes when the join has settled, or the partition is left. `None` if that has happened.
+    /// Returns a channel that closes when the join is complete or the partition is left. `None` if either has already
+    /// happened.
     pub fn watch_join(&mut self, part: &StreamPart) -> Option<watch::Receiver<()>> {
         let partition =
             self.partitions.get_mut(part.to_string().as_str()).filter(|partition| !partition.is_join_complete)?;
@@ -70,7 +75,7 @@ impl Peer {
         partition.replay.clear(&mut self.replay_budget);
         self.cancel_survey(&partition.survey);
         let was_listed = self.cancel_announcement(&partition.announcement);
-        // First, since the notices below make stock members read the list again.
+        // Withdraw first, because the notices below make stock members read the list again.
         if was_listed && may_withdraw {
             self.withdraw(partition.key);
         }
@@ -104,7 +109,8 @@ impl Peer {
         self.find_neighbors(name);
     }
 
-    /// The partition is announced. Its join settles when the members have answered, or have had time to.
+    /// Called when the partition has been announced and surveyed. The join completes when the members have answered, or
+    /// when this timer fires.
     pub(super) fn start_join_timer(&mut self, name: &PartitionName) {
         let Some(partition) = self.partitions.get_mut(name) else { return };
         if !partition.is_join_complete && partition.join_timer.is_none() {
@@ -138,7 +144,7 @@ impl Peer {
         }
         let served = serve_table(request, |target| {
             let others = partition.members.iter().filter(|member| member.contact.id != caller.id);
-            // Only those that have shown signs of life. A dead contact costs the caller a time-out.
+            // List only recent layer-1 callers and neighbours. A dead contact would cost the caller a timeout.
             let mut alive: Vec<&Contact> = others
                 .filter(|member| self.now < member.last_seen + MEMBER_TTL)
                 .filter(|member| {

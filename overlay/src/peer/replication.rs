@@ -1,6 +1,13 @@
-//! The entries that we hold for others, and their passing on as nodes come and go.
+//! Holds other nodes' entries, and replicates them as nodes join and leave.
 //!
-//! Of an entry's holders, the one nearest to its key is in charge of the copies. The others tell that one only.
+//! An entry should be at the nodes nearest to its key, because lookups end there. The nearest holder is the *primary*.
+//! When the primary gets a new replica, it copies it to the other holders. Any other holder copies it only to the
+//! nearest node that it knows.
+//!
+//! A *handoff* sends a newly linked node the entries that it should now hold. At shutdown we hand off entries too.
+//!
+//! Replication is best effort: copies are not acknowledged or retried, and a handoff is limited in size. That is
+//! enough, because creators store their entries again within a minute.
 
 use pombal_proto::overlay::dht::{Any, Entry, PeerDescriptor, ReplicateRequest, RpcError, StoreRequest};
 
@@ -13,14 +20,14 @@ use crate::{
 };
 
 impl Peer {
-    /// An entry straight from its creator, who gives the other holders theirs.
+    /// Holds an entry that came from its creator. It is not replicated, because the creator sends it to every holder.
     pub(super) fn hold_original(&mut self, request: StoreRequest) -> Result<(), RpcError> {
         let StoreRequest { key, data, creator, created, ttl_ms } = request;
         self.hold(&Entry { key, data, creator, created, ttl_ms, ..Entry::default() })?;
         Ok(())
     }
 
-    /// Whether the entry was news.
+    /// Returns whether the entry was new to us.
     fn hold(&mut self, entry: &Entry) -> Result<bool, RpcError> {
         self.store.insert(entry, self.now, self.wall_time()).map_err(|refusal| {
             let reason = match refusal {
@@ -48,7 +55,7 @@ impl Peer {
         Ok(())
     }
 
-    /// Holds a newcomer's entry, and copies it to where a lookup would end. Returns the holders.
+    /// Holds a joining node's entry, and copies it to the nodes nearest to its key. Returns the holders.
     pub(super) fn store_as_entry_point(
         &mut self,
         key: NodeId,
@@ -66,7 +73,8 @@ impl Peer {
         Ok([vec![self.me.to_wire()], self.nearest_descriptors(key)].concat())
     }
 
-    /// A node has linked. It can be near the keys that we are in charge of only if it is near us.
+    /// Queues a handoff to a newly linked node, if it is near our id. Otherwise it cannot be near the keys for which we
+    /// are the primary.
     pub(super) fn schedule_handoff(&mut self, node: NodeId) {
         let is_near = self.links.count_nearer(self.me.id, node, HANDOFF_RANK_MAX) < HANDOFF_RANK_MAX;
         if is_near && self.pending_handoffs.len() < HANDOFF_RANK_MAX && !self.pending_handoffs.contains(&node) {
@@ -77,7 +85,7 @@ impl Peer {
         }
     }
 
-    /// Each briefing goes through all that we hold, so they come one at a time.
+    /// A handoff scans every held entry, so handoffs run one at a time with a pause between them.
     pub(super) fn run_next_handoff(&mut self) {
         let Some(node) = self.pending_handoffs.pop_front() else { return };
         if !self.pending_handoffs.is_empty() {
@@ -87,7 +95,7 @@ impl Peer {
             let nearest: Vec<NodeId> = self.links.by_distance(key).take(NEAREST_NODES - 1).collect();
             let is_nearer = |other: &NodeId| *other != node && other.distance(key) < self.me.id.distance(key);
             let is_our_replica = nearest.contains(&node) && !nearest.iter().any(is_nearer);
-            // It may take charge without ever linking to the node that was in charge.
+            // The node may become the primary without ever linking to the previous primary.
             is_our_replica || nearest.first() == Some(&node)
         };
         let entries = self.store.keys().filter(should_receive).flat_map(|key| self.store.get(key, self.now));
@@ -95,12 +103,13 @@ impl Peer {
         entries.into_iter().for_each(|entry| self.replicate_to(node, entry));
     }
 
-    /// At shutdown. Whoever is in charge of an entry next makes up the number of its copies.
+    /// At shutdown, sends each held entry to one more node. The entry's next primary restores the number of copies.
     pub(super) fn hand_off_all_entries(&mut self) {
         let held = self.store.keys().flat_map(|key| self.store.get(key, self.now).into_iter().map(move |it| (key, it)));
         let others = held.filter(|(_, entry)| !entry.deleted && entry.creator != self.me.id.as_bytes()[..]);
         for (key, entry) in others.take(HANDOFF_ENTRIES_MAX).collect::<Vec<_>>() {
-            // The nearest nodes have it already, unless they are new, and then they have been briefed.
+            // The nearest nodes already have the entry, from its creator or from a handoff. So it goes to the farthest
+            // of them.
             if let Some(successor) = self.links.by_distance(key).take(NEAREST_NODES).last() {
                 self.replicate_to(successor, entry);
             }

@@ -1,7 +1,11 @@
-//! Passes messages hop by hop towards an id, for ourselves and for others.
+//! Routes messages hop by hop towards an id, for ourselves and for other nodes.
 //!
-//! Routing uses the links that exist and never dials. A message is taken once, never returns to a node on its path,
-//! and is acknowledged when taken, which does not mean delivered.
+//! Each hop sends the message to its linked node nearest to the target, and falls back to another if that one does not
+//! take it. Our own messages start along two paths, unless we are linked to the target. A hop accepts each message
+//! once, and never sends it to a node that is already on its path.
+//!
+//! Routing uses the existing links and never dials. Delivery is not guaranteed: an acknowledgement means only that the
+//! next hop took the message.
 
 use bytes::Bytes;
 use pombal_proto::overlay::dht::{Any, Envelope, RouteAck, RouteError, Routed, Rpc, RpcError, envelope};
@@ -38,7 +42,7 @@ impl Peer {
         self.send_via_two_paths(mode, &body, &hops);
     }
 
-    /// Two paths at once, each with its own share of the hops to fall back on.
+    /// Sends along two paths at once. Each path gets every second hop of `hops`, as its first hop and fallbacks.
     pub(super) fn send_via_two_paths(&mut self, mode: RouteMode, body: &Any, hops: &[NodeId]) {
         for path in 0..2 {
             self.send_via(mode, body.clone(), hops.iter().copied().skip(path).step_by(2).collect());
@@ -52,7 +56,7 @@ impl Peer {
         envelope.encode_to_vec().into()
     }
 
-    /// A routed message that starts here.
+    /// Builds a routed message with us as its origin.
     pub(super) fn new_routed(&mut self, target: NodeId, payload: Bytes) -> Routed {
         let request_id = self.random_id();
         self.router.seen.insert(request_id.as_bytes());
@@ -115,7 +119,8 @@ impl Peer {
         routed.pack()
     }
 
-    /// Best first. A hop may be farther from the target than we are, but not farther than the hop before us.
+    /// The possible next hops, best first. A hop may be farther from the target than we are, but not farther than the
+    /// previous hop.
     fn next_hops(&self, target: NodeId, routed: &Routed) -> Vec<NodeId> {
         let previous = routed.path.last().and_then(|hop| NodeId::from_wire(&hop.node_id));
         let is_new = |id: &NodeId| {
@@ -138,7 +143,8 @@ impl Peer {
             let target =
                 envelope.target.as_ref().and_then(|it| NodeId::from_wire(&it.node_id)).ok_or(RpcError::Server)?;
             if target != self.me.id {
-                // A journey of its own, which may well pass the nodes that brought the message here.
+                // Route it on with a new id and an empty path, since it may have to pass the nodes that brought it
+                // here.
                 let Routed { origin, reachable_through, payload, .. } = routed;
                 let onward = Routed { origin, reachable_through, ..self.new_routed(target, payload) };
                 return Ok(self.relay(RouteMode::Route, target, onward));
@@ -149,7 +155,7 @@ impl Peer {
         Ok(Ok(()))
     }
 
-    /// The source of a routed message is only a claim, so only layer 1 and our own lookups hear them.
+    /// The source of a routed message is unverified, so such messages go only to layer 1 and to our own lookups.
     fn dispatch_routed(&mut self, envelope: Envelope) {
         let (Some(source), Some(envelope::Body::Rpc(rpc))) =
             (envelope.source.as_ref().and_then(Contact::from_wire), envelope.body)

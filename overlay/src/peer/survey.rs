@@ -1,7 +1,14 @@
-//! Reads partitions' lists back: to meet their members, to find nearer holders, and to see that we are listed.
+//! Looks up the member lists of the partitions that we have joined.
 //!
-//! A partition is surveyed when it is joined and while it is active. Idle ones take turns at a fixed rate, however many
-//! there are: newcomers find us, and what one lookup reveals of the network serves every key nearby.
+//! A *survey* is one such lookup, made as a publisher would make it. It has three uses:
+//!
+//! - It finds members to become our neighbours.
+//! - It finds nodes that are nearer to the key than our holders. We link to them and announce again.
+//! - It shows whether our entry is listed. If it is not, we announce again.
+//!
+//! A partition is surveyed when it is joined, and regularly while it has neighbours. Idle partitions take turns at a
+//! fixed total rate, however many there are, so each may wait a long time. That is acceptable for two reasons. A new
+//! member finds us through our entry. And the nodes that one lookup finds also serve the other keys nearby.
 
 use pombal_proto::overlay::dht::PeerDescriptor;
 use rand::Rng;
@@ -14,12 +21,12 @@ use crate::{
     timers::backoff,
 };
 
-/// The share of entries found is an average over about this many surveys.
+/// The found ratio is a moving average over about this many surveys.
 const FOUND_RATIO_WINDOW: f64 = 200.0;
 /// How often in a row a survey is repeated at once because it revealed nearer holders.
 const REPEATS_MAX: u8 = 3;
-/// Misses in a row that have the entry stored again. Once is too few: the withdrawal of a partition that was left and
-/// joined again travels hop by hop, and can arrive after that store too.
+/// How many surveys in a row may miss our entry and still trigger a new announcement. One is too few: after a partition
+/// is left and joined again, the withdrawal travels hop by hop, and can arrive after that announcement too.
 const MISSES_REPAIRED_MAX: u8 = 3;
 
 impl Peer {
@@ -29,7 +36,8 @@ impl Peer {
         self.start_surveys();
     }
 
-    /// For a partition that has neighbours. Its list may name members who formed a group apart from ours.
+    /// Surveys a partition that has neighbours, unless that was done recently. Its list may name members of a group
+    /// that formed separately from ours.
     pub(super) fn survey_if_older(&mut self, name: &PartitionName, is_new_activity: bool) {
         let age = if is_new_activity { UPDATE_PERIOD } else { SURVEY_PERIOD };
         if self
@@ -41,7 +49,7 @@ impl Peer {
         }
     }
 
-    /// After a time without any link, in which members may have come and gone.
+    /// Called after a time without any link, during which members may have changed.
     pub(super) fn survey_all_partitions(&mut self) {
         for (name, partition) in self.partitions.iter_mut().filter(|(_, it)| it.is_join_complete) {
             partition.survey.queue_key =
@@ -114,7 +122,8 @@ impl Peer {
         survey.failures = if is_complete && is_listed { 0 } else { survey.failures.saturating_add(1) };
         survey.repeats = if found_nearer { survey.repeats.saturating_add(1) } else { 0 };
         let delay = match survey.failures {
-            // The first is anywhere in the period, since all that joined together would otherwise come due together.
+            // The first periodic survey falls at a random point of the period. Otherwise partitions that were joined
+            // together would be due together.
             0 if !partition.is_join_complete => SURVEY_PERIOD + (idle_period - SURVEY_PERIOD).mul_f64(phase),
             0 => idle_period.mul_f64(jitter),
             failures => backoff(ANNOUNCE_RETRY_MIN, idle_period, failures.into()).mul_f64(jitter),

@@ -17,7 +17,7 @@ use crate::{
     timers::TimerKey,
 };
 
-/// An entry point other than ourselves, and how our attempts on it have gone.
+/// An entry point other than ourselves, and the state of our attempts to connect to it.
 pub struct EntryPointState {
     pub entry_point: EntryPoint,
     pub failures: u32,
@@ -27,16 +27,18 @@ pub struct EntryPointState {
 
 #[derive(Default)]
 pub struct Discovery {
-    /// Whom we have asked about which id in this period.
+    /// The pairs of node and target id that we have queried in this period.
     pub asked: HashSet<(NodeId, NodeId)>,
-    /// Nodes that we have been linked to and could dial, oldest first.
+    /// Nodes that we have dialled successfully, oldest first.
     pub known_nodes: VecDeque<Contact>,
 }
 
 pub struct Router {
+    /// The ids of recent routed messages.
     pub seen: DuplicateFilter,
     /// For nodes that are still joining: the relay through which they can be answered, and until when.
     pub relays: HashMap<NodeId, (NodeId, Instant)>,
+    /// How many routed messages are being kept for a retry.
     pub retries: usize,
 }
 
@@ -53,7 +55,7 @@ impl Router {
 #[derive(Default)]
 pub struct Announcer {
     pub queue: PriorityQueue,
-    /// Those that no holder has answered yet.
+    /// The rounds in which no holder has confirmed the store yet.
     pub rounds: HashMap<RoundId, Round>,
     pub rounds_started: u64,
 }
@@ -64,6 +66,7 @@ impl Announcer {
     }
 }
 
+/// One attempt to store a partition's entry at all its holders.
 pub struct Round {
     pub name: PartitionName,
     pub started: Instant,
@@ -74,6 +77,7 @@ pub struct Round {
 pub struct Surveyor {
     pub queue: PriorityQueue,
     pub running: usize,
+    /// The moving average of how often a survey found our own entry.
     pub found_ratio: Option<f64>,
 }
 

@@ -1,7 +1,8 @@
-//! What we are connected to, and what we know of each connection. `handshake` makes and ends them.
+//! The table of connections, and what we know about each. `handshake` opens and closes them.
 //!
-//! A *socket* is a WebSocket, an *opening* is our wish for a link with the frames that wait for it, and a *link* is a
-//! socket whose handshake is complete.
+//! - A *socket* is a WebSocket, in any state.
+//! - A *pending link* is an attempt to connect to a node. It holds the frames that wait for the connection.
+//! - A *link* is a socket whose handshake is complete.
 
 use std::{
     sync::{Arc, atomic::AtomicUsize},
@@ -26,7 +27,7 @@ use crate::{
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct SocketId(u64);
 
-/// A request to open a socket. It is to be given up if the outbox closes first.
+/// A request to the driver to open a socket. The driver cancels the dial if the outbox closes first.
 pub struct Dial {
     pub socket: SocketId,
     pub outbox: Arc<Outbox>,
@@ -59,7 +60,7 @@ pub struct Socket {
 pub enum Role {
     Accepted,
     Dialled(NodeId),
-    /// It stays so after being replaced, for the frames still on their way.
+    /// A socket keeps this role after a newer one replaces it, so that frames in flight are still handled.
     Linked(NodeId),
     ConnectivityCheck,
     Closing,
@@ -77,17 +78,18 @@ pub struct Link {
     pub contact: Contact,
     /// The node says that it runs Pombal.
     pub is_pombal: bool,
-    /// We have stopped reading it, so its silence is our doing.
+    /// We have paused reading from it, so missing replies are not its fault.
     pub paused: bool,
-    /// Where it is our neighbour.
+    /// The partitions in which it is our neighbour.
     pub partitions: HashSet<PartitionName>,
     pub socket: SocketId,
     pub outbox: Arc<Outbox>,
     pub we_dialled: bool,
     pub since: Instant,
-    /// When we last had a use for it in the hash table. While this is set, the node has been asked to keep it open.
+    /// When we last needed the link for the DHT. While this is set, we have locked it: we have asked the node to keep
+    /// it open.
     pub needed_at: Option<Instant>,
-    /// The node has asked the same of us.
+    /// The node has asked us to keep the link open.
     pub is_locked: bool,
     pub store_health: StoreHealth,
 }
@@ -96,7 +98,7 @@ pub struct Link {
 #[derive(Default)]
 pub struct StoreHealth {
     unanswered: usize,
-    /// Since when it has owed an answer and given none.
+    /// Since when we have been waiting for its next answer.
     waiting_since: Option<Instant>,
     backoff_until: Option<Instant>,
 }
@@ -149,7 +151,7 @@ impl Links {
         self.by_distance(target).take(at_most).take_while(|id| id.distance(target) < than.distance(target)).count()
     }
 
-    /// The nearest nodes that keep up with us, or if none does, the nearest.
+    /// The nearest nodes that answer our store requests in time. If none does, the nearest nodes.
     pub fn responsive(&self, key: NodeId, count: usize, now: Instant) -> Vec<NodeId> {
         let candidates = self.by_distance(key).take(4 * NEAREST_NODES);
         let chosen: Vec<_> =
@@ -157,7 +159,7 @@ impl Links {
         if chosen.is_empty() { self.by_distance(key).take(count).collect() } else { chosen }
     }
 
-    /// Those, and any nearer ones whose links are still opening. Nearest first.
+    /// The responsive nodes nearest to `key`, and any nearer nodes whose links are still pending. Nearest first.
     pub fn choose_holders(&self, key: NodeId, count: usize, now: Instant) -> Vec<NodeId> {
         let mut chosen = self.responsive(key, count, now);
         let farthest = chosen.get(count - 1).map(|id| id.distance(key));
@@ -184,14 +186,15 @@ impl Links {
         }
     }
 
-    /// The link that would be missed least, if we have no use for it.
+    /// The best link to close, among those that no partition and no DHT job needs. Unlocked links go first, and then
+    /// the oldest.
     pub fn eviction_candidate(&self, is_kept: impl Fn(NodeId) -> bool) -> Option<NodeId> {
         let unused =
             self.open.iter().filter(|(id, it)| it.partitions.is_empty() && it.needed_at.is_none() && !is_kept(**id));
         unused.min_by_key(|(_, link)| (link.is_locked, link.since)).map(|(&id, _)| id)
     }
 
-    /// Forgets that we need the links which we have not used for a while, and returns them.
+    /// Marks the links that have not been needed for `LOCK_IDLE_TIMEOUT` as unneeded, and returns their nodes.
     pub fn release_unneeded(&mut self, is_kept: impl Fn(NodeId) -> bool, now: Instant) -> Vec<NodeId> {
         let is_stale = |at: &mut Instant| *at + LOCK_IDLE_TIMEOUT <= now;
         let others = self.open.iter_mut().filter(|(id, _)| !is_kept(**id));

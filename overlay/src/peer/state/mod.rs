@@ -81,20 +81,21 @@ pub struct Peer {
     pub(super) entry_points: Vec<EntryPointState>,
     pub(super) discovery: Discovery,
     pub(super) lookups: Lookups,
-    /// New links that may have to be given some of the entries that we hold.
+    /// Newly linked nodes that wait to be sent the held entries for which they are now holders.
     pub(super) pending_handoffs: VecDeque<NodeId>,
 
     pub(super) announcer: Announcer,
     pub(super) surveyor: Surveyor,
     pub(super) partitions: HashMap<PartitionName, Partition>,
-    /// The other members of our cluster.
+    /// The other servers of our cluster.
     pub(super) cluster_peers: Vec<NodeId>,
     pub(super) seen_messages: DuplicateFilter,
     pub(super) replay_budget: ReplayBudget,
 }
 
 impl Peer {
-    /// Unpredictable, because a node that could guess our next id could have it dropped as a duplicate.
+    /// An id for a frame or a request. It must be unpredictable: a node that guessed it could use it first, and ours
+    /// would be dropped as a duplicate.
     pub(super) fn random_id(&mut self) -> String {
         CallId::random(&mut self.rng).to_string()
     }

@@ -20,7 +20,7 @@ use crate::{
 pub struct Partition {
     pub part: StreamPart,
     pub key: NodeId,
-    /// Of its join. Afterwards it is upkeep.
+    /// The priority of the join. It becomes `Normal` when the join is complete.
     pub priority: Priority,
     pub announcement: Announcement,
     pub survey: Survey,
@@ -31,21 +31,21 @@ pub struct Partition {
     pub replay: ReplayBuffer,
     pub search_timer: Option<TimerKey>,
     pub maintenance_timer: Option<TimerKey>,
-    /// Set from the first announcement until the join has settled.
+    /// Set from the first announcement until the join is complete.
     pub join_timer: Option<TimerKey>,
     pub is_join_complete: bool,
     pub waiters: Option<watch::Sender<()>>,
 }
 
-/// A node said to be in the partition.
+/// A node that is reported to be in the partition.
 pub struct Member {
     pub contact: Contact,
     pub last_seen: Instant,
-    /// It was on the stored list.
+    /// It was on the member list in the DHT.
     pub is_listed: bool,
-    /// It has us in its layer-1 table.
+    /// It has called us on layer 1, so we are in its layer-1 table.
     pub is_layer_1_contact: bool,
-    /// When it was last called, or last our neighbour.
+    /// When we last sent it a handshake, or last had it as a neighbour.
     pub last_tried: Option<Instant>,
 }
 
@@ -56,7 +56,7 @@ pub struct Neighbor {
 }
 
 impl Partition {
-    /// When the table is full, hearsay makes way before listed members do.
+    /// Adds or refreshes a member. When the table is full, members that were not on the DHT's list are evicted first.
     pub fn remember(&mut self, contact: Contact, now: Instant) -> &mut Member {
         let index = self.members.iter().position(|member| member.contact.id == contact.id).unwrap_or_else(|| {
             if self.members.len() >= KNOWN_MEMBERS_MAX {
@@ -101,16 +101,16 @@ impl Partition {
     }
 }
 
-/// One partition's part in all this.
+/// The state of one partition's announcements.
 #[derive(Default)]
 pub struct Announcement {
     pub queue_key: Option<QueueKey>,
     pub round: Option<RoundId>,
     pub timer: Option<TimerKey>,
     pub failures: u8,
-    /// The start of the distance from the key to each node that was last asked to hold the entry, nearest first.
+    /// The short distance from the key to each node that was last asked to hold the entry, nearest first.
     pub holders: Vec<u64>,
-    /// Holders lost, and nearer nodes met, since then.
+    /// How many holders have been lost, plus how many nearer nodes have linked, since the last round started.
     pub holder_changes: u8,
     pub expires_at: Option<Instant>,
 }
@@ -120,18 +120,20 @@ impl Announcement {
         self.expires_at.is_some_and(|until| until > now)
     }
 
-    /// Whether a node this far from the key would be one of `wanted` holders, and is not one yet.
+    /// Whether a node at this distance from the key would be among the `wanted` nearest holders, and is not a holder
+    /// yet.
     pub fn is_better_holder(&self, distance: u64, wanted: usize) -> bool {
         !self.holders.contains(&distance) && self.holders.get(wanted - 1).is_none_or(|&last| distance < last)
     }
 }
 
-/// One partition's part in all this.
+/// The state of one partition's surveys.
 #[derive(Default)]
 pub struct Survey {
     pub queue_key: Option<QueueKey>,
     pub timer: Option<TimerKey>,
     pub last: Option<Instant>,
     pub failures: u8,
+    /// How many surveys in a row have found nearer holders.
     pub repeats: u8,
 }

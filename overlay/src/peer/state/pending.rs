@@ -25,22 +25,17 @@ pub enum CallPurpose {
     Update(PartitionName),
 }
 
-/// Why we called a member.
+/// Why we sent a member a neighbour handshake.
 pub enum HandshakeReason {
+    /// We were looking for neighbours.
     Search,
-    /// A full node accepted us and sent us on to one of its neighbours.
-    Referred {
-        by: NodeId,
-        depth: u8,
-    },
+    /// A node with no room for more neighbours accepted us, and referred us to one of its neighbours.
+    Referred { by: NodeId, depth: u8 },
     /// A full neighbour asked us to take the member in its place, and waits for our answer.
-    Interleave {
-        by: NodeId,
-        request_id: String,
-    },
+    Interleave { by: NodeId, request_id: String },
 }
 
-/// A message on its way to one hop, and the hops to try if that one declines.
+/// A routed message that was sent to one hop, and the hops to try if that one does not take it.
 pub struct RouteRetry {
     pub mode: RouteMode,
     pub body: Any,
@@ -67,13 +62,13 @@ impl RouteMode {
     }
 }
 
-/// Every kind of asker limits its lookups.
+/// The running lookups. The map needs no limit, because each kind of requester limits its own.
 pub type Lookups = HashMap<CallId, Lookup>;
 
 pub struct Lookup {
     pub requester: Requester,
     pub key: NodeId,
-    /// Paths that have yet to say that nobody is closer.
+    /// How many paths have not yet reported that no node is closer.
     pub open_paths: usize,
     pub found: LookupResult,
     pub timer: TimerKey,
@@ -87,13 +82,13 @@ pub enum Requester {
 
 #[derive(Default)]
 pub struct LookupResult {
-    /// The newest of each creator.
+    /// The newest entry of each creator.
     pub entries: Vec<Entry>,
     /// The nodes nearest to the key that any hop is connected to, nearest first.
     pub nearest: Vec<Contact>,
     /// Some path reached its end.
     pub is_complete: bool,
-    /// Another node gave our own entry, unchanged.
+    /// Another node returned our own entry, unchanged.
     pub lists_us: bool,
 }
 

@@ -1,4 +1,5 @@
-//! Partitions that wait for a turn at something of which only so much may run at once.
+//! A priority queue of the partitions that wait for an announcement or a survey. Only a limited number of each run at
+//! once.
 
 use std::collections::BTreeMap;
 
@@ -6,11 +7,12 @@ use super::ids::PartitionName;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Priority {
-    /// A publisher may be on its way. The newest goes first, so that it does not wait behind a flood of others.
+    /// A new join, for which a publisher may be about to arrive. The newest goes first, so that it does not wait behind
+    /// a burst of others.
     High,
-    /// What has been achieved would be lost.
+    /// Work that keeps a joined partition announced and connected.
     Normal,
-    /// One of many, at start-up or in a takeover.
+    /// One of many, such as the joins at start-up or when taking over from another server.
     Low,
 }
 
@@ -24,7 +26,8 @@ pub struct PriorityQueue {
 }
 
 impl PriorityQueue {
-    /// `current` is the partition's ticket, if it is waiting already. It keeps its place unless this is more urgent.
+    /// Queues a partition. `current` is its key if it is already queued. It then keeps its place, unless `priority` is
+    /// higher.
     pub fn push(&mut self, name: &PartitionName, priority: Priority, current: Option<QueueKey>) -> QueueKey {
         if let Some(current) = current.filter(|current| current.0 <= priority) {
             return current;

@@ -1,4 +1,4 @@
-//! Frames captured between stock 103.3.1 nodes, as they are and damaged.
+//! Frames captured between stock 103.3.1 nodes, both unchanged and mutated.
 
 use std::time::Duration;
 
@@ -115,7 +115,7 @@ fn mutate(rng: &mut StdRng, bytes: &[u8], splice_source: &[u8]) -> Bytes {
     bytes.into()
 }
 
-/// Damages a frame at one of its layers and keeps the outer ones sound, so that the inner parsers are reached.
+/// Mutates one layer of a frame and keeps the outer layers valid, so that the inner parsers are reached.
 fn mutate_layer(rng: &mut StdRng, frame: &Bytes, splice_source: &[u8], me: NodeId) -> Bytes {
     let mut envelope = Envelope::decode(frame.clone()).unwrap();
     let Some(envelope::Body::Rpc(Rpc { body: Some(body), .. })) = &mut envelope.body else {
@@ -154,7 +154,7 @@ fn mutated_frames_do_not_affect_other_connections() {
             peer.handle_frame(socket, frame.clone());
         }
         peer.handle_closed(fresh);
-        // One of the frames is a goodbye.
+        // One of the frames is a disconnect notice.
         if sender.is_closed() {
             peer.handle_closed(sender.socket);
             sender = Remote::connect(&mut peer, 3);

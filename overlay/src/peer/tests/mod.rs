@@ -1,4 +1,4 @@
-//! The state machine under a fake clock: against scripted nodes, and in networks of its own kind.
+//! Tests of the state machine under a fake clock: against scripted nodes, and in simulated networks of Pombal peers.
 
 mod fuzz;
 mod harness;

@@ -143,14 +143,14 @@ fn an_interleave_swaps_the_link_only_if_the_newcomer_accepts() {
 #[test]
 fn only_a_neighbour_can_ask_for_an_interleave() {
     let mut peer = standalone_peer(1);
-    let stranger = Remote::connect(&mut peer, 2);
-    stranger.call(
+    let non_neighbor = Remote::connect(&mut peer, 2);
+    non_neighbor.call(
         &mut peer,
         &delivery(),
         "interleaveRequest",
         InterleaveRequest { newcomer: Some(contact(3).to_wire()) },
     );
-    assert!(!stranger.take::<InterleaveResponse>().1.accepted);
+    assert!(!non_neighbor.take::<InterleaveResponse>().1.accepted);
     assert!(peer.take_dials().is_empty());
 }
 
