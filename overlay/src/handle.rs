@@ -1,6 +1,10 @@
-//! The public handle, and the tasks behind it: one for all timers and one for each socket.
+//! The public API, and the tasks that drive the state machine.
 //!
-//! The state machine sits behind one lock, which is never held across an `await`.
+//! One task runs all timers, and each socket has a task of its own. A task locks the state machine, gives it one input,
+//! and starts the dials that it asks for. The lock is never held across an `await`.
+//!
+//! Nothing is decided here. The one rule of this module is backpressure: a socket that has delivered a message to a
+//! full inbox is not read until the inbox has room.
 
 use std::{
     sync::Arc,
@@ -36,27 +40,28 @@ use tracing::{debug, warn};
 use crate::{
     address::{Endpoint, EntryPoint, NodeId},
     inbox::{self, Inbox, InboxSender},
-    limits::{OPENING_TIMEOUT, SHUTDOWN_TIMEOUT},
+    limits::{CONNECT_TIMEOUT, SHUTDOWN_TIMEOUT},
     net::{dial::Dialler, socket},
-    peer::{Dial, Identity, Now, Peer, PublishError, SocketId, Status, Urgency},
+    peer::{Dial, Identity, Now, Peer, Priority, PublishError, SocketId, Status},
 };
 
 #[derive(Clone, Debug)]
 pub struct Config {
-    /// Best drawn afresh at each start: peers that still hold a dead socket to an id may refuse it.
+    /// Use a new random id at each start. A node that still holds a dead socket to an id may refuse that id.
     pub node_id: NodeId,
     /// Our public address. It must reach this peer alone.
     pub endpoint: Endpoint,
     /// May include ourselves, so that all the peers of a network can share one list.
     pub entry_points: Vec<EntryPoint>,
-    /// Fetch and store for peers that name us as their entry point. For a network of our own.
+    /// Whether to fetch and store entries for nodes that use us as their entry point. This is for running a private
+    /// network.
     pub serve_as_entry_point: bool,
     /// For dialling `wss`. It must offer no ALPN protocol but HTTP/1.1.
     pub tls: Arc<rustls::ClientConfig>,
     pub memory: Memory,
 }
 
-/// A running peer. Dropping the last clone stops it without a goodbye, as a crash would.
+/// A running peer. Dropping the last clone stops it without notifying other nodes, as a crash would.
 #[derive(Clone)]
 pub struct Overlay {
     shared: Arc<Shared>,
@@ -129,9 +134,10 @@ impl Overlay {
         self.shared.with_peer(|peer| peer.join(part));
     }
 
-    /// Like [`Overlay::join`], but behind all other work, and in the order of the calls. For many partitions at once.
-    pub fn join_in_turn(&self, part: StreamPart) {
-        self.shared.with_peer(|peer| peer.join_with(part, Urgency::Backlog));
+    /// Like [`Overlay::join`], but the partition waits behind all other work. Such joins run in the order of the calls.
+    /// Use it to join many partitions at once.
+    pub fn join_low_priority(&self, part: StreamPart) {
+        self.shared.with_peer(|peer| peer.join_with_priority(part, Priority::Low));
     }
 
     /// Does nothing if the partition is not joined.
@@ -139,30 +145,33 @@ impl Overlay {
         self.shared.with_peer(|peer| peer.leave(part));
     }
 
-    /// Resolves once the partition has been announced and its listed members contacted at least once, or is not
-    /// joined any more. While no other node answers that is never, so callers add their own timeout.
+    /// Resolves when the partition has been announced and its listed members have been contacted at least once, or when
+    /// it is no longer joined. It does not resolve while no other node answers, so callers add their own timeout.
     pub async fn joined(&self, part: &StreamPart) {
-        let settling = self.shared.peer.lock().settling(part);
-        if let Some(mut settling) = settling {
-            self.shared.stop.run_until_cancelled(settling.changed()).await;
+        let pending_join = self.shared.peer.lock().watch_join(part);
+        if let Some(mut pending_join) = pending_join {
+            self.shared.stop.run_until_cancelled(pending_join.changed()).await;
         }
     }
 
     /// Floods an encoded `StreamMessage`. It is not echoed to our own inbox.
     ///
-    /// Success does not mean that anyone has it: without neighbours, it waits ten seconds for some.
+    /// Success does not mean that any node has the message. If there are no neighbours, it is kept for ten seconds in
+    /// case some arrive.
     pub fn publish(&self, part: &StreamPart, message: Bytes) -> Result<(), PublishError> {
         self.shared.with_peer(|peer| peer.publish(part, message))
     }
 
-    /// Like [`Overlay::publish`], but every neighbour that links in the next ten seconds gets it too, however many have.
-    pub fn post_notice(&self, part: &StreamPart, message: Bytes) -> Result<(), PublishError> {
-        self.shared.with_peer(|peer| peer.post_notice(part, message))
+    /// Like [`Overlay::publish`], but the message also goes to every new neighbour in the next ten seconds, however
+    /// many neighbours already have it.
+    pub fn publish_retained(&self, part: &StreamPart, message: Bytes) -> Result<(), PublishError> {
+        self.shared.with_peer(|peer| peer.publish_retained(part, message))
     }
 
-    /// Names the other members of our cluster. We link to them only in partitions that have someone else too.
-    pub fn set_fellows(&self, fellows: impl Iterator<Item = NodeId>) {
-        self.shared.peer.lock().set_fellows(fellows.collect());
+    /// Sets the ids of the other servers in our cluster. They become our neighbours only in partitions that also have a
+    /// node from outside the cluster.
+    pub fn set_cluster_peers(&self, cluster_peers: impl Iterator<Item = NodeId>) {
+        self.shared.peer.lock().set_cluster_peers(cluster_peers.collect());
     }
 
     pub fn neighbor_count(&self, part: &StreamPart) -> usize {
@@ -177,7 +186,7 @@ impl Overlay {
         self.shared.with_peer(|peer| peer.status())
     }
 
-    /// Says goodbye to neighbours and connections, and ends every task. Takes about a second at most.
+    /// Tells neighbours and connected nodes that we are leaving, and ends every task. Takes about a second at most.
     pub async fn shutdown(&self) {
         let shared = &self.shared;
         shared.with_peer(Peer::shut_down);
@@ -218,18 +227,18 @@ impl Shared {
     }
 
     async fn run(self: Arc<Self>, own_entry_point: Option<Endpoint>) {
-        let trusting = async {
+        let allowing = async {
             if let Some(endpoint) = &own_entry_point
-                && let Err(error) = self.dialler.trust(endpoint).await
+                && let Err(error) = self.dialler.allow_scope_of(endpoint).await
             {
                 warn!(%endpoint, %error, "cannot resolve our own address");
             }
         };
-        self.stop.run_until_cancelled(futures::future::join(trusting, self.keep_time())).await;
+        self.stop.run_until_cancelled(futures::future::join(allowing, self.run_timers())).await;
         self.inbox.close();
     }
 
-    async fn keep_time(self: &Arc<Self>) {
+    async fn run_timers(self: &Arc<Self>) {
         loop {
             let deadline = self.with_peer(|peer| {
                 peer.handle_timers();
@@ -247,7 +256,7 @@ impl Shared {
     }
 
     async fn dial(self: Arc<Self>, Dial { socket, outbox, endpoint, is_entry_point }: Dial) {
-        let attached = Attached { shared: self.clone(), socket };
+        let attached = SocketGuard { shared: self.clone(), socket };
         let dialled = tokio::select! {
             dialled = self.dialler.dial(&endpoint, is_entry_point) => dialled,
             () = outbox.closed() => return,
@@ -271,7 +280,7 @@ impl Shared {
             Ok(response)
         };
         let upgrading = accept_hdr_async_with_config(stream, note_query, Some(socket::config()));
-        if let Ok(Ok(socket)) = timeout(OPENING_TIMEOUT, upgrading).await {
+        if let Ok(Ok(socket)) = timeout(CONNECT_TIMEOUT, upgrading).await {
             self.serve(socket, query.as_deref()).await;
         }
     }
@@ -282,32 +291,32 @@ impl Shared {
     {
         let action = query.and_then(|query| query.split('&').find_map(|pair| pair.strip_prefix("action=")));
         if let Some((socket, outbox)) = self.with_peer(|peer| peer.handle_inbound(action)) {
-            socket::run(websocket, &outbox, Attached { shared: self.clone(), socket }).await;
+            socket::run(websocket, &outbox, SocketGuard { shared: self.clone(), socket }).await;
         }
     }
 }
 
-/// A socket's place in the state machine, given up however its task ends.
-struct Attached {
+/// Passes one socket's frames to the state machine. On drop it reports the socket as closed, however the task ended.
+struct SocketGuard {
     shared: Arc<Shared>,
     socket: SocketId,
 }
 
-impl socket::Receiver for Attached {
+impl socket::Receiver for SocketGuard {
     async fn receive(&mut self, frame: Bytes) {
-        let Attached { shared, socket } = self;
-        // Queued under the lock, so that the inbox's order is the order in which duplicates were judged.
+        let SocketGuard { shared, socket } = self;
+        // The message is queued under the lock, so that the inbox has the same order as the duplicate check.
         let queued = shared.with_peer(|peer| peer.handle_frame(*socket, frame).map(|new| shared.inbox.push(new)));
         if queued.is_some() && shared.inbox.is_full() {
             metrics::counter!("pombal_overlay_inbox_waits_total").increment(1);
             shared.with_peer(|peer| peer.set_paused(*socket, true));
-            shared.inbox.room().await;
+            shared.inbox.wait_for_room().await;
             shared.with_peer(|peer| peer.set_paused(*socket, false));
         }
     }
 }
 
-impl Drop for Attached {
+impl Drop for SocketGuard {
     fn drop(&mut self) {
         self.shared.with_peer(|peer| peer.handle_closed(self.socket));
     }

@@ -1,4 +1,7 @@
-//! The frames waiting for one socket: in order, bounded in bytes, and never blocking whoever adds to them.
+//! The frames that wait to be written to one socket.
+//!
+//! Frames leave in order. Adding one never blocks: if this outbox or all outboxes together are at their byte limit, the
+//! frame is refused. A slow reader therefore loses frames, and delays no other socket.
 
 use std::{
     collections::VecDeque,
@@ -12,13 +15,13 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use crate::limits::{FRAME_BYTES_MAX, ITEM_BYTES, OUTBOX_BYTES_MAX, OUTBOX_BYTES_RESERVED};
+use crate::limits::{FRAME_BYTES_MAX, ITEM_OVERHEAD_BYTES, OUTBOX_BYTES_MAX, OUTBOX_BYTES_RESERVED};
 
 /// Why we close a socket. The numbers are WebSocket close codes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Close {
     Normal = 1000,
-    /// Stock nodes forget a contact that says this.
+    /// A stock node that gets this code removes us from its contacts.
     Leaving = 1001,
     FrameTooLarge = 1009,
 }
@@ -50,9 +53,10 @@ impl Outbox {
         Outbox { queue: Mutex::default(), changed: Notify::new(), total_bytes, total_bytes_max }
     }
 
-    /// Whether the frame was taken. An oversized one is not: it would make the peer close the connection.
+    /// Returns whether the frame was queued. An oversized frame is refused, because it would make the other node close
+    /// the connection.
     pub fn push(&self, frame: Bytes) -> bool {
-        let cost = frame.len() + ITEM_BYTES;
+        let cost = frame.len() + ITEM_OVERHEAD_BYTES;
         let mut queue = self.queue.lock();
         if queue.close.is_some() {
             return false;
@@ -71,7 +75,7 @@ impl Outbox {
         true
     }
 
-    /// The first reason given stands.
+    /// Closes the socket after the queued frames. If called twice, the first code is used.
     pub fn close(&self, close: Close) {
         self.queue.lock().close.get_or_insert(close);
         self.changed.notify_one();
@@ -80,17 +84,18 @@ impl Outbox {
     pub fn pop(&self) -> Option<Outgoing> {
         let mut queue = self.queue.lock();
         let Some(frame) = queue.frames.pop_front() else { return queue.close.map(Outgoing::Close) };
-        queue.bytes -= frame.len() + ITEM_BYTES;
-        self.total_bytes.fetch_sub(frame.len() + ITEM_BYTES, Relaxed);
+        queue.bytes -= frame.len() + ITEM_OVERHEAD_BYTES;
+        self.total_bytes.fetch_sub(frame.len() + ITEM_OVERHEAD_BYTES, Relaxed);
         Some(Outgoing::Frame(frame))
     }
 
-    /// For the one task that empties the outbox. It may return with nothing changed.
+    /// Waits for a new frame or a close, and may also wake spuriously. Only the task that empties the outbox may call
+    /// it.
     pub async fn changed(&self) {
         self.changed.notified().await;
     }
 
-    /// For the same task, while it has no socket yet.
+    /// Waits for a close. The same task calls it while it is still dialling.
     pub async fn closed(&self) {
         while self.queue.lock().close.is_none() {
             self.changed().await;
@@ -124,7 +129,7 @@ mod tests {
     #[test]
     fn slow_readers_are_bounded_and_leave_room_for_small_frames_to_others() {
         let total = Arc::new(AtomicUsize::new(0));
-        let frame = Bytes::from(vec![0; FRAME_BYTES_MAX - ITEM_BYTES]);
+        let frame = Bytes::from(vec![0; FRAME_BYTES_MAX - ITEM_OVERHEAD_BYTES]);
         let slow: Vec<_> = (0..20).map(|_| Outbox::new(total.clone(), ALL_OUTBOXES_BYTES_MAX)).collect();
         for outbox in &slow {
             while outbox.push(frame.clone()) {}

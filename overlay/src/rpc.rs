@@ -1,6 +1,6 @@
-//! The framing of calls, notifications and replies, and the names under which bodies travel.
+//! The framing of calls, notifications and replies, and the type names of their bodies.
 //!
-//! Every string here is the network's, and stock nodes compare them exactly.
+//! The protocol fixes the service ids, header names and type names here. Stock nodes compare them exactly.
 
 use bytes::Bytes;
 use pombal_proto::overlay::{
@@ -96,8 +96,8 @@ pub struct Request {
     pub wants_reply: bool,
 }
 
-/// What serving a request came to. `Ok(None)` sends nothing, for now or for good.
-pub type Served = Result<Option<Any>, RpcError>;
+/// The result of serving a request. `Ok(None)` sends no reply now: there is none, or it is sent later.
+pub type ServeResult = Result<Option<Any>, RpcError>;
 
 #[derive(Debug)]
 pub enum Incoming {
@@ -131,43 +131,49 @@ impl Request {
         B::unpack(&self.body).ok_or(RpcError::Server)
     }
 
-    pub fn reply(&self, served: Served) -> Option<Rpc> {
+    pub fn reply(&self, served: ServeResult) -> Option<Rpc> {
         served.transpose().filter(|_| self.wants_reply).map(|result| reply(&self.method, self.id.clone(), result))
     }
 }
 
 pub fn call(method: &str, id: String, body: Any) -> Rpc {
-    Rpc { body: Some(body), ..headed(method, id, &["request"]) }
+    Rpc { body: Some(body), ..with_headers(method, id, &["request"]) }
 }
 
 pub fn notification(method: &str, id: String, body: Any) -> Rpc {
-    Rpc { body: Some(body), ..headed(method, id, &["request", "notification"]) }
+    Rpc { body: Some(body), ..with_headers(method, id, &["request", "notification"]) }
 }
 
 pub fn reply(method: &str, id: String, result: Result<Any, RpcError>) -> Rpc {
-    let rpc = headed(method, id, &["response"]);
+    let rpc = with_headers(method, id, &["response"]);
     match result {
         Ok(body) => Rpc { body: Some(body), ..rpc },
         Err(error) => Rpc { error: Some(error.into()), ..rpc },
     }
 }
 
-fn headed(method: &str, request_id: String, flags: &[&str]) -> Rpc {
+fn with_headers(method: &str, request_id: String, flags: &[&str]) -> Rpc {
     let flags = flags.iter().map(|&flag| (flag.to_owned(), flag.to_owned()));
     Rpc { headers: flags.chain([("method".to_owned(), method.to_owned())]).collect(), request_id, ..Rpc::default() }
 }
 
-/// A direct frame. It names neither end, since the handshake did, so one encoding serves every receiver.
+/// Encodes a frame for a linked node. It has no source or target, since the handshake identified both ends. One
+/// encoding can therefore go to every receiver.
 pub fn frame(id: String, service: &str, body: envelope::Body) -> Bytes {
     Envelope { id, source: None, target: None, service: service.to_owned(), body: Some(body) }.encode_to_vec().into()
 }
 
-/// Two numbers with a dot between, the first of them at least 1.
+/// Whether a protocol version is accepted. It must be `major.minor`, with a major of at least 1.
 pub fn is_supported(version: &str) -> bool {
     let is_number = |text: &str| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit());
     version
         .split_once('.')
         .is_some_and(|(major, minor)| is_number(major) && is_number(minor) && major.bytes().any(|byte| byte != b'0'))
+}
+
+/// Counts a frame that was skipped.
+pub fn count_ignored(reason: &'static str) {
+    metrics::counter!("pombal_overlay_frames_ignored_total", "reason" => reason).increment(1);
 }
 
 #[cfg(test)]

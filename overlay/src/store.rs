@@ -1,6 +1,10 @@
-//! The entries we hold for the network: one per key and creator, for a minute at most, within a fixed size.
+//! The DHT entries that we hold for the network.
 //!
-//! Nothing here is authenticated, so the bounds are all that protects us.
+//! There is one entry per key and creator, and only an entry with a later creation time replaces it. An entry lives for
+//! a minute at most. A deleted entry stays as a tombstone until it expires.
+//!
+//! Nothing here is authenticated, so any node can write or delete any entry. Our only protection is the limits: on the
+//! size of an entry, on the entries per key, and on the total bytes.
 
 use std::time::{Duration, Instant};
 
@@ -9,17 +13,17 @@ use pombal_proto::overlay::dht::{Any, Entry, Time};
 
 use crate::{
     address::NodeId,
-    limits::{ENTRIES_PER_KEY_MAX, ENTRY_BYTES_MAX, ENTRY_LIFE, ITEM_BYTES},
+    limits::{ENTRIES_PER_KEY_MAX, ENTRY_BYTES_MAX, ENTRY_TTL, ITEM_OVERHEAD_BYTES},
     maps::HashMap,
 };
 
 pub struct Store {
-    keys: HashMap<NodeId, Vec<Held>>,
+    keys: HashMap<NodeId, Vec<HeldEntry>>,
     bytes: usize,
     bytes_max: usize,
 }
 
-struct Held {
+struct HeldEntry {
     creator: NodeId,
     data: Any,
     created: Time,
@@ -29,9 +33,9 @@ struct Held {
     expires: Instant,
 }
 
-impl Held {
+impl HeldEntry {
     fn cost(&self) -> usize {
-        size(&self.data) + size_of::<Held>() + ITEM_BYTES
+        size(&self.data) + size_of::<HeldEntry>() + ITEM_OVERHEAD_BYTES
     }
 }
 
@@ -40,7 +44,7 @@ fn size(data: &Any) -> usize {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Refusal {
+pub enum InsertError {
     Malformed,
     Full,
 }
@@ -50,25 +54,26 @@ impl Store {
         Store { keys: HashMap::default(), bytes: 0, bytes_max }
     }
 
-    /// Whether it was news. An entry no later than the one held is not, and is no error: replicas arrive many times.
-    pub fn insert(&mut self, entry: &Entry, now: Instant, wall: Time) -> Result<bool, Refusal> {
+    /// Returns whether the entry was stored. One that is no later than the held entry is ignored. That is not an error,
+    /// because replicas arrive many times.
+    pub fn insert(&mut self, entry: &Entry, now: Instant, wall: Time) -> Result<bool, InsertError> {
         let (Some(key), Some(creator), Some(data), Some(created)) =
             (NodeId::from_wire(&entry.key), NodeId::from_wire(&entry.creator), &entry.data, entry.created)
         else {
-            return Err(Refusal::Malformed);
+            return Err(InsertError::Malformed);
         };
         if size(data) > ENTRY_BYTES_MAX {
-            return Err(Refusal::Malformed);
+            return Err(InsertError::Malformed);
         }
-        let new = Held {
+        let new = HeldEntry {
             creator,
-            // A copy, or a few bytes would keep their whole frame alive.
+            // Copied, because a slice would keep its whole frame in memory.
             data: Any { type_url: data.type_url.clone(), value: Bytes::copy_from_slice(&data.value) },
             created,
             stored: wall,
             ttl_ms: entry.ttl_ms,
             deleted: entry.deleted,
-            expires: now + Duration::from_millis(entry.ttl_ms.into()).min(ENTRY_LIFE),
+            expires: now + Duration::from_millis(entry.ttl_ms.into()).min(ENTRY_TTL),
         };
 
         let held = self.keys.get(&key).map_or(&[][..], Vec::as_slice);
@@ -78,13 +83,13 @@ impl Store {
                 return Ok(false);
             }
             Some(index) => Some(index),
-            // The entry nearest its end is the likeliest to belong to a node that is gone.
+            // Evict the entry that expires first. It is the likeliest to belong to a node that is gone.
             None if held.len() >= ENTRIES_PER_KEY_MAX => (0..held.len()).min_by_key(|&index| held[index].expires),
             None => None,
         };
         let bytes = self.bytes + new.cost() - replaced.map_or(0, |index| held[index].cost());
         if bytes > self.bytes_max {
-            return Err(Refusal::Full);
+            return Err(InsertError::Full);
         }
         self.bytes = bytes;
         let held = self.keys.entry(key).or_default();
@@ -102,7 +107,8 @@ impl Store {
         self.keys.keys().copied()
     }
 
-    /// Deleted entries too, flagged: they tell the reader to disregard older copies.
+    /// The unexpired entries under `key`. Deleted ones are included with their flag set, so that the reader disregards
+    /// older copies.
     pub fn get(&self, key: NodeId, now: Instant) -> Vec<Entry> {
         let live = self.keys.get(&key).into_iter().flatten().filter(|held| held.expires > now);
         live.map(|held| Entry {
@@ -156,8 +162,10 @@ mod tests {
 
     #[test]
     fn only_a_strictly_later_entry_replaces_or_revives_one() {
-        let (mut store, now, key, creator) =
-            (Store::new(STORE_BYTES_MAX), Instant::now(), NodeId::random(), NodeId::random());
+        let mut store = Store::new(STORE_BYTES_MAX);
+        let now = Instant::now();
+        let key = NodeId::random();
+        let creator = NodeId::random();
         store.insert(&entry(key, creator, 5, "first"), now, Time::default()).unwrap();
         store.delete(key, creator);
         for (seconds, value, held, deleted) in
@@ -171,13 +179,15 @@ mod tests {
 
     #[test]
     fn an_entry_lives_for_its_ttl_and_a_minute_at_most() {
-        let (mut store, now, key) = (Store::new(STORE_BYTES_MAX), Instant::now(), NodeId::random());
+        let mut store = Store::new(STORE_BYTES_MAX);
+        let now = Instant::now();
+        let key = NodeId::random();
         store.insert(&entry(key, NodeId::random(), 0, "long"), now, Time::default()).unwrap();
         store
             .insert(&Entry { ttl_ms: 1000, ..entry(key, NodeId::random(), 0, "short") }, now, Time::default())
             .unwrap();
         assert_eq!([0, 1, 59, 60].map(|age| store.get(key, now + Duration::from_secs(age)).len()), [2, 1, 1, 0]);
-        store.sweep(now + ENTRY_LIFE);
+        store.sweep(now + ENTRY_TTL);
         assert_eq!((store.bytes(), store.keys.len()), (0, 0));
     }
 
@@ -193,15 +203,17 @@ mod tests {
         ] {
             assert_eq!(
                 Store::new(STORE_BYTES_MAX).insert(&bad, Instant::now(), Time::default()),
-                Err(Refusal::Malformed)
+                Err(InsertError::Malformed)
             );
         }
     }
 
     #[test]
     fn a_flood_is_bounded_and_those_already_held_can_still_refresh() {
-        let (mut store, now, key, creator) =
-            (Store::new(STORE_BYTES_MAX), Instant::now(), NodeId::random(), NodeId::random());
+        let mut store = Store::new(STORE_BYTES_MAX);
+        let now = Instant::now();
+        let key = NodeId::random();
+        let creator = NodeId::random();
         let large = Bytes::from(vec![0; ENTRY_BYTES_MAX]);
         for _ in 0..100 {
             store.insert(&entry(key, NodeId::random(), 0, large.clone()), now, Time::default()).unwrap();

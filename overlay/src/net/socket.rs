@@ -1,7 +1,8 @@
-//! Moves frames between one WebSocket and the peer, until either ends it.
+//! Moves frames between one WebSocket and the peer, until either side closes it.
 //!
-//! Reading and writing never wait for each other. A socket that has gone silent or takes no more bytes is given up,
-//! but the time for which we ourselves hold off reading does not count against it.
+//! Reading and writing never wait for each other. The socket is closed if nothing arrives within the read timeout, or
+//! if a write does not finish within the write timeout. Time for which we pause reading does not count towards the read
+//! timeout. Regular pings make a live node send at least its pongs.
 
 use std::{pin::pin, time::Duration};
 
@@ -20,7 +21,7 @@ use tokio_tungstenite::{
 };
 
 use crate::{
-    limits::{CLOSE_TIMEOUT, FRAME_BYTES_MAX, PING_PERIOD, SILENCE_MAX, WRITE_TIMEOUT},
+    limits::{CLOSE_TIMEOUT, FRAME_BYTES_MAX, PING_PERIOD, READ_TIMEOUT, WRITE_TIMEOUT},
     outbox::{Close, Outbox, Outgoing},
 };
 
@@ -39,25 +40,26 @@ pub trait Receiver: Send {
     fn receive(&mut self, frame: Bytes) -> impl Future<Output = ()> + Send;
 }
 
-enum Written {
+enum WriteOutcome {
     Closed,
     Broken,
-    Stuck,
+    TimedOut,
 }
 
 pub async fn run<S: AsyncRead + AsyncWrite + Unpin>(socket: WebSocketStream<S>, outbox: &Outbox, to: impl Receiver) {
     let (sink, stream) = socket.split();
-    let (mut reading, mut writing) = (pin!(read(stream, to, SILENCE_MAX)), pin!(write(sink, outbox, PING_PERIOD)));
+    let mut reading = pin!(read(stream, to, READ_TIMEOUT));
+    let mut writing = pin!(write(sink, outbox, PING_PERIOD));
     tokio::select! {
         close = &mut reading => {
             outbox.close(close);
             let _ = timeout(CLOSE_TIMEOUT, writing).await;
         }
         written = &mut writing => match written {
-            Written::Closed => drop(timeout(CLOSE_TIMEOUT, reading).await),
-            // What the peer sent before it vanished is still worth reading.
-            Written::Broken => drop(reading.await),
-            Written::Stuck => {}
+            WriteOutcome::Closed => drop(timeout(CLOSE_TIMEOUT, reading).await),
+            // Frames that arrived before the connection broke are still read.
+            WriteOutcome::Broken => drop(reading.await),
+            WriteOutcome::TimedOut => {}
         }
     }
 }
@@ -65,10 +67,10 @@ pub async fn run<S: AsyncRead + AsyncWrite + Unpin>(socket: WebSocketStream<S>, 
 async fn read(
     mut stream: impl Stream<Item = Result<Message, Error>> + Unpin,
     mut to: impl Receiver,
-    silence_max: Duration,
+    read_timeout: Duration,
 ) -> Close {
     loop {
-        match timeout(silence_max, stream.next()).await {
+        match timeout(read_timeout, stream.next()).await {
             Ok(Some(Ok(Message::Binary(frame)))) => to.receive(frame).await,
             Ok(Some(Err(Error::Capacity(_)))) => return Close::FrameTooLarge,
             Ok(Some(Ok(Message::Close(_)) | Err(_)) | None) | Err(_) => return Close::Normal,
@@ -79,7 +81,11 @@ async fn read(
     }
 }
 
-async fn write(mut sink: impl Sink<Message, Error = Error> + Unpin, outbox: &Outbox, ping_period: Duration) -> Written {
+async fn write(
+    mut sink: impl Sink<Message, Error = Error> + Unpin,
+    outbox: &Outbox,
+    ping_period: Duration,
+) -> WriteOutcome {
     let mut next_ping = Instant::now() + ping_period;
     loop {
         let step = async {
@@ -100,7 +106,8 @@ async fn write(mut sink: impl Sink<Message, Error = Error> + Unpin, outbox: &Out
                     }
                 }
             }
-            // Also while busy: a peer that only listens has nothing but its pongs to show that it lives.
+            // Ping even while frames are being sent. A node that only listens sends nothing but pongs, and would
+            // otherwise time out.
             if Instant::now() >= next_ping {
                 next_ping = Instant::now() + ping_period;
                 sink.feed(Message::Ping(Bytes::new())).await?;
@@ -109,9 +116,9 @@ async fn write(mut sink: impl Sink<Message, Error = Error> + Unpin, outbox: &Out
         };
         match timeout(WRITE_TIMEOUT, step).await {
             Ok(Ok(false)) => {}
-            Ok(Ok(true)) => return Written::Closed,
-            Ok(Err(_)) => return Written::Broken,
-            Err(_) => return Written::Stuck,
+            Ok(Ok(true)) => return WriteOutcome::Closed,
+            Ok(Err(_)) => return WriteOutcome::Broken,
+            Err(_) => return WriteOutcome::TimedOut,
         }
     }
 }
@@ -124,22 +131,22 @@ mod tests {
 
     use super::*;
 
-    const MOMENT: Duration = Duration::from_millis(10);
+    const TICK: Duration = Duration::from_millis(10);
 
-    struct Slow<'a>(&'a mut Vec<Bytes>);
+    struct SlowReceiver<'a>(&'a mut Vec<Bytes>);
 
-    impl Receiver for Slow<'_> {
+    impl Receiver for SlowReceiver<'_> {
         async fn receive(&mut self, frame: Bytes) {
-            tokio::time::sleep(3 * MOMENT).await;
+            tokio::time::sleep(3 * TICK).await;
             self.0.push(frame);
         }
     }
 
     #[tokio::test]
-    async fn silence_ends_a_socket_but_our_own_slowness_does_not() {
+    async fn the_read_timeout_closes_a_silent_socket_but_excludes_time_spent_in_the_receiver() {
         let frames = stream::iter(["a", "b"].map(Message::binary)).map(Ok).chain(stream::pending());
         let mut received = Vec::new();
-        assert_eq!(read(frames, Slow(&mut received), MOMENT).await, Close::Normal);
+        assert_eq!(read(frames, SlowReceiver(&mut received), TICK).await, Close::Normal);
         assert_eq!(received, ["a", "b"]);
     }
 
@@ -148,7 +155,7 @@ mod tests {
         let (sink, sent) = mpsc::unbounded();
         let outbox = Outbox::new(Arc::default(), usize::MAX);
         tokio::select! {
-            _ = write(sink.sink_map_err(|_| Error::ConnectionClosed), &outbox, MOMENT) => panic!("the writer ended"),
+            _ = write(sink.sink_map_err(|_| Error::ConnectionClosed), &outbox, TICK) => panic!("the writer ended"),
             sent = sent.take(3).collect::<Vec<_>>() => assert!(sent.iter().all(Message::is_ping)),
         }
     }

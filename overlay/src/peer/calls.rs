@@ -1,54 +1,21 @@
-//! Direct calls in both directions.
+//! RPCs to and from linked nodes.
 //!
-//! Each call of ours finishes exactly once, with the reply of the node we called or with nothing, and never within
-//! the function that made it. The table needs no limit of its own: every kind of caller limits its calls.
+//! Each of our calls finishes exactly once: with the reply of the node that we called, or with `None` after a failure
+//! or a timeout. It never finishes inside the function that made it, so callers need not handle re-entry. In place of a
+//! callback, a call records a `CallPurpose`, which selects the method that gets the reply.
+//!
+//! The table of pending calls needs no limit, because each kind of caller limits its own calls.
 
-use std::{fmt, time::Duration};
+use std::time::Duration;
 
 use pombal_proto::overlay::dht::{Any, Rpc, StoreResponse, envelope};
-use rand::Rng;
 
-use super::{Name, Peer, Timer, announce::RoundId, count_ignored, neighbors::Motive, routing::Retry};
+use super::state::{Call, CallId, CallPurpose, Peer, Timer};
 use crate::{
     address::NodeId,
     inbox::Received,
-    rpc::{self, Body, Incoming, service},
-    timers::TimerKey,
+    rpc::{self, Body, Incoming, count_ignored, service},
 };
-
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) struct CallId(u128);
-
-impl CallId {
-    pub fn draw(rng: &mut impl Rng) -> CallId {
-        CallId(rng.random())
-    }
-
-    pub fn parse(text: &str) -> Option<CallId> {
-        u128::from_str_radix(text, 16).ok().map(CallId)
-    }
-}
-
-impl fmt::Display for CallId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:032x}", self.0)
-    }
-}
-
-pub(super) struct Call {
-    to: NodeId,
-    purpose: Purpose,
-    timer: TimerKey,
-}
-
-/// What to do with the reply.
-pub(super) enum Purpose {
-    Explore(NodeId),
-    Route(Retry),
-    Store(RoundId),
-    Handshake(Name, Motive),
-    Update(Name),
-}
 
 impl Peer {
     pub(super) fn call(
@@ -58,27 +25,27 @@ impl Peer {
         method: &str,
         body: Any,
         timeout: Duration,
-        purpose: Purpose,
+        purpose: CallPurpose,
     ) {
-        let id = CallId::draw(&mut self.rng);
+        let id = CallId::random(&mut self.rng);
         let is_sent = self.send_rpc(to, service, rpc::call(method, id.to_string(), body));
         let timer = self.timers.set(if is_sent { self.now + timeout } else { self.now }, Timer::Call(id));
         self.calls.insert(id, Call { to, purpose, timer });
     }
 
-    /// Makes a call whose reply would change nothing.
+    /// Makes a call and ignores its reply.
     pub(super) fn call_and_forget(&mut self, to: NodeId, service: &str, method: &str, body: Any) {
-        let rpc = rpc::call(method, self.fresh_id(), body);
+        let rpc = rpc::call(method, self.random_id(), body);
         self.send_rpc(to, service, rpc);
     }
 
     pub(super) fn notify(&mut self, to: NodeId, service: &str, method: &str, body: Any) {
-        let rpc = rpc::notification(method, self.fresh_id(), body);
+        let rpc = rpc::notification(method, self.random_id(), body);
         self.send_rpc(to, service, rpc);
     }
 
     pub(super) fn send_rpc(&mut self, to: NodeId, service: &str, rpc: Rpc) -> bool {
-        let frame = rpc::frame(self.fresh_id(), service, envelope::Body::Rpc(rpc));
+        let frame = rpc::frame(self.random_id(), service, envelope::Body::Rpc(rpc));
         self.links.send(to, frame)
     }
 
@@ -121,15 +88,15 @@ impl Peer {
         let Some(Call { to, purpose, timer }) = self.calls.remove(&id) else { return };
         self.timers.cancel(timer);
         match purpose {
-            Purpose::Explore(target) => self.exploration_answered(to, target, read(reply)),
-            Purpose::Route(retry) => self.route_answered(retry, read(reply)),
-            Purpose::Store(round) => self.store_answered(round, to, read::<StoreResponse>(reply).is_some()),
-            Purpose::Handshake(name, motive) => self.neighbor_request_answered(&name, to, motive, read(reply)),
-            Purpose::Update(name) => self.update_answered(&name, to, read(reply)),
+            CallPurpose::Discovery(target) => self.closest_peers_answered(to, target, read(reply)),
+            CallPurpose::Route(retry) => self.route_answered(retry, read(reply)),
+            CallPurpose::Store(round) => self.store_answered(round, to, read::<StoreResponse>(reply).is_some()),
+            CallPurpose::Handshake(name, reason) => self.neighbor_request_answered(&name, to, reason, read(reply)),
+            CallPurpose::Update(name) => self.update_answered(&name, to, read(reply)),
         }
     }
 
-    /// Brings the calls' time-outs forward, so that they fail in batches like any others.
+    /// Makes the calls to `node` time out now. They then fail in batches, like any other timers.
     pub(super) fn fail_calls_to(&mut self, node: NodeId) {
         for (&id, call) in self.calls.iter_mut().filter(|(_, call)| call.to == node) {
             self.timers.cancel(call.timer);

@@ -1,73 +1,40 @@
-//! Fetches what the network holds under a key, by the same two paths that a publisher's fetch would take.
+//! Fetches the entries that the DHT holds under a key.
+//!
+//! A lookup is routed towards the key along two paths, as a publisher's lookup is. Every hop answers with its entries
+//! and its nodes nearest to the key, and we merge the answers. The lookup ends when both paths report that no node is
+//! closer, or shortly after the first does, or at its timeout.
+//!
+//! A lookup that times out is not retried here. Its result is marked as incomplete, and the requester decides.
 
 use pombal_proto::overlay::dht::{
     Any, Entry, ExternalFetchResponse, LookupRequest, LookupResponse, Operation, Routed, envelope,
 };
 use prost::Message;
 
-use super::{Name, Peer, Timer, calls::CallId, routing::Mode};
+use super::state::{CallId, Lookup, LookupResult, Peer, Requester, RouteMode, Timer};
 use crate::{
     address::{Contact, NodeId},
-    limits::{ENTRIES_PER_KEY_MAX, ENTRY_BYTES_MAX, LOOKUP_GRACE, LOOKUP_TIMEOUT, NEAREST},
-    maps::HashMap,
+    limits::{ENTRY_BYTES_MAX, LOOKUP_GRACE, LOOKUP_TIMEOUT, NEAREST_NODES},
     rpc::{self, Body, service},
-    timers::TimerKey,
 };
 
-/// Every kind of asker limits its lookups.
-pub(super) type Lookups = HashMap<CallId, Lookup>;
-
-pub(super) enum Asker {
-    Survey(Name),
-    /// A node that is joining through us, and waits for the answer to this request.
-    Newcomer(NodeId, String),
-}
-
-pub(super) struct Lookup {
-    asker: Asker,
-    key: NodeId,
-    /// Paths that have yet to say that nobody is closer.
-    open_paths: usize,
-    found: Found,
-    timer: TimerKey,
-}
-
-#[derive(Default)]
-pub(super) struct Found {
-    /// The newest of each creator.
-    pub entries: Vec<Entry>,
-    /// The nodes nearest to the key that any hop is connected to, nearest first.
-    pub nearest: Vec<Contact>,
-    /// Some path reached its end.
-    pub is_complete: bool,
-    /// Another node gave our own entry, unchanged.
-    pub lists_us: bool,
-}
-
-impl Found {
-    fn add(&mut self, entry: Entry) {
-        let age = |entry: &Entry| (entry.created.map(|time| (time.seconds, time.nanoseconds)), entry.deleted);
-        match self.entries.iter().position(|known| known.creator == entry.creator) {
-            Some(known) if age(&self.entries[known]) < age(&entry) => self.entries[known] = entry,
-            None if self.entries.len() < ENTRIES_PER_KEY_MAX => self.entries.push(entry),
-            _ => {}
-        }
-    }
-}
-
 impl Peer {
-    /// It finishes exactly once, and never within this call.
-    pub(super) fn look_up(&mut self, key: NodeId, asker: Asker) {
-        let id = CallId::draw(&mut self.rng);
-        let hops = self.links.responsive(key, NEAREST, self.now);
+    /// Starts a lookup. It finishes exactly once, and never inside this call.
+    pub(super) fn look_up(&mut self, key: NodeId, requester: Requester) {
+        let id = CallId::random(&mut self.rng);
+        let hops = self.links.responsive(key, NEAREST_NODES, self.now);
         let open_paths = hops.len().min(2);
-        let found = Found { entries: self.store.get(key, self.now), is_complete: hops.is_empty(), ..Found::default() };
+        let found = LookupResult {
+            entries: self.store.get(key, self.now),
+            is_complete: hops.is_empty(),
+            ..LookupResult::default()
+        };
         let timer =
             self.timers.set(if hops.is_empty() { self.now } else { self.now + LOOKUP_TIMEOUT }, Timer::Lookup(id));
-        self.lookups.insert(id, Lookup { asker, key, open_paths, found, timer });
+        self.lookups.insert(id, Lookup { requester, key, open_paths, found, timer });
 
         let body = self.lookup_request(key, id.to_string(), Operation::Fetch, &hops[..open_paths]);
-        self.hand_over_twice(Mode::Lookup, &body, &hops);
+        self.send_via_two_paths(RouteMode::Lookup, &body, &hops);
     }
 
     pub(super) fn lookup_request(
@@ -80,8 +47,8 @@ impl Peer {
         let request = envelope::Body::LookupRequest(LookupRequest { lookup_id, operation: operation.into() });
         let payload = self.payload(None, service::LAYER_0, request);
         let first_hops = first_hops.iter().map(NodeId::to_string).collect();
-        let routed = Routed { first_hops, ..self.wrap(key, payload) };
-        self.signed_off(routed)
+        let routed = Routed { first_hops, ..self.new_routed(key, payload) };
+        self.pack_with_own_hop(routed)
     }
 
     pub(super) fn lookup_answered(&mut self, id: CallId, response: LookupResponse) {
@@ -89,13 +56,13 @@ impl Peer {
         let own = self.me.to_wire().pack();
         for entry in response.entries.into_iter().filter(|entry| entry.encoded_len() <= ENTRY_BYTES_MAX) {
             found.lists_us |= !entry.deleted && entry.data.as_ref() == Some(&own);
-            // Decoded again from a copy, or a few bytes would keep their whole frame alive.
+            // Decoded again from a copy, because a slice would keep its whole frame in memory.
             Entry::decode(&entry.encode_to_vec()[..]).into_iter().for_each(|entry| found.add(entry));
         }
-        found.nearest.extend(response.closest.iter().take(NEAREST).filter_map(Contact::from_wire));
+        found.nearest.extend(response.closest.iter().take(NEAREST_NODES).filter_map(Contact::from_wire));
         found.nearest.sort_unstable_by_key(|contact| contact.id.distance(*key));
         found.nearest.dedup_by_key(|contact| contact.id);
-        found.nearest.truncate(NEAREST);
+        found.nearest.truncate(NEAREST_NODES);
         if response.nobody_closer {
             *open_paths = open_paths.saturating_sub(1);
             if !std::mem::replace(&mut found.is_complete, true) {
@@ -109,11 +76,11 @@ impl Peer {
     }
 
     pub(super) fn finish_lookup(&mut self, id: CallId) {
-        let Some(Lookup { asker, found, timer, .. }) = self.lookups.remove(&id) else { return };
+        let Some(Lookup { requester, found, timer, .. }) = self.lookups.remove(&id) else { return };
         self.timers.cancel(timer);
-        match asker {
-            Asker::Survey(name) => self.surveyed(&name, found),
-            Asker::Newcomer(node, request_id) => {
+        match requester {
+            Requester::Survey(name) => self.survey_finished(&name, found),
+            Requester::JoiningNode(node, request_id) => {
                 let answer = ExternalFetchResponse { entries: found.entries }.pack();
                 self.send_rpc(node, service::LAYER_0, rpc::reply("externalFetchData", request_id, Ok(answer)));
             }

@@ -1,100 +1,82 @@
 //! Every decision of the peer, as a state machine with no sockets, tasks or clock.
 //!
-//! Whoever drives it calls, in this order:
+//! # Driving it
 //!
-//! 1. [`Peer::set_time`];
-//! 2. one input: a `handle_*` method, [`Peer::join`], [`Peer::leave`], [`Peer::publish`] or [`Peer::shut_down`];
-//! 3. [`Peer::take_dials`], and [`Peer::next_deadline`] for when [`Peer::handle_timers`] is due.
+//! The driver calls, in this order:
 //!
-//! Frames to send appear in each socket's outbox. The jobs, from the bottom up:
+//! 1. [`Peer::set_time`].
+//! 2. One input: a `handle_*` method, [`Peer::join`], [`Peer::leave`], [`Peer::publish`] or [`Peer::shut_down`].
+//! 3. [`Peer::take_dials`], for the sockets to open.
+//! 4. [`Peer::next_deadline`], for when to call [`Peer::handle_timers`].
+//!
+//! Frames to send appear in each socket's outbox. No method blocks. Time and the random seed are inputs, so a test can
+//! replay a run.
+//!
+//! # Layout
+//!
+//! `state` defines [`Peer`] and the types of its fields. This file creates the peer and dispatches its timers. Each
+//! other file adds the methods of one job. The jobs call each other's methods, but take their types from `state`. From
+//! the lowest layer up:
 //!
 //! | File | Job |
 //! |---|---|
-//! | `links`, `handshake` | one connection per node: handshake, tie-break, dial-back, locks |
-//! | `calls` | matching replies to calls, and requests to services |
-//! | `routing` | messages for nodes that we may not be connected to |
-//! | `entry_points`, `explore` | getting into the network, and the links that routing needs |
-//! | `layer0`, `holding` | our share of the hash table's work |
-//! | `lookup` | asking the hash table |
-//! | `announce`, `survey`, `queue` | keeping each partition's entry stored, and reading its list, a few at a time |
-//! | `partition` | joining and leaving; whom we know there |
-//! | `neighbors` | a partition's links |
-//! | `flood` | stream messages |
+//! | `handshake` | One link per node: handshake, tie-break, dial-back, locks |
+//! | `calls` | Matching replies to calls, and requests to services |
+//! | `routing` | Messages for nodes that we may not be connected to |
+//! | `entry_points`, `discovery` | Joining the network, and finding the links that routing needs |
+//! | `layer0`, `replication` | Serving the DHT for other nodes |
+//! | `lookup` | Reading from the DHT |
+//! | `announce`, `survey` | Keeping our entry stored for each partition, and reading its member list |
+//! | `partition` | Joining and leaving a partition, and tracking its members |
+//! | `neighbors` | Choosing and keeping a partition's neighbours |
+//! | `flood` | Sending and receiving stream messages |
+//!
+//! # What it leaves out
+//!
+//! Nothing is saved to disk. After a restart the peer knows only its entry points, and the caller joins each partition
+//! again.
 
 mod announce;
 mod calls;
+mod discovery;
 mod entry_points;
-mod explore;
 mod flood;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
 mod handshake;
-mod holding;
 mod layer0;
-mod links;
 mod lookup;
 mod neighbors;
 mod partition;
-mod queue;
+mod replication;
 mod routing;
+mod state;
 mod survey;
 #[cfg(test)]
 mod tests;
 
-use std::{
-    collections::VecDeque,
-    sync::Arc,
-    time::{Duration, Instant, SystemTime},
-};
+use std::{collections::VecDeque, time::Instant};
 
-use pombal_proto::{
-    memory::{Memory, Share},
-    overlay::dht::Time,
-};
-use rand::{Rng, SeedableRng, rngs::StdRng};
+use pombal_proto::memory::{Memory, Share};
+use rand::{SeedableRng, rngs::StdRng};
 
-use self::{
-    announce::Announcer,
-    calls::{Call, CallId},
-    entry_points::Gateway,
-    explore::Explorer,
-    links::Links,
-    lookup::Lookups,
-    partition::Partition,
-    routing::Router,
-    survey::Surveyor,
-};
+use self::state::{Announcer, Discovery, Links, Lookups, PartitionName, Router, Surveyor, Timer};
 pub use self::{
     flood::PublishError,
-    links::{Dial, SocketId},
-    queue::Urgency,
+    state::{Dial, Identity, Now, Peer, Priority, SocketId},
 };
 use crate::{
-    address::{Contact, Endpoint, EntryPoint, NodeId},
-    limits::{EXPLORE_PERIOD, MESSAGES_REMEMBERED, SWEEP_PERIOD, WITHDRAWALS_AT_SHUTDOWN_MAX},
+    address::{Contact, NodeId},
+    dedup::DuplicateFilter,
+    limits::{DISCOVERY_PERIOD, SEEN_MESSAGES_MAX, SWEEP_PERIOD, WITHDRAWALS_AT_SHUTDOWN_MAX},
     maps::HashMap,
-    recent::Recent,
     replay::ReplayBudget,
     store::Store,
     timers::Timers,
 };
 
-/// Timers handled in one go, after which the driver can let others have the lock.
-const TIMERS_AT_ONCE: usize = 128;
-
-#[derive(Clone, Copy)]
-pub struct Now {
-    pub instant: Instant,
-    pub wall: SystemTime,
-}
-
-#[derive(Clone)]
-pub struct Identity {
-    pub node_id: NodeId,
-    pub endpoint: Endpoint,
-    pub entry_points: Vec<EntryPoint>,
-    pub serve_as_entry_point: bool,
-}
+/// The most timers handled in one call, so that the driver can release the lock between batches.
+const TIMER_BATCH_MAX: usize = 128;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Status {
@@ -103,57 +85,10 @@ pub struct Status {
     pub partitions: usize,
     /// Partitions whose entry was stored within its lifetime, so that publishers can find us.
     pub announced: usize,
-    /// Partitions whose join has yet to settle.
+    /// Partitions whose join is not complete yet.
     pub joining: usize,
     /// Partitions that were joined, but whose entry has not been stored again in time.
     pub lapsed: usize,
-}
-
-/// A partition's id as text, which is how frames name it.
-type Name = Arc<str>;
-
-enum Timer {
-    Greeting(SocketId),
-    Opening(NodeId),
-    Call(CallId),
-    EntryPoint(NodeId),
-    Explore,
-    Sweep,
-    Briefing,
-    Lookup(CallId),
-    Refresh(Name),
-    Survey(Name),
-    Patience(Name),
-    Seek(Name),
-    Tend(Name),
-}
-
-pub struct Peer {
-    me: Contact,
-    serves_as_entry_point: bool,
-    now: Instant,
-    wall: SystemTime,
-    rng: StdRng,
-    stopped: bool,
-    timers: Timers<Timer>,
-
-    links: Links,
-    calls: HashMap<CallId, Call>,
-    router: Router,
-    store: Store,
-    gateways: Vec<Gateway>,
-    explorer: Explorer,
-    lookups: Lookups,
-    /// New links that may have to be given some of the entries that we hold.
-    unbriefed: VecDeque<NodeId>,
-
-    announcer: Announcer,
-    surveyor: Surveyor,
-    partitions: HashMap<Name, Partition>,
-    /// The other members of our cluster.
-    fellows: Vec<NodeId>,
-    seen_messages: Recent,
-    replay_budget: ReplayBudget,
 }
 
 impl Peer {
@@ -170,22 +105,22 @@ impl Peer {
             calls: HashMap::default(),
             router: Router::new(),
             store: Store::new(memory.of(Share::HeldEntries)),
-            gateways: Vec::new(),
-            explorer: Explorer::default(),
+            entry_points: Vec::new(),
+            discovery: Discovery::default(),
             lookups: Lookups::default(),
-            unbriefed: VecDeque::new(),
+            pending_handoffs: VecDeque::new(),
             surveyor: Surveyor::default(),
             announcer: Announcer::default(),
             partitions: HashMap::default(),
-            fellows: Vec::new(),
-            seen_messages: Recent::new(MESSAGES_REMEMBERED),
+            cluster_peers: Vec::new(),
+            seen_messages: DuplicateFilter::new(SEEN_MESSAGES_MAX),
             replay_budget: ReplayBudget::new(memory.of(Share::Replay)),
         };
         for entry_point in identity.entry_points {
             peer.add_entry_point(entry_point);
         }
         peer.timers.set(peer.now + SWEEP_PERIOD, Timer::Sweep);
-        peer.timers.set(peer.now + EXPLORE_PERIOD, Timer::Explore);
+        peer.timers.set(peer.now + DISCOVERY_PERIOD, Timer::Discovery);
         peer
     }
 
@@ -204,22 +139,22 @@ impl Peer {
 
     /// Handles some of the timers that are due. If more are, the next deadline is in the past.
     pub fn handle_timers(&mut self) {
-        for _ in 0..TIMERS_AT_ONCE {
+        for _ in 0..TIMER_BATCH_MAX {
             let Some(timer) = self.timers.pop_due(self.now) else { return };
             match timer {
-                Timer::Greeting(socket) => self.greeting_timed_out(socket),
-                Timer::Opening(node) => self.abandon_opening(node, "no answer in time"),
+                Timer::CloseSocket(socket) => self.socket_timed_out(socket),
+                Timer::PendingLink(node) => self.fail_pending_link(node, "no answer in time"),
                 Timer::Call(call) => self.finish_call(call, None),
                 Timer::EntryPoint(node) => self.dial_entry_point(node),
-                Timer::Explore => self.explore(),
+                Timer::Discovery => self.discover_nodes(),
                 Timer::Sweep => self.sweep(),
-                Timer::Briefing => self.brief(),
+                Timer::Handoff => self.run_next_handoff(),
                 Timer::Lookup(id) => self.finish_lookup(id),
-                Timer::Refresh(name) => self.announce(&name, Urgency::Upkeep),
-                Timer::Survey(name) => self.survey(&name, Urgency::Backlog),
-                Timer::Patience(name) => self.settle(&name),
-                Timer::Seek(name) => self.seek(&name),
-                Timer::Tend(name) => self.tend(&name),
+                Timer::Refresh(name) => self.announce(&name, Priority::Normal),
+                Timer::Survey(name) => self.survey(&name, Priority::Low),
+                Timer::JoinTimeout(name) => self.complete_join(&name),
+                Timer::FindNeighbors(name) => self.find_neighbors(&name),
+                Timer::Maintenance(name) => self.maintain_partition(&name),
             }
         }
     }
@@ -230,24 +165,25 @@ impl Peer {
         for partition in self.partitions.values() {
             let is_live = partition.announcement.is_live(self.now);
             status.announced += usize::from(is_live);
-            status.joining += usize::from(!partition.is_settled);
-            status.lapsed += usize::from(partition.is_settled && !is_live);
+            status.joining += usize::from(!partition.is_join_complete);
+            status.lapsed += usize::from(partition.is_join_complete && !is_live);
         }
         status
     }
 
-    pub fn set_fellows(&mut self, fellows: Vec<NodeId>) {
-        self.fellows = fellows;
+    pub fn set_cluster_peers(&mut self, cluster_peers: Vec<NodeId>) {
+        self.cluster_peers = cluster_peers;
     }
 
-    /// Queues every goodbye and closes every outbox. Afterwards the peer takes no connection and joins nothing.
+    /// Queues the leave notices and closes every outbox. Afterwards the peer accepts no connection and joins no
+    /// partition.
     pub fn shut_down(&mut self) {
         self.stopped = true;
-        let names: Vec<Name> = self.partitions.keys().cloned().collect();
+        let names: Vec<PartitionName> = self.partitions.keys().cloned().collect();
         for (index, name) in names.iter().enumerate() {
             self.remove_partition(name, index < WITHDRAWALS_AT_SHUTDOWN_MAX);
         }
-        self.bequeath();
+        self.hand_off_all_entries();
         self.close_all_sockets();
         self.calls.clear();
         self.lookups.clear();
@@ -260,7 +196,7 @@ impl Peer {
         self.links.sweep(self.now);
         self.router.sweep(self.now);
         self.unlock_unneeded();
-        self.rejoin_if_alone();
+        self.rejoin_if_isolated();
 
         let status = self.status();
         metrics::gauge!("pombal_overlay_connections").set(status.connections as f64);
@@ -268,36 +204,8 @@ impl Peer {
         metrics::gauge!("pombal_overlay_partitions_announced").set(status.announced as f64);
         metrics::gauge!("pombal_overlay_announcements_waiting").set(self.announcer.waiting() as f64);
         metrics::gauge!("pombal_overlay_held_entry_bytes").set(self.store.bytes() as f64);
-        if let Some(share) = self.surveyor.found_share() {
-            metrics::gauge!("pombal_overlay_entries_found_ratio").set(share);
+        if let Some(ratio) = self.surveyor.found_ratio() {
+            metrics::gauge!("pombal_overlay_entries_found_ratio").set(ratio);
         }
     }
-
-    /// Unpredictable, because a node that could guess our next id could have it dropped as a duplicate.
-    fn fresh_id(&mut self) -> String {
-        CallId::draw(&mut self.rng).to_string()
-    }
-
-    /// About `period` from now, so that timers set together drift apart.
-    fn in_about(&mut self, period: Duration) -> Instant {
-        self.now + period.mul_f64(self.jitter())
-    }
-
-    fn jitter(&mut self) -> f64 {
-        self.rng.random_range(0.8..1.2)
-    }
-
-    fn wall_time(&self) -> Time {
-        let since_epoch = self.wall.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
-        Time { seconds: since_epoch.as_secs() as i64, nanoseconds: since_epoch.subsec_nanos() as i32 }
-    }
-}
-
-/// `min`, doubled for each failure after the first, up to `max`.
-fn backoff(min: Duration, max: Duration, failures: u32) -> Duration {
-    min.saturating_mul(2u32.saturating_pow(failures.saturating_sub(1))).min(max)
-}
-
-fn count_ignored(reason: &'static str) {
-    metrics::counter!("pombal_overlay_frames_ignored_total", "reason" => reason).increment(1);
 }

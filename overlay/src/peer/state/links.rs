@@ -1,7 +1,8 @@
-//! What we are connected to, and what we know of each connection. `handshake` makes and ends them.
+//! The table of connections, and what we know about each. `handshake` opens and closes them.
 //!
-//! A *socket* is a WebSocket, an *opening* is our wish for a link with the frames that wait for it, and a *link* is a
-//! socket whose handshake is complete.
+//! - A *socket* is a WebSocket, in any state.
+//! - A *pending link* is an attempt to connect to a node. It holds the frames that wait for the connection.
+//! - A *link* is a socket whose handshake is complete.
 
 use std::{
     sync::{Arc, atomic::AtomicUsize},
@@ -10,22 +11,23 @@ use std::{
 
 use bytes::Bytes;
 
-use super::Name;
+use super::ids::PartitionName;
 use crate::{
     address::{Contact, Endpoint, NodeId},
     limits::{
-        HOLDER_SILENCE_MAX, ITEM_BYTES, LOCK_LIFE, NEAREST, OPENING_BYTES_MAX, SHUNNED_FOR, STORES_PER_HOLDER_MAX,
+        HOLDER_BACKOFF, HOLDER_RESPONSE_TIMEOUT, ITEM_OVERHEAD_BYTES, LOCK_IDLE_TIMEOUT, NEAREST_NODES,
+        PENDING_LINK_BYTES_MAX, STORES_PER_HOLDER_MAX,
     },
     maps::{HashMap, HashSet},
     outbox::Outbox,
-    table::Table,
+    routing_table::RoutingTable,
     timers::TimerKey,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct SocketId(u64);
 
-/// A request to open a socket. It is to be given up if the outbox closes first.
+/// A request to the driver to open a socket. The driver cancels the dial if the outbox closes first.
 pub struct Dial {
     pub socket: SocketId,
     pub outbox: Arc<Outbox>,
@@ -35,12 +37,12 @@ pub struct Dial {
 }
 
 #[derive(Default)]
-pub(super) struct Links {
+pub struct Links {
     pub sockets: HashMap<SocketId, Socket>,
-    pub openings: HashMap<NodeId, Opening>,
+    pub pending: HashMap<NodeId, PendingLink>,
     open: HashMap<NodeId, Link>,
     /// The keys of `open`.
-    table: Table,
+    table: RoutingTable,
     pub unreachable_until: HashMap<NodeId, Instant>,
     pub dials: Vec<Dial>,
     sockets_made: u64,
@@ -48,23 +50,23 @@ pub(super) struct Links {
     queued_bytes_max: usize,
 }
 
-pub(super) struct Socket {
+pub struct Socket {
     pub outbox: Arc<Outbox>,
     pub role: Role,
     pub timer: Option<TimerKey>,
 }
 
 #[derive(Clone, Copy)]
-pub(super) enum Role {
+pub enum Role {
     Accepted,
     Dialled(NodeId),
-    /// It stays so after being replaced, for the frames still on their way.
+    /// A socket keeps this role after a newer one replaces it, so that frames in flight are still handled.
     Linked(NodeId),
     ConnectivityCheck,
-    Spent,
+    Closing,
 }
 
-pub(super) struct Opening {
+pub struct PendingLink {
     /// Absent while we wait for the node to dial us.
     pub socket: Option<SocketId>,
     pub frames: Vec<Bytes>,
@@ -72,39 +74,40 @@ pub(super) struct Opening {
     pub timer: TimerKey,
 }
 
-pub(super) struct Link {
+pub struct Link {
     pub contact: Contact,
     /// The node says that it runs Pombal.
-    pub own_kind: bool,
-    /// We have stopped reading it, so its silence is our doing.
+    pub is_pombal: bool,
+    /// We have paused reading from it, so missing replies are not its fault.
     pub paused: bool,
-    /// Where it is our neighbour.
-    pub partitions: HashSet<Name>,
+    /// The partitions in which it is our neighbour.
+    pub partitions: HashSet<PartitionName>,
     pub socket: SocketId,
     pub outbox: Arc<Outbox>,
     pub we_dialled: bool,
     pub since: Instant,
-    /// When we last had a use for it in the hash table. While this is set, the node has been asked to keep it open.
+    /// When we last needed the link for the DHT. While this is set, we have locked it: we have asked the node to keep
+    /// it open.
     pub needed_at: Option<Instant>,
-    /// The node has asked the same of us.
+    /// The node has asked us to keep the link open.
     pub is_locked: bool,
-    pub holding: Holding,
+    pub store_health: StoreHealth,
 }
 
 /// How a node has been answering our requests to store.
 #[derive(Default)]
-pub(super) struct Holding {
+pub struct StoreHealth {
     unanswered: usize,
-    /// Since when it has owed an answer and given none.
-    silent_since: Option<Instant>,
-    shunned_until: Option<Instant>,
+    /// Since when we have been waiting for its next answer.
+    waiting_since: Option<Instant>,
+    backoff_until: Option<Instant>,
 }
 
-impl Holding {
+impl StoreHealth {
     fn is_responsive(&self, now: Instant) -> bool {
         self.unanswered < STORES_PER_HOLDER_MAX
-            && self.silent_since.is_none_or(|since| now < since + HOLDER_SILENCE_MAX)
-            && self.shunned_until.is_none_or(|until| until <= now)
+            && self.waiting_since.is_none_or(|since| now < since + HOLDER_RESPONSE_TIMEOUT)
+            && self.backoff_until.is_none_or(|until| until <= now)
     }
 }
 
@@ -125,7 +128,7 @@ impl Links {
         self.open.get_mut(&node)
     }
 
-    pub fn table(&self) -> &Table {
+    pub fn table(&self) -> &RoutingTable {
         &self.table
     }
 
@@ -148,50 +151,52 @@ impl Links {
         self.by_distance(target).take(at_most).take_while(|id| id.distance(target) < than.distance(target)).count()
     }
 
-    /// The nearest nodes that keep up with us, or if none does, the nearest.
+    /// The nearest nodes that answer our store requests in time. If none does, the nearest nodes.
     pub fn responsive(&self, key: NodeId, count: usize, now: Instant) -> Vec<NodeId> {
-        let candidates = self.by_distance(key).take(4 * NEAREST);
-        let chosen: Vec<_> = candidates.filter(|id| self.open[id].holding.is_responsive(now)).take(count).collect();
+        let candidates = self.by_distance(key).take(4 * NEAREST_NODES);
+        let chosen: Vec<_> =
+            candidates.filter(|id| self.open[id].store_health.is_responsive(now)).take(count).collect();
         if chosen.is_empty() { self.by_distance(key).take(count).collect() } else { chosen }
     }
 
-    /// Those, and any nearer ones whose links are still opening. Nearest first.
+    /// The responsive nodes nearest to `key`, and any nearer nodes whose links are still pending. Nearest first.
     pub fn choose_holders(&self, key: NodeId, count: usize, now: Instant) -> Vec<NodeId> {
         let mut chosen = self.responsive(key, count, now);
         let farthest = chosen.get(count - 1).map(|id| id.distance(key));
-        let opening = self.openings.iter().filter(|(_, opening)| opening.bytes < OPENING_BYTES_MAX / 2);
+        let pending = self.pending.iter().filter(|(_, pending)| pending.bytes < PENDING_LINK_BYTES_MAX / 2);
         chosen.extend(
-            opening.map(|(&id, _)| id).filter(|id| farthest.is_none_or(|it| id.distance(key) < it)).take(count),
+            pending.map(|(&id, _)| id).filter(|id| farthest.is_none_or(|it| id.distance(key) < it)).take(count),
         );
         chosen.sort_unstable_by_key(|id| id.distance(key));
         chosen
     }
 
     pub fn note_store_sent(&mut self, node: NodeId, now: Instant) {
-        if let Some(Link { holding, .. }) = self.open.get_mut(&node) {
-            holding.unanswered += 1;
-            holding.silent_since.get_or_insert(now);
+        if let Some(Link { store_health, .. }) = self.open.get_mut(&node) {
+            store_health.unanswered += 1;
+            store_health.waiting_since.get_or_insert(now);
         }
     }
 
     pub fn note_store_ended(&mut self, node: NodeId, is_stored: bool, now: Instant) {
-        if let Some(Link { holding, .. }) = self.open.get_mut(&node) {
-            holding.unanswered = holding.unanswered.saturating_sub(1);
-            holding.silent_since = (holding.unanswered > 0).then_some(now);
-            holding.shunned_until = (!is_stored).then_some(now + SHUNNED_FOR);
+        if let Some(Link { store_health, .. }) = self.open.get_mut(&node) {
+            store_health.unanswered = store_health.unanswered.saturating_sub(1);
+            store_health.waiting_since = (store_health.unanswered > 0).then_some(now);
+            store_health.backoff_until = (!is_stored).then_some(now + HOLDER_BACKOFF);
         }
     }
 
-    /// The link that would be missed least, if we have no use for it.
-    pub fn spare(&self, is_kept: impl Fn(NodeId) -> bool) -> Option<NodeId> {
+    /// The best link to close, among those that no partition and no DHT job needs. Unlocked links go first, and then
+    /// the oldest.
+    pub fn eviction_candidate(&self, is_kept: impl Fn(NodeId) -> bool) -> Option<NodeId> {
         let unused =
             self.open.iter().filter(|(id, it)| it.partitions.is_empty() && it.needed_at.is_none() && !is_kept(**id));
         unused.min_by_key(|(_, link)| (link.is_locked, link.since)).map(|(&id, _)| id)
     }
 
-    /// Forgets that we need the links which we have not used for a while, and returns them.
+    /// Marks the links that have not been needed for `LOCK_IDLE_TIMEOUT` as unneeded, and returns their nodes.
     pub fn release_unneeded(&mut self, is_kept: impl Fn(NodeId) -> bool, now: Instant) -> Vec<NodeId> {
-        let is_stale = |at: &mut Instant| *at + LOCK_LIFE <= now;
+        let is_stale = |at: &mut Instant| *at + LOCK_IDLE_TIMEOUT <= now;
         let others = self.open.iter_mut().filter(|(id, _)| !is_kept(**id));
         others.filter_map(|(&id, link)| link.needed_at.take_if(is_stale).map(|_| id)).collect()
     }
@@ -201,12 +206,12 @@ impl Links {
         if let Some(link) = self.open.get(&to) {
             return link.outbox.push(frame);
         }
-        let cost = frame.len() + ITEM_BYTES;
-        let Some(opening) = self.openings.get_mut(&to).filter(|it| it.bytes + cost <= OPENING_BYTES_MAX) else {
+        let cost = frame.len() + ITEM_OVERHEAD_BYTES;
+        let Some(pending) = self.pending.get_mut(&to).filter(|it| it.bytes + cost <= PENDING_LINK_BYTES_MAX) else {
             return false;
         };
-        opening.bytes += cost;
-        opening.frames.push(frame);
+        pending.bytes += cost;
+        pending.frames.push(frame);
         true
     }
 
@@ -216,8 +221,8 @@ impl Links {
 
     pub fn add_socket(&mut self, role: Role) -> (SocketId, Arc<Outbox>) {
         self.sockets_made += 1;
-        let (id, outbox) =
-            (SocketId(self.sockets_made), Arc::new(Outbox::new(self.queued_bytes.clone(), self.queued_bytes_max)));
+        let id = SocketId(self.sockets_made);
+        let outbox = Arc::new(Outbox::new(self.queued_bytes.clone(), self.queued_bytes_max));
         self.sockets.insert(id, Socket { outbox: outbox.clone(), role, timer: None });
         (id, outbox)
     }
