@@ -37,5 +37,6 @@ pub use self::{
         At, ChainTime, Event, EventPage, Gate, Head, Lane, Listing, LogQuery, Priority, Question, Registry,
         StreamReading, StreamState, Subject, Unreachable, Until, assignments_stream, forever_if,
     },
+    rpc::http::client as http_client,
     settings::Settings,
 };

@@ -6,10 +6,29 @@ use std::{
 };
 
 use anyhow::{Context, ensure};
+use comfy_table::{CellAlignment, Table, presets};
 
 /// Control characters are blanked, since stream ids and URLs come from strangers.
 pub fn say(line: impl Display) -> anyhow::Result<()> {
     Ok(writeln!(io::stdout(), "{}", line.to_string().replace(char::is_control, " "))?)
+}
+
+/// Prints rows under a header. The columns in `numbers` are aligned on the right.
+pub fn say_table<const N: usize>(
+    header: [&str; N],
+    numbers: &[usize],
+    rows: impl IntoIterator<Item = [String; N]>,
+) -> anyhow::Result<()> {
+    let mut table = Table::new();
+    table.load_preset(presets::NOTHING).set_header(header);
+    table.add_rows(rows.into_iter().map(|row| row.map(|cell| cell.replace(char::is_control, " "))));
+    for (index, column) in table.column_iter_mut().enumerate() {
+        column.set_padding((0, 2));
+        if numbers.contains(&index) {
+            column.set_cell_alignment(CellAlignment::Right);
+        }
+    }
+    table.lines().try_for_each(|line| say(line.trim_end()))
 }
 
 /// On standard error, and never a reason to stop.

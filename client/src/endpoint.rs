@@ -2,23 +2,22 @@
 
 use std::{
     io::{Seek, Write},
-    time::Duration,
+    time::{Duration, UNIX_EPOCH},
 };
 
-use bytes::Bytes;
-use http::{Request, Response, StatusCode, header};
-use http_body_util::{BodyExt, Full, Limited};
-use hyper::body::Incoming;
+use http::StatusCode;
+use http_body_util::{BodyExt, Limited};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use pombal_proto::{
     SigningKey, StreamPart,
     request::{Envelope, HEADERS, Subject},
 };
+use reqwest::{Client, RequestBuilder, Response};
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::json;
 use tokio::time::timeout;
 
-use crate::{clock, config::BaseUrl, tls::HttpClient};
+use crate::{BaseUrl, Error, root_cause};
 
 const PROBE_TIMEOUT: Duration = Duration::from_secs(8);
 /// For the headers, and then for each piece of the body. A provider may take 25 s over a purge.
@@ -29,17 +28,17 @@ const SMALL_BODY_BYTES_MAX: usize = 1 << 20;
 pub enum Failure {
     /// This endpoint, or another, may yet answer.
     #[error("{0}")]
-    Passing(String),
+    Transient(String),
     /// This endpoint cannot do it, but another may.
     #[error("it does not support {0}")]
-    Lacks(&'static str),
+    Unsupported(&'static str),
     /// Every endpoint would say the same.
-    #[error("{0}")]
-    Final(String),
+    #[error(transparent)]
+    Final(Error),
 }
 
-fn passing(cause: impl Into<anyhow::Error>) -> Failure {
-    Failure::Passing(cause.into().root_cause().to_string())
+fn transient(cause: impl std::error::Error + 'static) -> Failure {
+    Failure::Transient(root_cause(&cause))
 }
 
 pub struct Read {
@@ -53,12 +52,12 @@ pub struct Read {
 
 pub struct Endpoint {
     pub url: BaseUrl,
-    http: HttpClient,
+    http: Client,
     features: Option<Vec<String>>,
 }
 
 impl Endpoint {
-    pub fn new(url: BaseUrl, http: HttpClient) -> Endpoint {
+    pub fn new(url: BaseUrl, http: Client) -> Endpoint {
         Endpoint { url, http, features: None }
     }
 
@@ -68,17 +67,17 @@ impl Endpoint {
             features: Vec<String>,
         }
         if self.features.is_none() {
-            let request = Request::get(format!("{}/capabilities", self.url.as_str()));
-            let response = timeout(PROBE_TIMEOUT, self.send(request, Bytes::new())).await.map_err(passing)??;
+            let request = self.http.get(format!("{}/capabilities", self.url.as_str()));
+            let response = timeout(PROBE_TIMEOUT, send(request)).await.map_err(transient)??;
             self.features = Some(match response.status() {
                 // A plain Streamr node.
                 StatusCode::NOT_FOUND => Vec::new(),
                 StatusCode::OK => small_json::<Capabilities>(response).await?.features,
-                status => return Err(Failure::Passing(format!("/capabilities answers {status}"))),
+                status => return Err(Failure::Transient(format!("/capabilities answers {status}"))),
             });
         }
         let has = |feature| self.features.iter().flatten().any(|listed| listed == feature);
-        needs.iter().find(|feature| !has(**feature)).map_or(Ok(()), |feature| Err(Failure::Lacks(feature)))
+        needs.iter().find(|feature| !has(**feature)).map_or(Ok(()), |feature| Err(Failure::Unsupported(feature)))
     }
 
     /// The whole body, in a temporary file: nothing of a transfer that breaks reaches the caller.
@@ -88,21 +87,22 @@ impl Endpoint {
         self.require(&read.needs).await?;
         let query = form_urlencoded::Serializer::new(String::new()).extend_pairs(&read.query).finish();
         let url = format!("{}?{query}", self.route(&read.part, read.kind));
-        let mut response = self.send(Request::get(&url), Bytes::new()).await?;
+        let mut response = send(self.http.get(&url)).await?;
         if response.status() == StatusCode::UNAUTHORIZED {
-            let key = key.ok_or_else(|| Failure::Final("the stream is private; sign with --key-file".into()))?;
+            let key = key.ok_or_else(|| Failure::Final(Error::Private(self.url.clone())))?;
             let subject =
                 Subject::read(read.part.stream.as_str(), read.part.partition.into(), read.kind, read.query.clone());
             let Envelope { user, issued_at, nonce, signature } = sign(&subject, key);
             let headers = HEADERS.into_iter().zip([user, issued_at.to_string(), nonce, signature]);
-            let request = headers.fold(Request::get(&url), |request, (name, value)| request.header(name, value));
-            response = self.send(request, Bytes::new()).await?;
+            let request = headers.fold(self.http.get(&url), |request, (name, value)| request.header(name, value));
+            response = send(request).await?;
         }
-        let mut body = successful(response).await?.into_body();
-        let no_room = |cause| Failure::Final(format!("cannot write a temporary file: {cause}; check TMPDIR"));
+        let mut response = self.successful(response).await?;
+        let no_room = |cause| Failure::Final(Error::TemporaryFile(cause));
         let mut file = tempfile::tempfile().map_err(no_room)?;
-        while let Some(frame) = timeout(SILENCE_TIMEOUT, body.frame()).await.map_err(passing)? {
-            let data = frame.map_err(passing)?.into_data().unwrap_or_default();
+        while let Some(data) =
+            timeout(SILENCE_TIMEOUT, response.chunk()).await.map_err(transient)?.map_err(transient)?
+        {
             tokio::task::block_in_place(|| file.write_all(&data)).map_err(no_room)?;
         }
         file.rewind().map_err(no_room)?;
@@ -130,11 +130,10 @@ impl Endpoint {
         let list: Vec<_> =
             targets.iter().map(|(at, sequence)| json!({ "timestamp": at, "sequenceNumber": sequence })).collect();
         let body = json!({ "user": user, "issuedAt": issued_at as u64, "nonce": nonce, "signature": signature, "targets": list });
-        let request = Request::post(self.route(part, "purge")).header(header::CONTENT_TYPE, "application/json");
-        let Answer { results } =
-            small_json(successful(self.send(request, body.to_string().into()).await?).await?).await?;
+        let response = send(self.http.post(self.route(part, "purge")).json(&body)).await?;
+        let Answer { results } = small_json(self.successful(response).await?).await?;
         if results.len() != targets.len() {
-            return Err(Failure::Passing(format!("it gave {} results for {} targets", results.len(), targets.len())));
+            return Err(Failure::Transient(format!("it gave {} results for {} targets", results.len(), targets.len())));
         }
         Ok(results.into_iter().map(|outcome| outcome.result).collect())
     }
@@ -143,10 +142,30 @@ impl Endpoint {
         format!("{}{}/{last_segment}", self.url.as_str(), partition_path(part, "data"))
     }
 
-    async fn send(&self, request: http::request::Builder, body: Bytes) -> Result<Response<Incoming>, Failure> {
-        let request = request.body(Full::new(body)).map_err(passing)?;
-        timeout(SILENCE_TIMEOUT, self.http.request(request)).await.map_err(passing)?.map_err(passing)
+    /// A 4xx is final only if a provider said so in the API's own shape. Otherwise it is some proxy's, or a retired URL's.
+    async fn successful(&self, response: Response) -> Result<Response, Failure> {
+        #[derive(Deserialize)]
+        struct Refusal {
+            error: String,
+        }
+        let status = response.status();
+        if status == StatusCode::OK {
+            return Ok(response);
+        }
+        let reason =
+            small_json::<Refusal>(response).await.ok().map(|it| it.error.chars().take(300).collect::<String>());
+        Err(match reason {
+            Some(reason) if status.is_client_error() && status != StatusCode::TOO_MANY_REQUESTS => {
+                Failure::Final(Error::Refused { url: self.url.clone(), status, reason })
+            }
+            Some(reason) => Failure::Transient(format!("{status}: {reason:?}")),
+            None => Failure::Transient(status.to_string()),
+        })
     }
+}
+
+async fn send(request: RequestBuilder) -> Result<Response, Failure> {
+    timeout(SILENCE_TIMEOUT, request.send()).await.map_err(transient)?.map_err(transient)
 }
 
 /// Where a storage node serves a partition. `section` is `data` or `metadata`.
@@ -157,31 +176,14 @@ pub fn partition_path(part: &StreamPart, section: &str) -> String {
 
 /// Every attempt has a nonce of its own.
 fn sign(subject: &Subject<'_>, key: &SigningKey) -> Envelope {
-    Envelope::sign(subject, key, clock::now_millis(), hex::encode(rand::random::<[u8; 16]>()))
+    let now_millis = UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;
+    Envelope::sign(subject, key, now_millis, hex::encode(rand::random::<[u8; 16]>()))
 }
 
-async fn small_json<T: DeserializeOwned>(response: Response<Incoming>) -> Result<T, Failure> {
-    let body = timeout(SILENCE_TIMEOUT, Limited::new(response.into_body(), SMALL_BODY_BYTES_MAX).collect()).await;
-    let body = body.map_err(passing)?.map_err(|cause| Failure::Passing(cause.to_string()))?;
-    serde_json::from_slice(&body.to_bytes()).map_err(|_| Failure::Passing("its answer is not the JSON expected".into()))
-}
-
-/// A 4xx is final only if a provider said so in the API's own shape. Otherwise it is some proxy's, or a retired URL's.
-async fn successful(response: Response<Incoming>) -> Result<Response<Incoming>, Failure> {
-    #[derive(Deserialize)]
-    struct Refusal {
-        error: String,
-    }
-    let status = response.status();
-    if status == StatusCode::OK {
-        return Ok(response);
-    }
-    let reason = small_json::<Refusal>(response).await.ok().map(|it| it.error.chars().take(300).collect::<String>());
-    Err(match reason {
-        Some(reason) if status.is_client_error() && status != StatusCode::TOO_MANY_REQUESTS => {
-            Failure::Final(format!("{status}: {reason:?}"))
-        }
-        Some(reason) => Failure::Passing(format!("{status}: {reason:?}")),
-        None => Failure::Passing(status.to_string()),
-    })
+async fn small_json<T: DeserializeOwned>(response: Response) -> Result<T, Failure> {
+    let body =
+        timeout(SILENCE_TIMEOUT, Limited::new(reqwest::Body::from(response), SMALL_BODY_BYTES_MAX).collect()).await;
+    let body = body.map_err(transient)?.map_err(|cause| Failure::Transient(cause.to_string()))?;
+    serde_json::from_slice(&body.to_bytes())
+        .map_err(|_| Failure::Transient("its answer is not the JSON expected".into()))
 }

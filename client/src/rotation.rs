@@ -1,21 +1,18 @@
-//! The client's side: reading from a stream's providers and purging at them, as Pombo's apps do.
-//!
-//! [`pombal_chain::providers`] finds them.
-
-mod endpoint;
+//! Takes a stream's URLs in turn, as Pombo's apps do, and drops those that keep failing.
 
 use std::{collections::VecDeque, time::Duration};
 
 use pombal_proto::{SigningKey, StreamPart, request::TARGETS_MAX};
 use rand::seq::SliceRandom;
 
-use self::endpoint::{Endpoint, Failure};
-pub use self::endpoint::{Read, partition_path};
-use crate::{config::BaseUrl, tls::HttpClient};
+use crate::{
+    BaseUrl, Error,
+    endpoint::{Endpoint, Failure, Read},
+};
 
 /// An endpoint that fails this many times in a row leaves the rotation.
-const STRIKES_MAX: u32 = 3;
-/// Before an endpoint is tried again, times its strikes. Enough in all to outlast an election.
+const FAILURES_MAX: u32 = 3;
+/// Before an endpoint is tried again, times its failures. Enough in all to outlast an election.
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
 /// A provider may list any number.
 const URLS_PER_PROVIDER_MAX: usize = 32;
@@ -37,7 +34,7 @@ pub struct Rotation {
 
 impl Rotation {
     /// Starts at a random one, which spreads the load of many clients.
-    pub fn new(mut urls: Vec<BaseUrl>, http: &HttpClient) -> Rotation {
+    pub fn new(mut urls: Vec<BaseUrl>, http: &reqwest::Client) -> Rotation {
         urls.shuffle(&mut rand::rng());
         Rotation {
             endpoints: urls.into_iter().map(|url| (Endpoint::new(url, http.clone()), 0)).collect(),
@@ -46,7 +43,7 @@ impl Rotation {
     }
 
     /// The whole answer of one endpoint. Answers are never merged.
-    pub async fn read(&mut self, read: &Read, key: Option<&SigningKey>) -> anyhow::Result<std::fs::File> {
+    pub async fn read(&mut self, read: &Read, key: Option<&SigningKey>) -> Result<std::fs::File, Error> {
         self.attempt(async |endpoint| endpoint.read(read, key).await).await
     }
 
@@ -56,7 +53,7 @@ impl Rotation {
         part: &StreamPart,
         targets: &[(i64, i64)],
         key: &SigningKey,
-    ) -> anyhow::Result<Vec<String>> {
+    ) -> Result<Vec<String>, Error> {
         let mut results = Vec::new();
         for batch in targets.chunks(TARGETS_MAX) {
             results.extend(self.attempt(async |endpoint| endpoint.purge(part, batch, key).await).await?);
@@ -64,25 +61,22 @@ impl Rotation {
         Ok(results)
     }
 
-    async fn attempt<T>(&mut self, request: impl AsyncFn(&mut Endpoint) -> Result<T, Failure>) -> anyhow::Result<T> {
-        while let Some((mut endpoint, strikes)) = self.endpoints.pop_front() {
-            tokio::time::sleep(RETRY_PAUSE * strikes).await;
+    async fn attempt<T>(&mut self, request: impl AsyncFn(&mut Endpoint) -> Result<T, Failure>) -> Result<T, Error> {
+        while let Some((mut endpoint, failures)) = self.endpoints.pop_front() {
+            tokio::time::sleep(RETRY_PAUSE * failures).await;
             match request(&mut endpoint).await {
                 Ok(answer) => {
                     self.endpoints.push_back((endpoint, 0));
                     return Ok(answer);
                 }
-                Err(Failure::Final(reason)) => anyhow::bail!("{}: {reason}", endpoint.url.as_str()),
-                Err(Failure::Passing(_)) if strikes + 1 < STRIKES_MAX => {
-                    self.endpoints.push_back((endpoint, strikes + 1))
+                Err(Failure::Final(error)) => return Err(error),
+                Err(Failure::Transient(_)) if failures + 1 < FAILURES_MAX => {
+                    self.endpoints.push_back((endpoint, failures + 1))
                 }
                 Err(failure) => self.dropped.push(format!("{}: {failure}", endpoint.url.as_str())),
             }
         }
-        match self.dropped.is_empty() {
-            true => anyhow::bail!("no URL is https on a real hostname; for a local provider, pass --allow-loopback"),
-            false => anyhow::bail!("no endpoint could answer ({})", self.dropped.join("; ")),
-        }
+        Err(if self.dropped.is_empty() { Error::NoUsableUrl } else { Error::NoAnswer(self.dropped.clone()) })
     }
 }
 
@@ -142,13 +136,15 @@ mod tests {
             )
         })
         .await;
-        let mut rotation =
-            Rotation::new(vec![good, broken], &crate::tls::http_client(crate::tls::client(None).unwrap()));
+        let mut rotation = Rotation::new(
+            vec![good, broken],
+            &crate::http_client(crate::tls::config(rustls::RootCertStore::empty()).unwrap()).unwrap(),
+        );
         let mut read = Read { part: "a/b#0".parse().unwrap(), kind: "last", query: Vec::new(), needs: Vec::new() };
         for _ in 0..6 {
             assert_eq!(std::io::read_to_string(rotation.read(&read, None).await.unwrap()).unwrap(), "whole");
         }
-        assert_eq!(attempts.load(Ordering::Relaxed), STRIKES_MAX);
+        assert_eq!(attempts.load(Ordering::Relaxed), FAILURES_MAX);
 
         read.needs.push("lastBefore");
         assert!(rotation.read(&read, None).await.unwrap_err().to_string().contains("does not support lastBefore"));

@@ -7,10 +7,10 @@ use bytes::Bytes;
 use pombal_proto::{
     Address, StreamId, StreamPart,
     archive::{
-        Blank, Expire, ForgetNonces, Judge, Nonce, NoteMissing, Outcome, Purge, PurgeOutcome, Resolve, RowVerdict, Ruling, Target,
-        command::Kind, purge::Right,
+        Blank, Expire, ForgetNonces, Judge, Nonce, NoteMissing, Outcome, Purge, PurgeOutcome, Resolve, RowVerdict,
+        Ruling, Target, command::Kind, purge::Right,
     },
-    request::Asker,
+    request::VerifiedRequest,
 };
 use pombal_store::{Position, Reader, StorageError, UnverifiedPage};
 use tokio::time::timeout;
@@ -33,7 +33,7 @@ pub enum Scope {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Replayed;
 
-fn nonce(asker: &Asker) -> Nonce {
+fn nonce(asker: &VerifiedRequest) -> Nonce {
     Nonce { digest: Bytes::copy_from_slice(&asker.nonce_digest), issued_at: asker.issued_at, attempt: rand::random() }
 }
 
@@ -41,7 +41,7 @@ impl Cluster {
     /// Spends the request's nonce. That entry, once applied here, is the read's barrier.
     pub async fn signed_reader(
         &self,
-        asker: &Asker,
+        asker: &VerifiedRequest,
         stream: &str,
         patience: Duration,
     ) -> Result<Result<Reader, Replayed>, Unavailable> {
@@ -65,7 +65,7 @@ impl Cluster {
     /// this returns, on any member, sees them gone.
     pub async fn purge(
         &self,
-        asker: &Asker,
+        asker: &VerifiedRequest,
         part: &StreamPart,
         targets: &[Position],
         scope: Scope,

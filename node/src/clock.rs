@@ -1,4 +1,4 @@
-//! The time that this member goes by. It is the machine's, unless [`crate::jobs::agree_on_time`] has found that wrong.
+//! The time that this member goes by. It is the machine's, unless [`crate::workers::agree_on_time`] has found that wrong.
 //!
 //! The agreed time is kept as a distance from the monotonic clock. So when the machine's clock jumps, the jump is ignored
 //! from its first instant, and is followed only once the other members or the chain bear it out.

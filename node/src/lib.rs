@@ -1,37 +1,45 @@
-//! Pombal, a replicated storage provider for the Streamr Network.
+//! The server: one member of a storage provider for the Streamr Network.
 //!
 //! ```text
 //! Streamr peers ─▶ overlay ─▶ ingest ─▶ cluster ◀─ api ◀─ browsers
-//!                               └─▶ policy ◀──────┘
-//!                                     ▲ facts
-//!                         jobs ◀─── pombal-chain
+//!                               └─▶ access ◀──────┘
+//!                                    │  └─▶ policy
+//!                     workers ─▶ streams, facts ◀─ pombal-chain
 //! ```
 //!
-//! `policy` decides, from facts and a time. Everything else fetches facts or carries out decisions, and `member` wires
-//! it together. The library exists for the binary: only [`cli::main`] is public.
+//! [`policy`] holds the product's rules, as pure functions of facts and a time. Everything else fetches facts or carries
+//! out decisions. [`Server`] wires the parts together, and stops them in an order that loses nothing.
+//!
+//! Two rules run through the crate. An outage of the chain must not lose history, so ingest then stores a message and marks
+//! it as unverified. An outage must not leak history either, so a private read is then refused.
+//!
+//! The crate knows nothing of RocksDB, openraft or terminals. Its public modules are those that the commands share with it.
 
-mod access;
-mod admin;
+pub mod access;
+pub mod admin;
 mod api;
-pub mod cli;
-mod client;
-mod clock;
-mod config;
-mod dev;
-mod disk;
-mod doctor;
-mod facts;
-mod import;
+pub mod certificates;
+pub mod clock;
+pub mod config;
+mod deferred;
+pub mod disk;
+pub mod facts;
 mod ingest;
-mod jobs;
-mod member;
-mod observations;
-mod policy;
+pub mod observations;
+pub mod policy;
+mod quota_guard;
+mod server;
 mod single_flight;
-mod streams;
-mod telemetry;
-mod tls;
-mod usage;
+pub mod streams;
+pub mod telemetry;
+pub mod text;
+pub mod tls;
+pub mod usage;
+mod workers;
 
 #[cfg(fuzzing)]
-pub use api::fuzzing;
+pub use self::api::fuzzing;
+pub use self::{
+    server::{Server, bind},
+    workers::acknowledge::lone_message,
+};

@@ -48,7 +48,8 @@ pub fn describe_gap(observations: &Observations) -> Option<String> {
     let progress = match newest_gap {
         _ if *is_search_complete => return None,
         Some(gap) => {
-            let (first, last) = (gap.first, gap.last);
+            let first = gap.first;
+            let last = gap.last;
             format!("{unsearched_blocks} blocks have yet to be searched for assignments, next {first} to {last}")
         }
         None => "the search for assignments has not finished".to_owned(),

@@ -1,33 +1,21 @@
-//! Keeps track of the room that is left, on the disk and in each owner's quota. [`crate::policy::quota`] has the rules.
+//! Refuses messages for which the disk or their owner's quota has no room. [`crate::policy::quota`] has the rules.
 
 use std::{
     collections::{BTreeSet, HashMap},
-    path::PathBuf,
     sync::Arc,
-    time::Duration,
 };
 
 use parking_lot::RwLock;
 use pombal_cluster::{Catalog, Cluster};
 use pombal_proto::Message;
-use tokio::time::{Instant, sleep};
 
-use crate::{
-    disk,
-    policy::{
-        ingest::Refusal,
-        quota::{self, Quotas, Usage},
-    },
-    streams::Streams,
+use crate::policy::{
+    ingest::Refusal,
+    quota::{Quotas, Usage},
 };
 
-/// An owner can overshoot their quota, and a flood the reserve, by what arrives in this time.
-const LOOK_INTERVAL: Duration = Duration::from_millis(250);
-/// While the log stands still. Each look wakes a thread, which an idle member should not pay for so often.
-const QUIET_LOOK_INTERVAL: Duration = Duration::from_secs(1);
-
 #[derive(Clone)]
-pub struct Room {
+pub struct QuotaGuard {
     cluster: Cluster,
     quotas: Quotas,
     tally: Arc<RwLock<Tally>>,
@@ -45,7 +33,8 @@ impl Tally {
     fn of(catalog: &Catalog) -> Tally {
         let mut tally =
             Tally { log_index: catalog.log_index(), blocked: catalog.blocked().clone(), ..Tally::default() };
-        let (mut all_rows, mut all_bytes) = (0, 0);
+        let mut all_rows = 0;
+        let mut all_bytes = 0;
         for stream in catalog.ids() {
             let totals = catalog.totals(stream.as_str());
             *tally.owners.entry(stream.owner().to_owned()).or_default() += totals.bytes;
@@ -58,9 +47,9 @@ impl Tally {
     }
 }
 
-impl Room {
-    pub fn new(cluster: Cluster, quotas: Quotas) -> Room {
-        Room { tally: Arc::new(cluster.with_catalog(Tally::of).into()), cluster, quotas }
+impl QuotaGuard {
+    pub fn new(cluster: Cluster, quotas: Quotas) -> QuotaGuard {
+        QuotaGuard { tally: Arc::new(cluster.with_catalog(Tally::of).into()), cluster, quotas }
     }
 
     pub fn admit(&self, message: &Message) -> Result<(), Refusal> {
@@ -76,49 +65,19 @@ impl Room {
         self.quotas.admit(usage, message.bytes.len() as u64)
     }
 
-    pub async fn run(self, streams: Streams, data_dir: PathBuf, reserve: Option<u64>) {
-        let mut was_pressed = false;
-        loop {
-            let (room, streams, folder) = (self.clone(), streams.clone(), data_dir.clone());
-            let look = move || {
-                room.count(&streams);
-                disk::space(&folder)
-            };
-            if let Ok(Ok(space)) = tokio::task::spawn_blocking(look).await {
-                let reserve = quota::reserve(reserve, space.size);
-                let pressure = quota::pressure(space.free, reserve);
-                self.cluster.set_disk_pressure(pressure);
-                match (std::mem::replace(&mut was_pressed, pressure > 0), pressure > 0) {
-                    (false, true) => {
-                        tracing::warn!("free space is below disk.reserve; refusing the largest streams' messages")
-                    }
-                    (true, false) => tracing::info!("free space is above disk.reserve again"),
-                    _ => {}
-                }
-                metrics::gauge!("pombal_disk_free_bytes").set(space.free as f64);
-                metrics::gauge!("pombal_disk_size_bytes").set(space.size as f64);
-                metrics::gauge!("pombal_disk_reserve_bytes").set(reserve as f64);
-            }
-            self.wait_for_next_look().await;
-        }
-    }
-
-    async fn wait_for_next_look(&self) {
-        let (counted, start) = (self.tally.read().log_index, Instant::now());
-        sleep(LOOK_INTERVAL).await;
-        while self.cluster.with_catalog(Catalog::log_index) == counted && start.elapsed() < QUIET_LOOK_INTERVAL {
-            sleep(LOOK_INTERVAL).await;
-        }
-    }
-
-    fn count(&self, streams: &Streams) {
+    /// Whether the log has moved on since the last count.
+    pub fn is_outdated(&self) -> bool {
         let counted = self.tally.read().log_index;
-        if let Some(new) = self.cluster.with_catalog(|it| (it.log_index() != counted).then(|| Tally::of(it))) {
-            let has_new_blocks = self.tally.read().blocked != new.blocked;
-            *self.tally.write() = new;
-            if has_new_blocks {
-                streams.touch();
-            }
-        }
+        self.cluster.with_catalog(Catalog::log_index) != counted
+    }
+
+    /// Adds up the owners' streams again. Returns whether the list of blocked streams and owners has changed.
+    pub fn count(&self) -> bool {
+        let counted = self.tally.read().log_index;
+        let new = self.cluster.with_catalog(|catalog| (catalog.log_index() != counted).then(|| Tally::of(catalog)));
+        new.is_some_and(|new| {
+            let mut tally = self.tally.write();
+            std::mem::replace(&mut *tally, new).blocked != tally.blocked
+        })
     }
 }

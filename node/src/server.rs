@@ -16,28 +16,29 @@ use crate::{
     admin::{self, Admin},
     api::{self, Api},
     config::{Config, POLL_INTERVAL},
-    facts::{FactReader, OnDemand},
+    facts::{ConfirmStreams, FactReader, OnDemand},
     ingest::Ingest,
-    jobs::{
-        agree_on_time::TimeKeeper,
-        follow_chain::Follower,
-        listen::{self, Deferred, Listener},
-        recheck::Rechecker,
-        retention,
-        room::Room,
-    },
     observations::OwnObservations,
+    quota_guard::QuotaGuard,
     streams::Streams,
     tls,
+    workers::{
+        agree_on_time::{CompareClocks, LatestChainTime, ReadChainTime},
+        follow_chain::{self, Follower},
+        listen::{self, Listener},
+        measure_usage::MeasureUsage,
+        recheck::RecheckRows,
+        retention::{ExpireRows, ForgetNonces},
+    },
 };
 
 /// For the other members to join this one's partitions.
-const HANDOVER_PATIENCE: Duration = Duration::from_secs(10);
+const HANDOVER_TIMEOUT: Duration = Duration::from_secs(10);
 /// For responses to finish, and for received messages to be committed or spooled. With the handover, this is inside the
 /// 30 s that Kubernetes allows by default.
-const DRAIN_PATIENCE: Duration = Duration::from_secs(12);
+const DRAIN_TIMEOUT: Duration = Duration::from_secs(12);
 
-pub struct Member {
+pub struct Server {
     pub cluster: Cluster,
     overlay: Overlay,
     /// Makes the member unready, and gives up its partitions.
@@ -60,17 +61,17 @@ pub async fn bind(setting: &str, address: SocketAddr) -> anyhow::Result<TcpListe
     })
 }
 
-impl Member {
+impl Server {
     /// Everything that can be wrong with the settings is found before the data folder is touched.
     pub async fn start(
         config: &Config,
         key: SigningKey,
         registry: Arc<dyn Registry>,
         metrics: PrometheusHandle,
-    ) -> anyhow::Result<Member> {
+    ) -> anyhow::Result<Server> {
         let provider = key.address();
         let secret = config.read_cluster_secret(&key)?;
-        let (server_tls, certificate_upkeep) = tls::server(config)?.unzip();
+        let (server_tls, certificate_worker) = tls::server(config)?.unzip();
         let client_tls = Arc::new(config.overlay.tls()?);
         let api_listener = bind("api.listen", config.api.listen).await?;
         let admin_listener = bind("admin.listen", config.admin_listen).await?;
@@ -97,46 +98,64 @@ impl Member {
             tls: client_tls,
             memory,
         });
-        let (streams, deferred) = (Streams::default(), Deferred::default());
-        let (leaving, closing) = (CancellationToken::new(), CancellationToken::new());
+        let workers = cluster.workers();
+        let streams = Streams::default();
+        let leaving = CancellationToken::new();
+        let closing = CancellationToken::new();
         let observations = OwnObservations::new(cluster.clone());
+        let mut background = JoinSet::new();
+
         let reader = Arc::new(FactReader::new(registry.clone(), streams.clone()));
         let poll_interval = config.chain.as_ref().map_or(POLL_INTERVAL, |chain| chain.poll_interval);
         let follower = Follower::new(registry.clone(), streams.clone(), reader.clone(), poll_interval);
-        let following = follower.start(cluster.clone(), observations.clone());
-        let mut background = JoinSet::new();
+        let following = follow_chain::start(follower, &cluster, observations.clone());
+        // After the catalog has been taken over and before anything new is found, so that only new streams are acknowledged.
         let listener =
-            Listener::new(cluster.clone(), overlay.clone(), deferred.clone(), config.quotas, leaving.clone());
-        background.spawn(listener.start(&streams, key));
+            Listener::new(cluster.clone(), overlay.clone(), streams.clone(), key, config.quotas, leaving.clone());
+        let deferred = listener.deferred();
+        background.spawn(workers.run(listener));
         background.spawn(following);
 
         let max_head_age = config.chain.as_ref().and_then(|chain| chain.settings.max_head_age);
-        let time_is_settled = CancellationToken::new();
-        let time_keeper = TimeKeeper {
-            cluster: cluster.clone(),
-            chain: max_head_age.map(|_| registry.clone()),
-            has_peers: config.cluster.as_ref().is_some_and(|it| it.peers.iter().any(|peer| *peer != it.advertise)),
-            observations: observations.clone(),
-            settled: time_is_settled.clone(),
-        };
-        background.spawn(time_keeper.run());
+        let chain_time = LatestChainTime::default();
+        if max_head_age.is_some() {
+            background.spawn(workers.run(ReadChainTime::new(registry.clone(), chain_time.clone())));
+        }
+        let has_peers = config.cluster.as_ref().is_some_and(|it| it.peers.iter().any(|peer| *peer != it.advertise));
+        let clocks =
+            CompareClocks::new(cluster.clone(), chain_time, observations.clone(), has_peers || max_head_age.is_some());
+        let time_is_settled = clocks.settled();
+        background.spawn(workers.run(clocks));
 
         let checker = Arc::new(AccessChecker::new(registry.clone(), streams.clone(), config.access_ttl));
         let on_demand = Arc::new(OnDemand::new(reader, config.access_ttl));
-        background.spawn(on_demand.clone().run());
+        let quota_guard = QuotaGuard::new(cluster.clone(), config.quotas);
         let head_lag = max_head_age.unwrap_or_default();
-        background.spawn(Rechecker::new(cluster.clone(), registry.clone(), streams.clone(), head_lag).run());
-        background.spawn(retention::run(cluster.clone(), registry, config.window.retention, config.retention_interval));
+        let retention = config.window.retention;
+        background.spawn(workers.run(ConfirmStreams::new(on_demand.clone())));
+        background.spawn(workers.run(RecheckRows::new(cluster.clone(), registry.clone(), streams.clone(), head_lag)));
+        background.spawn(workers.run(ExpireRows::new(
+            cluster.clone(),
+            registry.clone(),
+            retention,
+            config.retention_interval,
+        )));
+        background.spawn(workers.run(ForgetNonces { cluster: cluster.clone(), registry }));
+        background.spawn(workers.run(MeasureUsage::new(cluster.clone(), quota_guard.clone(), streams.clone(), config)));
+        background.extend(certificate_worker.map(|worker| worker.run(workers)));
 
-        let room = Room::new(cluster.clone(), config.quotas);
-        background.spawn(room.clone().run(streams.clone(), config.data_dir.clone(), config.disk_reserve));
-        background.extend(certificate_upkeep);
-
-        let ingest =
-            Ingest::new(cluster.clone(), streams.clone(), checker.clone(), on_demand.clone(), deferred, room, config);
+        let ingest = Ingest::new(
+            cluster.clone(),
+            streams.clone(),
+            checker.clone(),
+            on_demand.clone(),
+            deferred,
+            quota_guard,
+            config,
+        );
         let ingest = async move {
             // Messages wait in the inbox meanwhile, each with the instant of its arrival.
-            time_is_settled.cancelled().await;
+            time_is_settled.await;
             ingest.run(inbox).await
         };
         let chain = api::ChainView { streams: streams.clone(), checker, on_demand, observations: observations.clone() };
@@ -150,20 +169,21 @@ impl Member {
             observations,
             metrics,
             stopping: leaving.clone(),
-            retention: config.window.retention,
+            retention,
             quotas: config.quotas,
             activity: Default::default(),
         };
         background.spawn(admin::serve(admin_listener, admin));
 
         tracing::info!(%provider, url = config.api.public_url.as_str(), "serving");
-        let (api, ingest) = (AbortOnDropHandle::new(tokio::spawn(api)), AbortOnDropHandle::new(tokio::spawn(ingest)));
-        Ok(Member { cluster, overlay, leaving, closing, api, ingest, background })
+        let api = AbortOnDropHandle::new(tokio::spawn(api));
+        let ingest = AbortOnDropHandle::new(tokio::spawn(ingest));
+        Ok(Server { cluster, overlay, leaving, closing, api, ingest, background })
     }
 
     /// Runs until `stop` resolves or a part fails. A member that has lost a part must not go on looking healthy.
     pub async fn run_until(self, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
-        let Member { cluster, overlay, leaving, closing, mut api, mut ingest, mut background } = self;
+        let Server { cluster, overlay, leaving, closing, mut api, mut ingest, mut background } = self;
         let ended = |part: &str| Err(anyhow!("{part} ended unexpectedly, which is a bug; restart this member"));
         let outcome = tokio::select! {
             () = stop => Ok(()),
@@ -177,7 +197,7 @@ impl Member {
         let is_sound =
             outcome.as_ref().err().is_none_or(|error| matches!(error.downcast_ref(), Some(Fault::Removed(_))));
         if is_sound {
-            let handover = timeout(HANDOVER_PATIENCE, listen::handed_over(&cluster));
+            let handover = timeout(HANDOVER_TIMEOUT, listen::handed_over(&cluster));
             if tokio::join!(cluster.step_down(), handover).1.is_err() {
                 tracing::warn!("stopping before the other members have joined this one's partitions");
             }
@@ -188,7 +208,7 @@ impl Member {
         closing.cancel();
         overlay.shutdown().await;
         let finish =
-            async |task: AbortOnDropHandle<()>| task.is_finished() || timeout(DRAIN_PATIENCE, task).await.is_ok();
+            async |task: AbortOnDropHandle<()>| task.is_finished() || timeout(DRAIN_TIMEOUT, task).await.is_ok();
         if !tokio::join!(finish(ingest), async { is_sound && finish(api).await }).0 {
             tracing::error!("stopping with received messages that could not be written; this member loses them");
         }

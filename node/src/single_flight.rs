@@ -1,7 +1,7 @@
-//! Lets concurrent askers of one question share one attempt at the answer.
+//! Lets concurrent callers of one question share one attempt at the answer.
 //!
 //! The attempt lasts for as long as anyone waits for it, whoever began it. A cache's own loader will not do: moka's
-//! belongs to the first asker, and panics after a run of askers have each given up, as they do under a rate limit.
+//! belongs to the first caller, and panics after a run of callers have each given up, as they do under a rate limit.
 
 use std::{collections::HashMap, hash::Hash, sync::Arc};
 
@@ -15,7 +15,7 @@ type Attempts<K, V> = Mutex<HashMap<K, WeakShared<BoxFuture<'static, V>>>>;
 
 pub struct SingleFlight<K, V>(Arc<Attempts<K, V>>);
 
-/// Takes an attempt off the list when it ends, or when its last asker leaves.
+/// Takes an attempt off the list when it ends, or when its last caller leaves.
 struct Listed<K: Eq + Hash, V>(Arc<Attempts<K, V>>, K);
 
 impl<K: Eq + Hash, V> Drop for Listed<K, V> {
@@ -54,7 +54,7 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn an_attempt_outlives_its_first_asker_and_not_its_last() {
+    async fn an_attempt_outlives_its_first_caller_and_not_its_last() {
         let flights = SingleFlight::default();
         let (answer, answered) = oneshot::channel();
         let mut first = Box::pin(flights.run("key", answered.map(Result::unwrap)));

@@ -6,6 +6,7 @@
 use std::{
     collections::{HashMap, HashSet},
     sync::Arc,
+    time::{Duration, Instant},
 };
 
 use parking_lot::RwLock;
@@ -29,12 +30,14 @@ struct Table {
     known: Arc<Known>,
     /// The streams whose facts this member has read, and the catalog lacks.
     uncommitted: HashSet<StreamId>,
+    changed_at: HashMap<StreamId, Instant>,
     /// For each stream that others link to for their gate, those others.
     linked_from: HashMap<String, HashSet<StreamId>>,
 }
 
 impl Table {
     fn insert(&mut self, stream: &StreamId, facts: StreamFacts) {
+        self.changed_at.insert(stream.clone(), Instant::now());
         let link = facts.link.clone();
         if let Some(old) = Arc::make_mut(&mut self.known).insert(stream.clone(), facts)
             && let Some(others) = self.linked_from.get_mut(&old.link)
@@ -52,6 +55,11 @@ impl Table {
 impl Streams {
     pub fn facts(&self, stream: &str) -> Option<StreamFacts> {
         self.table.read().known.get(stream).cloned()
+    }
+
+    /// Whether this member has learned new facts about the stream in the last `time`.
+    pub fn has_changed_within(&self, stream: &StreamId, time: Duration) -> bool {
+        self.table.read().changed_at.get(stream).is_some_and(|at| at.elapsed() < time)
     }
 
     /// With their partition counts.

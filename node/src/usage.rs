@@ -63,8 +63,10 @@ impl StreamUsage {
             None => "plain",
         };
         let facts = facts.unwrap_or_default();
-        let (asked_days, kept_days) = (facts.storage_days, retention.days(&id, facts.storage_days));
-        let (partitions, quota_bytes) = (facts.partitions, quotas.stream_bytes);
+        let asked_days = facts.storage_days;
+        let kept_days = retention.days(&id, facts.storage_days);
+        let partitions = facts.partitions;
+        let quota_bytes = quotas.stream_bytes;
         StreamUsage { id, role, state, partitions, rows, bytes, quota_bytes, asked_days, kept_days }
     }
 }

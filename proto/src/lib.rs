@@ -2,6 +2,7 @@
 
 mod account;
 mod chain_search;
+mod draft;
 pub mod export;
 pub mod frame;
 pub mod limits;
@@ -13,7 +14,8 @@ pub mod signature;
 mod stream;
 
 pub use account::{Address, InvalidAddress, InvalidKey, SigningKey, keccak256, personal_hash};
-pub use message::{Draft, Malformed, Message};
+pub use draft::Draft;
+pub use message::{Malformed, Message};
 pub use stream::{InvalidStream, StreamId, StreamPart};
 
 /// The Streamr Network's stream message, as encoded.

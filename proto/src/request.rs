@@ -56,7 +56,7 @@ pub struct Envelope {
 
 /// A request whose signature holds. Whether its nonce is new is the cluster's question.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Asker {
+pub struct VerifiedRequest {
     pub user: Address,
     pub issued_at: u64,
     /// Of the user and the nonce alone, so that one nonce is good for one request of any kind.
@@ -85,7 +85,7 @@ impl Envelope {
         Envelope { user: key.address().to_string(), issued_at, nonce, signature }
     }
 
-    pub fn verify(&self, subject: &Subject<'_>, now_millis: u64) -> Result<Asker, Rejection> {
+    pub fn verify(&self, subject: &Subject<'_>, now_millis: u64) -> Result<VerifiedRequest, Rejection> {
         // NaN would pass every comparison with the clock, and so never grow old.
         if !self.issued_at.is_finite() || !NONCE_LENGTHS.contains(&self.nonce.encode_utf16().count()) {
             return Err(Rejection::Incomplete);
@@ -104,7 +104,7 @@ impl Envelope {
             return Err(Rejection::WrongUser);
         }
         let digest = keccak256(&[&user.0, self.nonce.as_bytes()].concat());
-        Ok(Asker { user, issued_at: self.issued_at as u64, nonce_digest: std::array::from_fn(|i| digest[i]) })
+        Ok(VerifiedRequest { user, issued_at: self.issued_at as u64, nonce_digest: std::array::from_fn(|i| digest[i]) })
     }
 }
 
@@ -147,7 +147,7 @@ mod tests {
         let (key, subject) = (SigningKey::from_bytes([7; 32]).unwrap(), Subject::targets("purge", "s", 1, &[(5, 0)]));
         for nonce in 0..16 {
             let envelope = Envelope::sign(&subject, &key, NOW, format!("nonce {nonce:02}"));
-            let asker = envelope.verify(&subject, NOW).unwrap();
+            let verified = envelope.verify(&subject, NOW).unwrap();
             let bytes = hex::decode(&envelope.signature[2..]).unwrap();
             let (mut compact, parity) = (bytes[..64].to_vec(), bytes[64] - 27);
             let mut forms = [0, 35, 37].map(|base| [&compact[..], &[base + parity]].concat()).to_vec();
@@ -156,7 +156,7 @@ mod tests {
             for form in forms {
                 let user = format!("0x{}", envelope.user[2..].to_uppercase());
                 let other = Envelope { signature: format!("0x{}", hex::encode(form)), user, ..envelope.clone() };
-                assert_eq!(other.verify(&subject, NOW), Ok(asker));
+                assert_eq!(other.verify(&subject, NOW), Ok(verified));
             }
         }
     }

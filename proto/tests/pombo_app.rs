@@ -28,8 +28,9 @@ fn number(value: &Value) -> i64 {
 }
 
 fn assert_verifies(envelope: &Envelope, subject: &Subject<'_>) {
-    let asker = envelope.verify(subject, envelope.issued_at as u64).unwrap_or_else(|why| panic!("{subject:?}: {why}"));
-    assert_eq!(asker.user.to_string(), envelope.user.to_lowercase());
+    let verified =
+        envelope.verify(subject, envelope.issued_at as u64).unwrap_or_else(|why| panic!("{subject:?}: {why}"));
+    assert_eq!(verified.user.to_string(), envelope.user.to_lowercase());
 }
 
 #[test]

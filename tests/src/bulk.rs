@@ -10,7 +10,7 @@ use rand::RngCore;
 use serde::de::IgnoredAny;
 
 use crate::{
-    Client, Member, PATIENCE, Protocol, Provider, Server, Testbed, data_path, eventually,
+    Client, Member, Protocol, Provider, Server, TIMEOUT, Testbed, data_path, eventually,
     publisher::{Note, Publisher, now},
 };
 
@@ -100,7 +100,7 @@ impl Download {
                 self.buffer.advance(4);
                 return Ok(Some(self.buffer.split_to(length).freeze()));
             }
-            match tokio::time::timeout(PATIENCE, self.body.frame()).await.expect("the transfer stalled") {
+            match tokio::time::timeout(TIMEOUT, self.body.frame()).await.expect("the transfer stalled") {
                 Some(frame) => self.buffer.extend_from_slice(&frame?.into_data().unwrap_or_default()),
                 None => {
                     assert!(self.buffer.is_empty(), "the body ended cleanly inside a frame");

@@ -12,7 +12,7 @@ use tokio::{
 };
 
 use crate::{
-    PATIENCE,
+    TIMEOUT,
     process::{Process, command},
     testbed::SCRIPTS,
 };
@@ -54,11 +54,11 @@ impl Driver {
             anyhow::ensure!(socket.read_line(&mut line).await? > 0, "Node.js has exited");
             Ok(serde_json::from_str(&line)?)
         };
-        match tokio::time::timeout(PATIENCE, exchange).await {
+        match tokio::time::timeout(TIMEOUT, exchange).await {
             Ok(Ok(Reply::Ok(value))) => Ok(value),
             Ok(Ok(Reply::Error(error))) => Err(anyhow!("{op} failed in Node.js: {error}")),
             Ok(Err(error)) => panic!("{op} got no answer from Node.js: {error}"),
-            Err(_) => panic!("{op} took more than {PATIENCE:?} in Node.js"),
+            Err(_) => panic!("{op} took more than {TIMEOUT:?} in Node.js"),
         }
     }
 }

@@ -19,7 +19,7 @@ use tokio::{
 };
 use tokio_rustls::TlsConnector;
 
-use crate::PATIENCE;
+use crate::TIMEOUT;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Protocol {
@@ -91,7 +91,7 @@ impl Http {
             let (head, body) = self.begin(protocol, request).await?.into_parts();
             anyhow::Ok(Reply { status: head.status, headers: head.headers, body: body.collect().await?.to_bytes() })
         };
-        tokio::time::timeout(PATIENCE, exchange).await?.context(line)
+        tokio::time::timeout(TIMEOUT, exchange).await?.context(line)
     }
 
     /// Returns once the headers are in. The body arrives as fast as the caller reads it.

@@ -38,4 +38,4 @@ pub use net::{free_port, require_loopback_only};
 pub use provider::{Provider, Transport};
 pub use sdk::{Account, Client, Forgery, Identity, Permission, Published, Sdk, Server, Who};
 pub use testbed::{Folder, Testbed};
-pub use wait::{PATIENCE, eventually};
+pub use wait::{TIMEOUT, eventually};

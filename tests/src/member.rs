@@ -16,7 +16,7 @@ use rustix::process::Signal;
 use serde::Deserialize;
 
 use crate::{
-    Http, PATIENCE, Protocol, Reply, eventually,
+    Http, Protocol, Reply, TIMEOUT, eventually,
     process::{Process, command},
 };
 
@@ -129,7 +129,7 @@ impl Member {
     /// Runs a subcommand with this member's settings, whether or not it succeeds.
     pub async fn output(&self, subcommand: &str, args: &[&str]) -> anyhow::Result<Output> {
         let mut pombal = tokio::process::Command::from(self.pombal(subcommand));
-        Ok(tokio::time::timeout(PATIENCE, pombal.args(args).kill_on_drop(true).output()).await??)
+        Ok(tokio::time::timeout(TIMEOUT, pombal.args(args).kill_on_drop(true).output()).await??)
     }
 
     /// Runs a subcommand with this member's settings, and returns what it printed.
@@ -268,7 +268,7 @@ impl Member {
 
     /// Returns once the headers are in.
     pub async fn open(&self, protocol: Protocol, path: &str) -> anyhow::Result<Response<Incoming>> {
-        tokio::time::timeout(PATIENCE, self.http.open(protocol, &format!("{}{path}", self.url))).await?
+        tokio::time::timeout(TIMEOUT, self.http.open(protocol, &format!("{}{path}", self.url))).await?
     }
 
     pub async fn admin(&self, path: &str) -> anyhow::Result<Bytes> {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 /// How long any one step may take. Generous, because only a failing test waits it out.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+pub const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// `anyhow::ensure!` as a value, for the body of a check.
 #[macro_export]
@@ -14,7 +14,7 @@ macro_rules! holds {
     }};
 }
 
-/// Polls until `check` succeeds. After [`PATIENCE`], panics with its last error.
+/// Polls until `check` succeeds. After [`TIMEOUT`], panics with its last error.
 pub async fn eventually<T>(what: &str, mut check: impl AsyncFnMut() -> anyhow::Result<T>) -> T {
     let mut last_error = None;
     let polling = async {
@@ -26,7 +26,7 @@ pub async fn eventually<T>(what: &str, mut check: impl AsyncFnMut() -> anyhow::R
             tokio::time::sleep(Duration::from_millis(100)).await;
         }
     };
-    match (tokio::time::timeout(PATIENCE, polling).await, last_error) {
+    match (tokio::time::timeout(TIMEOUT, polling).await, last_error) {
         (Ok(value), _) => value,
         (Err(_), Some(error)) => panic!("gave up waiting until {what}: {error:#}"),
         (Err(_), None) => panic!("gave up waiting until {what}: the first check never returned"),

@@ -29,7 +29,7 @@ const STALL: Duration = Duration::from_secs(10);
 const PAUSE_PER_MESSAGE: Duration = Duration::from_millis(8);
 
 const EXPIRING_BYTES: usize = 2 << 30;
-const SHRINK_PATIENCE: Duration = Duration::from_secs(600);
+const SHRINK_TIMEOUT: Duration = Duration::from_secs(600);
 
 #[tokio::test]
 async fn gigabyte_range_to_a_slow_reader_costs_under_64_mib_of_memory() {
@@ -101,7 +101,7 @@ async fn data_folders_shrink_below_a_tenth_by_themselves_after_two_gigabytes_exp
     // A tenth of the content, which is stricter than a tenth of a folder that also held it in its log.
     let is_small = |sizes: &[u64]| sizes.iter().all(|&bytes| bytes < EXPIRING_BYTES as u64 / 10);
     let mut after = sizes();
-    while !is_small(&after) && start.elapsed() < SHRINK_PATIENCE {
+    while !is_small(&after) && start.elapsed() < SHRINK_TIMEOUT {
         sleep(Duration::from_secs(1)).await;
         after = sizes();
     }

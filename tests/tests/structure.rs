@@ -21,7 +21,11 @@ const CRATES: [(&str, &[&str], &[&str]); 8] = [
         &["proto", "store", "cluster", "overlay", "chain", "client"],
         &["rocksdb", "openraft", "ethers-providers", "clap", "indicatif", "comfy-table"],
     ),
-    ("cli", &["proto", "store", "cluster", "overlay", "chain", "client", "node"], &["rocksdb", "openraft", "ethers-providers"]),
+    (
+        "cli",
+        &["proto", "store", "cluster", "overlay", "chain", "client", "node"],
+        &["rocksdb", "openraft", "ethers-providers"],
+    ),
 ];
 
 /// From the crate's root, which is the empty path.

@@ -15,6 +15,8 @@ const QUOTE_CHARACTERS_MAX: usize = 200;
 /// A shorter piece of a URL, such as `v2`, is no key.
 const SECRET_BYTES_MIN: usize = 6;
 
+/// It follows no redirect, and uses no proxy.
+///
 /// Some RPCs refuse a request without a `User-Agent`. A URL's `user:password@` becomes basic authentication.
 pub fn client(mut tls: rustls::ClientConfig) -> reqwest::Result<reqwest::Client> {
     tls.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];

@@ -10,13 +10,13 @@ use std::{
 use anyhow::{anyhow, ensure};
 use bytesize::ByteSize;
 use clap::Args;
-use pombal_cluster::{Shelf, Taken};
+use pombal_cluster::{BackupDir, BackupReport};
+use pombal_node::{clock, config::Config};
 use pombal_proto::archive::BackupManifest;
 use serde_json::{Value, json};
 use tokio::task::block_in_place;
 
-use super::terminal::{confirm, is_attended, remark, say};
-use crate::{clock, config::Config};
+use crate::terminal::{confirm, is_attended, remark, say};
 
 #[derive(Args)]
 pub struct Backup {
@@ -46,7 +46,8 @@ pub struct Restore {
 }
 
 fn describe(name: &str, manifest: &BackupManifest) -> (String, Value) {
-    let (bytes, index) = (manifest.files.iter().map(|file| file.bytes).sum(), manifest.log_index);
+    let bytes = manifest.files.iter().map(|file| file.bytes).sum();
+    let index = manifest.log_index;
     let object = json!({ "name": name, "bytes": bytes, "log_index": index, "taken_at": manifest.taken_at });
     (format!("{name}  {} at log index {index} of cluster {:016x}", ByteSize(bytes), manifest.cluster_id), object)
 }
@@ -56,22 +57,26 @@ impl Backup {
         if self.check {
             return block_in_place(|| self.check());
         }
-        let (config, now) = (Config::load(settings)?, SystemTime::now());
-        let (operator, shelf) = (config.operator()?, Shelf::create(&self.dir)?);
+        let config = Config::load(settings)?;
+        let now = SystemTime::now();
+        let operator = config.operator()?;
+        let backups = BackupDir::create(&self.dir)?;
         let name = humantime::format_rfc3339_millis(now).to_string().replace(':', "");
-        let Taken { manifest, bytes_copied } =
-            operator.back_up(&shelf, &name, config.read_key()?.address(), clock::millis(now)).await?;
-        block_in_place(|| shelf.prune(self.keep.get(), &name))?;
+        let BackupReport { manifest, bytes_copied } =
+            operator.back_up(&backups, &name, config.read_key()?.address(), clock::millis(now)).await?;
+        block_in_place(|| backups.prune(self.keep.get(), &name))?;
         let (text, mut object) = describe(&name, &manifest);
         object["bytes_copied"] = bytes_copied.into();
         if self.json { say(object) } else { say(format!("{text}, of which {} was new", ByteSize(bytes_copied))) }
     }
 
     fn check(&self) -> anyhow::Result<()> {
-        let (shelf, mut checked, mut objects, mut faults) =
-            (Shelf::open(&self.dir)?, HashSet::new(), Vec::new(), Vec::new());
-        for name in shelf.names()? {
-            let (text, object) = match shelf.check(&name, &mut checked) {
+        let backups = BackupDir::open(&self.dir)?;
+        let mut checked = HashSet::new();
+        let mut objects = Vec::new();
+        let mut faults = Vec::new();
+        for name in backups.names()? {
+            let (text, object) = match backups.check(&name, &mut checked) {
                 Ok(manifest) => describe(&name, &manifest),
                 Err(fault) => {
                     faults.push(fault.to_string());
@@ -99,15 +104,16 @@ impl Backup {
 
 impl Restore {
     pub async fn run(self, config: Config) -> anyhow::Result<()> {
-        let shelf = Shelf::open(&self.dir)?;
+        let backups = BackupDir::open(&self.dir)?;
         let clusters: HashSet<_> =
-            shelf.names()?.iter().flat_map(|name| shelf.manifest(name)).map(|it| it.cluster_id).collect();
+            backups.names()?.iter().flat_map(|name| backups.manifest(name)).map(|it| it.cluster_id).collect();
         ensure!(
             clusters.len() < 2 || self.backup.is_some(),
             "{:?} has backups of several clusters; choose from `pombal backup --check`, and pass --backup NAME",
             self.dir
         );
-        let chosen = shelf.names()?.into_iter().rfind(|name| self.backup.as_ref().is_none_or(|wanted| wanted == name));
+        let chosen =
+            backups.names()?.into_iter().rfind(|name| self.backup.as_ref().is_none_or(|wanted| wanted == name));
         let name =
             chosen.ok_or_else(|| anyhow!("{:?} has no such backup; `pombal backup --check` lists them", self.dir))?;
         if let Ok(operator) = config.operator()
@@ -121,13 +127,14 @@ impl Restore {
         remark(format!(
             "This makes a new cluster in {:?} from {}.",
             config.data_dir,
-            describe(&name, &shelf.manifest(&name)?).0
+            describe(&name, &backups.manifest(&name)?).0
         ));
         remark("Later writes are lost, and messages that were erased later come back.");
         // It removes nothing, since it takes only an empty folder. So a script need not say --yes.
         confirm("restore", self.yes || !is_attended())?;
         let address = config.cluster.as_ref().map(|cluster| cluster.advertise.clone()).unwrap_or_default();
-        let id = pombal_cluster::restore(shelf, name, &config.data_dir, config.read_key()?.address(), address).await?;
+        let id =
+            pombal_cluster::restore(backups, name, &config.data_dir, config.read_key()?.address(), address).await?;
         say(format!("This member is now cluster {id}. Start it, and start any others with empty folders."))
     }
 }

@@ -8,18 +8,17 @@ use std::{
 use anyhow::{Context, anyhow, ensure};
 use clap::Args;
 use futures::future::join_all;
-use pombal_chain::providers;
+use pombal_client::{self as client, BaseUrl, Rotation, http_client, providers};
+use pombal_node::{
+    certificates,
+    config::{self, read_key},
+};
 use pombal_proto::{
     Address, StreamId, StreamPart,
     limits::{PARTITIONS_MAX, TIMESTAMP_MAX},
 };
 
-use super::terminal;
-use crate::{
-    client::{self, Rotation},
-    config::{self, BaseUrl, read_key},
-    tls::{self, HttpClient},
-};
+use crate::terminal;
 
 #[derive(Args)]
 struct Destination {
@@ -88,13 +87,22 @@ pub fn point(text: &str) -> Result<Point, &'static str> {
     }
 }
 
+fn with_cure(error: client::Error) -> anyhow::Error {
+    match error {
+        client::Error::NoUsableUrl => anyhow!("{error}; for a local provider, pass --allow-loopback"),
+        client::Error::Private(_) => anyhow!("{error}; sign with --key-file"),
+        client::Error::TemporaryFile(_) => anyhow!("{error}; check TMPDIR"),
+        client::Error::Refused { .. } | client::Error::NoAnswer(_) => error.into(),
+    }
+}
+
 impl Destination {
     fn part(&self) -> StreamPart {
         self.stream.canonical().part(self.partition)
     }
 
-    fn http(&self) -> anyhow::Result<HttpClient> {
-        Ok(tls::http_client(tls::client(self.ca_file.as_deref().map(|file| ("--ca-file", file)))?))
+    fn http(&self) -> anyhow::Result<reqwest::Client> {
+        Ok(http_client(certificates::client(self.ca_file.as_deref().map(|file| ("--ca-file", file)))?)?)
     }
 
     /// Each provider's name, and those of its URLs that may be used.
@@ -134,7 +142,7 @@ impl Read {
         let http = self.destination.http()?;
         let urls = self.destination.providers(settings).await?.into_iter().flat_map(|(_, urls)| urls).collect();
         let read = client::Read { part: self.destination.part(), kind, query, needs };
-        let mut body = Rotation::new(urls, &http).read(&read, key.as_ref()).await?;
+        let mut body = Rotation::new(urls, &http).read(&read, key.as_ref()).await.map_err(with_cure)?;
         let out = &mut io::stdout().lock();
         io::copy(&mut body, out)?;
         if self.format != "raw" {
@@ -146,12 +154,13 @@ impl Read {
 
 impl Purge {
     pub async fn run(self, settings: &Path) -> anyhow::Result<()> {
-        let (key, http, part) =
-            (read_key(&self.key_file, "--key-file")?, self.destination.http()?, self.destination.part());
+        let key = read_key(&self.key_file, "--key-file")?;
+        let http = self.destination.http()?;
+        let part = self.destination.part();
         let targets: Vec<_> = self.targets.iter().map(|it| (it.timestamp, it.sequence.unwrap_or(0).into())).collect();
         let providers = self.destination.providers(settings).await?;
         let purge = async |(_, urls): &(String, Vec<BaseUrl>)| {
-            Rotation::new(urls.clone(), &http).purge(&part, &targets, &key).await
+            Rotation::new(urls.clone(), &http).purge(&part, &targets, &key).await.map_err(with_cure)
         };
         let outcomes = join_all(providers.iter().map(purge)).await;
 

@@ -5,19 +5,16 @@ use std::io::{self, Write};
 use anyhow::{anyhow, bail, ensure};
 use clap::Subcommand;
 use pombal_cluster::{ByMember, MemberStatus, Operator, Role, Status};
+use pombal_node::{admin::member_reports, config::Config};
 use serde_json::{Value, json};
 
-use super::{
-    Report,
-    status::print_members,
-    terminal::{confirm, say},
-};
-use crate::{admin::member_reports, config::Config};
+use super::{output::Output, status::print_members};
+use crate::terminal::{confirm, say};
 
 #[derive(Subcommand)]
 pub enum MemberCommand {
     /// List the members, as the leader sees them
-    List(Report),
+    List(Output),
     /// Remove a member for good; if it is running, it hands over its work and stops
     Remove {
         /// Its id, or its cluster.advertise
@@ -55,14 +52,12 @@ impl MemberCommand {
         let operator = config.operator()?;
         let named = async |name: &str| find(operator.status().await?, name);
         match self {
-            MemberCommand::List(Report { json: true }) => {
+            MemberCommand::List(Output { json: true }) => {
                 let status = operator.status().await?;
                 let [cluster_id, leader] = [status.cluster_id, status.leader].map(|id| id.map(|id| id.to_string()));
                 say(json!({ "cluster_id": cluster_id, "leader": leader, "members": member_reports(&status) }))
             }
-            MemberCommand::List(_) => {
-                Ok(print_members(&mut io::stdout(), &member_reports(&operator.status().await?), None)?)
-            }
+            MemberCommand::List(_) => print_members(&member_reports(&operator.status().await?), None),
             MemberCommand::Remove { member } => {
                 let MemberStatus { id, address, .. } = named(&member).await?;
                 operator.remove(id).await?;
@@ -145,7 +140,8 @@ pub async fn verify(config: Config, json: bool) -> anyhow::Result<()> {
     let digests: Vec<_> = answers.iter().filter_map(|(_, answer)| answer.as_ref().ok()).collect();
     let are_equal = digests.windows(2).all(|pair| pair[0] == pair[1]);
     let failed = report(&answers, json!({ "index": index, "equal": are_equal }), json, |digest| {
-        let (rows, sha256) = (digest.rows, hex::encode(&digest.sha256));
+        let rows = digest.rows;
+        let sha256 = hex::encode(&digest.sha256);
         (format!("{rows} rows  {sha256}"), json!({ "error": null, "rows": rows, "sha256": sha256 }))
     })?;
     ensure!(are_equal, "the replicas differ at log index {index}; empty the folder of the member that stands alone");

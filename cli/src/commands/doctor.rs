@@ -1,12 +1,12 @@
 //! `pombal doctor`.
 
 use anyhow::ensure;
+use pombal_node::config::Config;
 use serde_json::json;
 
-use super::terminal::say;
 use crate::{
-    config::Config,
     doctor::{self, Finding, Level},
+    terminal::say,
 };
 
 pub async fn run(config: Config, json: bool) -> anyhow::Result<()> {

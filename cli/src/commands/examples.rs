@@ -51,15 +51,21 @@ pub fn add(command: Command) -> Command {
     })
 }
 
-#[test]
-fn every_command_has_an_example_and_every_example_parses() {
+#[cfg(test)]
+mod tests {
     use clap::CommandFactory;
-    let command = add(super::Cli::command());
-    command.clone().debug_assert();
-    for subcommand in command.get_subcommands() {
-        assert!(subcommand.get_after_help().unwrap().to_string().contains("pombal"), "{subcommand}");
-    }
-    for line in FIRST_STEPS.iter().chain(EXAMPLES) {
-        command.clone().try_get_matches_from(format!("pombal {line}").split(' ')).unwrap();
+
+    use super::*;
+
+    #[test]
+    fn every_command_has_an_example_and_every_example_parses() {
+        let command = add(crate::commands::Cli::command());
+        command.clone().debug_assert();
+        for subcommand in command.get_subcommands() {
+            assert!(subcommand.get_after_help().unwrap().to_string().contains("pombal"), "{subcommand}");
+        }
+        for line in FIRST_STEPS.iter().chain(EXAMPLES) {
+            command.clone().try_get_matches_from(format!("pombal {line}").split(' ')).unwrap();
+        }
     }
 }

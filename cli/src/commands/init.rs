@@ -9,12 +9,13 @@ use std::{
 
 use anyhow::{Context, anyhow, ensure};
 use clap::Args;
+use pombal_client::BaseUrl;
+use pombal_node::{config::Config, text::read_text};
 use pombal_proto::SigningKey;
 use serde_json::Value as Json;
 use toml::{Table, Value};
 
-use super::terminal::{ask, is_attended, remark, say};
-use crate::config::{BaseUrl, Config, read_text};
+use crate::terminal::{ask, is_attended, remark, say};
 
 const WHY_A_SUBGRAPH: &str =
     "If this key has registered before, its streams are found through Streamr's subgraph: most RPCs lack old logs.";
@@ -76,7 +77,8 @@ impl Init {
         }
         let text = format!("# docs/settings.md explains every key.\n\n{}", self.settings(&url)?);
         let config = Config::preview(file, &text)?;
-        let (key_file, is_taken_over) = (&config.key_file, given.is_some());
+        let key_file = &config.key_file;
+        let is_taken_over = given.is_some();
 
         let (key, deed) = if key_file.symlink_metadata().is_ok() {
             let kept = config.read_key()?;

@@ -35,7 +35,8 @@ fn inspect(mut input: impl BufRead, out: &mut impl Write) -> anyhow::Result<()> 
         let mut header = [0; frame::HEADER_BYTES];
         input.read_exact(&mut header).map_err(|_| cut_short())?;
         let length = frame::message_length(header);
-        let (mut body, mut bytes) = (input.by_ref().take(length as u64), Vec::new());
+        let mut body = input.by_ref().take(length as u64);
+        let mut bytes = Vec::new();
         if length > MESSAGE_BYTES_MAX {
             io::copy(&mut body, &mut io::sink())?;
         } else {

@@ -1,4 +1,4 @@
-//! The command line. A command that fails prints one line and exits with 1.
+//! The commands and their arguments.
 
 mod backup;
 mod client;
@@ -7,21 +7,20 @@ mod doctor;
 mod examples;
 mod init;
 mod inspect;
+mod output;
 mod register;
+mod serve;
 mod status;
 mod streams;
 mod takedown;
-mod terminal;
 mod transfer;
 
-use std::{io::Write, path::PathBuf, process::ExitCode, sync::Arc, time::Duration};
+use std::{io::Write, path::PathBuf, time::Duration};
 
-use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
-use tokio::signal::unix::{SignalKind, signal};
-use tokio_util::sync::CancellationToken;
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use pombal_node::config::Config;
 
-use crate::{config::Config, dev, member::Member, telemetry};
+use self::output::Output;
 
 /// A replicated storage provider for the Streamr Network.
 #[derive(Parser)]
@@ -49,18 +48,18 @@ enum Command {
     /// Run one member
     Serve,
     /// Check the key, disk, RPC, clock, registration, DNS, certificate, overlay and cluster; exits with 1 on a failure
-    Doctor(Report),
+    Doctor(Output),
     /// Show the members and their lag, as a running member sees them
-    Status(Report),
+    Status(Output),
     /// List the streams, with their roles, sizes, retention and quotas
     Streams(streams::Streams),
     /// List, remove or promote members, move the leadership, or recover from a lost majority
     #[command(subcommand)]
     Member(cluster::MemberCommand),
     /// Take erased messages off every member's disk now, and wait until that is done
-    Compact(Report),
+    Compact(Output),
     /// Compare every member's rows at one log index; exits with 1 if they differ
-    Verify(Report),
+    Verify(Output),
     /// Add a backup of the running cluster to a folder, or check those that are there
     Backup(backup::Backup),
     /// Make a new cluster in an empty data folder, from a backup
@@ -93,31 +92,10 @@ enum Command {
     Completions { shell: clap_complete::Shell },
 }
 
-#[derive(Args)]
-pub struct Report {
-    /// Print JSON
-    #[arg(long)]
-    json: bool,
-}
-
-pub fn main() -> ExitCode {
-    let cli = Cli::from_arg_matches(&examples::add(Cli::command()).get_matches()).unwrap_or_else(|error| error.exit());
-    match run(cli) {
-        Ok(()) => ExitCode::SUCCESS,
-        // Our reader, such as `head`, has seen enough.
-        Err(error)
-            if error.downcast_ref::<std::io::Error>().is_some_and(|it| it.kind() == std::io::ErrorKind::BrokenPipe) =>
-        {
-            ExitCode::SUCCESS
-        }
-        Err(error) => {
-            let _ = writeln!(std::io::stderr(), "error: {}", format!("{error:#}").replace(char::is_control, " "));
-            ExitCode::FAILURE
-        }
-    }
-}
-
-fn run(Cli { config, command }: Cli) -> anyhow::Result<()> {
+/// Runs the command that the process's arguments name.
+pub fn run() -> anyhow::Result<()> {
+    let arguments = examples::add(Cli::command()).get_matches();
+    let Cli { config, command } = Cli::from_arg_matches(&arguments).unwrap_or_else(|error| error.exit());
     match command {
         Command::Inspect { file, .. } => inspect::run(file.as_deref()),
         Command::Completions { shell } => {
@@ -127,7 +105,7 @@ fn run(Cli { config, command }: Cli) -> anyhow::Result<()> {
         }
         Command::Init(init) => init.run(&config),
         Command::Register(register) => block_on(register.run(Config::load(&config)?)),
-        Command::Doctor(Report { json }) => block_on(doctor::run(Config::load(&config)?, json)),
+        Command::Doctor(Output { json }) => block_on(doctor::run(Config::load(&config)?, json)),
         Command::Streams(streams) => block_on(streams.run(Config::load(&config)?)),
         Command::Backup(backup) => block_on(backup.run(&config)),
         Command::Restore(restore) => block_on(restore.run(Config::load(&config)?)),
@@ -137,16 +115,14 @@ fn run(Cli { config, command }: Cli) -> anyhow::Result<()> {
         Command::Block(block) => block_on(block.block(Config::load(&config)?)),
         Command::Unblock(block) => block_on(block.unblock(Config::load(&config)?)),
         Command::Recheck(recheck) => block_on(recheck.run(Config::load(&config)?)),
-        Command::Status(Report { json }) => block_on(status::run(Config::load(&config)?, json)),
+        Command::Status(Output { json }) => block_on(status::run(Config::load(&config)?, json)),
         Command::Member(command) => block_on(command.run(Config::load(&config)?)),
-        Command::Compact(Report { json }) => block_on(cluster::compact(Config::load(&config)?, json)),
-        Command::Verify(Report { json }) => block_on(cluster::verify(Config::load(&config)?, json)),
+        Command::Compact(Output { json }) => block_on(cluster::compact(Config::load(&config)?, json)),
+        Command::Verify(Output { json }) => block_on(cluster::verify(Config::load(&config)?, json)),
         Command::Read(read) => block_on(read.run(&config)),
         Command::Purge(purge) => block_on(purge.run(&config)),
-        Command::Serve => block_on(serve(Config::load(&config)?)),
-        Command::Dev { dir } => block_on(async {
-            dev::run(&dir, telemetry::start("warn", &Default::default(), "")?, prepare_daemon()?).await
-        }),
+        Command::Serve => block_on(serve::serve(Config::load(&config)?)),
+        Command::Dev { dir } => block_on(serve::dev(&dir)),
     }
 }
 
@@ -156,39 +132,4 @@ fn block_on(command: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result
     // A DNS look-up that hangs must not hold up the exit.
     runtime.shutdown_timeout(Duration::from_secs(5));
     outcome
-}
-
-async fn serve(config: Config) -> anyhow::Result<()> {
-    let (stop, metrics) =
-        (prepare_daemon()?, telemetry::start("info", &config.telemetry, config.api.public_url.as_str())?);
-    let key = config.read_key()?;
-    let contracts = config.real_chain()?.contracts(key.address())?;
-    contracts.check_settings().await?;
-    let member = Member::start(&config, key, Arc::new(contracts), metrics).await?;
-    if config.api.serve_stale {
-        tracing::warn!("api.serve_stale is on: without a quorum, public streams may be short or show erased messages");
-    }
-    if !config.api.signed_reads {
-        tracing::warn!("api.signed_reads is off: private streams are served to anyone");
-    }
-    member.run_until(stop.cancelled()).await
-}
-
-/// Allows as many open files as the system does, and returns a token that SIGINT or SIGTERM cancels.
-fn prepare_daemon() -> anyhow::Result<CancellationToken> {
-    let maximum = getrlimit(Resource::Nofile).maximum;
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
-
-    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    let stop = CancellationToken::new();
-    let guard = stop.clone().drop_guard();
-    tokio::spawn(async move {
-        tokio::select! {
-            _ = interrupt.recv() => {}
-            _ = terminate.recv() => {}
-        }
-        tracing::info!("stopping");
-        drop(guard);
-    });
-    Ok(stop)
 }

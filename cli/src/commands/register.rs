@@ -3,10 +3,11 @@
 use anyhow::{Context, ensure};
 use clap::Args;
 use pombal_chain::register::{self, Quote, Sender};
+use pombal_client::BaseUrl;
+use pombal_node::config::Config;
 use serde_json::json;
 
-use super::terminal::{confirm, is_attended, remark, say};
-use crate::config::{BaseUrl, Config};
+use crate::terminal::{confirm, is_attended, remark, say};
 
 #[derive(Args)]
 pub struct Register {
@@ -43,8 +44,11 @@ impl Register {
 
     pub async fn run(self, config: Config) -> anyhow::Result<()> {
         const UNREAD: &str = "cannot read the chain; check chain.rpc_urls";
-        let (key, chain) = (config.read_key()?, config.real_chain()?);
-        let (provider, chain_id, urls) = (key.address(), chain.settings.chain_id, self.urls(&config, chain.is_public)?);
+        let key = config.read_key()?;
+        let chain = config.real_chain()?;
+        let provider = key.address();
+        let chain_id = chain.settings.chain_id;
+        let urls = self.urls(&config, chain.is_public)?;
         let contracts = chain.contracts(provider)?;
         contracts.check_settings().await?;
         let steps = register::plan(&contracts, provider, &urls).await.context(UNREAD)?;

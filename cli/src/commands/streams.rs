@@ -5,11 +5,11 @@ use std::cmp::Reverse;
 use anyhow::{anyhow, ensure};
 use bytesize::ByteSize;
 use clap::{Args, ValueEnum};
+use pombal_node::{config::Config, usage::StreamUsage};
 use pombal_proto::StreamId;
 use serde_json::json;
 
-use super::terminal::{confirm, remark, say};
-use crate::{config::Config, usage::StreamUsage};
+use crate::terminal::{confirm, remark, say, say_table};
 
 #[derive(Args)]
 pub struct Streams {
@@ -42,7 +42,8 @@ pub struct Block {
 impl Streams {
     pub async fn run(self, config: Config) -> anyhow::Result<()> {
         let inventory = config.operator()?.inventory().await?;
-        let (blocked, mut streams) = (inventory.blocked.clone(), StreamUsage::list(inventory, &config));
+        let blocked = inventory.blocked.clone();
+        let mut streams = StreamUsage::list(inventory, &config);
         match self.sort {
             Order::Bytes => streams.sort_by_key(|it| Reverse(it.bytes)),
             Order::Rows => streams.sort_by_key(|it| Reverse(it.rows)),
@@ -53,14 +54,23 @@ impl Streams {
         if self.json {
             return say(json!({ "streams": streams, "blocked": blocked }));
         }
-        say(format!(
-            "{:12}  {:10}  {:>10}  {:>10}  {:>6}  {:>6}  STREAM",
-            "ROLE", "STATE", "ROWS", "BYTES", "DAYS", "QUOTA"
-        ))?;
-        for StreamUsage { id, role, state, rows, bytes, quota_bytes, kept_days, .. } in streams {
-            let (size, used) = (ByteSize(bytes).to_string(), 100.0 * bytes as f64 / quota_bytes.max(1) as f64);
-            say(format!("{role:12}  {state:10}  {rows:>10}  {size:>10}  {kept_days:>6}  {used:>5.1}%  {id}"))?;
-        }
+        let row = |StreamUsage { id, role, state, rows, bytes, quota_bytes, kept_days, .. }| {
+            let used = format!("{:.1}%", 100.0 * bytes as f64 / quota_bytes.max(1) as f64);
+            [
+                role.to_string(),
+                state.to_string(),
+                rows.to_string(),
+                ByteSize(bytes).to_string(),
+                kept_days.to_string(),
+                used,
+                id,
+            ]
+        };
+        say_table(
+            ["ROLE", "STATE", "ROWS", "BYTES", "DAYS", "QUOTA", "STREAM"],
+            &[2, 3, 4, 5],
+            streams.into_iter().map(row),
+        )?;
         blocked.iter().try_for_each(|subject| say(format!("Blocked: {subject}")))
     }
 }
@@ -77,7 +87,8 @@ impl Block {
     }
 
     pub async fn block(self, config: Config) -> anyhow::Result<()> {
-        let (subject, operator) = (self.subject()?, config.operator()?);
+        let subject = self.subject()?;
+        let operator = config.operator()?;
         let streams = operator.inventory().await?.streams;
         let is_hit = |id: &str| id == subject || id.split('/').next() == Some(&subject);
         let count = streams.iter().filter(|it| is_hit(&it.stream_id)).count();
@@ -90,7 +101,8 @@ impl Block {
     }
 
     pub async fn unblock(self, config: Config) -> anyhow::Result<()> {
-        let (subject, operator) = (self.subject()?, config.operator()?);
+        let subject = self.subject()?;
+        let operator = config.operator()?;
         ensure!(
             operator.inventory().await?.blocked.contains(&subject),
             "{subject} is not blocked; `pombal streams` lists what is"

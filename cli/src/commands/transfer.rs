@@ -9,7 +9,9 @@ use std::{
 use anyhow::{Context, bail, ensure};
 use bytesize::ByteSize;
 use clap::{ArgGroup, Args};
+use pombal_client::BaseUrl;
 use pombal_cluster::Pages;
+use pombal_node::{certificates, config::Config};
 use pombal_proto::{
     StreamId,
     archive::{DumpRequest, ExportedRow, dump_request::Rows},
@@ -19,14 +21,9 @@ use pombal_proto::{
 use serde_json::json;
 use tokio::task::block_in_place;
 
-use super::terminal::{confirm, remark, say};
 use crate::{
-    config::{BaseUrl, Config},
-    import::{
-        self, Importer, Options,
-        node::{Outcome, Source},
-    },
-    tls,
+    import::{self, Importer, Options, Source, node::Outcome},
+    terminal::{confirm, remark, say},
 };
 
 #[derive(Args)]
@@ -92,8 +89,8 @@ impl Import {
         let Outcome { tally, failures, has_stamps } = match (self.from, &self.file) {
             (Some(url), _) => {
                 let trusted = self.ca_file.as_deref().map(|file| ("--ca-file", file));
-                let tls = if trusted.is_some() { tls::client(trusted) } else { config.overlay.tls() };
-                let source = Source { url, http: tls::http_client(tls?), patience: self.timeout.into() };
+                let tls = if trusted.is_some() { certificates::client(trusted) } else { config.overlay.tls() };
+                let source = Source { url, http: pombal_client::http_client(tls?)?, timeout: self.timeout.into() };
                 import::node::run(&importer, &source, &self.state, self.partitions).await?
             }
             (None, file) => {
@@ -114,7 +111,8 @@ impl Import {
             )?;
         }
         for (id, counts) in tally.streams.iter().filter(|_| !self.json) {
-            let (verb, size) = (if self.dry_run { "to import" } else { "imported" }, ByteSize(counts.stored_bytes));
+            let verb = if self.dry_run { "to import" } else { "imported" };
+            let size = ByteSize(counts.stored_bytes);
             let others = [("already there".to_owned(), counts.present), ("tombstones".to_owned(), counts.tombstones)];
             let skipped = counts.skipped.iter().map(|(reason, &count)| (format!("skipped as {reason}"), count));
             let rest = others
@@ -146,7 +144,8 @@ impl Import {
 
 impl Export {
     pub async fn run(self, config: Config) -> anyhow::Result<()> {
-        let (file, is_piped) = (&self.file, self.file == Path::new("-"));
+        let file = &self.file;
+        let is_piped = self.file == Path::new("-");
         ensure!(!is_piped || !io::stdout().is_terminal(), "an export is binary; name a file, or pipe it");
         ensure!(!file.is_file(), "{file:?} exists already; name a new file");
         let stream_ids: Vec<_> = self.streams.iter().map(|id| id.canonical().to_string()).collect();
@@ -180,7 +179,9 @@ impl Export {
 async fn write(mut pages: Pages, out: impl Write) -> anyhow::Result<(usize, usize)> {
     // Not an `io::Error`, which a closed pipe would turn into a success.
     let unwritten = |cause: io::Error| anyhow::anyhow!("the export is incomplete: {cause}");
-    let (mut writer, mut rows, mut tombstones) = (Writer::new(BufWriter::new(out)).map_err(unwritten)?, 0, 0);
+    let mut writer = Writer::new(BufWriter::new(out)).map_err(unwritten)?;
+    let mut rows = 0;
+    let mut tombstones = 0;
     while let Some(page) = pages.next().await? {
         (rows, tombstones) = (rows + page.rows.len(), tombstones + page.graves.len());
         let exported = page.rows.into_iter().map(|row| {

@@ -67,7 +67,9 @@ fn populate(dir: &Path, files: &[PathBuf; 3]) -> anyhow::Result<()> {
 }
 
 fn settings(member: u16, base: u16, entry_point: NodeId) -> String {
-    let (api, cluster, admin) = (base + member, base + 10 + member, base + 20 + member);
+    let api = base + member;
+    let cluster = base + 10 + member;
+    let admin = base + 20 + member;
     let peers = MEMBERS.map(|member| format!("127.0.0.1:{}", base + 10 + member));
     format!(
         r#"data_dir = "member-{member}"

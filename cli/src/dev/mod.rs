@@ -18,6 +18,7 @@ use anyhow::{Context, ensure};
 use futures::future::join_all;
 use metrics_exporter_prometheus::PrometheusHandle;
 use pombal_cluster::Cluster;
+use pombal_node::{Server, bind, clock, config::Config, lone_message, policy::model::Role};
 use pombal_overlay::{Inbox, Overlay};
 use pombal_proto::{Address, StreamPart};
 use tokio::time::sleep;
@@ -25,13 +26,6 @@ use tokio_util::sync::CancellationToken;
 
 pub use self::registry::BuiltInRegistry;
 use self::registry::{GATE, MEMBER, OWNER, Sample, sample_key};
-use crate::{
-    clock,
-    config::Config,
-    jobs::acknowledge::lone_message,
-    member::{Member, bind},
-    policy::model::Role,
-};
 
 const MESSAGE_INTERVAL: Duration = Duration::from_secs(2);
 const SAMPLES: [(&str, &str); 4] = [
@@ -65,7 +59,7 @@ pub async fn run(dir: &Path, metrics: PrometheusHandle, stop: CancellationToken)
 
     let mut members = Vec::new();
     for (config, file) in configs.iter().zip(&files) {
-        let started = Member::start(config, key.clone(), Arc::new(BuiltInRegistry), metrics.clone());
+        let started = Server::start(config, key.clone(), Arc::new(BuiltInRegistry), metrics.clone());
         members.push(started.await.with_context(|| format!("{file:?}"))?);
     }
     let cluster = members[0].cluster.clone();

@@ -7,13 +7,12 @@ use pombal_chain::{
     At, ChainTime, Event, EventPage, Gate, Head, Lane, Listing, LogQuery, Priority, Question, Registry, StreamReading,
     StreamState, Subject, Unreachable, Until, forever_if,
 };
-use pombal_proto::{Address, SigningKey, StreamId, keccak256};
-use serde_json::json;
-
-use crate::{
+use pombal_node::{
     clock,
     policy::model::{Base, Role},
 };
+use pombal_proto::{Address, SigningKey, StreamId, keccak256};
+use serde_json::json;
 
 const BLOCK: u64 = 1;
 pub const GATE: Address = Address([0x9a; 20]);

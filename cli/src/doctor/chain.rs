@@ -5,10 +5,11 @@ use pombal_chain::{
     probe::{self, Limits, Measurements, ProbeFailure, RpcProbe},
     register::{self, StepKind},
 };
+use pombal_client::BaseUrl;
+use pombal_node::config::Config;
 use pombal_proto::Address;
 
-use super::{Finding, Level, fail, failure, ok, warn};
-use crate::config::{BaseUrl, Config};
+use super::finding::{Finding, Level, fail, failure, ok, warn};
 
 /// With a lower cap, following the head takes several times the calls.
 const LOG_RANGE_MIN: u64 = 100;
@@ -136,7 +137,8 @@ async fn registration(config: &Config, contracts: &Contracts, provider: Address)
             warn("registration", detail, "run `pombal register` with every URL that clients should use")
         }
     };
-    let (steps, stream) = (register::plan(contracts, provider, &[]).await?, assignments_stream(provider));
+    let steps = register::plan(contracts, provider, &[]).await?;
+    let stream = assignments_stream(provider);
     let assignments = match steps.first().map(|step| step.kind) {
         Some(StepKind::CreateStream) => fail("assignments", format!("the stream {stream} is missing"), CURE),
         Some(StepKind::OpenStream) => fail("assignments", format!("the public may not subscribe to {stream}"), CURE),

@@ -1,13 +1,6 @@
-//! `pombal doctor`: looks at a member's settings, its machine and the chain, and changes nothing.
-
-mod chain;
-mod machine;
-mod members;
-mod network;
+//! The result of one check.
 
 use serde::Serialize;
-
-use crate::config::Config;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
@@ -26,27 +19,21 @@ pub struct Finding {
     pub cure: Option<String>,
 }
 
-fn ok(check: &'static str, detail: impl ToString) -> Finding {
+pub fn ok(check: &'static str, detail: impl ToString) -> Finding {
     Finding { check, level: Level::Ok, detail: detail.to_string(), cure: None }
 }
 
-fn warn(check: &'static str, detail: impl ToString, cure: impl ToString) -> Finding {
+pub fn warn(check: &'static str, detail: impl ToString, cure: impl ToString) -> Finding {
     Finding { level: Level::Warn, cure: Some(cure.to_string()), ..ok(check, detail) }
 }
 
-fn fail(check: &'static str, detail: impl ToString, cure: impl ToString) -> Finding {
+pub fn fail(check: &'static str, detail: impl ToString, cure: impl ToString) -> Finding {
     Finding { level: Level::Fail, ..warn(check, detail, cure) }
 }
 
 /// For an error of ours, whose text is a cause, a semicolon and a cure.
-fn failure(check: &'static str, error: impl std::fmt::Display) -> Finding {
+pub fn failure(check: &'static str, error: impl std::fmt::Display) -> Finding {
     let text = format!("{error:#}");
     let (detail, cure) = text.rsplit_once("; ").unwrap_or((&text, "mend that, and run this again"));
     fail(check, detail, cure)
-}
-
-pub async fn examine(config: &Config) -> Vec<Finding> {
-    let (chain, network, cluster) =
-        tokio::join!(chain::examine(config), network::examine(config), machine::cluster(config));
-    [machine::key(config), machine::disk(config)].into_iter().chain(chain).chain(network).chain(cluster).collect()
 }

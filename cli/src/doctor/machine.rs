@@ -3,9 +3,9 @@
 use std::os::unix::fs::PermissionsExt;
 
 use bytesize::ByteSize;
+use pombal_node::{config::Config, disk, policy::quota, usage::StreamUsage};
 
-use super::{Finding, fail, failure, ok, warn};
-use crate::{config::Config, disk, policy::quota, usage::StreamUsage};
+use super::finding::{Finding, fail, failure, ok, warn};
 
 /// What Pombo's earlier storage node gives a stream without `storageDays`.
 const EARLIER_DEFAULT_DAYS: f64 = 365.0;

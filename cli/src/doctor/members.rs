@@ -1,12 +1,12 @@
 //! What the running members say of the search for assignments, of their clocks and of their releases.
 
 use pombal_cluster::{Inventory, Status};
-
-use super::{Finding, fail, ok, warn};
-use crate::{
-    admin::{member_reports, wrong_clocks},
+use pombal_node::{
+    admin::{holding_format_back, member_reports, wrong_clocks},
     observations::{self, describe_gap},
 };
+
+use super::finding::{Finding, fail, ok, warn};
 
 pub fn examine(status: &Status, inventory: &Inventory) -> Vec<Finding> {
     [search(status), clocks(status), format(status), unverified(inventory)].into_iter().flatten().collect()
@@ -28,12 +28,9 @@ fn clocks(status: &Status) -> Option<Finding> {
 }
 
 fn format(status: &Status) -> Option<Finding> {
-    let newest = status.members.iter().filter_map(|member| member.format_max).max().filter(|&it| it > status.format)?;
-    let behind = status.members.iter().filter(|member| member.format_max.is_none_or(|theirs| theirs < newest));
-    let behind: Vec<_> = behind.map(|member| member.address.as_str()).collect();
+    let behind = holding_format_back(status);
     let detail = format!("the cluster stays at format {} for the sake of {}", status.format, behind.join(", "));
-    (!behind.is_empty())
-        .then(|| warn("format", detail, "upgrade and start them, since unverified rows wait until then"))
+    (!behind.is_empty()).then(|| warn("format", detail, "upgrade and start them"))
 }
 
 fn unverified(inventory: &Inventory) -> Option<Finding> {

@@ -2,11 +2,16 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 use futures::future::join_all;
-use http::{Request, StatusCode, header};
-use http_body_util::Empty;
-use hyper_util::rt::TokioIo;
+use http::StatusCode;
+use pombal_client::BaseUrl;
+use pombal_client::http_client;
+use pombal_node::{
+    certificates, clock,
+    config::{Certificate, Config},
+    tls,
+};
 use pombal_overlay::Endpoint;
 use rustls::pki_types::CertificateDer;
 use tokio::{
@@ -15,15 +20,11 @@ use tokio::{
     time::timeout,
 };
 use tokio_rustls::TlsConnector;
+use tokio_tungstenite::tungstenite;
 
-use super::{Finding, Level, fail, failure, ok, warn};
-use crate::{
-    clock,
-    config::{BaseUrl, Certificate, Config},
-    tls,
-};
+use super::finding::{Finding, Level, fail, failure, ok, warn};
 
-const PATIENCE: Duration = Duration::from_secs(5);
+const TIMEOUT: Duration = Duration::from_secs(5);
 const EXPIRY_DAYS_MIN: i64 = 14;
 
 /// How far an attempt to open a WebSocket got.
@@ -69,7 +70,7 @@ pub async fn examine(config: &Config) -> Vec<Finding> {
 
 async fn dns(url: &BaseUrl) -> Finding {
     let host = url.host();
-    match timeout(PATIENCE, lookup_host((host, url.port()))).await.map(|found| found.ok()?.next()) {
+    match timeout(TIMEOUT, lookup_host((host, url.port()))).await.map(|found| found.ok()?.next()) {
         Ok(Some(address)) => ok("dns", format!("{host} is {}", address.ip())),
         _ => fail("dns", format!("{host} does not resolve"), "add a DNS record for it, or correct api.public_url"),
     }
@@ -78,13 +79,14 @@ async fn dns(url: &BaseUrl) -> Finding {
 /// The files if there are any, and then what is really served. `None` for plain HTTP.
 fn certificate(config: &Config, own: &Visit) -> Option<Finding> {
     const CURE: &str = "give the member a full chain for its name, from an authority that browsers trust";
-    let (host, mut leaf) = (config.api.public_url.host(), own.certificate.clone());
+    let host = config.api.public_url.host();
+    let mut leaf = own.certificate.clone();
     if let Some(Certificate::Files(files)) = &config.api.certificate {
         let chain = match tls::load(files) {
             Ok(pair) => pair.cert,
             Err(error) => return Some(failure("certificate", error)),
         };
-        if let Err(cause) = config.overlay.roots().and_then(|roots| tls::verify(&chain, host, roots)) {
+        if let Err(cause) = config.overlay.roots().and_then(|roots| certificates::verify(&chain, host, roots)) {
             return Some(fail("certificate", format!("{:?} is bad for {host}: {cause}", files.cert), CURE));
         }
         leaf = leaf.or(chain.into_iter().next());
@@ -94,15 +96,15 @@ fn certificate(config: &Config, own: &Visit) -> Option<Finding> {
         let cure = if is_acme { "see the member's log for how its order went" } else { CURE };
         return Some(fail("certificate", format!("{host} serves a bad certificate, or none: {cause}"), cure));
     }
-    let days = (tls::expiry(&leaf?)? - clock::now_seconds().cast_signed()) / 86_400;
+    let days = (certificates::expiry(&leaf?)? - clock::now_seconds().cast_signed()) / 86_400;
     let detail = format!("good for {host}, for {days} more days");
     Some(if days < EXPIRY_DAYS_MIN { warn("certificate", detail, "renew it") } else { ok("certificate", detail) })
 }
 
 async fn shared_url(config: &Config, url: &BaseUrl) -> Finding {
     let ask = async {
-        let answer = tls::http_client(config.overlay.tls()?).get(format!("{}/capabilities", url.as_str()).parse()?);
-        let status = timeout(PATIENCE, answer).await.context("no answer in time")??.status();
+        let answer = http_client(config.overlay.tls()?)?.get(format!("{}/capabilities", url.as_str())).send();
+        let status = timeout(TIMEOUT, answer).await.context("no answer in time")??.status();
         ensure!(status == StatusCode::OK, "it answers {status}");
         Ok(())
     };
@@ -116,7 +118,8 @@ async fn shared_url(config: &Config, url: &BaseUrl) -> Finding {
 }
 
 async fn visit(endpoint: &Endpoint, connector: &TlsConnector) -> Visit {
-    let (mut visit, host) = (Visit::default(), endpoint.host.trim_matches(['[', ']']));
+    let mut visit = Visit::default();
+    let host = endpoint.host.trim_matches(['[', ']']);
     let attempt = async {
         let tcp = TcpStream::connect((host, endpoint.port)).await?;
         if !endpoint.tls {
@@ -130,24 +133,15 @@ async fn visit(endpoint: &Endpoint, connector: &TlsConnector) -> Visit {
         visit.certificate = stream.get_ref().1.peer_certificates().and_then(|chain| chain.first().cloned());
         upgrade(stream, endpoint).await
     };
-    let outcome = timeout(PATIENCE, attempt).await.context("no answer in time").flatten();
+    let outcome = timeout(TIMEOUT, attempt).await.context("no answer in time").flatten();
     Visit { failure: outcome.err().map(|error| error.to_string()), ..visit }
 }
 
 /// As the network's own connectivity check does.
-async fn upgrade(
-    stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-    endpoint: &Endpoint,
-) -> anyhow::Result<()> {
-    let (mut sender, connection) = hyper::client::conn::http1::handshake(TokioIo::new(stream)).await?;
-    tokio::spawn(connection);
-    let request = Request::get("/?action=connectivityProbe")
-        .header(header::HOST, format!("{}:{}", endpoint.host, endpoint.port))
-        .header(header::CONNECTION, "Upgrade")
-        .header(header::UPGRADE, "websocket")
-        .header(header::SEC_WEBSOCKET_VERSION, "13")
-        .header(header::SEC_WEBSOCKET_KEY, tokio_tungstenite::tungstenite::handshake::client::generate_key());
-    let status = sender.send_request(request.body(Empty::<bytes::Bytes>::new())?).await?.status();
-    ensure!(status == StatusCode::SWITCHING_PROTOCOLS, "it answers a WebSocket request with {status}");
-    Ok(())
+async fn upgrade(stream: impl AsyncRead + AsyncWrite + Unpin, endpoint: &Endpoint) -> anyhow::Result<()> {
+    let url = format!("ws://{}:{}/?action=connectivityProbe", endpoint.host, endpoint.port);
+    match tokio_tungstenite::client_async(url, stream).await {
+        Err(tungstenite::Error::Http(answer)) => bail!("it answers a WebSocket request with {}", answer.status()),
+        outcome => Ok(outcome.map(drop)?),
+    }
 }

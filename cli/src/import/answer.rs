@@ -5,6 +5,9 @@ use pombal_proto::{frame, wire::StreamMessage};
 use prost::Message;
 use serde::Deserialize;
 
+/// An answer is read this far. The next question goes on from there.
+pub const ANSWER_BYTES_MAX: usize = 16 << 20;
+
 /// One row, as either format shows it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Line {
@@ -16,7 +19,7 @@ pub struct Line {
 }
 
 /// More than fit an answer of real messages. Empty frames would otherwise take twenty times its size.
-const LINES_MAX: usize = super::source::ANSWER_BYTES_MAX / 64;
+const LINES_MAX: usize = ANSWER_BYTES_MAX / 64;
 
 /// A timestamp and a sequence number.
 pub type Place = (i64, i64);
@@ -57,7 +60,8 @@ impl Answer {
             stored_at: Option<i64>,
         }
 
-        let (mut lines, mut rest) = (Vec::new(), body.trim_ascii());
+        let mut lines = Vec::new();
+        let mut rest = body.trim_ascii();
         while let Some((b'[' | b',', after)) = rest.split_first() {
             let mut rows = serde_json::Deserializer::from_slice(after).into_iter();
             rest = after.trim_ascii_start();

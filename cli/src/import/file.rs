@@ -48,7 +48,8 @@ pub async fn run(
     }
 
     file.rewind()?;
-    let (progress, mut tally) = (Progress::start(0, length), Tally::default());
+    let progress = Progress::start(0, length);
+    let mut tally = Tally::default();
     let mut reader = Some(Reader::new(BufReader::new(file))?);
     let batches = std::iter::from_fn(|| block_in_place(|| next_batch(importer, &mut reader)).transpose());
     // A tombstone removes a row that has overtaken it, so the order does not matter.
@@ -111,7 +112,8 @@ async fn count_covered(importer: &Importer, graves: &HashMap<String, HashSet<u64
 
 fn check(importer: &Importer, file: &File) -> Result<Contents, Unreadable> {
     let mut graves = HashMap::<_, HashSet<_>>::new();
-    let (mut reader, mut losing) = (Reader::new(BufReader::new(file))?, None);
+    let mut reader = Reader::new(BufReader::new(file))?;
+    let mut losing = None;
     while let Some(record) = reader.read()? {
         if let Record::Tombstone(Grave { stream_id, partition, timestamp, sequence, author, .. }) = &record
             && importer.wants(stream_id)
@@ -133,7 +135,8 @@ fn check(importer: &Importer, file: &File) -> Result<Contents, Unreadable> {
 
 fn next_batch(importer: &Importer, unread: &mut Option<Reader<BufReader<File>>>) -> anyhow::Result<Option<Batch>> {
     let Some(mut reader) = unread.take() else { return Ok(None) };
-    let (mut batch, start) = (Batch::default(), reader.offset());
+    let mut batch = Batch::default();
+    let start = reader.offset();
     let is_wanted = |row: &ExportedRow| {
         importer.options.streams.is_empty()
             || Message::parse(row.message.clone()).is_ok_and(|message| importer.wants(message.part.stream.as_str()))

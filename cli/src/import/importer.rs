@@ -1,30 +1,24 @@
-//! Brings history in, from another node or from an export.
-//!
-//! An import checks signatures only: those who were members once have their rows kept. It may be run again at any time,
-//! since a row that is there stays one row, and one that has been erased stays out.
+//! The cluster's side of an import: which streams it is about, and what becomes of each row.
 
-mod answer;
-mod assignments;
-pub mod file;
-pub mod node;
-mod pairing;
-mod progress;
-mod source;
-mod tally;
-
+use futures::{StreamExt, stream};
+use pombal_chain::Priority;
 use pombal_cluster::{Inventory, Operator};
+use pombal_node::{
+    clock,
+    config::Config,
+    facts,
+    observations::{self, describe_gap},
+    policy::{ingest::Candidate, retention::Retention},
+};
 use pombal_proto::{
     Message, StreamId,
-    archive::{ExportedRow, NewRow, RowOutcome, StreamFacts},
+    archive::{ExportedRow, NewRow, RowOutcome, StreamFacts, StreamUpdate},
     signature,
 };
 
-pub use self::tally::{Skip, Tally};
-use crate::{
-    clock,
-    config::Config,
-    policy::{ingest::Candidate, retention::Retention},
-};
+use super::tally::{Skip, Tally};
+
+const READINGS_AT_ONCE: usize = 100;
 
 pub struct Options {
     /// An empty list stands for all.
@@ -33,15 +27,14 @@ pub struct Options {
     pub may_drop_expired: bool,
 }
 
-/// The cluster's side of an import.
 pub struct Importer {
-    operator: Operator,
-    inventory: Inventory,
+    pub(super) operator: Operator,
+    pub(super) inventory: Inventory,
     /// If there is one, `inventory` may lack streams that are assigned to us.
     pub search_gap: Option<String>,
     retention: Retention,
-    started_at: u64,
-    options: Options,
+    pub(super) started_at: u64,
+    pub(super) options: Options,
 }
 
 /// A row's place, and either the row to send or why it is left out.
@@ -51,8 +44,9 @@ impl Importer {
     pub async fn new(config: &Config, options: Options) -> anyhow::Result<Importer> {
         let operator = config.operator()?;
         // Before the inventory, so that a search which ends between the two is not taken to be in it.
-        let search_gap = assignments::search_gap(&operator).await?;
-        let (inventory, retention) = (operator.inventory().await?, config.window.retention);
+        let search_gap = search_gap(&operator).await?;
+        let inventory = operator.inventory().await?;
+        let retention = config.window.retention;
         let named = options.streams.clone();
         let mut importer =
             Importer { operator, inventory, search_gap, retention, started_at: clock::now_millis(), options };
@@ -60,17 +54,37 @@ impl Importer {
         Ok(importer)
     }
 
+    /// Asks the chain about those of these streams that the catalog lacks, and adds the ones that are assigned to us. A
+    /// stream that the chain gives no answer on stays unknown, which the import then reports.
+    pub async fn look_up(&mut self, config: &Config, streams: Vec<StreamId>) -> anyhow::Result<()> {
+        let unknown: Vec<_> = streams.into_iter().filter(|id| self.facts(id.as_str()).is_none()).collect();
+        let Some(chain) = config.chain.as_ref().filter(|_| !unknown.is_empty()) else { return Ok(()) };
+        let contracts = chain.contracts(config.read_key()?.address())?;
+        let read = async |id: StreamId| {
+            let facts = facts::read(&contracts, &id, Priority::Background).await.ok().filter(|facts| facts.assigned)?;
+            Some(StreamUpdate { stream_id: id.to_string(), facts: Some(facts) })
+        };
+        let readings: Vec<_> = stream::iter(unknown).map(read).buffer_unordered(READINGS_AT_ONCE).collect().await;
+        let assigned: Vec<_> = readings.into_iter().flatten().collect();
+        if !assigned.is_empty() {
+            // Even in a dry run: any reader's request would have the same effect.
+            self.operator.update_catalog(assigned).await?;
+            self.inventory = self.operator.inventory().await?;
+        }
+        Ok(())
+    }
+
     /// Whether it is to copy all assigned streams, and the cluster does not know them all yet.
     pub fn may_lack_streams(&self) -> bool {
         self.options.streams.is_empty() && self.search_gap.is_some()
     }
 
-    fn wants(&self, stream: &str) -> bool {
+    pub(super) fn wants(&self, stream: &str) -> bool {
         self.options.streams.is_empty() || self.options.streams.iter().any(|named| named.as_str() == stream)
     }
 
     /// `None` for a stream that the chain has never tied to this provider.
-    fn facts(&self, stream: &str) -> Option<&StreamFacts> {
+    pub(super) fn facts(&self, stream: &str) -> Option<&StreamFacts> {
         self.inventory.stream(stream)?.entry.as_ref()?.facts.as_ref()
     }
 
@@ -79,11 +93,11 @@ impl Importer {
     }
 
     /// Rows dated before this would go at the next retention run.
-    fn cutoff(&self, stream: &str) -> u64 {
+    pub(super) fn cutoff(&self, stream: &str) -> u64 {
         self.retention.cutoff(stream, self.storage_days(stream), self.started_at)
     }
 
-    fn refusal_to_lose_rows(&self, stream: &str) -> anyhow::Error {
+    pub(super) fn refusal_to_lose_rows(&self, stream: &str) -> anyhow::Error {
         let days = self.retention.days(stream, self.storage_days(stream));
         anyhow::anyhow!(
             "nothing was imported: {stream} has rows older than the {days} days that it would be kept here; raise \
@@ -97,11 +111,13 @@ impl Importer {
     }
 
     /// `origin` is the stream and partition that the rows were asked for in, if they were.
-    async fn store(&self, rows: Vec<ExportedRow>, origin: Option<(StreamId, u32)>) -> anyhow::Result<Tally> {
+    pub(super) async fn store(&self, rows: Vec<ExportedRow>, origin: Option<(StreamId, u32)>) -> anyhow::Result<Tally> {
         let judged: Vec<Judged> =
             tokio::task::spawn_blocking(move || rows.into_iter().map(|row| judge(row, origin.as_ref())).collect())
                 .await?;
-        let (mut tally, mut sent, mut places) = (Tally::default(), Vec::new(), Vec::new());
+        let mut tally = Tally::default();
+        let mut sent = Vec::new();
+        let mut places = Vec::new();
         for (place, verdict) in judged {
             match verdict {
                 Err(reason) => tally.skip(place, reason),
@@ -128,6 +144,11 @@ impl Importer {
         }
         Ok(tally)
     }
+}
+
+/// What the cluster's search for assignments has yet to do. `None` if it is complete, or the members do not say.
+async fn search_gap(operator: &Operator) -> anyhow::Result<Option<String>> {
+    Ok(observations::of_search(&operator.status().await?).as_ref().and_then(describe_gap))
 }
 
 fn judge(ExportedRow { message, stored_at, unverified }: ExportedRow, origin: Option<&(StreamId, u32)>) -> Judged {

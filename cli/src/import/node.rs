@@ -19,19 +19,15 @@ use pombal_proto::{
 use serde::{Deserialize, Serialize};
 use tokio::task::block_in_place;
 
-pub use super::source::Source;
 use super::{
     Importer, Tally,
-    answer::Place,
-    pairing::{Belief, OVERLAP_MILLIS, after, believe},
+    answer::{ANSWER_BYTES_MAX, Place},
+    pairing::{OVERLAP_MILLIS, PageAgreement, after, compare},
     progress::Progress,
-    source::{ANSWER_BYTES_MAX, Failure, Format},
+    source::{Failure, Format, Source, retry},
 };
 
 const PARTITIONS_AT_ONCE: usize = 4;
-const ATTEMPTS_MAX: u32 = 12;
-const FIRST_PAUSE: Duration = Duration::from_millis(20);
-const PAUSE_MAX: Duration = Duration::from_secs(5);
 const FIRST_WINDOW_MILLIS: i64 = 86_400_000;
 /// A window that held fewer rows is followed by a wider one.
 const WINDOW_ROWS: usize = 4096;
@@ -72,17 +68,6 @@ struct Copier<'a> {
     has_shown_metadata: Cell<bool>,
 }
 
-/// Tries until `attempt` gives something, or fails for good.
-async fn insist<T>(mut attempt: impl AsyncFnMut() -> Result<T, Failure>) -> Result<T, Failure> {
-    for failures in 1..ATTEMPTS_MAX {
-        match attempt().await {
-            Err(Failure::Passing(_)) => tokio::time::sleep((FIRST_PAUSE * (1 << failures)).min(PAUSE_MAX)).await,
-            outcome => return outcome,
-        }
-    }
-    attempt().await
-}
-
 /// `partitions` overrides every stream's count. A stream that the catalog does not know needs it.
 pub async fn run(
     importer: &Importer,
@@ -104,7 +89,9 @@ pub async fn run(
     };
 
     let surveys = stream::iter(&parts).map(async |part| (part, copier.survey(part).await));
-    let (mut failures, mut todo, mut total) = (BTreeMap::new(), Vec::new(), 0);
+    let mut failures = BTreeMap::new();
+    let mut todo = Vec::new();
+    let mut total = 0;
     for (part, survey) in surveys.buffered(PARTITIONS_AT_ONCE).collect::<Vec<_>>().await {
         match survey {
             Ok(Survey { has_expired: true, .. }) if !importer.options.may_drop_expired => {
@@ -128,7 +115,8 @@ pub async fn run(
     if failures.is_empty() && !importer.may_lack_streams() && !importer.options.is_dry_run {
         fs::remove_file(state_file).with_context(|| format!("cannot remove {state_file:?}"))?;
     }
-    let (mut tally, has_stamps) = (copier.state.take().tally, copier.twin_format.get() == Format::Metadata);
+    let mut tally = copier.state.take().tally;
+    let has_stamps = copier.twin_format.get() == Format::Metadata;
     parts.iter().for_each(|part| _ = tally.stream(part.stream.as_str()));
     Ok(Outcome { tally, failures, has_stamps })
 }
@@ -183,7 +171,8 @@ struct Survey {
 
 impl Copier<'_> {
     fn save(&self) -> anyhow::Result<()> {
-        let (file, draft) = (self.state_file, self.state_file.with_extension("new"));
+        let file = self.state_file;
+        let draft = self.state_file.with_extension("new");
         if !self.importer.options.is_dry_run {
             let text = serde_json::to_vec(&*self.state.borrow())?;
             let write = || fs::write(&draft, text).and_then(|()| fs::rename(&draft, file));
@@ -194,21 +183,21 @@ impl Copier<'_> {
     }
 
     async fn survey(&self, part: &StreamPart) -> Result<Survey, Failure> {
-        let newest = insist(async || self.source.newest(part).await).await?;
+        let newest = retry(|| self.source.newest(part)).await?;
         let expired_until = self.importer.cutoff(part.stream.as_str()).cast_signed() - 1;
         let has_any_expired = async || {
             let raw = self.source.range(part, (0, 0), expired_until, Format::Raw, 2 * MESSAGE_BYTES_MAX).await?;
-            Ok(!raw.lines.is_empty() || self.read(part, (0, 0), expired_until, true).await? != Belief::Nothing)
+            Ok(!raw.lines.is_empty() || self.read(part, (0, 0), expired_until, true).await? != PageAgreement::Nothing)
         };
-        let has_expired = expired_until >= 0 && insist(has_any_expired).await?;
+        let has_expired = expired_until >= 0 && retry(has_any_expired).await?;
         let bytes = if newest.is_some() { self.source.total_bytes(part).await } else { 0 };
         Ok(Survey { newest, bytes, has_expired })
     }
 
     /// Asks twice.
-    async fn read(&self, part: &StreamPart, from: Place, to: i64, is_lenient: bool) -> Result<Belief, Failure> {
+    async fn read(&self, part: &StreamPart, from: Place, to: i64, is_lenient: bool) -> Result<PageAgreement, Failure> {
         if from.0 > to {
-            return Ok(Belief::Nothing);
+            return Ok(PageAgreement::Nothing);
         }
         let ask = async |to, format| self.source.range(part, from, to, format, ANSWER_BYTES_MAX).await;
         let raw = ask(to, Format::Raw).await?;
@@ -224,15 +213,19 @@ impl Copier<'_> {
         };
         let raw_bytes: usize = raw.lines.iter().map(|line| line.message.len()).sum();
         let is_full = raw_bytes > ANSWER_BYTES_MAX / 2;
-        match believe(from, &raw, &twin, is_lenient || is_full) {
-            Belief::Unsure if is_full && raw.lines.iter().all(|line| line.place == from) => Err(Failure::Crowded(from)),
-            Belief::Unsure => Err(Failure::Passing(format!("its answers from {}:{} on do not agree", from.0, from.1))),
+        match compare(from, &raw, &twin, is_lenient || is_full) {
+            PageAgreement::Unsure if is_full && raw.lines.iter().all(|line| line.place == from) => {
+                Err(Failure::Crowded(from))
+            }
+            PageAgreement::Unsure => {
+                Err(Failure::Transient(format!("its answers from {}:{} on do not agree", from.0, from.1)))
+            }
             // Once more, since two answers that were both cut to nothing would look the same.
-            Belief::Nothing => match ask(to, Format::Raw).await? {
-                again if again.seems_whole && again.lines.is_empty() => Ok(Belief::Nothing),
-                _ => Err(Failure::Passing("it cuts its answers short".into())),
+            PageAgreement::Nothing => match ask(to, Format::Raw).await? {
+                again if again.seems_whole && again.lines.is_empty() => Ok(PageAgreement::Nothing),
+                _ => Err(Failure::Transient("it cuts its answers short".into())),
             },
-            belief => Ok(belief),
+            agreement => Ok(agreement),
         }
     }
 
@@ -248,20 +241,22 @@ impl Copier<'_> {
         let end = newest.unwrap_or(0).clamp(self.importer.started_at.cast_signed(), TIMESTAMP_MAX) + OVERLAP_MILLIS;
         let mut done_until = from.0.max(self.importer.cutoff(part.stream.as_str()).cast_signed());
         let mut width = if newest.is_some() { FIRST_WINDOW_MILLIS } else { end };
-        let (mut rows_in_window, mut recent) = (0, HashSet::new());
+        let mut rows_in_window = 0;
+        let mut recent = HashSet::new();
         let window_end = |start: i64, width| start.saturating_add(width).min(end);
         let mut to = window_end(done_until, width);
         while from.0 <= end {
             let attempts = Cell::new(0);
-            let attempt = async || self.read(part, from, to, attempts.replace(attempts.get() + 1) >= 2).await;
-            let (mut tally, mut bytes) = (Tally::default(), 0);
-            match insist(attempt).await {
+            let attempt = || self.read(part, from, to, attempts.replace(attempts.get() + 1) >= 2);
+            let mut tally = Tally::default();
+            let mut bytes = 0;
+            match retry(attempt).await {
                 Err(Failure::Crowded(place)) => {
                     self.state.borrow_mut().crowded.insert(part.to_string(), place);
                     from = after(place);
                 }
                 Err(failure) => return Ok(Some(failure)),
-                Ok(Belief::Rows { rows, next }) => {
+                Ok(PageAgreement::Rows { rows, next }) => {
                     let new = rows.into_iter().filter(|(place, row)| recent.insert((place.0, keccak256(&row.message))));
                     let new: Vec<_> = block_in_place(|| new.map(|(_, row)| row).collect());
                     bytes = new.iter().map(|row| row.message.len() as u64).sum();

@@ -1,4 +1,4 @@
-//! What may be believed of two answers to one question.
+//! Compares two answers to one question, and says which rows can be taken.
 //!
 //! An old node may cut an answer short and still end it properly. So only rows on which both answers agree are taken,
 //! and the next question starts where they end. A window is done only when both answers are empty.
@@ -14,7 +14,7 @@ use super::answer::{Answer, Line, Place};
 pub const OVERLAP_MILLIS: i64 = 600_000;
 
 #[derive(Debug, PartialEq)]
-pub enum Belief {
+pub enum PageAgreement {
     /// Take these rows, some of which may have come before, and ask again from `next`.
     Rows {
         rows: Vec<(Place, ExportedRow)>,
@@ -33,7 +33,7 @@ pub fn after((timestamp, sequence): Place) -> Place {
 /// `twin` is the same question, which starts at `from`, in the `metadata` format or in `raw` again.
 ///
 /// With `is_lenient`, broken answers may move the start by less than the overlap, or dense history would never pass.
-pub fn believe(from: Place, raw: &Answer, twin: &Answer, is_lenient: bool) -> Belief {
+pub fn compare(from: Place, raw: &Answer, twin: &Answer, is_lenient: bool) -> PageAgreement {
     let agrees = |(one, other): &(&Line, &Line)| {
         let is_alike = one.publisher.is_empty() || (one.place, &one.publisher) == (other.place, &other.publisher);
         is_alike && (other.message.is_empty() || one.message == other.message)
@@ -42,7 +42,7 @@ pub fn believe(from: Place, raw: &Answer, twin: &Answer, is_lenient: bool) -> Be
     let rests = [raw, twin].map(|answer| (&answer.lines[agreed.len()..], answer.seems_whole));
     let Some(last) = agreed.last().map(|(_, twin)| twin.place) else {
         let is_empty = rests.iter().all(|&(rest, seems_whole)| seems_whole && rest.is_empty());
-        return if is_empty { Belief::Nothing } else { Belief::Unsure };
+        return if is_empty { PageAgreement::Nothing } else { PageAgreement::Unsure };
     };
     let unsettled =
         rests.iter().flat_map(|(rest, _)| *rest).map(|line| line.place).filter(|&place| place >= from).min();
@@ -55,57 +55,59 @@ pub fn believe(from: Place, raw: &Answer, twin: &Answer, is_lenient: bool) -> Be
         overlapping if overlapping > from => overlapping,
         _ if may_creep && reached > from => reached,
         _ if may_creep && has_passed => after(from),
-        _ => return Belief::Unsure,
+        _ => return PageAgreement::Unsure,
     };
     let row = |(raw, twin): (&Line, &Line)| {
         (twin.place, ExportedRow { message: raw.message.clone(), stored_at: twin.stored_at, unverified: false })
     };
-    Belief::Rows { rows: agreed.into_iter().map(row).collect(), next }
+    PageAgreement::Rows { rows: agreed.into_iter().map(row).collect(), next }
 }
 
 #[cfg(test)]
 mod tests {
     use std::collections::BTreeSet;
 
-    use rand::{Rng, SeedableRng, rngs::StdRng};
+    use proptest::{collection::vec, option, prelude::*, sample::Index, test_runner::RngSeed};
 
     use super::*;
 
-    #[test]
-    fn answers_that_are_cut_at_random_still_give_every_row_with_its_own_stamp() {
-        let seed = std::env::var("SEED").map_or(1, |seed| seed.parse().unwrap());
-        println!("SEED={seed}");
-        let mut rng = StdRng::seed_from_u64(seed);
-        for _ in 0..500 {
-            let mut line = |number: u8| {
-                let (place, publisher) =
-                    ((rng.random_range(0..8), rng.random_range(0..2)), vec![rng.random_range(0..2)]);
-                Line { place, publisher, message: vec![number].into(), stored_at: Some(number.into()) }
+    /// Where each of two answers is cut, if it is, and which of them then lies about its end. So if both are cut, at least
+    /// one transfer breaks.
+    fn cuts() -> impl Strategy<Value = ([Option<Index>; 2], usize)> {
+        ([option::of(any::<Index>()), option::of(any::<Index>())], 0..2usize)
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 500, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn answers_that_are_cut_at_random_still_give_every_row_with_its_own_stamp(
+            rows in vec(((0..8i64, 0..2i64), 0..2u8), 30),
+            cuts in vec(cuts(), 60),
+        ) {
+            let line = |(number, (place, publisher)): (u8, (Place, u8))| {
+                Line { place, publisher: vec![publisher], message: vec![number].into(), stored_at: Some(number.into()) }
             };
-            let mut lines: Vec<Line> = (0..30).map(&mut line).collect();
+            let mut lines: Vec<Line> = (0..).zip(rows).map(line).collect();
             lines.sort_by_key(|line| line.place);
-            let (mut taken, mut from) = (BTreeSet::new(), (0, 0));
-            loop {
+            let mut taken = BTreeSet::new();
+            let mut from = (0, 0);
+            for (cuts, liar) in cuts.into_iter().chain(std::iter::repeat(([None; 2], 0))) {
                 let rest: Vec<Line> = lines.iter().filter(|line| line.place >= from).cloned().collect();
-                let mut answers = [(); 2].map(|()| Answer { lines: rest.clone(), seems_whole: true });
-                // One may lie about its end. If both are cut, at least one transfer breaks.
-                let liar = rng.random_range(0..2);
-                for (index, answer) in answers.iter_mut().enumerate() {
-                    if rng.random() {
-                        answer.lines.truncate(rng.random_range(0..=rest.len()));
-                        answer.seems_whole = index == liar;
-                    }
-                }
-                match believe(from, &answers[0], &answers[1], true) {
-                    Belief::Rows { rows, next } => {
+                let answer = |which: usize| match cuts[which] {
+                    Some(cut) => Answer { lines: rest[..cut.index(rest.len() + 1)].to_vec(), seems_whole: which == liar },
+                    None => Answer { lines: rest.clone(), seems_whole: true },
+                };
+                match compare(from, &answer(0), &answer(1), true) {
+                    PageAgreement::Rows { rows, next } => {
                         taken.extend(rows.into_iter().map(|(_, row)| (row.message, row.stored_at)));
                         from = next;
                     }
-                    Belief::Nothing => break,
-                    Belief::Unsure => {}
+                    PageAgreement::Nothing => break,
+                    PageAgreement::Unsure => {}
                 }
             }
-            assert_eq!(taken, lines.into_iter().map(|it| (it.message, it.stored_at)).collect());
+            prop_assert_eq!(taken, lines.into_iter().map(|it| (it.message, it.stored_at)).collect::<BTreeSet<_>>());
         }
     }
 
@@ -121,8 +123,10 @@ mod tests {
             (&[1, 5], &[1, 5, 3, 4], Some((&[1, 5], 3))),
             (&[1, far], &[1, far], Some((&[1, far], OVERLAP_MILLIS))),
         ] {
-            let found = match believe((0, 0), &answer(raw), &answer(twin), false) {
-                Belief::Rows { rows, next } => Some((rows.iter().flat_map(|(_, row)| row.stored_at).collect(), next.0)),
+            let found = match compare((0, 0), &answer(raw), &answer(twin), false) {
+                PageAgreement::Rows { rows, next } => {
+                    Some((rows.iter().flat_map(|(_, row)| row.stored_at).collect(), next.0))
+                }
                 _ => None,
             };
             assert_eq!(found, expected.map(|(stamps, next)| (stamps.to_vec(), next)), "{raw:?} {twin:?}");

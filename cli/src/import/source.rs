@@ -2,37 +2,52 @@
 
 use std::time::Duration;
 
-use anyhow::{anyhow, bail};
+use anyhow::bail;
+use backon::{ExponentialBuilder, Retryable};
 use bytes::{Bytes, BytesMut};
 use http::StatusCode;
-use http_body_util::BodyExt;
+use pombal_client::{BaseUrl, partition_path, root_cause};
 use pombal_proto::StreamPart;
 use serde::Deserialize;
 use tokio::time::timeout;
 
-use super::answer::{Answer, Place};
-use crate::{client::partition_path, config::BaseUrl, tls::HttpClient};
+use super::answer::{ANSWER_BYTES_MAX, Answer, Place};
 
-/// An answer is read this far. The next question goes on from there.
-pub const ANSWER_BYTES_MAX: usize = 16 << 20;
+const RETRY: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(Duration::from_millis(40))
+    .with_max_delay(Duration::from_secs(5))
+    .with_max_times(11);
+/// The first question is retried less, so that a mistyped URL fails soon.
+const FIRST_QUESTION_RETRY: ExponentialBuilder = RETRY.with_max_times(3);
 
 pub struct Source {
     pub url: BaseUrl,
-    pub http: HttpClient,
+    pub http: reqwest::Client,
     /// How long it may be silent.
-    pub patience: Duration,
+    pub timeout: Duration,
 }
 
 #[derive(Debug, thiserror::Error)]
 pub enum Failure {
     #[error("{0}")]
-    Passing(String),
+    Transient(String),
     #[error("it is private (401); run the old node on loopback with signed reads off, and import from there")]
     Private,
     #[error("the rows at {}:{} are more than one answer may hold, and were left out", .0.0, .0.1)]
     Crowded(Place),
     #[error("it answers {0}")]
     Refused(StatusCode),
+}
+
+impl Failure {
+    fn is_transient(&self) -> bool {
+        matches!(self, Failure::Transient(_))
+    }
+}
+
+/// Repeats `attempt` while it fails in a way that may pass, for about half a minute.
+pub async fn retry<T, F: Future<Output = Result<T, Failure>>>(attempt: impl FnMut() -> F) -> Result<T, Failure> {
+    attempt.retry(RETRY).when(Failure::is_transient).await
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -44,17 +59,15 @@ pub enum Format {
 impl Source {
     /// The body as far as it came, and whether it came to its end.
     async fn get(&self, path: &str, bytes_max: usize) -> Result<(Bytes, bool), Failure> {
-        let passing = |cause: anyhow::Error| Failure::Passing(cause.root_cause().to_string());
-        let uri = format!("{}{path}", self.url.as_str()).parse().map_err(|cause| passing(anyhow!("{cause}")))?;
-        let response =
-            timeout(self.patience, self.http.get(uri)).await.map_err(|_| Failure::Passing("it stalls".into()))?;
-        let mut body = match response.map_err(|cause| passing(cause.into()))? {
-            response if response.status() == StatusCode::OK => response.into_body(),
+        let sent = timeout(self.timeout, self.http.get(format!("{}{path}", self.url.as_str())).send()).await;
+        let response = sent.map_err(|_| Failure::Transient("it stalls".into()))?;
+        let mut response = match response.map_err(|cause| Failure::Transient(root_cause(&cause)))? {
+            response if response.status() == StatusCode::OK => response,
             response => {
                 return Err(match response.status() {
                     StatusCode::UNAUTHORIZED => Failure::Private,
                     status if status.is_server_error() || matches!(status.as_u16(), 408 | 429) => {
-                        Failure::Passing(format!("it answers {status}"))
+                        Failure::Transient(format!("it answers {status}"))
                     }
                     status => Failure::Refused(status),
                 });
@@ -62,10 +75,10 @@ impl Source {
         };
         let mut bytes = BytesMut::new();
         while bytes.len() < bytes_max {
-            match timeout(self.patience, body.frame()).await {
-                Ok(Some(Ok(frame))) => bytes.extend_from_slice(&frame.into_data().unwrap_or_default()),
-                Ok(None) => return Ok((bytes.freeze(), true)),
-                Ok(Some(Err(_))) | Err(_) => break,
+            match timeout(self.timeout, response.chunk()).await {
+                Ok(Ok(Some(chunk))) => bytes.extend_from_slice(&chunk),
+                Ok(Ok(None)) => return Ok((bytes.freeze(), true)),
+                Ok(Err(_)) | Err(_) => break,
             }
         }
         Ok((bytes.freeze(), false))
@@ -73,16 +86,10 @@ impl Source {
 
     /// Whether it says that it has the `metadata` format. Fails if nothing answers at all.
     pub async fn lists_metadata(&self) -> anyhow::Result<bool> {
-        let mut attempts = 0;
-        loop {
-            attempts += 1;
-            match self.get("/capabilities", 64 << 10).await {
-                Err(Failure::Passing(cause)) if attempts == 4 => {
-                    bail!("cannot read from {}: {cause}; check --from", self.url.as_str())
-                }
-                Err(Failure::Passing(_)) => {}
-                answer => return Ok(String::from_utf8_lossy(&answer.unwrap_or_default().0).contains(r#""metadata""#)),
-            }
+        let ask = || self.get("/capabilities", 64 << 10);
+        match ask.retry(FIRST_QUESTION_RETRY).when(Failure::is_transient).await {
+            Err(Failure::Transient(cause)) => bail!("cannot read from {}: {cause}; check --from", self.url.as_str()),
+            answer => Ok(String::from_utf8_lossy(&answer.unwrap_or_default().0).contains(r#""metadata""#)),
         }
     }
 
@@ -114,7 +121,7 @@ impl Source {
         let (body, has_ended) = self.get(&path, ANSWER_BYTES_MAX).await?;
         match Answer::from_raw(body, has_ended) {
             Answer { lines, seems_whole: true } => Ok(lines.last().map(|line| line.place.0)),
-            _ => Err(Failure::Passing("it cuts its answers short".into())),
+            _ => Err(Failure::Transient("it cuts its answers short".into())),
         }
     }
 

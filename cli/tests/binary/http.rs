@@ -34,7 +34,7 @@ impl Client {
         let headers: HashMap<_, _> = headers.map(|(name, value)| (name.to_lowercase(), value.to_owned())).collect();
         assert_eq!(headers["access-control-allow-origin"], ORIGIN, "{head}");
         assert_eq!(headers["access-control-allow-credentials"], "true");
-        assert!(headers["vary"].starts_with("Origin"));
+        assert!(headers["vary"].starts_with("origin"));
         Reply { status: head.split(' ').nth(1).unwrap().parse().unwrap(), headers, body: body.to_owned() }
     }
 

@@ -18,7 +18,7 @@ use std::{
 
 use rustix::process::{Pid, Signal, kill_process};
 
-const PATIENCE: Duration = Duration::from_secs(90);
+const TIMEOUT: Duration = Duration::from_secs(90);
 
 /// `pombal dev` picks the first free ports, so two that start together would pick the same.
 static PORTS: Mutex<()> = Mutex::new(());
@@ -30,7 +30,7 @@ fn pombal() -> Command {
 }
 
 fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     while !holds() {
         assert!(Instant::now() < deadline, "timed out waiting until {what}");
         std::thread::sleep(Duration::from_millis(50));
@@ -90,7 +90,7 @@ impl Dev {
         let (sender, printed) = mpsc::channel();
         let stdout = BufReader::new(process.0.stdout.take().unwrap());
         std::thread::spawn(move || stdout.lines().try_for_each(|line| sender.send(line.unwrap().trim().to_owned())));
-        let lines = std::iter::repeat_with(|| printed.recv_timeout(PATIENCE).expect("dev printed no greeting"));
+        let lines = std::iter::repeat_with(|| printed.recv_timeout(TIMEOUT).expect("dev printed no greeting"));
         Dev { process, lines: lines.take_while(|line| !line.starts_with("Ctrl-C")).collect() }
     }
 

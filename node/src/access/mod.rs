@@ -3,7 +3,7 @@
 //! A message waits for its answers for as long as that takes, since a busy RPC is no reason to skip a check. A client's
 //! request waits a few seconds, and is then told that we do not know.
 
-mod answers;
+mod cache;
 
 use std::{sync::Arc, time::Duration};
 
@@ -13,8 +13,8 @@ use pombal_cluster::Scope;
 use pombal_proto::{Address, Message, StreamId, archive::StreamFacts, signature::Signed};
 use tokio::time::timeout;
 
-pub use self::answers::REFUSAL_LIFETIME;
-use self::answers::{Answers, Inquiry, Purpose};
+pub use self::cache::REFUSAL_LIFETIME;
+use self::cache::{AnswerCache, Inquiry, Purpose};
 use crate::{
     clock,
     policy::{
@@ -26,10 +26,10 @@ use crate::{
     streams::Streams,
 };
 
-pub const CLIENT_PATIENCE: Duration = Duration::from_secs(5);
+pub const CLIENT_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub struct AccessChecker {
-    answers: Arc<Answers>,
+    cache: Arc<AnswerCache>,
     streams: Streams,
 }
 
@@ -64,20 +64,20 @@ impl Authorship {
 
 impl AccessChecker {
     pub fn new(registry: Arc<dyn Registry>, streams: Streams, access_ttl: Duration) -> AccessChecker {
-        AccessChecker { answers: Arc::new(Answers::new(registry, access_ttl)), streams }
+        AccessChecker { cache: Arc::new(AnswerCache::new(registry, streams.clone(), access_ttl)), streams }
     }
 
     /// Whether the public may publish there, or the chain has let this publisher do so before.
     pub fn is_known_publisher(&self, stream: &StreamId, publisher: &Bytes) -> bool {
         let is_open = |facts: StreamFacts| in_force(facts.public_publish_until, clock::now_seconds());
         self.streams.facts(stream.as_str()).is_some_and(is_open)
-            || self.answers.is_known(stream, &Question::Publish { stream: stream.clone(), user: publisher.clone() })
+            || self.cache.is_known(stream, &Question::Publish { stream: stream.clone(), user: publisher.clone() })
     }
 
     /// The same, and if the publisher is a contract, whether that has accepted the signer before.
     pub fn is_known_author(&self, author: &Authorship) -> bool {
         self.is_known_publisher(&author.stream, &author.publisher)
-            && author.contract_accepts().is_none_or(|question| self.answers.is_known(&author.stream, &question))
+            && author.contract_accepts().is_none_or(|question| self.cache.is_known(&author.stream, &question))
     }
 
     pub async fn judge_arrival(&self, author: &Authorship) -> Verdict {
@@ -112,7 +112,7 @@ impl AccessChecker {
         if let Some(address) = ingest::reserving_gate(author.stream.as_str(), facts)
             && ingest::judge(answers) == Verdict::Store
         {
-            answers.may_speak = match (self.answers.gate(&inquiry, address).await, author.signed.signer) {
+            answers.may_speak = match (self.cache.gate(&inquiry, address).await, author.signed.signer) {
                 (Err(_), _) => ChainAnswer::Unreachable,
                 (Ok(Some(gate)), Some(signer)) if ingest::reserves_for_staff(&gate) => {
                     self.is_staff(&inquiry, address, &gate, signer).await
@@ -131,7 +131,7 @@ impl AccessChecker {
             Access::Subscribers => Question::Subscribe { stream: stream.clone(), user },
         };
         let inquiry = present(stream, facts, Purpose::Request);
-        timeout(CLIENT_PATIENCE, self.ask(&inquiry, question)).await.unwrap_or(ChainAnswer::Unreachable)
+        timeout(CLIENT_TIMEOUT, self.ask(&inquiry, question)).await.unwrap_or(ChainAnswer::Unreachable)
     }
 
     /// `None` if it cannot be established. An erasure is for good, so it rests on no cached right.
@@ -139,7 +139,7 @@ impl AccessChecker {
         let inquiry = &Inquiry { may_use_cache: false, ..present(stream, facts, Purpose::Request) };
         let in_gate = async {
             let Some(address) = gate_of(facts) else { return (ChainAnswer::No, (!facts.link_missing).into()) };
-            match self.answers.gate(inquiry, address).await {
+            match self.cache.gate(inquiry, address).await {
                 Ok(Some(gate)) => (self.is_staff(inquiry, address, &gate, user).await, (!gate.sealed).into()),
                 Ok(None) => (ChainAnswer::No, ChainAnswer::No),
                 Err(_) => (ChainAnswer::Unreachable, ChainAnswer::Unreachable),
@@ -147,12 +147,13 @@ impl AccessChecker {
         };
         let both =
             async { tokio::join!(self.ask(inquiry, Question::Delete { stream: stream.clone(), user }), in_gate) };
-        let (holds_delete, (is_staff, signers_are_authors)) = timeout(2 * CLIENT_PATIENCE, both).await.ok()?;
-        erase::scope(user, &erase::Standing { holds_delete, is_staff, signers_are_authors })
+        let (holds_delete, (is_staff, signers_are_authors)) = timeout(2 * CLIENT_TIMEOUT, both).await.ok()?;
+        erase::scope(user, &erase::EraseRights { holds_delete, is_staff, signers_are_authors })
     }
 
     async fn is_staff(&self, inquiry: &Inquiry, address: Address, gate: &Gate, user: Address) -> ChainAnswer {
-        let (mut moderator, mut banned) = (ChainAnswer::No, ChainAnswer::Unreachable);
+        let mut moderator = ChainAnswer::No;
+        let mut banned = ChainAnswer::Unreachable;
         if user != gate.owner {
             moderator = self.ask(inquiry, Question::Moderator { gate: address, user }).await;
         }
@@ -163,7 +164,7 @@ impl AccessChecker {
     }
 
     async fn ask(&self, inquiry: &Inquiry, question: Question) -> ChainAnswer {
-        let answer = self.answers.ask(inquiry, question).await;
+        let answer = self.cache.ask(inquiry, question).await;
         answer.map_or(ChainAnswer::Unreachable, |until| in_force(until, inquiry.now_seconds).into())
     }
 }

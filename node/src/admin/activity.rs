@@ -2,12 +2,17 @@
 
 use std::{
     collections::VecDeque,
+    sync::Arc,
     time::{Duration, Instant},
 };
 
-use pombal_cluster::Role;
+use metrics_exporter_prometheus::PrometheusHandle;
+use parking_lot::Mutex;
+use pombal_cluster::{
+    Cluster, Role,
+    worker::{WorkError, Worked, Worker},
+};
 
-use super::Admin;
 use crate::telemetry::Readings;
 
 pub const INTERVAL: Duration = Duration::from_secs(5);
@@ -20,29 +25,49 @@ pub struct Activity {
     pub answered: VecDeque<f64>,
 }
 
-pub async fn sample(admin: &Admin) {
-    let count = || {
-        let readings = Readings::take(&admin.metrics);
-        (Instant::now(), ["pombal_ingest_messages_total", "pombal_api_responses_total"].map(|name| readings.sum(name)))
-    };
-    let mut before = count();
-    loop {
-        set_gauges(admin).await;
-        tokio::time::sleep(INTERVAL).await;
-        let (then, old) = std::mem::replace(&mut before, count());
-        let Activity { received, answered } = &mut *admin.activity.lock();
-        for ((rates, new), old) in [received, answered].into_iter().zip(before.1).zip(old) {
-            rates.drain(..rates.len().saturating_sub(SAMPLES_KEPT - 1));
-            rates.push_back((new - old) / then.elapsed().as_secs_f64());
-        }
+pub struct SampleActivity {
+    cluster: Cluster,
+    metrics: PrometheusHandle,
+    activity: Arc<Mutex<Activity>>,
+    /// The time of the last sample, and the counts of messages and of answers then.
+    last: Option<(Instant, [f64; 2])>,
+}
+
+impl SampleActivity {
+    pub fn new(cluster: Cluster, metrics: PrometheusHandle, activity: Arc<Mutex<Activity>>) -> SampleActivity {
+        SampleActivity { cluster, metrics, activity, last: None }
     }
 }
 
-async fn set_gauges(admin: &Admin) {
-    let status = admin.cluster.status().await;
+impl Worker for SampleActivity {
+    const NAME: &'static str = "sample activity";
+
+    async fn wait(&mut self) {
+        if self.last.is_some() {
+            tokio::time::sleep(INTERVAL).await;
+        }
+    }
+
+    async fn work(&mut self) -> Result<Worked, WorkError> {
+        let readings = Readings::take(&self.metrics);
+        let counts = ["pombal_ingest_messages_total", "pombal_api_responses_total"].map(|name| readings.sum(name));
+        if let Some((then, old_counts)) = self.last.replace((Instant::now(), counts)) {
+            let Activity { received, answered } = &mut *self.activity.lock();
+            for ((rates, new), old) in [received, answered].into_iter().zip(counts).zip(old_counts) {
+                rates.drain(..rates.len().saturating_sub(SAMPLES_KEPT - 1));
+                rates.push_back((new - old) / then.elapsed().as_secs_f64());
+            }
+        }
+        set_gauges(&self.cluster).await;
+        Ok(Worked::Done)
+    }
+}
+
+async fn set_gauges(cluster: &Cluster) {
+    let status = cluster.status().await;
     let voters = || status.members.iter().filter(|member| member.role != Role::Learner);
     let furthest = status.members.iter().filter_map(|member| member.applied).max().unwrap_or(0);
-    let applied = admin.cluster.with_catalog(|catalog| catalog.log_index());
+    let applied = cluster.with_catalog(|catalog| catalog.log_index());
     metrics::gauge!("pombal_cluster_has_leader").set(u8::from(status.leader.is_some()));
     metrics::gauge!("pombal_cluster_is_leader").set(u8::from(status.leader == Some(status.member_id)));
     metrics::gauge!("pombal_cluster_lag_entries").set(furthest.saturating_sub(applied) as f64);

@@ -3,40 +3,22 @@
 mod activity;
 mod page;
 mod report;
+mod state;
 
 use std::{sync::Arc, time::Duration};
 
 use axum::{Json, Router, extract::State, http::StatusCode, routing::get};
-use metrics_exporter_prometheus::PrometheusHandle;
-use pombal_cluster::Cluster;
-use pombal_overlay::Overlay;
-use pombal_proto::Address;
 use tokio::net::TcpListener;
-use tokio_util::sync::CancellationToken;
 
-use self::activity::Activity;
-pub use self::report::{MemberReport, Report, member_reports, wrong_clocks};
-use crate::{
-    observations::{OwnObservations, describe_gap},
-    policy::{quota::Quotas, retention::Retention},
-    streams::Streams,
+use self::activity::SampleActivity;
+pub use self::{
+    report::{MemberReport, Report, WorkerReport, holding_format_back, member_reports, wrong_clocks},
+    state::Admin,
 };
+use crate::observations::describe_gap;
 
 /// Under the one second that Kubernetes gives a probe by default.
-const READY_PATIENCE: Duration = Duration::from_millis(900);
-
-pub struct Admin {
-    pub provider: Address,
-    pub cluster: Cluster,
-    pub overlay: Overlay,
-    pub streams: Streams,
-    pub observations: OwnObservations,
-    pub metrics: PrometheusHandle,
-    pub stopping: CancellationToken,
-    pub retention: Retention,
-    pub quotas: Quotas,
-    pub activity: parking_lot::Mutex<Activity>,
-}
+const READY_TIMEOUT: Duration = Duration::from_millis(900);
 
 pub async fn serve(listener: TcpListener, admin: Admin) {
     let admin = Arc::new(admin);
@@ -47,9 +29,10 @@ pub async fn serve(listener: TcpListener, admin: Admin) {
         .route("/metrics", get(async |State(admin): State<Arc<Admin>>| admin.metrics.render()))
         .route("/status", get(async |State(admin): State<Arc<Admin>>| Json(report::gather(&admin).await)))
         .with_state(admin.clone());
+    let sampler = SampleActivity::new(admin.cluster.clone(), admin.metrics.clone(), admin.activity.clone());
     tokio::select! {
         _ = axum::serve(listener, router) => {}
-        () = activity::sample(&admin) => {}
+        () = admin.cluster.workers().run(sampler) => {}
     }
 }
 
@@ -58,7 +41,7 @@ async fn ready(State(admin): State<Arc<Admin>>) -> (StatusCode, String) {
     if admin.stopping.is_cancelled() {
         return (StatusCode::SERVICE_UNAVAILABLE, "stopping\n".into());
     }
-    match (admin.cluster.barrier(READY_PATIENCE).await, describe_gap(&admin.observations.get())) {
+    match (admin.cluster.barrier(READY_TIMEOUT).await, describe_gap(&admin.observations.get())) {
         (Ok(()), None) => (StatusCode::OK, "ready\n".into()),
         (Ok(()), Some(gap)) => (StatusCode::OK, format!("ready, but {gap}\n")),
         (Err(_), _) => (StatusCode::SERVICE_UNAVAILABLE, "no quorum, or still catching up\n".into()),

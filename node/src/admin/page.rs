@@ -22,7 +22,8 @@ const CHART_HEIGHT: f64 = 40.0;
 const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; frame-ancestors 'none'";
 
 pub async fn show(State(admin): State<Arc<Admin>>) -> impl IntoResponse {
-    let (report, readings) = (report::gather(&admin).await, Readings::take(&admin.metrics));
+    let report = report::gather(&admin).await;
+    let readings = Readings::take(&admin.metrics);
     let activity = admin.activity.lock().clone();
     let page = html! {
         (DOCTYPE)
@@ -47,6 +48,7 @@ pub async fn show(State(admin): State<Arc<Admin>>) -> impl IntoResponse {
                 }
                 (members(&report))
                 (largest_streams(&admin))
+                (workers(&report))
             }
         }
     };
@@ -119,6 +121,21 @@ fn members(report: &Report) -> Markup {
                         @for number in [applied, lag] { td.number { (or_dash(number.map(|it| it.to_string()))) } }
                         td.number { (or_dash(spool_bytes.map(|bytes| ByteSize(bytes).to_string()))) }
                     }
+                }
+            }
+        }
+    }
+}
+
+fn workers(report: &Report) -> Markup {
+    html! {
+        section.wide {
+            h2 { "Workers" }
+            table {
+                tr { th { "Worker" } th { "State" } th { "Last success" } th { "Last error" } }
+                @for worker in &report.workers {
+                    @let [success, error] = worker.describe().map(|text| text.unwrap_or("–".into()));
+                    tr { td { (worker.name) } td.ill[worker.state == "failing"] { (worker.state) } td { (success) } td.id { (error) } }
                 }
             }
         }

@@ -1,6 +1,6 @@
 //! What a member says of itself, to `pombal status` and on the status page.
 
-use pombal_cluster::{Catalog, MemberStatus, Role, Status};
+use pombal_cluster::{Catalog, MemberStatus, Role, Status, worker::WorkerStatus};
 use pombal_proto::archive::Observations;
 use prost::Message;
 use serde::{Deserialize, Serialize};
@@ -20,7 +20,46 @@ pub struct Report {
     pub overlay: OverlayReport,
     /// The format that the cluster uses.
     pub format: u32,
+    /// The addresses of the members for whose sake it does not use a newer one.
+    pub format_held_back_by: Vec<String>,
     pub chain: ChainReport,
+    /// This member's background jobs.
+    pub workers: Vec<WorkerReport>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct WorkerReport {
+    pub name: String,
+    /// `failing` if its last attempt failed, and otherwise `busy` or `idle`.
+    pub state: String,
+    pub last_success_seconds_ago: Option<u64>,
+    pub last_error_seconds_ago: Option<u64>,
+    pub last_error: Option<String>,
+}
+
+impl WorkerReport {
+    fn of(WorkerStatus { name, is_busy, is_failing, last_success, last_error }: WorkerStatus) -> WorkerReport {
+        let state = match (is_failing, is_busy) {
+            (true, _) => "failing",
+            (false, true) => "busy",
+            (false, false) => "idle",
+        };
+        let (error_age, last_error) = last_error.unzip();
+        WorkerReport {
+            name: name.into(),
+            state: state.into(),
+            last_success_seconds_ago: last_success.map(|age| age.as_secs()),
+            last_error_seconds_ago: error_age.map(|age| age.as_secs()),
+            last_error,
+        }
+    }
+
+    /// Its last success and its last error, in words.
+    pub fn describe(&self) -> [Option<String>; 2] {
+        let ago = |seconds| format!("{} ago", humantime::format_duration(std::time::Duration::from_secs(seconds)));
+        let error = self.last_error_seconds_ago.zip(self.last_error.as_ref());
+        [self.last_success_seconds_ago.map(ago), error.map(|(seconds, text)| format!("{}: {text}", ago(seconds)))]
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -62,6 +101,15 @@ pub fn wrong_clocks(members: &[MemberReport]) -> Vec<String> {
     members.iter().filter_map(describe).collect()
 }
 
+/// The addresses of the members that keep the cluster from a format which another member knows. They run an older
+/// release, or do not answer.
+pub fn holding_format_back(cluster: &Status) -> Vec<String> {
+    let newest = cluster.members.iter().filter_map(|member| member.format_max).max();
+    let Some(newest) = newest.filter(|&newest| newest > cluster.format) else { return Vec::new() };
+    let behind = cluster.members.iter().filter(|member| member.format_max.is_none_or(|theirs| theirs < newest));
+    behind.map(|member| member.address.clone()).collect()
+}
+
 pub fn member_reports(cluster: &Status) -> Vec<MemberReport> {
     let furthest = cluster.members.iter().filter_map(|member| member.applied).max().unwrap_or(0);
     let report = |&MemberStatus { id, ref address, role, applied, spool_bytes, ref observations, .. }| {
@@ -73,17 +121,23 @@ pub fn member_reports(cluster: &Status) -> Vec<MemberReport> {
         };
         let lag = applied.map(|applied| furthest - applied);
         let clock_error = Observations::decode(observations.clone()).unwrap_or_default().clock_error;
-        let (id, address, role) = (id.to_string(), address.clone(), role.into());
+        let id = id.to_string();
+        let address = address.clone();
+        let role = role.into();
         MemberReport { id, address, role, applied, lag, spool_bytes, clock_error }
     };
     cluster.members.iter().map(report).collect()
 }
 
 pub async fn gather(admin: &Admin) -> Report {
-    let (cluster, overlay) = (admin.cluster.status().await, admin.overlay.status());
-    let (observations, unverified) = (admin.observations.get(), admin.cluster.with_catalog(Catalog::unverified_total));
+    let cluster = admin.cluster.status().await;
+    let overlay = admin.overlay.status();
+    let observations = admin.observations.get();
+    let unverified = admin.cluster.with_catalog(Catalog::unverified_total);
     Report {
         format: cluster.format,
+        format_held_back_by: holding_format_back(&cluster),
+        workers: admin.cluster.workers().statuses().into_iter().map(WorkerReport::of).collect(),
         chain: ChainReport {
             search_gap: describe_gap(&observations),
             unsearched_blocks: observations.unsearched_blocks,

@@ -15,7 +15,7 @@ use tokio::{
 use super::{
     error::ApiError,
     limits::{BUSY_FOR, PAGE_READS_AT_ONCE, RESTED_BYTES_PER_MILLISECOND},
-    socket::{Claim, Signals},
+    socket::{Claim, ConnectionState},
 };
 
 /// Each kind of page waits only for its own kind.
@@ -86,7 +86,7 @@ impl Budget {
     }
 
     /// `held` is the memory that `bytes` keeps alive.
-    pub async fn pay(&self, bytes: Bytes, held: usize, connection: &Arc<Signals>) -> Result<Bytes, ApiError> {
+    pub async fn pay(&self, bytes: Bytes, held: usize, connection: &Arc<ConnectionState>) -> Result<Bytes, ApiError> {
         let share = self.unsent.clone().acquire_many_owned(held as u32).await.map_err(|_| ApiError::Overloaded)?;
         Ok(Bytes::from_owner(Page { bytes, _share: share, _claim: connection.claim() }))
     }

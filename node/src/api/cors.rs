@@ -1,21 +1,16 @@
 //! CORS for any origin, on every answer. Without it a browser reports even a 401 as a network error.
 
-use axum::response::{IntoResponse, Response};
-use http::{HeaderMap, HeaderValue, StatusCode, header};
+use std::time::Duration;
 
-pub fn preflight(request: &HeaderMap) -> Response {
-    let fixed = [
-        (header::ACCESS_CONTROL_ALLOW_METHODS, "GET,HEAD,PUT,PATCH,POST,DELETE"),
-        (header::ACCESS_CONTROL_MAX_AGE, "600"),
-        (header::VARY, "Origin, Access-Control-Request-Headers"),
-    ];
-    let asked = request.get(header::ACCESS_CONTROL_REQUEST_HEADERS);
-    let allowed = asked.map(|names| [(header::ACCESS_CONTROL_ALLOW_HEADERS, names.clone())]);
-    (StatusCode::NO_CONTENT, fixed, allowed, ()).into_response()
-}
+use http::{Method, header};
+use tower_http::cors::{AllowHeaders, AllowOrigin, CorsLayer};
 
-pub fn allow(origin: Option<HeaderValue>, response: &mut HeaderMap) {
-    response.extend(origin.map(|origin| (header::ACCESS_CONTROL_ALLOW_ORIGIN, origin)));
-    response.insert(header::ACCESS_CONTROL_ALLOW_CREDENTIALS, HeaderValue::from_static("true"));
-    response.entry(header::VARY).or_insert(HeaderValue::from_static("Origin"));
+pub fn layer() -> CorsLayer {
+    CorsLayer::new()
+        .allow_origin(AllowOrigin::mirror_request())
+        .allow_headers(AllowHeaders::mirror_request())
+        .allow_methods([Method::GET, Method::HEAD, Method::PUT, Method::PATCH, Method::POST, Method::DELETE])
+        .allow_credentials(true)
+        .max_age(Duration::from_secs(600))
+        .vary([header::ORIGIN, header::ACCESS_CONTROL_REQUEST_HEADERS])
 }

@@ -1,17 +1,18 @@
-//! gzip for answers that are mostly hex. Their content is encrypted or compressed, so there is nothing to match, and
-//! Huffman coding alone takes back the doubling at a fraction of the usual cost.
+//! gzip for answers that are mostly hex. Their content is encrypted or compressed, so the fastest level is enough to take
+//! back most of the doubling.
+//!
+//! tower-http's compression layer does not fit here. It compresses on the async threads, where a core gets through about
+//! 100 MiB a second, and it would compress a cached answer again for every reader. Its parser of `Accept-Encoding` is private.
 
-use std::io;
+use std::io::{self, Write};
 
+use flate2::{Compression, write::GzEncoder};
 use http::{HeaderMap, header};
-use miniz_oxide::deflate::core::{
-    CompressionStrategy, CompressorOxide, TDEFLFlush, TDEFLStatus, compress_to_output,
-    create_comp_flags_from_zip_params,
-};
 use pombal_cluster::Row;
 use pombal_proto::archive::ContentKind;
 
-const HEADER: [u8; 10] = [0x1f, 0x8b, 8, 0, 0, 0, 0, 0, 0, 0xff];
+/// About what one compressor's window, tables and buffers take.
+pub const COMPRESSOR_BYTES: usize = 384 << 10;
 /// Of binary content in the first page. Less is not worth the time.
 const WORTHWHILE_BYTES: u32 = 64 << 10;
 
@@ -29,42 +30,27 @@ pub fn is_worthwhile(first_page: &[Row]) -> bool {
     opaque.map(|row| row.index.content_bytes).sum::<u32>() >= WORTHWHILE_BYTES
 }
 
-/// Each page is coded by itself, so a slow reader holds no compressor.
-#[derive(Default)]
-pub struct Gzip {
-    checksum: crc32fast::Hasher,
-    length: Option<u32>,
+pub struct Gzip(GzEncoder<Vec<u8>>);
+
+impl Default for Gzip {
+    fn default() -> Gzip {
+        Gzip(GzEncoder::new(Vec::new(), Compression::fast()))
+    }
 }
 
 impl Gzip {
+    /// The next piece of the gzip stream. It holds all of `plain`.
     pub fn page(&mut self, plain: &[u8], is_last: bool) -> io::Result<Vec<u8>> {
-        let mut out = Vec::with_capacity(plain.len() / 16 * 9 + 64);
-        if self.length.is_none() {
-            out.extend(HEADER);
-        }
-        let length = self.length.unwrap_or(0).wrapping_add(plain.len() as u32);
-        self.length = Some(length);
-        self.checksum.update(plain);
-
-        let flags = create_comp_flags_from_zip_params(1, -15, CompressionStrategy::HuffmanOnly as i32);
-        let flush = if is_last { TDEFLFlush::Finish } else { TDEFLFlush::Sync };
-        let (status, taken) = compress_to_output(&mut Box::new(CompressorOxide::new(flags)), plain, flush, |piece| {
-            out.extend_from_slice(piece);
-            true
-        });
-        if taken != plain.len() || !matches!(status, TDEFLStatus::Okay | TDEFLStatus::Done) {
-            return Err(io::Error::other("a page could not be compressed"));
-        }
-        if is_last {
-            out.extend([self.checksum.clone().finalize(), length].map(u32::to_le_bytes).as_flattened());
-        }
-        Ok(out)
+        self.0.get_mut().reserve(plain.len() / 16 * 9 + 64);
+        self.0.write_all(plain)?;
+        if is_last { self.0.try_finish() } else { self.0.flush() }?;
+        Ok(std::mem::take(self.0.get_mut()))
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use std::{io::Write, process::Command};
+    use std::process::Command;
 
     use super::*;
 
@@ -81,7 +67,7 @@ mod tests {
         }
         let output = Command::new("gzip").arg("-dc").stdin(file.reopen().unwrap()).output().unwrap();
         assert!(output.status.success() && output.stdout == pages.concat().as_bytes());
-        assert!(file.as_file().metadata().unwrap().len() < output.stdout.len() as u64 * 55 / 100);
+        assert!(file.as_file().metadata().unwrap().len() < output.stdout.len() as u64 * 56 / 100);
     }
 
     #[test]

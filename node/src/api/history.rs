@@ -18,13 +18,13 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     Api,
-    answers::{Answer, Question},
     budget::{Budget, Turn},
     error::{ApiError, storage_failed},
     format::{Encoder, Format},
     gzip::{self, Gzip},
-    limits::READ_PATIENCE,
-    socket::Signals,
+    last_cache::{Answer, CacheKey},
+    limits::READ_TIMEOUT,
+    socket::ConnectionState,
 };
 
 struct Download {
@@ -35,7 +35,7 @@ struct Download {
     may_compress: bool,
     gzip: Option<Gzip>,
     budget: Arc<Budget>,
-    connection: Arc<Signals>,
+    connection: Arc<ConnectionState>,
 }
 
 impl Download {
@@ -59,7 +59,11 @@ impl Download {
         let read = tokio::task::spawn_blocking(move || (self.blocking_page(), self, permit));
         let (bytes, download, _permit) = read.await.map_err(storage_failed)?;
         drop(lane);
-        let (held, bytes) = bytes.map(|bytes| (bytes.capacity(), Bytes::from(bytes)))?;
+        let bytes = bytes?;
+        // A slow reader keeps the compressor alive too.
+        let keeps_compressor = download.gzip.is_some() && !download.scan.is_finished();
+        let held = bytes.capacity() + if keeps_compressor { gzip::COMPRESSOR_BYTES } else { 0 };
+        let bytes = Bytes::from(bytes);
         // Only now is it known to be a download. Many that begin at once would otherwise take the cores.
         if turn == Turn::FirstOfRange && !download.scan.is_finished() {
             budget.give_way(bytes.len()).await;
@@ -90,29 +94,30 @@ impl Api {
     ) -> Result<Response, ApiError> {
         let may_compress = format == Format::Object && gzip::is_accepted(&request.headers);
         let connection = request.extensions.get().cloned().unwrap_or_default();
-        let question = Question::of(&reader, partition, &selection, format, may_compress);
+        let cache_key = CacheKey::of(&reader, partition, &selection, format, may_compress);
         let begin = async {
-            if let Some(question) = question
-                && let Some(Answer { body, is_gzip }) = self.answers.get(question).await
+            if let Some(cache_key) = cache_key
+                && let Some(Answer { body, is_gzip }) = self.last_cache.get(cache_key).await
             {
                 let held = body.len();
                 return Ok((Body::from(self.budget.pay(body, held, &connection).await?), is_gzip));
             }
             let turn = if matches!(selection, Selection::Last { .. }) { Turn::FirstOfLast } else { Turn::FirstOfRange };
             let scan = reader.scan(partition, Query { selection, with_messages: format != Format::Metadata });
-            let (encoder, budget) = (Encoder::new(format), self.budget.clone());
+            let encoder = Encoder::new(format);
+            let budget = self.budget.clone();
             let download = Download { scan, encoder, page_bytes: None, may_compress, gzip: None, budget, connection };
             let (first, download) = download.next(turn).await?;
             let is_gzip = download.gzip.is_some();
             if !download.scan.is_finished() {
                 return Ok((download.into_body(first), is_gzip));
             }
-            if let Some(question) = question {
-                self.answers.keep(question, &first, is_gzip).await;
+            if let Some(cache_key) = cache_key {
+                self.last_cache.insert(cache_key, &first, is_gzip).await;
             }
             Ok::<_, ApiError>((Body::from(first), is_gzip))
         };
-        let (body, is_gzip) = timeout(READ_PATIENCE, begin).await.map_err(|_| ApiError::Overloaded)??;
+        let (body, is_gzip) = timeout(READ_TIMEOUT, begin).await.map_err(|_| ApiError::Overloaded)??;
         let encoding = is_gzip.then_some([(header::CONTENT_ENCODING, "gzip")]);
         Ok(([(header::CONTENT_TYPE, format.content_type())], encoding, body).into_response())
     }

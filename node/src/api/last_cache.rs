@@ -12,7 +12,7 @@ use super::format::Format;
 const ENTRY_BYTES: usize = 512;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-struct Key {
+struct Request {
     stream_number: u64,
     partition: u32,
     count: usize,
@@ -22,7 +22,7 @@ struct Key {
 
 /// A request whose answer can be kept, and the version of the stream at which it is asked.
 #[derive(Clone, Copy)]
-pub struct Question(Key, u64);
+pub struct CacheKey(Request, u64);
 
 #[derive(Clone)]
 pub struct Answer {
@@ -30,33 +30,33 @@ pub struct Answer {
     pub is_gzip: bool,
 }
 
-pub struct Answers(Cache<Key, (u64, Answer)>);
+pub struct LastCache(Cache<Request, (u64, Answer)>);
 
-impl Question {
+impl CacheKey {
     pub fn of(
         reader: &Reader,
         partition: u32,
         selection: &Selection,
         format: Format,
         may_compress: bool,
-    ) -> Option<Question> {
+    ) -> Option<CacheKey> {
         let &Selection::Last { count, to: Position::LAST } = selection else { return None };
-        let key = Key { stream_number: reader.entry()?.number, partition, count, format, may_compress };
-        Some(Question(key, reader.version()))
+        let key = Request { stream_number: reader.entry()?.number, partition, count, format, may_compress };
+        Some(CacheKey(key, reader.version()))
     }
 }
 
-impl Answers {
-    pub fn new(bytes_max: usize) -> Answers {
-        let cost = |_: &Key, (_, answer): &(u64, Answer)| (answer.body.len() + ENTRY_BYTES) as u32;
-        Answers(Cache::builder().max_capacity(bytes_max as u64).weigher(cost).build())
+impl LastCache {
+    pub fn new(bytes_max: usize) -> LastCache {
+        let cost = |_: &Request, (_, answer): &(u64, Answer)| (answer.body.len() + ENTRY_BYTES) as u32;
+        LastCache(Cache::builder().max_capacity(bytes_max as u64).weigher(cost).build())
     }
 
-    pub async fn get(&self, Question(key, version): Question) -> Option<Answer> {
+    pub async fn get(&self, CacheKey(key, version): CacheKey) -> Option<Answer> {
         self.0.get(&key).await.filter(|(kept, _)| *kept == version).map(|(_, answer)| answer)
     }
 
-    pub async fn keep(&self, Question(key, version): Question, body: &[u8], is_gzip: bool) {
+    pub async fn insert(&self, CacheKey(key, version): CacheKey, body: &[u8], is_gzip: bool) {
         self.0.insert(key, (version, Answer { body: Bytes::copy_from_slice(body), is_gzip })).await;
         // Its upkeep would otherwise wait for dozens of answers, whatever their size.
         self.0.run_pending_tasks().await;

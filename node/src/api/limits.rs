@@ -32,9 +32,9 @@ pub const PAGE_READS_AT_ONCE: usize = 8;
 pub const BUSY_FOR: Duration = Duration::from_millis(200);
 pub const RESTED_BYTES_PER_MILLISECOND: u32 = 384 << 10;
 /// Enough to ride out an election, and less than the shortest client time-out.
-pub const READ_PATIENCE: Duration = Duration::from_secs(4);
+pub const READ_TIMEOUT: Duration = Duration::from_secs(4);
 /// Clients do not retry `purge` or `stored`, and wait 30 s for them.
-pub const TARGETS_PATIENCE: Duration = Duration::from_secs(25);
+pub const TARGETS_TIMEOUT: Duration = Duration::from_secs(25);
 pub const BODY_TIMEOUT: Duration = Duration::from_secs(10);
 /// `purge` and `stored` requests under way, each with a body.
 pub const BODIES_AT_ONCE: usize = 1024;

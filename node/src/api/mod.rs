@@ -3,7 +3,6 @@
 //! Any member answers from its own replica, after the read barrier. So a 200 is complete and current, and is the same
 //! on every member; anything less is a 503 or a broken transfer. Who read what is never logged.
 
-mod answers;
 mod budget;
 mod cors;
 mod envelope;
@@ -13,6 +12,7 @@ mod format;
 pub mod fuzzing;
 mod gzip;
 mod history;
+mod last_cache;
 mod limits;
 mod reads;
 mod request;
@@ -21,12 +21,13 @@ mod socket;
 mod targets;
 mod websocket;
 
-use std::{sync::Arc, time::Instant};
+use std::{convert::Infallible, sync::Arc, time::Instant};
 
 use axum::{
     body::Body,
     response::{IntoResponse, Response},
 };
+use futures::FutureExt;
 use http::{HeaderValue, Method, Request, StatusCode, header};
 use http_body::Body as _;
 use http_body_util::{BodyExt, Limited};
@@ -36,13 +37,15 @@ use pombal_overlay::Overlay;
 use pombal_proto::{StreamId, memory::Share};
 use serde::Serialize;
 use tokio::{sync::Semaphore, time::timeout};
+use tower::{Layer, ServiceExt, service_fn};
+use tower_http::cors::CorsLayer;
 use tracing::{Instrument, debug_span, field};
 
 use self::{
-    answers::Answers,
     budget::Budget,
     error::{ApiError, json},
-    limits::{BODIES_AT_ONCE, BODY_BYTES_MAX, DISCARD_BYTES_MAX, DISCARD_TIMEOUT, HEADER_BYTES_MAX, READ_PATIENCE},
+    last_cache::LastCache,
+    limits::{BODIES_AT_ONCE, BODY_BYTES_MAX, DISCARD_BYTES_MAX, DISCARD_TIMEOUT, HEADER_BYTES_MAX, READ_TIMEOUT},
     request::{Route, Target},
 };
 use crate::{
@@ -68,7 +71,8 @@ pub struct Api {
     signed_reads: bool,
     serve_stale: bool,
     budget: Arc<Budget>,
-    answers: Answers,
+    last_cache: LastCache,
+    cors: CorsLayer,
     bodies: Semaphore,
 }
 
@@ -83,24 +87,31 @@ impl Api {
     pub fn new(cluster: Cluster, chain: ChainView, overlay: Overlay, config: &Config) -> Api {
         let config::Api { signed_reads, serve_stale, .. } = config.api;
         let budget = Arc::new(Budget::new(config.memory.of(Share::Unsent)));
-        let (answers, bodies) = (Answers::new(config.memory.of(Share::Answers)), Semaphore::new(BODIES_AT_ONCE));
-        Api { cluster, chain, overlay, signed_reads, serve_stale, budget, answers, bodies }
+        let last_cache = LastCache::new(config.memory.of(Share::Answers));
+        let bodies = Semaphore::new(BODIES_AT_ONCE);
+        Api { cluster, chain, overlay, signed_reads, serve_stale, budget, last_cache, cors: cors::layer(), bodies }
     }
 
     async fn answer(&self, request: Request<Incoming>) -> Response {
-        let (origin, is_head) = (request.headers().get(header::ORIGIN).cloned(), request.method() == Method::HEAD);
-        let (route, start) = (route_label(&request), Instant::now());
+        let start = Instant::now();
+        let method = request.method().clone();
+        let route = route_label(&request);
         let span = debug_span!(target: "trace", "request", route, status = field::Empty);
-        let mut response = self.dispatch(request).instrument(span.clone()).await.into_response();
+        let routes =
+            service_fn(|request| self.dispatch(request).map(|answer| Ok::<_, Infallible>(answer.into_response())));
+        let Ok(mut response) = self.cors.layer(routes).oneshot(request).instrument(span.clone()).await;
+        if method == Method::OPTIONS {
+            // The layer answers a preflight with 200, and Streamr's storage nodes with 204.
+            *response.status_mut() = StatusCode::NO_CONTENT;
+        }
         span.record("status", i64::from(response.status().as_u16()));
         metrics::histogram!("pombal_api_response_seconds", "route" => route).record(start.elapsed());
         let length = response.body().size_hint().exact();
         let headers = response.headers_mut();
-        cors::allow(origin, headers);
         // A cached answer would not be current, and error texts quote the request.
         headers.insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
         headers.insert(header::X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
-        if is_head {
+        if method == Method::HEAD {
             headers.extend(length.map(|length| (header::CONTENT_LENGTH, HeaderValue::from(length))));
             *response.body_mut() = Body::empty();
         }
@@ -114,7 +125,6 @@ impl Api {
             return Err(refusal);
         }
         match *request.method() {
-            Method::OPTIONS => return Ok(cors::preflight(request.headers())),
             Method::GET if websocket::is_wanted(&request) => return websocket::accept(request, self.overlay.clone()),
             Method::GET | Method::HEAD | Method::POST => {}
             _ => return Err(ApiError::NoSuchRoute),
@@ -141,8 +151,8 @@ impl Api {
     /// Whether the partition is assigned to this provider.
     async fn storage(&self, target: &Target) -> Result<Response, ApiError> {
         let stream = target.stream.parse::<StreamId>().map(|id| id.canonical().to_string()).unwrap_or_default();
-        self.consult_chain(&stream, READ_PATIENCE).await?;
-        let known = self.look_up(&stream, READ_PATIENCE).await?.1;
+        self.consult_chain(&stream, READ_TIMEOUT).await?;
+        let known = self.look_up(&stream, READ_TIMEOUT).await?.1;
         let facts =
             known.filter(|it| !self.cluster.with_catalog(|catalog| catalog.is_blocked(&it.id))).map(|it| it.facts);
         Ok(match facts.is_some_and(|facts| facts.assigned && target.stored_partition() < facts.partitions) {

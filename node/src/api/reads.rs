@@ -8,14 +8,14 @@ use pombal_cluster::Reader;
 use pombal_proto::{
     StreamId,
     archive::StreamFacts,
-    request::{Asker, Subject},
+    request::{Subject, VerifiedRequest},
 };
 use serde::Serialize;
 
 use super::{
     Api, envelope,
     error::{ApiError, json, storage_failed},
-    limits::READ_PATIENCE,
+    limits::READ_TIMEOUT,
     request::{self, Target},
 };
 use crate::{
@@ -37,18 +37,18 @@ struct PartitionSummary {
 }
 
 /// A reader who has been let in. A signed request has yet to spend its nonce, so one that is refused writes nothing.
-enum Pass {
+enum ReadGrant {
     Open(Reader),
     /// There is no quorum, and the operator prefers an answer that may be out of date to none.
     Stale(Reader),
     /// With the facts that it was judged by.
-    Signed(Asker, StreamFacts),
+    Signed(VerifiedRequest, StreamFacts),
 }
 
-impl Pass {
+impl ReadGrant {
     fn marks(&self) -> Option<[(&'static str, &'static str); 2]> {
         const STALE: &str = "pombal-stale";
-        matches!(self, Pass::Stale(_)).then_some([(STALE, "true"), ("access-control-expose-headers", STALE)])
+        matches!(self, ReadGrant::Stale(_)).then_some([(STALE, "true"), ("access-control-expose-headers", STALE)])
     }
 }
 
@@ -72,17 +72,18 @@ impl Api {
             self.budget.note_request();
         }
         let read = Read { target, kind, request };
-        let pass = self.admit(read).await?;
-        let (wanted, marks) = (request::history(kind, request.uri.query().unwrap_or_default())?, pass.marks());
-        let reader = self.redeem(pass, read).await?;
+        let grant = self.admit(read).await?;
+        let wanted = request::history(kind, request.uri.query().unwrap_or_default())?;
+        let marks = grant.marks();
+        let reader = self.redeem(grant, read).await?;
         Ok((marks, self.send_rows(reader, target.stored_partition(), wanted, request).await?).into_response())
     }
 
     pub(super) async fn summary(&self, target: &Target, request: &Parts) -> Result<Response, ApiError> {
         let read = Read { target, kind: "", request };
-        let pass = self.admit(read).await?;
-        let marks = pass.marks();
-        let reader = self.redeem(pass, read).await?;
+        let grant = self.admit(read).await?;
+        let marks = grant.marks();
+        let reader = self.redeem(grant, read).await?;
         let summary = reader.summary(target.stored_partition()).await.map_err(storage_failed)?;
         let summary = json(PartitionSummary {
             total_bytes: summary.bytes,
@@ -94,21 +95,25 @@ impl Api {
     }
 
     /// Reads the stream's state if what this member knows of it is too old to answer by, or if it knows nothing.
-    pub(super) async fn consult_chain(&self, stream: &str, patience: Duration) -> Result<(), ApiError> {
+    pub(super) async fn consult_chain(&self, stream: &str, time_limit: Duration) -> Result<(), ApiError> {
         match self.chain.on_demand.before_request(stream).await {
             Ok(()) => Ok(()),
             Err(Undecided::Access) => Err(ApiError::AccessUnknown),
             Err(Undecided::Assignment) if self.chain.observations.get().is_search_complete => Ok(()),
             // An empty answer would be believed. Another member may have found the stream, though.
             Err(Undecided::Assignment) => {
-                self.look_up(stream, patience).await?.1.map(drop).ok_or(ApiError::AssignmentUnknown)
+                self.look_up(stream, time_limit).await?.1.map(drop).ok_or(ApiError::AssignmentUnknown)
             }
         }
     }
 
     /// Passes the read barrier, and returns the newest facts that this member has. `None` is a stream that reads as empty.
-    pub(super) async fn look_up(&self, stream: &str, patience: Duration) -> Result<(Reader, Option<Known>), ApiError> {
-        self.identify(stream, self.cluster.reader(stream, patience).await?)
+    pub(super) async fn look_up(
+        &self,
+        stream: &str,
+        time_limit: Duration,
+    ) -> Result<(Reader, Option<Known>), ApiError> {
+        self.identify(stream, self.cluster.reader(stream, time_limit).await?)
     }
 
     fn identify(&self, stream: &str, reader: Reader) -> Result<(Reader, Option<Known>), ApiError> {
@@ -124,32 +129,33 @@ impl Api {
 
     /// A nonce is its read's barrier. So a signed read that this replica's facts let in goes ahead without another, and
     /// is judged again if they turn out to have changed. A refusal waits for the barrier.
-    async fn admit(&self, read: Read<'_>) -> Result<Pass, ApiError> {
-        let (stream, mut early) = (&read.target.stream, None);
-        self.consult_chain(stream, READ_PATIENCE).await?;
+    async fn admit(&self, read: Read<'_>) -> Result<ReadGrant, ApiError> {
+        let stream = &read.target.stream;
+        let mut early = None;
+        self.consult_chain(stream, READ_TIMEOUT).await?;
         if let Ok((_, Some(known))) = self.identify(stream, self.cluster.stale_reader(stream)) {
             match self.judge(&known, read).await {
-                Ok(Some(asker)) => return Ok(Pass::Signed(asker, known.facts)),
+                Ok(Some(verified)) => return Ok(ReadGrant::Signed(verified, known.facts)),
                 Ok(None) => {}
                 Err(refusal) => early = Some((refusal, known.facts)),
             }
         }
-        let (reader, known) = match self.look_up(stream, READ_PATIENCE).await {
+        let (reader, known) = match self.look_up(stream, READ_TIMEOUT).await {
             Err(ApiError::NoQuorum) if self.serve_stale => return self.admit_stale(stream),
             found => found?,
         };
-        let Some(known) = known else { return Ok(Pass::Open(reader)) };
+        let Some(known) = known else { return Ok(ReadGrant::Open(reader)) };
         if let Some((refusal, _)) = early.filter(|(_, facts)| *facts == known.facts) {
             return Err(refusal);
         }
         Ok(match self.judge(&known, read).await? {
-            Some(asker) => Pass::Signed(asker, known.facts),
-            None => Pass::Open(reader),
+            Some(verified) => ReadGrant::Signed(verified, known.facts),
+            None => ReadGrant::Open(reader),
         })
     }
 
     /// Who is let in, or `None` if anyone is.
-    async fn judge(&self, Known { id, facts }: &Known, read: Read<'_>) -> Result<Option<Asker>, ApiError> {
+    async fn judge(&self, Known { id, facts }: &Known, read: Read<'_>) -> Result<Option<VerifiedRequest>, ApiError> {
         let Read { target, kind, request } = read;
         let access = match read::access(id.as_str(), facts, self.signed_reads, clock::now_seconds()) {
             Access::Anyone => return Ok(None),
@@ -158,9 +164,9 @@ impl Api {
         };
         let query = form_urlencoded::parse(request.uri.query().unwrap_or_default().as_bytes()).into_owned().collect();
         let subject = Subject::read(&target.stream, target.partition, kind, query);
-        let asker = envelope::from_headers(&request.headers)?.verify(&subject, clock::now_millis())?;
-        match Box::pin(self.chain.checker.may_read(id, facts, access, asker.user)).await {
-            ChainAnswer::Yes => Ok(Some(asker)),
+        let verified = envelope::from_headers(&request.headers)?.verify(&subject, clock::now_millis())?;
+        match Box::pin(self.chain.checker.may_read(id, facts, access, verified.user)).await {
+            ChainAnswer::Yes => Ok(Some(verified)),
             ChainAnswer::No => Err(ApiError::Forbidden),
             // An outage must not leak history.
             ChainAnswer::Unreachable => Err(ApiError::AccessUnknown),
@@ -168,22 +174,22 @@ impl Api {
     }
 
     /// Only to a stream that is public whatever `api.signed_reads` says, and that this replica has some history of.
-    fn admit_stale(&self, stream: &str) -> Result<Pass, ApiError> {
+    fn admit_stale(&self, stream: &str) -> Result<ReadGrant, ApiError> {
         let is_public = |it: &Known| read::access(stream, &it.facts, true, clock::now_seconds()) == Access::Anyone;
         match self.identify(stream, self.cluster.stale_reader(stream)) {
-            Ok((reader, Some(known))) if reader.entry().is_some() && is_public(&known) => Ok(Pass::Stale(reader)),
+            Ok((reader, Some(known))) if reader.entry().is_some() && is_public(&known) => Ok(ReadGrant::Stale(reader)),
             _ => Err(ApiError::NoQuorum),
         }
     }
 
-    async fn redeem(&self, pass: Pass, read: Read<'_>) -> Result<Reader, ApiError> {
-        let (asker, judged_by) = match pass {
-            Pass::Open(reader) | Pass::Stale(reader) => return Ok(reader),
-            Pass::Signed(asker, facts) => (asker, facts),
+    async fn redeem(&self, grant: ReadGrant, read: Read<'_>) -> Result<Reader, ApiError> {
+        let (verified, judged_by) = match grant {
+            ReadGrant::Open(reader) | ReadGrant::Stale(reader) => return Ok(reader),
+            ReadGrant::Signed(verified, facts) => (verified, facts),
         };
         let stream = &read.target.stream;
         let (reader, known) =
-            self.identify(stream, self.cluster.signed_reader(&asker, stream, READ_PATIENCE).await??)?;
+            self.identify(stream, self.cluster.signed_reader(&verified, stream, READ_TIMEOUT).await??)?;
         if let Some(changed) = known.filter(|known| known.facts != judged_by) {
             self.judge(&changed, read).await?;
         }

@@ -52,7 +52,8 @@ pub fn route(path: &str) -> Result<Route, ApiError> {
         _ => return Err(ApiError::NoSuchRoute),
     };
     let target = |complaint: &str, parse: fn(&str) -> Option<i64>| {
-        let (stream, text) = (decode_segment(stream)?, decode_segment(partition)?);
+        let stream = decode_segment(stream)?;
+        let text = decode_segment(partition)?;
         let partition = parse(&text).ok_or_else(|| bad(format!("{complaint}: {text}")))?;
         Ok(Target { stream, partition })
     };
@@ -176,7 +177,7 @@ fn publisher_id(text: &str) -> Result<Vec<u8>, ApiError> {
 
 #[cfg(test)]
 mod tests {
-    use rand::{Rng, SeedableRng, rngs::StdRng, seq::IndexedRandom};
+    use proptest::{collection::vec, prelude::*, sample::select, test_runner::RngSeed};
 
     use super::*;
 
@@ -262,19 +263,23 @@ mod tests {
         assert_eq!(filter("range", "msgChainId="), (None, None));
     }
 
-    fn seeded() -> StdRng {
-        let seed = std::env::var("SEED").map_or(1, |seed| seed.parse().unwrap());
-        println!("SEED={seed}");
-        StdRng::seed_from_u64(seed)
+    fn bound() -> impl Strategy<Value = (i64, i64)> {
+        let number = || select(&[-i64::MAX, -2, -1, 0, 1, 2, 1 << 31, 1 << 32, i64::MAX][..]);
+        (number(), number())
     }
 
-    #[test]
-    fn bounds_compare_as_pairs_whatever_their_size_or_sign() {
-        let mut rng = seeded();
-        for _ in 0..20_000 {
-            let mut number = || *[-i64::MAX, -2, -1, 0, 1, 2, 1 << 31, 1 << 32, i64::MAX].choose(&mut rng).unwrap();
-            let (from, to) = ((number(), number()), (number(), number()));
-            let row = (rng.random_range(0..3), *[0, 1, 2, i32::MAX.into()].choose(&mut rng).unwrap());
+    const NOISE: &[&str] =
+        &["/", "%", "%2F", "%c3", "é", "+", "&", "=", "-", "0x", "9", " ", "count", "fromTimestamp=", "\0", "#"];
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 20_000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn bounds_compare_as_pairs_whatever_their_size_or_sign(
+            from in bound(),
+            to in bound(),
+            row in (0..3i64, select(vec![0, 1, 2, i64::from(i32::MAX)])),
+        ) {
             let query = format!(
                 "fromTimestamp={}&fromSequenceNumber={}&toTimestamp={}&toSequenceNumber={}",
                 from.0, from.1, to.0, to.1
@@ -283,20 +288,15 @@ mod tests {
                 Selection::Range { from, to, .. } => (from..=to).contains(&position(row.0, row.1).unwrap()),
                 Selection::Last { count, .. } => count > 0,
             };
-            assert_eq!(is_selected, (from..=to).contains(&row), "{query} {row:?}");
+            prop_assert_eq!(is_selected, (from..=to).contains(&row));
         }
-    }
 
-    #[test]
-    fn any_stream_id_survives_the_path_and_any_noise_is_survived() {
-        let mut rng = seeded();
-        let pieces =
-            ["/", "%", "%2F", "%c3", "é", "+", "&", "=", "-", "0x", "9", " ", "count", "fromTimestamp=", "\0", "#"];
-        for _ in 0..20_000 {
-            let noise: String = (0..rng.random_range(1..8)).map(|_| *pieces.choose(&mut rng).unwrap()).collect();
+        #[test]
+        fn any_stream_id_survives_the_path_and_any_noise_is_survived(pieces in vec(select(NOISE), 1..8)) {
+            let noise = pieces.concat();
             let encoded = percent_encoding::utf8_percent_encode(&noise, percent_encoding::NON_ALPHANUMERIC);
             let expected = Route::Summary(Target { stream: noise.clone(), partition: 3 });
-            assert_eq!(route(&format!("/streams/{encoded}/metadata/partitions/3")), Ok(expected));
+            prop_assert_eq!(route(&format!("/streams/{encoded}/metadata/partitions/3")), Ok(expected));
             let _ = (route(&format!("/streams/{noise}/data/partitions/{noise}/{noise}")), history("from", &noise));
         }
     }

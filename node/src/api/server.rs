@@ -20,7 +20,7 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use super::{
     Api,
     limits::{CONNECTION_AGE_MAX, CONNECTIONS_MAX, HANDSHAKE_TIMEOUT, HEADER_BUFFER_BYTES, STREAMS_PER_CONNECTION_MAX},
-    socket::{Signals, Socket},
+    socket::{ConnectionState, Socket},
 };
 
 /// Serves until `stop`, and returns when the responses under way have been sent.
@@ -29,7 +29,7 @@ pub async fn serve(listener: TcpListener, tls: Option<TlsAcceptor>, api: Arc<Api
     let connections = TaskTracker::new();
     let accept = async || (places.clone().acquire_owned().await, listener.accept().await);
     while let Some((Ok(place), accepted)) = stop.run_until_cancelled(accept()).await {
-        let (socket, signals) = match accepted {
+        let (socket, state) = match accepted {
             Ok((stream, _)) => Socket::new(stream, place),
             Err(cause) => {
                 tracing::warn!("cannot accept a connection: {cause}");
@@ -37,13 +37,15 @@ pub async fn serve(listener: TcpListener, tls: Option<TlsAcceptor>, api: Arc<Api
                 continue;
             }
         };
-        let (tls, api, stop) = (tls.clone(), api.clone(), stop.clone());
+        let tls = tls.clone();
+        let api = api.clone();
+        let stop = stop.clone();
         connections.spawn(async move {
-            let Some(tls) = tls else { return converse(socket, signals, api, stop).await };
+            let Some(tls) = tls else { return converse(socket, state, api, stop).await };
             if let Some(Ok(Ok(stream))) = stop.run_until_cancelled(timeout(HANDSHAKE_TIMEOUT, tls.accept(socket))).await
                 && stream.get_ref().1.alpn_protocol() != Some(crate::tls::ACME_PROTOCOL)
             {
-                converse(stream, signals, api, stop).await;
+                converse(stream, state, api, stop).await;
             }
         });
     }
@@ -52,7 +54,7 @@ pub async fn serve(listener: TcpListener, tls: Option<TlsAcceptor>, api: Arc<Api
     connections.wait().await;
 }
 
-async fn converse<S>(stream: S, signals: Arc<Signals>, api: Arc<Api>, stop: CancellationToken)
+async fn converse<S>(stream: S, state: Arc<ConnectionState>, api: Arc<Api>, stop: CancellationToken)
 where
     S: AsyncRead + AsyncWrite + Unpin + Send + 'static,
 {
@@ -61,14 +63,14 @@ where
     builder.http2().timer(TokioTimer::new()).max_concurrent_streams(STREAMS_PER_CONNECTION_MAX);
     builder.http2().max_header_list_size(HEADER_BUFFER_BYTES as u32);
     let service = service_fn(|mut request: http::Request<_>| {
-        request.extensions_mut().insert(signals.clone());
+        request.extensions_mut().insert(state.clone());
         if request.version() == Version::HTTP_10 {
-            signals.reset_unless_completed();
+            state.reset_unless_completed();
         }
         let api = api.clone();
         async move { Ok::<_, Infallible>(api.answer(request).await) }
     });
-    let stalled = || signals.stalled(|| api.budget.is_scarce());
+    let stalled = || state.stalled(|| api.budget.is_scarce());
     let mut connection = pin!(builder.serve_connection_with_upgrades(TokioIo::new(stream), service));
     tokio::select! {
         _ = &mut connection => return,

@@ -20,7 +20,7 @@ use tokio::{
 use super::limits::{CONNECTION_IDLE_MAX, HOARDING_MAX};
 
 #[derive(Default)]
-pub struct Signals {
+pub struct ConnectionState {
     has_written: AtomicBool,
     needs_reset: AtomicBool,
     pages_held: AtomicUsize,
@@ -28,7 +28,7 @@ pub struct Signals {
 }
 
 /// Counts a page as held by a connection, until it is dropped.
-pub struct Claim(Arc<Signals>);
+pub struct Claim(Arc<ConnectionState>);
 
 impl Drop for Claim {
     fn drop(&mut self) {
@@ -37,7 +37,7 @@ impl Drop for Claim {
     }
 }
 
-impl Signals {
+impl ConnectionState {
     pub fn claim(self: &Arc<Self>) -> Claim {
         self.pages_held.fetch_add(1, Ordering::Relaxed);
         Claim(self.clone())
@@ -46,7 +46,8 @@ impl Signals {
     /// Resolves when the connection should be cut: nothing has been sent for a long time, or it sits on pages while
     /// memory for them is scarce. Otherwise a few paused clients could starve all the others.
     pub async fn stalled(&self, is_scarce: impl Fn() -> bool) {
-        let (mut silence, mut was_holding) = (Duration::ZERO, false);
+        let mut silence = Duration::ZERO;
+        let mut was_holding = false;
         while silence < CONNECTION_IDLE_MAX {
             tokio::time::sleep(HOARDING_MAX).await;
             silence =
@@ -66,16 +67,16 @@ impl Signals {
 
 pub struct Socket {
     stream: TcpStream,
-    signals: Arc<Signals>,
+    state: Arc<ConnectionState>,
     /// Here, so that it follows the connection into the overlay after an upgrade.
     _place: OwnedSemaphorePermit,
 }
 
 impl Socket {
-    pub fn new(stream: TcpStream, place: OwnedSemaphorePermit) -> (Socket, Arc<Signals>) {
+    pub fn new(stream: TcpStream, place: OwnedSemaphorePermit) -> (Socket, Arc<ConnectionState>) {
         let _ = stream.set_nodelay(true);
-        let signals = Arc::<Signals>::default();
-        (Socket { stream, signals: signals.clone(), _place: place }, signals)
+        let state = Arc::<ConnectionState>::default();
+        (Socket { stream, state: state.clone(), _place: place }, state)
     }
 }
 
@@ -96,12 +97,12 @@ impl AsyncWrite for Socket {
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
         // Set before the first byte, so that it also holds if this process is killed.
-        if self.signals.needs_reset.swap(false, Ordering::Relaxed) {
+        if self.state.needs_reset.swap(false, Ordering::Relaxed) {
             self.stream.set_zero_linger()?;
         }
         let written = Pin::new(&mut self.stream).poll_write_vectored(cx, slices);
         if written.is_ready() {
-            self.signals.has_written.store(true, Ordering::Relaxed);
+            self.state.has_written.store(true, Ordering::Relaxed);
         }
         written
     }
@@ -135,10 +136,11 @@ mod tests {
 
     #[tokio::test]
     async fn a_paused_reader_is_cut_only_when_memory_is_scarce() {
-        let (paused, idle) = (Arc::<Signals>::default(), Signals::default());
+        let (paused, idle) = (Arc::<ConnectionState>::default(), ConnectionState::default());
         let _page = paused.claim();
-        let is_cut =
-            async |signals: &Signals, scarce| timeout(HOARDING_MAX * 5 / 2, signals.stalled(|| scarce)).await.is_ok();
+        let is_cut = async |state: &ConnectionState, scarce| {
+            timeout(HOARDING_MAX * 5 / 2, state.stalled(|| scarce)).await.is_ok()
+        };
         assert_eq!(
             tokio::join!(is_cut(&paused, true), is_cut(&paused, false), is_cut(&idle, true)),
             (true, false, false)
@@ -151,8 +153,8 @@ mod tests {
         for is_finished in [true, false] {
             let mut client = TcpStream::connect(listener.local_addr().unwrap()).await.unwrap();
             let place = Arc::new(Semaphore::new(1)).try_acquire_owned().unwrap();
-            let (mut socket, signals) = Socket::new(listener.accept().await.unwrap().0, place);
-            signals.reset_unless_completed();
+            let (mut socket, state) = Socket::new(listener.accept().await.unwrap().0, place);
+            state.reset_unless_completed();
             socket.write_all(b"body").await.unwrap();
             if is_finished {
                 socket.shutdown().await.unwrap();

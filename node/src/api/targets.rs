@@ -8,7 +8,7 @@ use pombal_cluster::Position;
 use pombal_proto::{
     archive::PurgeOutcome,
     limits::PARTITIONS_MAX,
-    request::{Asker, Subject},
+    request::{Subject, VerifiedRequest},
 };
 use serde_json::{Map, Value};
 use tokio::time::timeout;
@@ -17,7 +17,7 @@ use super::{
     Api,
     envelope::{self, TargetList, no_targets},
     error::{ApiError, bad, json, storage_failed},
-    limits::{BODY_BYTES_MAX, BODY_TIMEOUT, TARGETS_PATIENCE},
+    limits::{BODY_BYTES_MAX, BODY_TIMEOUT, TARGETS_TIMEOUT},
     reads::Known,
     request::Target,
 };
@@ -68,11 +68,11 @@ impl Api {
         let _place = self.bodies.try_acquire().map_err(|_| ApiError::Overloaded)?;
         let TargetList { numbers, objects, envelope } = read_list(headers, body).await?;
         let subject = Subject::targets(purpose.name(), &target.stream, target.partition, &numbers);
-        let asker = envelope?.verify(&subject, clock::now_millis())?;
+        let verified = envelope?.verify(&subject, clock::now_millis())?;
 
         let places: Vec<Option<Position>> = numbers.iter().map(|numbers| position(target, numbers)).collect();
-        let answer = self.answer_about(purpose, target, &asker, places.iter().flatten().copied().collect());
-        let mut results = timeout(TARGETS_PATIENCE, answer).await.map_err(|_| ApiError::NoQuorum)??.into_iter();
+        let answer = self.answer_about(purpose, target, &verified, places.iter().flatten().copied().collect());
+        let mut results = timeout(TARGETS_TIMEOUT, answer).await.map_err(|_| ApiError::NoQuorum)??.into_iter();
         let echo = |(text, place): (String, Option<Position>)| {
             let mut object: Map<String, Value> = serde_json::from_str(&text).unwrap_or_default();
             object
@@ -87,17 +87,17 @@ impl Api {
         &self,
         purpose: Purpose,
         target: &Target,
-        asker: &Asker,
+        verified: &VerifiedRequest,
         positions: Vec<Position>,
     ) -> Result<Vec<&'static str>, ApiError> {
-        self.consult_chain(&target.stream, TARGETS_PATIENCE).await?;
-        let Some(stream) = self.look_up(&target.stream, TARGETS_PATIENCE).await?.1 else { return Ok(Vec::new()) };
+        self.consult_chain(&target.stream, TARGETS_TIMEOUT).await?;
+        let Some(stream) = self.look_up(&target.stream, TARGETS_TIMEOUT).await?.1 else { return Ok(Vec::new()) };
         if !stream.facts.exists {
             return Err(ApiError::NoSuchStream);
         }
         match purpose {
-            Purpose::Purge => self.purge(stream, target.stored_partition(), asker, &positions).await,
-            Purpose::Stored => self.stored(stream, target.stored_partition(), asker, positions).await,
+            Purpose::Purge => self.purge(stream, target.stored_partition(), verified, &positions).await,
+            Purpose::Stored => self.stored(stream, target.stored_partition(), verified, positions).await,
         }
     }
 
@@ -105,13 +105,17 @@ impl Api {
         &self,
         stream: Known,
         partition: u32,
-        asker: &Asker,
+        verified: &VerifiedRequest,
         positions: &[Position],
     ) -> Result<Vec<&'static str>, ApiError> {
-        let scope =
-            self.chain.checker.may_erase(&stream.id, &stream.facts, asker.user).await.ok_or(ApiError::AccessUnknown)?;
+        let scope = self
+            .chain
+            .checker
+            .may_erase(&stream.id, &stream.facts, verified.user)
+            .await
+            .ok_or(ApiError::AccessUnknown)?;
         let outcomes =
-            self.cluster.purge(asker, &stream.id.part(partition), positions, scope, TARGETS_PATIENCE).await??;
+            self.cluster.purge(verified, &stream.id.part(partition), positions, scope, TARGETS_TIMEOUT).await??;
         let result = |outcome| match outcome {
             PurgeOutcome::Deleted => "deleted",
             PurgeOutcome::Forbidden => "forbidden",
@@ -125,15 +129,16 @@ impl Api {
         &self,
         stream: Known,
         partition: u32,
-        asker: &Asker,
+        verified: &VerifiedRequest,
         positions: Vec<Position>,
     ) -> Result<Vec<&'static str>, ApiError> {
-        let (user, audience) = (asker.user, read::audience(&stream.facts, clock::now_seconds()));
+        let user = verified.user;
+        let audience = read::audience(&stream.facts, clock::now_seconds());
         let may_read = match self.chain.checker.may_read(&stream.id, &stream.facts, audience, user).await {
             ChainAnswer::Unreachable => return Err(ApiError::AccessUnknown),
             answer => answer == ChainAnswer::Yes,
         };
-        let reader = self.cluster.signed_reader(asker, stream.id.as_str(), TARGETS_PATIENCE).await??;
+        let reader = self.cluster.signed_reader(verified, stream.id.as_str(), TARGETS_TIMEOUT).await??;
         let found = reader.find(partition, positions, move |row| read::may_know_of(row, user, may_read)).await;
         let result = |is_there| if is_there { "present" } else { Purpose::Stored.nothing_there() };
         Ok(found.map_err(storage_failed)?.into_iter().map(result).collect())

@@ -3,13 +3,14 @@
 use std::{net::Ipv4Addr, num::NonZeroU32, path::Path, time::Duration};
 
 use bytesize::ByteSize;
+use pombal_client::{BaseUrl, HttpUrl};
 use pombal_cluster::LogKeep;
 use pombal_proto::{limits::PARTITIONS_MAX, memory::Memory};
 
 use super::{
-    Api, BaseUrl, Certificate, Chain, Cluster, Config, Overlay, POLL_INTERVAL, Telemetry, TlsFiles, memory, networks,
+    Api, Certificate, Chain, Cluster, Config, Overlay, POLL_INTERVAL, Telemetry, TlsFiles, memory, networks,
     source::{Source, scalar},
-    values::{self, HostPort, HttpUrl},
+    values::{self, HostPort},
 };
 use crate::policy::{ingest::Window, quota::Quotas, retention::Retention};
 
@@ -84,7 +85,8 @@ fn telemetry(source: &Source) -> anyhow::Result<Telemetry> {
 }
 
 fn certificate(source: &Source, public_url: &BaseUrl) -> anyhow::Result<Option<Certificate>> {
-    let (cert, key) = (source.path("api.tls_cert")?, source.path("api.tls_key")?);
+    let cert = source.path("api.tls_cert")?;
+    let key = source.path("api.tls_key")?;
     let has_files = cert.is_some() || key.is_some();
     let certificate = match source.get::<String>("api.acme_email")? {
         Some(_) if has_files => {
@@ -154,7 +156,7 @@ fn cluster(source: &Source) -> anyhow::Result<Cluster> {
 pub fn chain(source: &mut Source) -> anyhow::Result<Option<Chain>> {
     let network: String = source.required("chain.network")?;
     let defaults = networks::defaults(&network).ok_or_else(|| source.invalid("chain.network", "no such network"))?;
-    source.fall_back_to(Source::new(Path::new(&network), defaults, std::iter::empty())?);
+    source.fall_back_to(defaults)?;
     if network == "dev" {
         return Ok(None);
     }

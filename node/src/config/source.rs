@@ -1,14 +1,20 @@
-//! The settings file and the environment, as one flat table of known keys.
+//! The settings file and the environment, merged. Every value remembers where it came from, for error messages.
 
 use std::{
-    collections::BTreeMap,
     fmt::Display,
     path::{Path, PathBuf},
     str::FromStr,
 };
 
-use anyhow::{anyhow, bail};
+use anyhow::{anyhow, ensure};
+use figment::{
+    Figment, Metadata, Profile, Provider,
+    providers::Serialized,
+    value::{Dict, Map},
+};
 use toml::{Table, Value};
+
+use crate::text::is_blank;
 
 /// Every key, with an example that error messages show.
 pub const KEYS: &[(&str, &str)] = &[
@@ -65,65 +71,66 @@ pub const KEYS: &[(&str, &str)] = &[
 
 pub struct Source {
     file: PathBuf,
-    values: BTreeMap<String, Setting>,
+    merged: Figment,
 }
 
 struct Setting {
+    key: String,
     value: Value,
-    /// The environment variable that set it, if the file did not.
-    variable: Option<String>,
+    /// The file or the environment variable that set it.
+    origin: String,
+}
+
+impl Setting {
+    fn new(key: String, value: Value, origin: String) -> anyhow::Result<Setting> {
+        let is_known = KEYS.iter().any(|(known, _)| *known == key);
+        ensure!(is_known, "{origin}: unknown setting {key:?}; the nearest known one is {}", nearest(&key));
+        Ok(Setting { key, value, origin })
+    }
+}
+
+impl Provider for Setting {
+    fn metadata(&self) -> Metadata {
+        Metadata::named(self.origin.clone())
+    }
+
+    fn data(&self) -> Result<Map<Profile, Dict>, figment::Error> {
+        Serialized::default(&self.key, &self.value).data()
+    }
 }
 
 impl Source {
     pub fn new(file: &Path, text: &str, environment: impl Iterator<Item = (String, String)>) -> anyhow::Result<Source> {
-        let table: Table = text.parse().map_err(|error: toml::de::Error| {
-            // The line itself is not quoted: this could be a key file given by mistake.
-            let line = 1 + error.span().map_or(0, |span| text.bytes().take(span.start).filter(|&b| b == b'\n').count());
-            anyhow!(
-                "{file:?} line {line} is not valid TOML: {}; correct that line",
-                error.message().replace('\n', ", ")
-            )
-        })?;
-        let mut source = Source { file: file.to_owned(), values: BTreeMap::new() };
-        for (name, value) in table {
-            match value {
-                Value::Table(section) if !section.is_empty() || is_section(&name) => {
-                    for (key, value) in section {
-                        source.set(format!("{name}.{key}"), value, None)?;
-                    }
-                }
-                value => source.set(name, value, None)?,
-            }
-        }
+        let mut merged = read_table(file, text)?;
+        // Not figment's own `Env`, which guesses types, and would take an id of 40 digits for a number.
         for (variable, value) in environment {
             // Other POMBAL_ names are not settings: Kubernetes, for one, sets POMBAL_SERVICE_HOST.
-            if let Some(name) =
-                variable.strip_prefix("POMBAL_").filter(|name| name.contains("__") || *name == "DATA_DIR")
-            {
-                source.set(name.to_lowercase().replace("__", "."), Value::String(value), Some(variable))?;
+            let name = variable.strip_prefix("POMBAL_").filter(|name| name.contains("__") || *name == "DATA_DIR");
+            if let Some(key) = name.map(|name| name.to_lowercase().replace("__", ".")) {
+                merged = merged.merge(Setting::new(key, value.into(), variable)?);
             }
         }
-        Ok(source)
+        Ok(Source { file: file.to_owned(), merged })
     }
 
-    fn set(&mut self, key: String, value: Value, variable: Option<String>) -> anyhow::Result<()> {
-        if !KEYS.iter().any(|(known, _)| *known == key) {
-            let place = variable.unwrap_or_else(|| format!("{:?}", self.file));
-            bail!("{place}: unknown setting {key:?}; the nearest known one is {}", nearest(&key));
-        }
-        self.values.insert(key, Setting { value, variable });
+    /// Fills in what is not set yet from `defaults`, which is TOML.
+    pub fn fall_back_to(&mut self, defaults: &str) -> anyhow::Result<()> {
+        self.merged = std::mem::take(&mut self.merged).join(read_table(&self.file, defaults)?);
         Ok(())
-    }
-
-    pub fn fall_back_to(&mut self, mut defaults: Source) {
-        defaults.values.append(&mut self.values);
-        self.values = defaults.values;
     }
 
     /// A one-line error about `key`, which says where it was set.
     pub fn error(&self, key: &str, problem: impl Display) -> anyhow::Error {
-        let variable = self.values.get(key).and_then(|setting| setting.variable.clone());
-        anyhow!("{}: {key} {problem}", variable.unwrap_or_else(|| format!("{:?}", self.file)))
+        let origin = self.merged.find_metadata(key).map(|metadata| metadata.name.to_string());
+        anyhow!("{}: {key} {problem}", origin.unwrap_or_else(|| format!("{:?}", self.file)))
+    }
+
+    fn value(&self, key: &str) -> anyhow::Result<Option<Value>> {
+        let value = self
+            .merged
+            .contains(key)
+            .then(|| self.merged.extract_inner(key).map_err(|error| self.invalid(key, error.kind)));
+        value.transpose()
     }
 
     pub fn invalid(&self, key: &str, cause: impl Display) -> anyhow::Error {
@@ -135,12 +142,12 @@ impl Source {
     }
 
     pub fn has_section(&self, section: &str) -> bool {
-        self.values.keys().any(|key| section_of(key) == Some(section))
+        self.merged.contains(section)
     }
 
     /// A single value. Quotes around a number or a boolean make no difference, and neither do spaces.
     pub fn get<T: FromStr<Err: Display>>(&self, key: &str) -> anyhow::Result<Option<T>> {
-        let parsed = self.values.get(key).map(|setting| scalar(&setting.value));
+        let parsed = self.value(key)?.map(|value| scalar(&value));
         parsed.transpose().map_err(|cause| self.invalid(key, cause))
     }
 
@@ -159,9 +166,9 @@ impl Source {
 
     /// A list that is not empty. As text, which is all the environment has, it is a TOML array or separated by commas.
     pub fn list<T>(&self, key: &str, item: impl Fn(&Value) -> Result<T, String>) -> anyhow::Result<Option<Vec<T>>> {
-        let Some(setting) = self.values.get(key) else { return Ok(None) };
-        let items = match &setting.value {
-            Value::Array(items) => items.clone(),
+        let Some(value) = self.value(key)? else { return Ok(None) };
+        let items = match value {
+            Value::Array(items) => items,
             Value::String(text) => match text.trim().parse() {
                 Ok(Value::Array(items)) => items,
                 _ => text.split(',').filter(|item| !item.trim().is_empty()).map(Value::from).collect(),
@@ -186,6 +193,37 @@ pub fn scalar<T: FromStr<Err: Display>>(value: &Value) -> Result<T, String> {
         other => return Err(format!("it is of type {}", other.type_str())),
     };
     text.parse().map_err(|cause: T::Err| cause.to_string().replace(char::is_control, " "))
+}
+
+fn read_table(file: &Path, text: &str) -> anyhow::Result<Figment> {
+    let table: Table = text.parse().map_err(|error| syntax_error(file, text, &error))?;
+    let mut settings = table.into_iter().flat_map(|(name, value)| match value {
+        Value::Table(section) if !section.is_empty() || is_section(&name) => {
+            section.into_iter().map(|(key, value)| (format!("{name}.{key}"), value)).collect()
+        }
+        value => vec![(name, value)],
+    });
+    settings.try_fold(Figment::new(), |merged, (key, value)| {
+        Ok(merged.merge(Setting::new(key, value, format!("{file:?}"))?))
+    })
+}
+
+/// The line itself is not quoted: this could be a key file given by mistake.
+fn syntax_error(file: &Path, text: &str, error: &toml::de::Error) -> anyhow::Error {
+    let before = text.bytes().take(error.span().map_or(0, |span| span.start));
+    let number = 1 + before.filter(|&byte| byte == b'\n').count();
+    let line = text.lines().nth(number - 1).unwrap_or_default();
+    // The parser's own words would not help with a character that cannot be seen.
+    match line.chars().find(|&character| is_blank(character) && !matches!(character, ' ' | '\t')) {
+        Some(invisible) => anyhow!(
+            "{file:?} line {number} has the character U+{:04X}, which TOML does not take for a space or a line end; type that line again",
+            u32::from(invisible)
+        ),
+        None => anyhow!(
+            "{file:?} line {number} is not valid TOML: {}; correct that line",
+            error.message().replace('\n', ", ")
+        ),
+    }
 }
 
 fn section_of(key: &str) -> Option<&str> {

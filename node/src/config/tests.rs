@@ -1,4 +1,9 @@
-use super::*;
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use super::{source::Source, *};
 
 const SETTINGS: &str = r#"
 data_dir = "data"
@@ -43,6 +48,12 @@ fn relative_paths_start_at_the_file() {
 }
 
 #[test]
+fn a_quoted_path_is_taken_as_it_is_written() {
+    let config = parse(&SETTINGS.replace(r#""data""#, "'my\u{a0}data'").replace('\n', "\r\n"), &[]).unwrap();
+    assert_eq!(config.data_dir, Path::new("/srv/my\u{a0}data"));
+}
+
+#[test]
 fn the_environment_overrides_the_file() {
     let entry = r#"[{ node_id = "aaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaaa", url = "wss://e.example.org" }]"#;
     let environment = [
@@ -63,6 +74,8 @@ fn the_environment_overrides_the_file() {
 
     let error = parse(SETTINGS, &[("POMBAL_API__LISTN", "x")]).err().unwrap().to_string();
     assert_eq!(error, r#"POMBAL_API__LISTN: unknown setting "api.listn"; the nearest known one is api.listen"#);
+    let error = parse(SETTINGS, &[("POMBAL_API__LISTEN", "x")]).err().unwrap().to_string();
+    assert!(error.starts_with("POMBAL_API__LISTEN: api.listen is not valid"), "{error}");
 }
 
 #[test]
@@ -89,6 +102,8 @@ fn each_mistake_gets_one_line_that_names_it() {
         ("[cluster]", "[clutser]", "the nearest known one is cluster.advertise"),
         ("[chain]", "[chain]\ndata_dir = 'x'", "the nearest known one is data_dir"),
         ("[api]", "[api", "line 7 is not valid TOML"),
+        ("[api]", "[api]\u{a0}", "line 7 has the character U+00A0"),
+        ("[api]\n", "[api]\r", "line 7 has the character U+000D"),
         ("0.0.0.0:443", "443", "api.listen is not valid"),
         ("https://a.example.org", "a.example.org", "must start with http:// or https://"),
         ("https://a.example.org", "https://a.example.org/pombal", "may not have a path"),

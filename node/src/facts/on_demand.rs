@@ -5,18 +5,20 @@
 
 use std::{collections::HashSet, sync::Arc, time::Duration};
 
-use futures::{StreamExt, stream::FuturesUnordered};
+use backon::{ConstantBuilder, Retryable};
+use futures::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
 use moka::future::Cache;
 use parking_lot::Mutex;
 use pombal_chain::{Priority, Unreachable};
+use pombal_cluster::worker::{WorkError, Worked, Worker};
 use pombal_proto::{StreamId, keccak256};
 use tokio::{
     sync::{Notify, Semaphore},
-    time::{sleep, timeout},
+    time::{Instant, sleep_until, timeout},
 };
 
 use super::{FactReader, Reason};
-use crate::{access::CLIENT_PATIENCE, policy::model::Role, single_flight::SingleFlight};
+use crate::{access::CLIENT_TIMEOUT, policy::model::Role, single_flight::SingleFlight};
 
 /// Older facts are confirmed before a request is answered.
 const CONFIRMATION_AGE_MAX: Duration = Duration::from_secs(60);
@@ -25,10 +27,13 @@ const PUBLISHING_CONFIRMATION_AGE: Duration = Duration::from_secs(30);
 /// Background confirmations are gathered for this long, so that they share calls.
 const GATHERING: Duration = Duration::from_secs(1);
 const CONFIRMATIONS_AT_ONCE: usize = 200;
+/// Old facts are gone by only if the RPC keeps failing, and not after one bad answer.
+const RETRY: ConstantBuilder = ConstantBuilder::new().with_delay(Duration::from_millis(250)).with_max_times(3);
+const RETRY_WITHIN: Duration = Duration::from_secs(1);
 /// After a failed confirmation, requests do not wait for another for this long.
 const FAILURE_MEMORY: Duration = Duration::from_secs(5);
 const LOOKUPS_AT_ONCE: usize = 32;
-const LOOKUP_PATIENCE: Duration = Duration::from_secs(3);
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(3);
 const NOT_OURS_MEMORY: Duration = Duration::from_secs(10);
 /// Keys have a fixed size, so this bounds each cache to about a MiB.
 const CACHE_ENTRIES_MAX: u64 = 10_000;
@@ -110,9 +115,15 @@ impl OnDemand {
 
     /// Through an outage the last facts stand. Being over our pace is no outage.
     async fn confirm_now(&self, id: StreamId) -> Result<(), Undecided> {
-        let (reader, stream) = (self.reader.clone(), id.clone());
-        let refresh = async move { reader.refresh(&stream, Reason::Check, Priority::Known).await };
-        let outcome = timeout(CLIENT_PATIENCE, self.confirming.run(id.clone(), refresh)).await;
+        let reader = self.reader.clone();
+        let stream = id.clone();
+        let refresh = async move {
+            let started = Instant::now();
+            let attempt = || reader.refresh(&stream, Reason::Check, Priority::Known);
+            let may_pass = |_: &Unreachable| reader.registry.outage().is_none() && started.elapsed() < RETRY_WITHIN;
+            attempt.retry(RETRY).when(may_pass).await
+        };
+        let outcome = timeout(CLIENT_TIMEOUT, self.confirming.run(id.clone(), refresh)).await;
         match outcome {
             _ if self.reader.registry.outage().is_some() => {}
             Ok(Ok(_)) => {}
@@ -130,40 +141,14 @@ impl OnDemand {
         }
     }
 
-    /// Makes the background confirmations. Never returns.
-    pub async fn run(self: Arc<Self>) {
-        let confirm = async |id: StreamId| {
-            // After a failure, the next request asks again.
-            let _ = self.reader.refresh(&id, Reason::Check, Priority::Background).await;
-            self.due.lock().all.remove(&id);
-        };
-        let mut under_way = FuturesUnordered::new();
-        loop {
-            {
-                let waiting = &mut self.due.lock().waiting;
-                let count = waiting.len().min(CONFIRMATIONS_AT_ONCE - under_way.len());
-                under_way.extend(waiting.drain(..count).map(confirm));
-                if !waiting.is_empty() {
-                    self.has_due.notify_one();
-                }
-            }
-            let work = async {
-                while under_way.next().await.is_some() {}
-                std::future::pending().await
-            };
-            tokio::select! {
-                () = work => {}
-                _ = async { tokio::join!(sleep(GATHERING), self.has_due.notified()) } => {}
-            }
-        }
-    }
-
     /// Strangers can name any number of streams, so only a few wait at a time.
     async fn look_up(&self, id: StreamId) -> Result<(), Undecided> {
         if self.not_ours.contains_key(&digest(&id)) {
             return Ok(());
         }
-        let (reader, places, not_ours) = (self.reader.clone(), self.lookup_places.clone(), self.not_ours.clone());
+        let reader = self.reader.clone();
+        let places = self.lookup_places.clone();
+        let not_ours = self.not_ours.clone();
         let stream = id.clone();
         let ask = async move {
             let _place = places.try_acquire().map_err(|_| Undecided::Assignment)?;
@@ -175,6 +160,65 @@ impl OnDemand {
             let is_decided = not_ours.contains_key(&digest(&stream)) || reader.streams.facts(stream.as_str()).is_some();
             is_decided.then_some(()).ok_or(Undecided::Assignment)
         };
-        timeout(LOOKUP_PATIENCE, self.looking_up.run(id, ask)).await.unwrap_or(Err(Undecided::Assignment))
+        timeout(LOOKUP_TIMEOUT, self.looking_up.run(id, ask)).await.unwrap_or(Err(Undecided::Assignment))
+    }
+}
+
+/// Makes the background confirmations. One that is slow holds up none that come later.
+pub struct ConfirmStreams {
+    on_demand: Arc<OnDemand>,
+    under_way: FuturesUnordered<BoxFuture<'static, Result<u64, Unreachable>>>,
+    finished: Option<Result<u64, Unreachable>>,
+    /// When the next of the waiting streams may start.
+    next_start: Instant,
+}
+
+impl ConfirmStreams {
+    pub fn new(on_demand: Arc<OnDemand>) -> ConfirmStreams {
+        ConfirmStreams { on_demand, under_way: FuturesUnordered::new(), finished: None, next_start: Instant::now() }
+    }
+
+    fn start_waiting(&mut self) {
+        let confirm = |id: StreamId| {
+            let on_demand = self.on_demand.clone();
+            async move {
+                // After a failure, the next request asks again.
+                let outcome = on_demand.reader.refresh(&id, Reason::Check, Priority::Background).await;
+                on_demand.due.lock().all.remove(&id);
+                outcome
+            }
+            .boxed()
+        };
+        let waiting = &mut self.on_demand.due.lock().waiting;
+        let count = waiting.len().min(CONFIRMATIONS_AT_ONCE - self.under_way.len());
+        self.under_way.extend(waiting.drain(..count).map(confirm));
+        if !waiting.is_empty() {
+            self.on_demand.has_due.notify_one();
+        }
+        self.next_start = Instant::now() + GATHERING;
+    }
+}
+
+impl Worker for ConfirmStreams {
+    const NAME: &'static str = "confirm streams in use";
+
+    async fn wait(&mut self) {
+        let gathered = async {
+            sleep_until(self.next_start).await;
+            self.on_demand.has_due.notified().await;
+        };
+        self.finished = tokio::select! {
+            Some(outcome) = self.under_way.next() => Some(outcome),
+            () = gathered => None,
+        };
+    }
+
+    async fn work(&mut self) -> Result<Worked, WorkError> {
+        let Some(outcome) = self.finished.take() else {
+            self.start_waiting();
+            return Ok(Worked::Nothing);
+        };
+        outcome?;
+        Ok(Worked::Done)
     }
 }

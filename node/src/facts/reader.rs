@@ -1,9 +1,4 @@
-//! Reads the facts about streams from the contracts' state, into [`Streams`].
-//!
-//! State is the only thing that is believed. Events, the subgraph, a client's request and the passing of time are each a
-//! [`Reason`] to read it again. A reading that finds no change writes nothing, and only *confirms* the facts.
-
-mod on_demand;
+//! One reading of a stream's state, and what is kept of it.
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
@@ -12,7 +7,6 @@ use pombal_chain::{Priority, Registry, Unreachable};
 use pombal_proto::{StreamId, archive::StreamFacts};
 use tokio::time::Instant;
 
-pub use self::on_demand::{OnDemand, Undecided};
 use crate::{policy::metadata::Metadata, streams::Streams};
 
 /// In rising order of what follows from them.
@@ -26,8 +20,8 @@ pub enum Reason {
 }
 
 pub struct FactReader {
-    registry: Arc<dyn Registry>,
-    streams: Streams,
+    pub(super) registry: Arc<dyn Registry>,
+    pub(super) streams: Streams,
     /// For streams in `streams` only.
     confirmed: Mutex<HashMap<StreamId, Confirmation>>,
 }
@@ -56,17 +50,19 @@ impl FactReader {
         }
         let last = confirmed.entry(id.clone()).or_insert(Confirmation { asked_at, block });
         // A node that lags must not bring back what a newer block has shown to be over.
-        let is_newest = block >= last.block;
-        *last = Confirmation { asked_at: asked_at.max(last.asked_at), block: block.max(last.block) };
+        if block < last.block {
+            return Ok(block);
+        }
+        *last = Confirmation { asked_at: asked_at.max(last.asked_at), block };
         let has_changed = held.is_none_or(|held| StreamFacts { block, ..held } != facts);
-        if is_newest && (has_changed || reason == Reason::Event) {
+        if has_changed || reason == Reason::Event {
             self.streams.learn(id.clone(), facts);
         }
         Ok(block)
     }
 
     /// `None` if this member has not read the stream since it started.
-    fn time_since_confirmed(&self, id: &str) -> Option<Duration> {
+    pub(super) fn time_since_confirmed(&self, id: &str) -> Option<Duration> {
         Some(self.confirmed.lock().get(id)?.asked_at.elapsed())
     }
 }

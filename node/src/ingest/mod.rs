@@ -19,7 +19,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use futures::{StreamExt, poll, stream::FuturesUnordered};
+use futures::{FutureExt, StreamExt, future::Fuse, poll, stream::FuturesUnordered};
 use parking_lot::Mutex;
 use pombal_cluster::{Appended, Catalog, Cluster, HeldFile, HeldRows};
 use pombal_overlay::{Inbox, Received};
@@ -35,12 +35,13 @@ use crate::{
     access::{AccessChecker, Authorship, REFUSAL_LIFETIME},
     clock,
     config::Config,
+    deferred::Deferred,
     facts::OnDemand,
-    jobs::{listen::Deferred, room::Room},
     policy::{
         deferral::{DEFERRAL, Wait},
         ingest::{Candidate, Refusal, Verdict, Window, check_locally},
     },
+    quota_guard::QuotaGuard,
     streams::Streams,
 };
 
@@ -52,7 +53,7 @@ const SECOND_ASKING_DELAY: Duration = Duration::from_secs(5);
 /// A message that was this old at the first answer has given our RPC time enough.
 const SECOND_ASKING_AGE_MAX: Duration = Duration::from_secs(10);
 /// When the member stops, messages that are still waiting after this long go to disk.
-const STOP_PATIENCE: Duration = Duration::from_secs(6);
+const STOP_TIMEOUT: Duration = Duration::from_secs(6);
 const HELD_FILES_INTERVAL: Duration = Duration::from_millis(100);
 /// What the messages of one held file can cost beyond their own bytes.
 const HELD_FILE_OVERHEAD_BYTES: u64 = 1 << 20;
@@ -68,7 +69,7 @@ pub struct Ingest {
     window: Window,
     deferred: Deferred,
     last_turned_up: Mutex<Option<Instant>>,
-    room: Room,
+    quota_guard: QuotaGuard,
     cores: Arc<Semaphore>,
     /// One permit a byte.
     under_way: Arc<Semaphore>,
@@ -95,7 +96,7 @@ impl Ingest {
         checker: Arc<AccessChecker>,
         on_demand: Arc<OnDemand>,
         deferred: Deferred,
-        room: Room,
+        quota_guard: QuotaGuard,
         config: &Config,
     ) -> Ingest {
         Ingest {
@@ -107,7 +108,7 @@ impl Ingest {
             window: config.window,
             deferred,
             last_turned_up: None.into(),
-            room,
+            quota_guard,
             cores: Arc::new(Semaphore::new(std::thread::available_parallelism().map_or(1, NonZero::get))),
             under_way: Arc::new(Semaphore::new(config.memory.of(Share::Ingest))),
             waiting: WaitingRoom::new(config.memory.of(Share::Waiting) as u64),
@@ -124,7 +125,7 @@ impl Ingest {
             () = ingest.take_back_held() => {}
         }
         ingest.tasks.close();
-        let _ = timeout(STOP_PATIENCE, ingest.tasks.wait()).await;
+        let _ = timeout(STOP_TIMEOUT, ingest.tasks.wait()).await;
         ingest.stopping.cancel();
         ingest.tasks.wait().await;
         // A failure has raised the member's alarm.
@@ -154,9 +155,11 @@ impl Ingest {
     async fn defer(self: Arc<Self>, mut batch: Batch) {
         let log_index = || self.cluster.with_catalog(Catalog::log_index);
         for rounds in 1.. {
-            let (before, count) = (log_index(), batch.len());
+            let before = log_index();
+            let count = batch.len();
             sleep(DEFERRAL).await;
-            let (core, ingest) = (self.cores.acquire().await, self.clone());
+            let core = self.cores.acquire().await;
+            let ingest = self.clone();
             let sorted = tokio::task::spawn_blocking(move || ingest.still_lacking(batch)).await;
             drop(core);
             let strangers;
@@ -181,7 +184,8 @@ impl Ingest {
 
     /// The messages that this replica lacks: those of known publishers, and the others. This reads the disk.
     fn still_lacking(&self, batch: Batch) -> (Batch, Batch) {
-        let (mut known, mut strangers) = (Batch::new(), Batch::new());
+        let mut known = Batch::new();
+        let mut strangers = Batch::new();
         for (share, received) in batch {
             match Message::parse(received.bytes.clone()) {
                 Ok(message) if self.cluster.blocking_holds(&message) => count("duplicate"),
@@ -212,7 +216,7 @@ impl Ingest {
     fn check(&self, received: Received) -> Option<Candidate> {
         let Received { part, bytes, arrived_at } = received;
         let checked = Message::parse(bytes).map_err(|_| Refusal::Malformed).and_then(|message| {
-            self.room.admit(&message)?;
+            self.quota_guard.admit(&message)?;
             let facts = self.streams.facts(message.part.stream.as_str());
             check_locally(message, facts.as_ref(), clock::millis_at(arrived_at), &self.window)
         });
@@ -227,7 +231,7 @@ impl Ingest {
     async fn admit(self: Arc<Self>, candidate: Candidate, share: Option<OwnedSemaphorePermit>) {
         let author = Authorship::of(&candidate.message, &candidate.signed);
         self.on_demand.note_message(&author.stream);
-        let mut asking = pin!(self.checker.judge_arrival(&author));
+        let mut asking = pin!(self.checker.judge_arrival(&author).fuse());
         let answer = poll!(&mut asking);
         if let Poll::Ready(verdict @ (Verdict::Store | Verdict::StoreUnverified)) = answer {
             return self.carry_out(&candidate, verdict).await;
@@ -235,6 +239,8 @@ impl Ingest {
 
         let group = Group::new(author.stream.owner(), self.checker.is_known_author(&author));
         let Some(_place) = self.waiting.enter(group, cost(&candidate.message.bytes).into()) else {
+            // Its question must not keep a place in the RPC's queue.
+            asking.set(Fuse::terminated());
             return match answer {
                 // A second asking is not worth the disk.
                 Poll::Ready(refusal) => self.carry_out(&candidate, refusal).await,
@@ -278,7 +284,8 @@ impl Ingest {
                 self.held.waiting().await;
             }
             for file in timeout(HELD_FILES_INTERVAL, self.held.waiting()).await.unwrap_or_default() {
-                let (group, bytes) = (Group(file.group).of_held(), file.bytes + HELD_FILE_OVERHEAD_BYTES);
+                let group = Group(file.group).of_held();
+                let bytes = file.bytes + HELD_FILE_OVERHEAD_BYTES;
                 if !self.waiting.has(group)
                     && let Some(place) = self.waiting.enter(group, bytes)
                 {

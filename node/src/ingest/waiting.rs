@@ -77,7 +77,8 @@ impl Drop for Place {
 
 #[test]
 fn a_flood_takes_half_of_the_room_and_gives_it_all_back() {
-    let (room, flooded) = (WaitingRoom::new(1000), Group::new("owner", false));
+    let room = WaitingRoom::new(1000);
+    let flooded = Group::new("owner", false);
     let flood: Vec<_> = std::iter::from_fn(|| room.enter(flooded, 10)).collect();
     assert_eq!(flood.len(), 50);
     for other in [Group::new("owner", true), Group::new("other", false), flooded.of_held()] {

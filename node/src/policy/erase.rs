@@ -5,7 +5,7 @@ use pombal_proto::Address;
 
 use super::ChainAnswer;
 
-pub struct Standing {
+pub struct EraseRights {
     pub holds_delete: ChainAnswer,
     /// In the stream's gate. `No` if it has none.
     pub is_staff: ChainAnswer,
@@ -14,8 +14,8 @@ pub struct Standing {
 }
 
 /// `None` if it cannot be established. Erasing only part of what an admin asked for would pass for success.
-pub fn scope(user: Address, standing: &Standing) -> Option<Scope> {
-    match (standing.holds_delete.or(standing.is_staff), standing.signers_are_authors) {
+pub fn scope(user: Address, rights: &EraseRights) -> Option<Scope> {
+    match (rights.holds_delete.or(rights.is_staff), rights.signers_are_authors) {
         (ChainAnswer::Yes, _) => Some(Scope::Everything),
         (ChainAnswer::No, ChainAnswer::Yes) => Some(Scope::SignedBy(user)),
         (ChainAnswer::No, ChainAnswer::No) => Some(Scope::Nothing),
@@ -39,7 +39,7 @@ mod tests {
             (No, Unreachable, Yes, None),
             (No, No, Unreachable, None),
         ] {
-            assert_eq!(scope(user, &Standing { holds_delete, is_staff, signers_are_authors }), expected);
+            assert_eq!(scope(user, &EraseRights { holds_delete, is_staff, signers_are_authors }), expected);
         }
     }
 }

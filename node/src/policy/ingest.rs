@@ -114,8 +114,10 @@ pub fn check_locally(
 impl Candidate {
     /// The reverse of [`Candidate::to_row`]. It verifies a signature, and gives `None` only for a damaged row.
     pub fn from_row(row: NewRow) -> Option<Candidate> {
-        let (message, index) = (Message::parse(row.message).ok()?, row.index?);
-        let (signed, arrived_at) = (signature::verify(&message).ok()?, index.stored_at?.cast_unsigned());
+        let message = Message::parse(row.message).ok()?;
+        let index = row.index?;
+        let signed = signature::verify(&message).ok()?;
+        let arrived_at = index.stored_at?.cast_unsigned();
         Some(Candidate { message, signed, kind: index.content_kind(), arrived_at })
     }
 

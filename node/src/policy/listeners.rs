@@ -1,14 +1,17 @@
 //! Which members listen on a partition.
 //!
-//! Members are ranked for each partition by a rendezvous hash, and each *vouches* for the partitions in which it ranks
-//! first or second among a roster that it names. A member stays away only where two that outrank it vouch. So whatever
-//! each believes, the best two that are alive listen, and a mistake can only add a listener.
+//! Members are ranked for each partition, by a rendezvous hash. A member listens unless two higher-ranked members confirm
+//! that they do. So the two best members that are alive always listen, and a lost or outdated confirmation can only add a
+//! listener.
+//!
+//! A member confirms with a [`ListenerClaim`]. That names a roster of members, and so stands for all the partitions in which
+//! the member ranks first or second among them.
 
 use pombal_proto::{StreamPart, keccak256};
 
-/// What another member vouches for.
+/// Where another member says that it listens.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Pledge {
+pub struct ListenerClaim {
     pub member: u64,
     pub roster: Vec<u64>,
 }
@@ -36,15 +39,15 @@ fn score(seed: u64, member: u64) -> u64 {
     bits ^ (bits >> 31)
 }
 
-impl Pledge {
+impl ListenerClaim {
     fn covers(&self, seed: u64) -> bool {
         let better = self.roster.iter().filter(|&&other| score(seed, other) > score(seed, self.member));
         self.roster.contains(&self.member) && better.count() < 2
     }
 }
 
-pub fn turn<'a>(seed: u64, member: u64, pledges: impl Iterator<Item = &'a Pledge>) -> Turn {
-    match pledges.filter(|it| score(seed, it.member) > score(seed, member) && it.covers(seed)).count() {
+pub fn turn<'a>(seed: u64, member: u64, claims: impl Iterator<Item = &'a ListenerClaim>) -> Turn {
+    match claims.filter(|it| score(seed, it.member) > score(seed, member) && it.covers(seed)).count() {
         0 => Turn::First,
         1 => Turn::Second,
         _ => Turn::Away,
@@ -53,21 +56,21 @@ pub fn turn<'a>(seed: u64, member: u64, pledges: impl Iterator<Item = &'a Pledge
 
 #[cfg(test)]
 mod tests {
-    use rand::{Rng, SeedableRng, rngs::StdRng};
+    use proptest::{prelude::*, test_runner::RngSeed};
 
     use super::*;
 
-    fn turns(seed: u64, pledges: &[Pledge]) -> Vec<Turn> {
-        pledges.iter().map(|own| turn(seed, own.member, pledges.iter().filter(|it| it != &own))).collect()
+    fn turns(seed: u64, claims: &[ListenerClaim]) -> Vec<Turn> {
+        claims.iter().map(|own| turn(seed, own.member, claims.iter().filter(|it| it != &own))).collect()
     }
 
     #[test]
     fn members_that_agree_share_the_partitions_evenly_with_one_first_and_one_second() {
         let roster = vec![11, 22, 33, 44, 55];
-        let pledges: Vec<_> = roster.iter().map(|&member| Pledge { member, roster: roster.clone() }).collect();
+        let claims: Vec<_> = roster.iter().map(|&member| ListenerClaim { member, roster: roster.clone() }).collect();
         let mut loads = [0; 5];
         for number in 0..5000 {
-            let turns = turns(seed(&format!("a/{number}#0").parse().unwrap()), &pledges);
+            let turns = turns(seed(&format!("a/{number}#0").parse().unwrap()), &claims);
             let count = |wanted| turns.iter().filter(|&&turn| turn == wanted).count();
             assert_eq!((count(Turn::First), count(Turn::Second)), (1, 1));
             loads.iter_mut().zip(turns).for_each(|(load, turn)| *load += usize::from(turn != Turn::Away));
@@ -75,19 +78,24 @@ mod tests {
         assert!(loads.iter().all(|load| (1850..2150).contains(load)), "{loads:?}");
     }
 
-    #[test]
-    fn two_listen_and_one_proposes_at_once_whatever_the_rosters_say() {
-        let seed = std::env::var("SEED").map_or(1, |seed| seed.parse().unwrap());
-        println!("SEED={seed}");
-        let mut rng = StdRng::seed_from_u64(seed);
-        for _ in 0..20_000 {
-            let ids: [u64; 6] = rng.random();
-            let alive = &ids[..rng.random_range(2..=5)];
-            let pledge = |&member| Pledge { member, roster: ids.into_iter().filter(|_| rng.random()).collect() };
-            let pledges: Vec<_> = alive.iter().map(pledge).collect();
-            let turns = turns(rng.random(), &pledges);
-            assert!(turns.iter().filter(|&&turn| turn != Turn::Away).count() >= 2, "{pledges:?}");
-            assert!(turns.contains(&Turn::First), "{pledges:?}");
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 10_000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn two_listen_and_one_proposes_at_once_whatever_the_rosters_say(
+            seed: u64,
+            ids: [u64; 6],
+            alive in 2..=5usize,
+            is_in_roster: [[bool; 6]; 5],
+        ) {
+            let claim = |(&member, picks): (&u64, [bool; 6])| {
+                let roster = ids.into_iter().zip(picks).filter_map(|(id, is_in)| is_in.then_some(id)).collect();
+                ListenerClaim { member, roster }
+            };
+            let claims: Vec<_> = ids[..alive].iter().zip(is_in_roster).map(claim).collect();
+            let turns = turns(seed, &claims);
+            prop_assert!(turns.iter().filter(|&&turn| turn != Turn::Away).count() >= 2);
+            prop_assert!(turns.contains(&Turn::First));
         }
     }
 

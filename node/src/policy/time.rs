@@ -16,8 +16,10 @@ pub struct Witnesses {
     pub own: Duration,
     pub members: Vec<Duration>,
     pub chain: Option<Duration>,
-    /// The time that was last agreed on, carried forward by the monotonic clock. It only breaks ties.
+    /// The time that was last agreed on, carried forward by the monotonic clock. It breaks ties.
     pub previous: Option<Duration>,
+    /// The machine's clock has not been set since then. So if it was wrong then, it still is.
+    pub is_own_unchanged: bool,
 }
 
 /// In order of preference: the earlier ones are more exact.
@@ -26,6 +28,8 @@ pub enum Source {
     Own,
     Member,
     Chain,
+    /// No witness is left, and the last one had found our clock wrong.
+    Previous,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,7 +40,11 @@ pub struct Agreement {
     pub is_borne_out: bool,
 }
 
-pub fn agree(Witnesses { own, members, chain, previous }: &Witnesses) -> Agreement {
+pub fn agree(Witnesses { own, members, chain, previous, is_own_unchanged }: &Witnesses) -> Agreement {
+    let is_alone = members.is_empty() && chain.is_none();
+    if let Some(time) = previous.filter(|it| is_alone && *is_own_unchanged && it.abs_diff(*own) > MEMBER_TOLERANCE) {
+        return Agreement { time, source: Source::Previous, is_borne_out: false };
+    }
     let members = members.iter().map(|&time| (Source::Member, time));
     let all: Vec<_> =
         [(Source::Own, *own)].into_iter().chain(members).chain(chain.map(|it| (Source::Chain, it))).collect();
@@ -92,9 +100,17 @@ mod tests {
                 members: members.iter().copied().map(seconds).collect(),
                 chain: chain.map(seconds),
                 previous: previous.map(seconds),
+                is_own_unchanged: false,
             };
             let Agreement { time, source, is_borne_out } = agree(&witnesses);
             assert_eq!((time.as_secs(), source, is_borne_out), expected, "{own} {members:?} {chain:?} {previous:?}");
         }
+    }
+
+    #[test]
+    fn a_clock_that_was_found_wrong_stays_so_when_the_witnesses_are_gone() {
+        let [own, right] = [190, 100].map(Duration::from_secs);
+        let alone = Witnesses { own, members: Vec::new(), chain: None, previous: Some(right), is_own_unchanged: true };
+        assert_eq!(agree(&alone).time, right);
     }
 }

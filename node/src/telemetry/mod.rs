@@ -60,7 +60,8 @@ fn tracer_provider(settings: &Telemetry, instance: &str) -> anyhow::Result<Optio
     let Some(endpoint) = &settings.otlp_endpoint else { return Ok(None) };
     let mut exporter = SpanExporter::builder().with_tonic().with_endpoint(endpoint.as_str());
     if endpoint.scheme() == "https" {
-        exporter = exporter.with_tls_config(ClientTlsConfig::new().trust_anchors(crate::tls::roots(None)?.roots));
+        exporter =
+            exporter.with_tls_config(ClientTlsConfig::new().trust_anchors(pombal_client::tls::system_roots().roots));
     }
     let identity = [("service.instance.id", instance), ("service.version", env!("CARGO_PKG_VERSION"))];
     let resource = Resource::builder().with_service_name("pombal");

@@ -3,41 +3,67 @@
 use std::{io, path::PathBuf, sync::Arc};
 
 use async_trait::async_trait;
-use futures::{FutureExt, StreamExt};
+use futures::StreamExt;
+use pombal_cluster::worker::{WorkError, Worked, Worker};
 use pombal_proto::keccak256;
-use rustls::pki_types::{CertificateDer, pem::PemObject};
-use rustls_acme::{AccountCache, AcmeConfig, CertCache, EventOk};
+use rustls::{
+    pki_types::{CertificateDer, pem::PemObject},
+    server::ResolvesServerCert,
+};
+use rustls_acme::{AccountCache, AcmeConfig, AcmeState, CertCache, EventOk};
 use tokio::{fs, io::AsyncWriteExt};
 use url::Url;
 
-use super::{Source, client, report_expiry};
+use crate::certificates::{self, report_expiry};
 
-pub(super) fn start(email: &str, directory: &Url, domain: &str, folder: PathBuf) -> anyhow::Result<Source> {
-    let config = AcmeConfig::new_with_client_config([domain], Arc::new(client(None)?));
-    let mut state = config.directory(directory).contact_push(format!("mailto:{email}")).cache(Keep(folder)).state();
-    let resolver = state.resolver();
-    let upkeep = async move {
-        while let Some(event) = state.next().await {
-            match event {
-                Ok(EventOk::DeployedNewCert) => tracing::info!("serving a new certificate"),
-                Ok(_) => {}
-                Err(cause) => {
-                    let cause = cause.to_string();
-                    tracing::warn!(
-                        ?cause,
-                        "cannot get a certificate yet; port 443 of api.public_url's host must reach this member"
-                    );
-                }
+pub struct RenewCertificate {
+    acme: AcmeState<io::Error>,
+    /// The library orders and renews by itself, while it is waited on. This is what it last reported.
+    outcome: Option<Result<EventOk, String>>,
+}
+
+impl RenewCertificate {
+    pub fn new(email: &str, directory: &Url, domain: &str, folder: PathBuf) -> anyhow::Result<RenewCertificate> {
+        let config = AcmeConfig::new_with_client_config([domain], Arc::new(certificates::client(None)?));
+        let acme =
+            config.directory(directory).contact_push(format!("mailto:{email}")).cache(AcmeFolder(folder)).state();
+        Ok(RenewCertificate { acme, outcome: None })
+    }
+
+    pub fn resolver(&self) -> Arc<dyn ResolvesServerCert> {
+        self.acme.resolver()
+    }
+}
+
+impl Worker for RenewCertificate {
+    const NAME: &'static str = "renew certificate";
+
+    async fn wait(&mut self) {
+        let Some(event) = self.acme.next().await else { return std::future::pending().await };
+        self.outcome = Some(event.map_err(|cause| cause.to_string()));
+    }
+
+    async fn work(&mut self) -> Result<Worked, WorkError> {
+        match self.outcome.take() {
+            Some(Ok(EventOk::DeployedNewCert)) => tracing::info!("serving a new certificate"),
+            Some(Ok(EventOk::DeployedCachedCert)) => {}
+            Some(Ok(_)) | None => return Ok(Worked::Nothing),
+            Some(Err(cause)) => {
+                tracing::warn!(
+                    ?cause,
+                    "cannot get a certificate yet; port 443 of api.public_url's host must reach this member"
+                );
+                return Err(cause.into());
             }
         }
-    };
-    Ok((resolver, upkeep.boxed()))
+        Ok(Worked::Done)
+    }
 }
 
 /// The account and the certificate, kept across restarts because authorities limit how many they issue.
-struct Keep(PathBuf);
+struct AcmeFolder(PathBuf);
 
-impl Keep {
+impl AcmeFolder {
     fn path(&self, kind: &str, names: &[String], directory: &str) -> PathBuf {
         let digest = keccak256(format!("{} {directory}", names.join(" ")).as_bytes());
         self.0.join(format!("{kind}-{}", hex::encode(&digest[..8])))
@@ -65,7 +91,7 @@ fn report(pem: &[u8]) {
 }
 
 #[async_trait]
-impl CertCache for Keep {
+impl CertCache for AcmeFolder {
     type EC = io::Error;
 
     async fn load_cert(&self, domains: &[String], directory: &str) -> io::Result<Option<Vec<u8>>> {
@@ -79,7 +105,7 @@ impl CertCache for Keep {
 }
 
 #[async_trait]
-impl AccountCache for Keep {
+impl AccountCache for AcmeFolder {
     type EA = io::Error;
 
     async fn load_account(&self, contact: &[String], directory: &str) -> io::Result<Option<Vec<u8>>> {

@@ -3,16 +3,19 @@
 use std::{sync::Arc, time::Duration};
 
 use anyhow::anyhow;
-use futures::FutureExt;
 use parking_lot::RwLock;
+use pombal_client::tls::provider;
+use pombal_cluster::worker::{WorkError, Worked, Worker};
 use rustls::{
     pki_types::{PrivateKeyDer, pem::PemObject},
     server::{ClientHello, ResolvesServerCert},
     sign::CertifiedKey,
 };
 
-use super::{Source, certificates, provider, read_pem, report_expiry};
-use crate::config::TlsFiles;
+use crate::{
+    certificates::{read_certificates, read_pem, report_expiry},
+    config::TlsFiles,
+};
 
 /// The contents are compared, since file times say little where a link is swapped, as in a Kubernetes volume.
 const LOOK_INTERVAL: Duration = Duration::from_secs(2);
@@ -27,39 +30,55 @@ impl ResolvesServerCert for Current {
 }
 
 pub fn load(files: &TlsFiles) -> anyhow::Result<CertifiedKey> {
-    let chain = certificates("api.tls_cert", &files.cert)?;
+    let chain = read_certificates("api.tls_cert", &files.cert)?;
     let key = PrivateKeyDer::from_pem_slice(&read_pem("api.tls_key", &files.key)?)
         .map_err(|_| anyhow!("{:?} holds no private key; set api.tls_key to an unencrypted PEM file", files.key))?;
     CertifiedKey::from_der(chain, key, &provider())
         .map_err(|error| anyhow!("api.tls_cert and api.tls_key cannot be used ({error}); give a matching pair"))
 }
 
-pub(super) fn start(files: TlsFiles) -> anyhow::Result<Source> {
-    let first = load(&files)?;
-    report_expiry(&first.cert[0]);
-    let current = Arc::new(Current(RwLock::new(first.into())));
-    Ok((current.clone(), follow(files, current).boxed()))
+pub struct ReloadCertificate {
+    files: TlsFiles,
+    current: Arc<Current>,
+    failures_in_a_row: u32,
 }
 
-async fn follow(files: TlsFiles, current: Arc<Current>) {
-    let mut failures = 0u32;
-    loop {
+impl ReloadCertificate {
+    pub fn new(files: TlsFiles) -> anyhow::Result<ReloadCertificate> {
+        let first = load(&files)?;
+        report_expiry(&first.cert[0]);
+        Ok(ReloadCertificate { files, current: Arc::new(Current(RwLock::new(first.into()))), failures_in_a_row: 0 })
+    }
+
+    pub fn resolver(&self) -> Arc<dyn ResolvesServerCert> {
+        self.current.clone()
+    }
+}
+
+impl Worker for ReloadCertificate {
+    const NAME: &'static str = "reload certificate";
+
+    async fn wait(&mut self) {
         tokio::time::sleep(LOOK_INTERVAL).await;
-        let (files, served) = (files.clone(), current.0.read().clone());
+    }
+
+    async fn work(&mut self) -> Result<Worked, WorkError> {
+        let files = self.files.clone();
+        let served = self.current.0.read().clone();
         // Parsing a key is costly enough to show on an idle member.
         let look =
-            move || (certificates("api.tls_cert", &files.cert)? != served.cert).then(|| load(&files)).transpose();
-        let Ok(loaded) = tokio::task::spawn_blocking(look).await else { continue };
-        failures = if loaded.is_ok() { 0 } else { failures.saturating_add(1) };
-        match loaded {
-            Ok(Some(new)) => {
-                report_expiry(&new.cert[0]);
-                *current.0.write() = new.into();
-                tracing::info!("serving a new certificate");
-            }
-            // The first failure may fall between the writing of the two files.
-            Err(cause) if failures == 2 => tracing::warn!("keeping the old certificate: {cause}"),
-            _ => {}
+            move || (read_certificates("api.tls_cert", &files.cert)? != served.cert).then(|| load(&files)).transpose();
+        let loaded = tokio::task::spawn_blocking(look).await?;
+        self.failures_in_a_row = if loaded.is_ok() { 0 } else { self.failures_in_a_row.saturating_add(1) };
+        // The first failure may fall between the writing of the two files.
+        if let (Err(cause), 2) = (&loaded, self.failures_in_a_row) {
+            tracing::warn!("keeping the old certificate: {cause}");
         }
+        if let Some(new) = loaded? {
+            report_expiry(&new.cert[0]);
+            *self.current.0.write() = new.into();
+            tracing::info!("serving a new certificate");
+        }
+        Ok(Worked::Done)
     }
 }

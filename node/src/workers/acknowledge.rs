@@ -10,7 +10,7 @@ use tokio::time::timeout;
 use crate::clock;
 
 /// A client waits 30 s for its acknowledgements, so a later one would reach nobody.
-const JOIN_PATIENCE: Duration = Duration::from_secs(30);
+const JOIN_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct Acknowledger {
     /// Where clients listen. Every member is always there.
@@ -26,15 +26,15 @@ impl Acknowledger {
         Acknowledger { outlet, overlay, key }
     }
 
-    /// Does not wait for a partition that this member has left to others: they have vouched for it.
+    /// Does not wait for a partition that this member has left to others: they have claimed it.
     pub async fn acknowledge(&self, part: StreamPart) {
-        if timeout(JOIN_PATIENCE, self.overlay.joined(&part)).await.is_err() {
+        if timeout(JOIN_TIMEOUT, self.overlay.joined(&part)).await.is_err() {
             return;
         }
         let content = serde_json::json!({ "streamPart": part.to_string() }).to_string();
         let message = lone_message(self.outlet.clone(), content).sign(&self.key);
-        // The client subscribes just before its transaction, and may link to us only after our fellow members have this.
-        if let Err(cause) = self.overlay.post_notice(&self.outlet, message) {
+        // The client subscribes just before its transaction, and may link to us only after the other members have this.
+        if let Err(cause) = self.overlay.publish_retained(&self.outlet, message) {
             tracing::warn!(part = ?part.to_string(), "cannot acknowledge an assignment: {cause}");
         }
     }

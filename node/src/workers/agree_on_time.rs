@@ -6,7 +6,10 @@ use std::{sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
 use pombal_chain::{ChainTime, Registry};
-use pombal_cluster::Cluster;
+use pombal_cluster::{
+    Cluster,
+    worker::{WorkError, Worked, Worker},
+};
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
 
@@ -19,7 +22,7 @@ use crate::{
 const INTERVAL: Duration = Duration::from_millis(500);
 const INTERVAL_UNTIL_SETTLED: Duration = Duration::from_millis(50);
 /// How long a member that has just started waits for a second opinion before it goes by its own clock.
-const WITNESS_PATIENCE: Duration = Duration::from_secs(6);
+const WITNESS_TIMEOUT: Duration = Duration::from_secs(6);
 /// By the wrong clock every head was stale. This is how long the RPCs take to be believed again.
 const RECOVERY_AFTER_CORRECTION: Duration = Duration::from_secs(2);
 /// Two looks this far apart show whether the head advances.
@@ -29,76 +32,134 @@ const CHAIN_LOOK_INTERVAL_MAX: Duration = Duration::from_secs(10);
 const CHAIN_LOOK_INTERVAL_WHILE_WRONG: Duration = Duration::from_secs(60);
 const CHAIN_TIME_LIFETIME: Duration = Duration::from_secs(120);
 
-pub struct TimeKeeper {
-    pub cluster: Cluster,
-    /// `None` for a chain whose blocks do not tell the time.
-    pub chain: Option<Arc<dyn Registry>>,
-    pub has_peers: bool,
-    pub observations: OwnObservations,
-    /// Cancelled once the time is fit to stamp rows with.
-    pub settled: CancellationToken,
-}
+/// The chain's time as it was last seen. One worker writes it, and the other reads it.
+pub type LatestChainTime = Arc<Mutex<Option<ChainTime>>>;
 
 fn carried_forward(millis: u64, at: std::time::Instant) -> Duration {
     Duration::from_millis(millis) + at.elapsed()
 }
 
-impl TimeKeeper {
-    pub async fn run(self) {
-        let chain_time = Mutex::new(None);
-        tokio::join!(self.watch_chain(&chain_time), self.vote(&chain_time));
+/// Only for a chain whose blocks tell the time.
+pub struct ReadChainTime {
+    registry: Arc<dyn Registry>,
+    latest: LatestChainTime,
+    misses: u32,
+    pause: Duration,
+}
+
+impl ReadChainTime {
+    pub fn new(registry: Arc<dyn Registry>, latest: LatestChainTime) -> ReadChainTime {
+        ReadChainTime { registry, latest, misses: 0, pause: Duration::ZERO }
+    }
+}
+
+impl Worker for ReadChainTime {
+    const NAME: &'static str = "read chain time";
+
+    async fn wait(&mut self) {
+        sleep(self.pause).await;
     }
 
-    async fn watch_chain(&self, latest: &Mutex<Option<ChainTime>>) {
-        let Some(chain) = &self.chain else { return };
-        let mut misses = 0;
-        loop {
-            let Some(time) = chain.time().await else {
-                misses += 1;
-                sleep(if misses < 5 { CHAIN_LOOK_INTERVAL } else { CHAIN_LOOK_INTERVAL_MAX }).await;
-                continue;
-            };
-            (*latest.lock(), misses) = (Some(time), 0);
-            let is_wrong = carried_forward(time.millis, time.at).abs_diff(clock::machine()) > CHAIN_LOOK_INTERVAL_MAX;
-            sleep(if is_wrong { CHAIN_LOOK_INTERVAL_WHILE_WRONG } else { CHAIN_LOOK_INTERVAL }).await;
+    async fn work(&mut self) -> Result<Worked, WorkError> {
+        let Some(time) = self.registry.time().await else {
+            self.misses = self.misses.saturating_add(1);
+            self.pause = if self.misses < 5 { CHAIN_LOOK_INTERVAL } else { CHAIN_LOOK_INTERVAL_MAX };
+            return Ok(Worked::Nothing);
+        };
+        self.misses = 0;
+        *self.latest.lock() = Some(time);
+        let is_wrong = carried_forward(time.millis, time.at).abs_diff(clock::machine()) > CHAIN_LOOK_INTERVAL_MAX;
+        self.pause = if is_wrong { CHAIN_LOOK_INTERVAL_WHILE_WRONG } else { CHAIN_LOOK_INTERVAL };
+        Ok(Worked::Done)
+    }
+}
+
+pub struct CompareClocks {
+    cluster: Cluster,
+    chain_time: LatestChainTime,
+    observations: OwnObservations,
+    settled: CancellationToken,
+    settles_at: Instant,
+    /// By how many milliseconds the machine's clock was fast at the last comparison. Zero if it was used.
+    error_millis: i64,
+    pause: Duration,
+}
+
+impl Worker for CompareClocks {
+    const NAME: &'static str = "compare clocks";
+
+    async fn wait(&mut self) {
+        sleep(self.pause).await;
+    }
+
+    async fn work(&mut self) -> Result<Worked, WorkError> {
+        let witnesses = self.witnesses();
+        let Agreement { mut time, source, is_borne_out } = time::agree(&witnesses);
+        // The chain's time wobbles by a second or so, and stamps should not.
+        if source == Source::Chain {
+            time = witnesses.previous.filter(|it| it.abs_diff(time) <= clock::TOLERANCE).unwrap_or(time);
+        }
+        clock::agree(time);
+
+        let is_wrong = witnesses.own.abs_diff(time) > clock::TOLERANCE;
+        self.report(if is_wrong { millis_ahead(witnesses.own, time) } else { 0 }, source);
+        if is_borne_out {
+            let wait = if is_wrong { RECOVERY_AFTER_CORRECTION } else { Duration::ZERO };
+            self.settles_at = self.settles_at.min(Instant::now() + wait);
+        }
+        if Instant::now() >= self.settles_at {
+            self.settled.cancel();
+        }
+        self.pause = if self.settled.is_cancelled() { INTERVAL } else { INTERVAL_UNTIL_SETTLED };
+        Ok(Worked::Done)
+    }
+}
+
+fn millis_ahead(time: Duration, of: Duration) -> i64 {
+    time.as_millis() as i64 - of.as_millis() as i64
+}
+
+impl CompareClocks {
+    /// `has_witnesses` is whether there are other members, or a chain that tells the time.
+    pub fn new(
+        cluster: Cluster,
+        chain_time: LatestChainTime,
+        observations: OwnObservations,
+        has_witnesses: bool,
+    ) -> CompareClocks {
+        CompareClocks {
+            cluster,
+            chain_time,
+            observations,
+            settled: CancellationToken::new(),
+            settles_at: Instant::now() + if has_witnesses { WITNESS_TIMEOUT } else { Duration::ZERO },
+            error_millis: 0,
+            pause: Duration::ZERO,
         }
     }
 
-    async fn vote(&self, chain_time: &Mutex<Option<ChainTime>>) {
-        let has_witnesses = self.has_peers || self.chain.is_some();
-        let mut settles_at = Instant::now() + if has_witnesses { WITNESS_PATIENCE } else { Duration::ZERO };
-        let mut was_wrong = false;
-        loop {
-            let chain = chain_time.lock().filter(|time| time.at.elapsed() < CHAIN_TIME_LIFETIME);
-            let reports = self.cluster.peer_reports().into_iter().filter_map(|report| report.clock);
-            let witnesses = Witnesses {
-                members: reports.map(|(millis, at)| carried_forward(millis, at)).collect(),
-                chain: chain.map(|time| carried_forward(time.millis, time.at)),
-                previous: clock::agreed(),
-                own: clock::machine(),
-            };
-            let Agreement { mut time, source, is_borne_out } = time::agree(&witnesses);
-            // The chain's time wobbles by a second or so, and stamps should not.
-            if source == Source::Chain {
-                time = witnesses.previous.filter(|it| it.abs_diff(time) <= clock::TOLERANCE).unwrap_or(time);
-            }
-            clock::agree(time);
+    /// Resolves once the time is fit to stamp rows with.
+    pub fn settled(&self) -> impl Future<Output = ()> + use<> {
+        self.settled.clone().cancelled_owned()
+    }
 
-            let error = witnesses.own.as_millis() as i64 - time.as_millis() as i64;
-            let error = if witnesses.own.abs_diff(time) > clock::TOLERANCE { error } else { 0 };
-            self.report(error, source, std::mem::replace(&mut was_wrong, error != 0));
-            if is_borne_out {
-                let wait = if error == 0 { Duration::ZERO } else { RECOVERY_AFTER_CORRECTION };
-                settles_at = settles_at.min(Instant::now() + wait);
-            }
-            if Instant::now() >= settles_at {
-                self.settled.cancel();
-            }
-            sleep(if self.settled.is_cancelled() { INTERVAL } else { INTERVAL_UNTIL_SETTLED }).await;
+    fn witnesses(&self) -> Witnesses {
+        let chain = self.chain_time.lock().filter(|time| time.at.elapsed() < CHAIN_TIME_LIFETIME);
+        let reports = self.cluster.peer_reports().into_iter().filter_map(|report| report.clock);
+        let own = clock::machine();
+        let previous = clock::agreed();
+        let jump_millis = previous.map(|previous| millis_ahead(own, previous).abs_diff(self.error_millis));
+        Witnesses {
+            own,
+            members: reports.map(|(millis, at)| carried_forward(millis, at)).collect(),
+            chain: chain.map(|time| carried_forward(time.millis, time.at)),
+            previous,
+            is_own_unchanged: jump_millis.is_some_and(|jump| Duration::from_millis(jump) <= clock::TOLERANCE),
         }
     }
 
-    fn report(&self, error_millis: i64, source: Source, was_wrong: bool) {
+    fn report(&mut self, error_millis: i64, source: Source) {
+        let was_wrong = std::mem::replace(&mut self.error_millis, error_millis) != 0;
         match describe_clock_error(error_millis) {
             Some(error) if !was_wrong => {
                 let used = if source == Source::Chain { "the chain's" } else { "the other members'" };

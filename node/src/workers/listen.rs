@@ -1,7 +1,8 @@
 //! Keeps the overlay in this member's share of the assigned partitions. [`crate::policy::listeners`] has the rule.
 //!
-//! A member vouches only for what it has finished joining, so a handover always joins before it leaves. Its word counts
-//! only for partitions that it is known to have heard of, so all members join a new one, and the spare ones leave later.
+//! A member claims only the partitions that it has finished joining. So in a handover, one joins before the other leaves.
+//! Another member's claim counts only for partitions that it is known to have heard of. So all members join a new partition
+//! at first, and the spare ones leave later.
 
 use std::{
     cmp::Reverse,
@@ -10,19 +11,22 @@ use std::{
     time::Duration,
 };
 
-use futures::{StreamExt, stream::FuturesUnordered};
-use parking_lot::RwLock;
-use pombal_cluster::{Cluster, Fellow};
+use futures::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
+use pombal_cluster::{
+    Cluster, LivePeer,
+    worker::{WorkError, Worked, Worker, ticks},
+};
 use pombal_overlay::{NodeId, Overlay};
 use pombal_proto::{SigningKey, StreamId, StreamPart, archive::Duty};
 use prost::Message;
-use tokio::time::{MissedTickBehavior, interval};
+use tokio::{sync::watch, time::Interval};
 use tokio_util::sync::CancellationToken;
 
 use super::acknowledge::Acknowledger;
 use crate::{
+    deferred::Deferred,
     policy::{
-        listeners::{self, Pledge, Turn},
+        listeners::{self, ListenerClaim, Turn},
         quota::Quotas,
     },
     streams::Streams,
@@ -30,17 +34,7 @@ use crate::{
 
 /// Enough for any one stream's partitions to wait side by side.
 const ACKNOWLEDGEMENTS_AT_ONCE: usize = 128;
-const VOUCH_INTERVAL: Duration = Duration::from_millis(250);
-
-/// The partitions in which another member is to propose before this one.
-#[derive(Clone, Default)]
-pub struct Deferred(Arc<RwLock<HashSet<StreamPart>>>);
-
-impl Deferred {
-    pub fn contains(&self, part: &StreamPart) -> bool {
-        self.0.read().contains(part)
-    }
-}
+const CLAIM_INTERVAL: Duration = Duration::from_millis(250);
 
 struct Assigned {
     seed: u64,
@@ -50,7 +44,7 @@ struct Assigned {
 }
 
 struct Peer {
-    pledge: Pledge,
+    claim: ListenerClaim,
     node_id: Option<NodeId>,
     /// The newest version of our assignments that it has been seen to share.
     agreed: u64,
@@ -70,95 +64,128 @@ pub struct Listener {
     digest: u64,
     peers: Vec<Peer>,
     duty: Duty,
+    streams: Streams,
+    stream_changes: watch::Receiver<()>,
+    has_new_assignments: bool,
+    live_peers: watch::Receiver<Option<Vec<LivePeer>>>,
+    claim_ticks: Interval,
+    acknowledger: Arc<Acknowledger>,
+    unacknowledged: VecDeque<StreamPart>,
+    acknowledging: FuturesUnordered<BoxFuture<'static, ()>>,
 }
 
-fn duty_of(fellow: &Fellow) -> Duty {
-    Duty::decode(fellow.note.clone()).unwrap_or_default()
+fn duty_of(live: &LivePeer) -> Duty {
+    Duty::decode(live.note.clone()).unwrap_or_default()
 }
 
-/// Resolves once every other member that stays vouches for its partitions without this one.
+/// Resolves once every other member that stays claims its partitions without this one.
 pub async fn handed_over(cluster: &Cluster) {
     let own = cluster.member_id().0;
     let has_taken_over = |duty: Duty| duty.is_leaving || !(duty.roster.is_empty() || duty.roster.contains(&own));
-    let _ = cluster.fellows().wait_for(|fellows| fellows.iter().flatten().map(duty_of).all(has_taken_over)).await;
+    let _ =
+        cluster.live_peers().wait_for(|live_peers| live_peers.iter().flatten().map(duty_of).all(has_taken_over)).await;
 }
 
-impl Listener {
-    /// Once `leaving` is cancelled it vouches for nothing, but stays where it is.
-    pub fn new(
-        cluster: Cluster,
-        overlay: Overlay,
-        deferred: Deferred,
-        quotas: Quotas,
-        leaving: CancellationToken,
-    ) -> Listener {
-        let duty = Duty { node_id: overlay.node_id().as_bytes().to_vec().into(), ..Duty::default() };
-        let (assigned, peers) = (HashMap::new(), Vec::new());
-        Listener {
-            cluster,
-            overlay,
-            deferred,
-            quotas,
-            leaving,
-            assigned,
-            version: 0,
-            shared_out: 1,
-            digest: 0,
-            peers,
-            duty,
+impl Worker for Listener {
+    const NAME: &'static str = "share partitions";
+
+    /// Until the members or the assignments change, it renews its claim and sends acknowledgements.
+    async fn wait(&mut self) {
+        // Until the other members have had a moment to answer, it would join every partition.
+        if self.live_peers.borrow().is_none() {
+            let _ = self.live_peers.wait_for(Option::is_some).await;
+            return;
         }
-    }
-
-    /// Takes what is known now as acknowledged before the restart, and returns the task that follows changes.
-    pub fn start(mut self, streams: &Streams, key: SigningKey) -> impl Future<Output = ()> + use<> {
-        let acknowledger = Acknowledger::new(self.overlay.clone(), key);
-        let (mut changes, streams) = (streams.subscribe(), streams.clone());
-        self.assign(&streams, &acknowledger.outlet);
-
-        async move {
-            let mut fellows = self.cluster.fellows();
-            let _ = fellows.wait_for(Option::is_some).await;
-            let mut ticks = interval(VOUCH_INTERVAL);
-            ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-            let (mut unacknowledged, mut acknowledging) = (VecDeque::new(), FuturesUnordered::new());
-            fellows.mark_changed();
-            loop {
-                while acknowledging.len() < ACKNOWLEDGEMENTS_AT_ONCE
-                    && let Some(part) = unacknowledged.pop_front()
-                {
-                    acknowledging.push(acknowledger.acknowledge(part));
+        loop {
+            self.start_acknowledgements();
+            tokio::select! {
+                biased;
+                Ok(()) = self.live_peers.changed() => return,
+                _ = self.claim_ticks.tick() => self.publish_claim(),
+                Ok(()) = self.stream_changes.changed() => {
+                    self.has_new_assignments = true;
+                    return;
                 }
-                tokio::select! {
-                    biased;
-                    Ok(()) = fellows.changed() => {}
-                    _ = ticks.tick() => {
-                        self.vouch();
-                        continue;
-                    }
-                    Ok(()) = changes.changed() => {
-                        let new = self.assign(&streams, &acknowledger.outlet);
-                        for part in new.iter().filter(|part| part.partition == 0) {
-                            tracing::info!(stream = ?part.stream.as_str(), "storing a stream");
-                        }
-                        unacknowledged.retain(|part| self.assigned.contains_key(part));
-                        // The newest first: nobody waits for the thousands that a search has just found.
-                        new.into_iter().for_each(|part| unacknowledged.push_front(part));
-                    }
-                    Some(()) = acknowledging.next() => continue,
-                }
-                self.meet(fellows.borrow_and_update().as_deref().unwrap_or_default());
-                self.share_out(&acknowledger.outlet).await;
+                Some(()) = self.acknowledging.next() => {}
             }
         }
     }
 
+    async fn work(&mut self) -> Result<Worked, WorkError> {
+        if std::mem::take(&mut self.has_new_assignments) {
+            let new = self.assign();
+            for part in new.iter().filter(|part| part.partition == 0) {
+                tracing::info!(stream = ?part.stream.as_str(), "storing a stream");
+            }
+            self.unacknowledged.retain(|part| self.assigned.contains_key(part));
+            // The newest first: nobody waits for the thousands that a search has just found.
+            new.into_iter().for_each(|part| self.unacknowledged.push_front(part));
+        }
+        let live_peers = self.live_peers.borrow_and_update().clone().unwrap_or_default();
+        self.note_peers(&live_peers);
+        self.share_out().await;
+        Ok(Worked::Done)
+    }
+}
+
+impl Listener {
+    /// Takes the assignments that are known now as acknowledged before the restart. Once `leaving` is cancelled it claims
+    /// nothing, but stays where it is.
+    pub fn new(
+        cluster: Cluster,
+        overlay: Overlay,
+        streams: Streams,
+        key: SigningKey,
+        quotas: Quotas,
+        leaving: CancellationToken,
+    ) -> Listener {
+        let mut live_peers = cluster.live_peers();
+        live_peers.mark_changed();
+        let mut listener = Listener {
+            duty: Duty { node_id: overlay.node_id().as_bytes().to_vec().into(), ..Duty::default() },
+            acknowledger: Arc::new(Acknowledger::new(overlay.clone(), key)),
+            stream_changes: streams.subscribe(),
+            live_peers,
+            cluster,
+            overlay,
+            streams,
+            quotas,
+            leaving,
+            deferred: Deferred::default(),
+            assigned: HashMap::new(),
+            version: 0,
+            shared_out: 1,
+            digest: 0,
+            peers: Vec::new(),
+            claim_ticks: ticks(CLAIM_INTERVAL),
+            has_new_assignments: false,
+            unacknowledged: VecDeque::new(),
+            acknowledging: FuturesUnordered::new(),
+        };
+        listener.assign();
+        listener
+    }
+
+    pub fn deferred(&self) -> Deferred {
+        self.deferred.clone()
+    }
+
+    fn start_acknowledgements(&mut self) {
+        while self.acknowledging.len() < ACKNOWLEDGEMENTS_AT_ONCE
+            && let Some(part) = self.unacknowledged.pop_front()
+        {
+            let acknowledger = self.acknowledger.clone();
+            self.acknowledging.push(async move { acknowledger.acknowledge(part).await }.boxed());
+        }
+    }
+
     /// Returns the partitions that are new.
-    fn assign(&mut self, streams: &Streams, outlet: &StreamPart) -> Vec<StreamPart> {
-        let assigned = streams.assigned();
+    fn assign(&mut self) -> Vec<StreamPart> {
+        let assigned = self.streams.assigned();
         let shares = self.partition_shares(&assigned);
         let count = |part: &StreamPart| shares.get(&part.stream).copied().unwrap_or(0);
         for (part, _) in self.assigned.extract_if(|part, _| part.partition >= count(part)) {
-            if part != *outlet {
+            if part != self.acknowledger.outlet {
                 self.overlay.leave(&part);
             }
         }
@@ -188,28 +215,30 @@ impl Listener {
         shares
     }
 
-    fn meet(&mut self, fellows: &[Fellow]) {
-        let peer = |fellow: &Fellow| {
-            let Duty { node_id, roster, assignments, .. } = duty_of(fellow);
+    fn note_peers(&mut self, live_peers: &[LivePeer]) {
+        let peer = |live: &LivePeer| {
+            let Duty { node_id, roster, assignments, .. } = duty_of(live);
             let node_id = <[u8; 20]>::try_from(&node_id[..]).ok().map(NodeId::from);
             // A member that has restarted has a new node id, and may have forgotten recent assignments.
-            let before = self.peers.iter().find(|it| (it.pledge.member, it.node_id) == (fellow.id.0, node_id));
+            let before = self.peers.iter().find(|it| (it.claim.member, it.node_id) == (live.id.0, node_id));
             let agreed = if assignments == self.digest { self.version } else { before.map_or(0, |it| it.agreed) };
-            Peer { pledge: Pledge { member: fellow.id.0, roster }, node_id, agreed }
+            Peer { claim: ListenerClaim { member: live.id.0, roster }, node_id, agreed }
         };
-        self.peers = fellows.iter().map(peer).collect();
-        self.overlay.set_fellows(self.peers.iter().filter_map(|peer| peer.node_id));
+        self.peers = live_peers.iter().map(peer).collect();
+        self.overlay.set_cluster_peers(self.peers.iter().filter_map(|peer| peer.node_id));
     }
 
-    async fn share_out(&mut self, outlet: &StreamPart) {
-        let (own, mut deferred, mut backlog) = (self.cluster.member_id().0, HashSet::new(), Vec::new());
+    async fn share_out(&mut self) {
+        let own = self.cluster.member_id().0;
+        let mut deferred = HashSet::new();
+        let mut backlog = Vec::new();
         for (part, assigned) in &mut self.assigned {
             let informed = self.peers.iter().filter(|peer| peer.agreed >= assigned.since);
-            let turn = listeners::turn(assigned.seed, own, informed.map(|peer| &peer.pledge));
+            let turn = listeners::turn(assigned.seed, own, informed.map(|peer| &peer.claim));
             if turn != Turn::First {
                 deferred.insert(part.clone());
             }
-            let stays = assigned.is_joined && (self.leaving.is_cancelled() || part == outlet);
+            let stays = assigned.is_joined && (self.leaving.is_cancelled() || *part == self.acknowledger.outlet);
             let is_wanted = turn != Turn::Away || stays;
             match (std::mem::replace(&mut assigned.is_joined, is_wanted), is_wanted) {
                 (false, true) if assigned.since > self.shared_out => self.overlay.join(part.clone()),
@@ -218,25 +247,25 @@ impl Listener {
                 _ => {}
             }
         }
-        *self.deferred.0.write() = deferred;
+        self.deferred.replace(deferred);
         self.shared_out = self.version;
 
         // Thousands take a while to join, and the next message most likely comes where the last ones did.
         let newest = self.cluster.newest_rows(&backlog).await.unwrap_or_else(|_| vec![0; backlog.len()]);
         let mut backlog: Vec<_> = backlog.into_iter().zip(newest).collect();
         backlog.sort_by_key(|&(_, newest)| Reverse(newest));
-        backlog.into_iter().for_each(|(part, _)| self.overlay.join_in_turn(part));
+        backlog.into_iter().for_each(|(part, _)| self.overlay.join_low_priority(part));
     }
 
-    fn vouch(&mut self) {
+    fn publish_claim(&mut self) {
         let overlay = self.overlay.status();
         self.duty.is_leaving = self.leaving.is_cancelled();
         // Publishers cannot find a member whose entries have lapsed, however well the other members reach it.
         if self.duty.is_leaving || overlay.lapsed * 10 > overlay.partitions {
             self.duty.roster.clear();
         } else if overlay.joining == 0 {
-            let vouching = self.peers.iter().filter(|peer| !peer.pledge.roster.is_empty());
-            self.duty.roster = vouching.map(|peer| peer.pledge.member).chain([self.cluster.member_id().0]).collect();
+            let claiming = self.peers.iter().filter(|peer| !peer.claim.roster.is_empty());
+            self.duty.roster = claiming.map(|peer| peer.claim.member).chain([self.cluster.member_id().0]).collect();
             self.duty.assignments = self.digest;
         }
         self.cluster.set_note(self.duty.encode_to_vec().into());

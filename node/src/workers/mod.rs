@@ -1,9 +1,9 @@
-//! Work that a member does in the background for as long as it runs.
+//! Work that a member does in the background for as long as it runs. Each job is a [`pombal_cluster::worker::Worker`].
 
 pub mod acknowledge;
 pub mod agree_on_time;
 pub mod follow_chain;
 pub mod listen;
+pub mod measure_usage;
 pub mod recheck;
 pub mod retention;
-pub mod room;

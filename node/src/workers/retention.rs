@@ -6,7 +6,10 @@
 use std::{sync::Arc, time::Duration};
 
 use pombal_chain::{Head, Priority, Registry};
-use pombal_cluster::Cluster;
+use pombal_cluster::{
+    Cluster,
+    worker::{WorkError, Worked, Worker},
+};
 use pombal_proto::{StreamId, request::AGE_MILLIS_MAX};
 use tokio::time::{sleep, timeout};
 
@@ -24,54 +27,69 @@ const NONCE_INTERVAL: Duration = Duration::from_secs(60);
 /// Twice the time for which a request is accepted, which leaves room for members' clocks to differ.
 const NONCE_MEMORY_MILLIS: u64 = 2 * AGE_MILLIS_MAX;
 /// For one stream. What is left over goes in the next run.
-const STREAM_PATIENCE: Duration = Duration::from_secs(600);
-
-pub async fn run(cluster: Cluster, registry: Arc<dyn Registry>, retention: Retention, interval: Duration) {
-    let job = Job { cluster, registry, retention };
-    tokio::join!(job.expire_rows(interval), job.forget_nonces());
-}
-
-struct Job {
-    cluster: Cluster,
-    registry: Arc<dyn Registry>,
-    retention: Retention,
-}
+const STREAM_TIMEOUT: Duration = Duration::from_secs(600);
 
 fn now(head: Head) -> u64 {
     cautious_now(clock::now_millis(), head.timestamp)
 }
 
-impl Job {
-    async fn forget_nonces(&self) {
-        loop {
-            sleep(NONCE_INTERVAL).await;
-            // Our own time only says whether the head is worth a call.
-            if self.cluster.is_leader()
-                && let Ok(true) = self.cluster.has_nonces(clock::now_millis().saturating_sub(NONCE_MEMORY_MILLIS)).await
-                && let Ok(head) = self.registry.head().await
-            {
-                // What is not forgotten now will be next time.
-                let _ = self.cluster.forget_nonces(now(head).saturating_sub(NONCE_MEMORY_MILLIS)).await;
-            }
-        }
+pub struct ForgetNonces {
+    pub cluster: Cluster,
+    pub registry: Arc<dyn Registry>,
+}
+
+impl Worker for ForgetNonces {
+    const NAME: &'static str = "forget nonces";
+
+    async fn wait(&mut self) {
+        sleep(NONCE_INTERVAL).await;
     }
 
-    async fn expire_rows(&self, interval: Duration) {
-        let mut is_complete = false;
-        loop {
-            sleep(if is_complete { interval } else { interval.min(RETRY_INTERVAL) }).await;
-            is_complete = false;
-            if self.cluster.is_leader() {
-                let outcome = self.sweep().await;
-                is_complete =
-                    outcome.inspect_err(|cause| tracing::warn!("a retention run fell short: {cause}")).is_ok();
-                if is_complete {
-                    metrics::gauge!("pombal_retention_last_run_timestamp_seconds").set(clock::now_seconds() as f64);
-                }
-                let outcome = if is_complete { "complete" } else { "incomplete" };
-                metrics::counter!("pombal_retention_runs_total", "outcome" => outcome).increment(1);
-            }
+    async fn work(&mut self) -> Result<Worked, WorkError> {
+        // Our own time only says whether the head is worth a call.
+        let old = clock::now_millis().saturating_sub(NONCE_MEMORY_MILLIS);
+        if !self.cluster.is_leader() || !self.cluster.has_nonces(old).await? {
+            return Ok(Worked::Nothing);
         }
+        let head = self.registry.head().await?;
+        self.cluster.forget_nonces(now(head).saturating_sub(NONCE_MEMORY_MILLIS)).await?;
+        Ok(Worked::Done)
+    }
+}
+
+pub struct ExpireRows {
+    cluster: Cluster,
+    registry: Arc<dyn Registry>,
+    retention: Retention,
+    interval: Duration,
+    was_complete: bool,
+}
+
+impl Worker for ExpireRows {
+    const NAME: &'static str = "expire rows";
+
+    async fn wait(&mut self) {
+        sleep(if self.was_complete { self.interval } else { self.interval.min(RETRY_INTERVAL) }).await;
+    }
+
+    async fn work(&mut self) -> Result<Worked, WorkError> {
+        self.was_complete = false;
+        if !self.cluster.is_leader() {
+            return Ok(Worked::Nothing);
+        }
+        let outcome = self.sweep().await.inspect_err(|cause| tracing::warn!("a retention run fell short: {cause}"));
+        let label = if outcome.is_ok() { "complete" } else { "incomplete" };
+        metrics::counter!("pombal_retention_runs_total", "outcome" => label).increment(1);
+        outcome?;
+        self.was_complete = true;
+        metrics::gauge!("pombal_retention_last_run_timestamp_seconds").set(clock::now_seconds() as f64);
+        Ok(Worked::Done)
+    }
+}
+
+impl ExpireRows {
+    pub fn new(cluster: Cluster, registry: Arc<dyn Registry>, retention: Retention, interval: Duration) -> ExpireRows {
+        ExpireRows { cluster, registry, retention, interval, was_complete: false }
     }
 
     /// One stream's failure does not stop the others, unless the chain as a whole is gone.
@@ -79,7 +97,7 @@ impl Job {
         let mut head = self.registry.head().await?;
         let mut outcome = Ok(());
         for stream in self.cluster.with_catalog(|catalog| catalog.ids().cloned().collect::<Vec<_>>()) {
-            let attempt = async |head| timeout(STREAM_PATIENCE, self.sweep_stream(&stream, head)).await?;
+            let attempt = async |head| timeout(STREAM_TIMEOUT, self.sweep_stream(&stream, head)).await?;
             if attempt(head).await.is_err() {
                 anyhow::ensure!(self.cluster.is_leader(), "this member no longer leads");
                 head = self.registry.head().await?;

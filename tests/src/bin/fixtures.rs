@@ -1,6 +1,6 @@
 //! Writes a data folder, a backup and an export of this release into a new folder, with the answers that they give.
 //!
-//! `node/tests/binary/fixtures.rs` opens each such folder under `tests/fixtures`. Add one whenever a format changes.
+//! `cli/tests/binary/fixtures.rs` opens each such folder under `tests/fixtures`. Add one whenever a format changes.
 
 use std::{collections::BTreeMap, fs, path::PathBuf, process::Command};
 

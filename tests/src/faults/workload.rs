@@ -28,7 +28,7 @@ const READ_PAUSE: Duration = Duration::from_millis(80);
 const PURGE_PAUSE: Duration = Duration::from_millis(400);
 const STRANGER_PAUSE: Duration = Duration::from_millis(300);
 /// A member that is stopped by a signal never answers.
-const CALL_PATIENCE: Duration = Duration::from_secs(6);
+const CALL_TIMEOUT: Duration = Duration::from_secs(6);
 /// Most reads ask only for this much of the past.
 const RECENT_MILLIS: u64 = 4000;
 
@@ -147,7 +147,7 @@ impl Workload {
                         false => target.signed_get(&throwaway_key(), gated, 0, "last?count=1").await,
                     }
                 };
-                let Ok(Ok(Reply { status, .. })) = timeout(CALL_PATIENCE, read).await else { continue };
+                let Ok(Ok(Reply { status, .. })) = timeout(CALL_TIMEOUT, read).await else { continue };
                 let attempt = Attempt { member, start, was_once_public, is_served: status == StatusCode::OK };
                 self.history.borrow_mut().attempts.extend((!status.is_server_error()).then_some(attempt));
             }
@@ -162,7 +162,7 @@ impl Workload {
 
     /// The reply, if it is a 200. A member may be down or refuse, but it has no cause to blame the request.
     async fn call(&self, request: impl Future<Output = anyhow::Result<Reply>>) -> Option<Reply> {
-        let reply = timeout(CALL_PATIENCE, request).await.ok()?.ok()?;
+        let reply = timeout(CALL_TIMEOUT, request).await.ok()?.ok()?;
         // A member that has just started with a wrong clock finds a signature out of date.
         assert!(!reply.status.is_client_error() || reply.status == StatusCode::UNAUTHORIZED, "{reply:?}");
         Some(reply).filter(|reply| reply.status == StatusCode::OK)

@@ -233,7 +233,9 @@ impl Relay {
         };
         match fault {
             Some((Fault::Down, _)) => bail!("down"),
-            Some((Fault::NoCalls, _)) if call["method"] == "eth_call" => return Ok(Answer::error(&call, -32603, "internal")),
+            Some((Fault::NoCalls, _)) if call["method"] == "eth_call" => {
+                return Ok(Answer::error(&call, -32603, "internal"));
+            }
             Some((Fault::Slow, _)) => tokio::time::sleep(SLOWNESS).await,
             _ => {}
         }

@@ -7,7 +7,7 @@ use futures::future::join_all;
 use pombal_overlay::{Config, EntryPoint, Inbox, NodeId, Overlay};
 use pombal_proto::{StreamId, StreamPart, wire};
 use pombal_tests::{
-    Ca, Folder, PATIENCE,
+    Ca, Folder, TIMEOUT,
     stock::{Stock, new_address, unsigned_message},
 };
 use prost::Message;
@@ -68,7 +68,7 @@ impl Scene {
         for peer in peers {
             let mut missing = sent.clone();
             while !missing.is_empty() {
-                let received = timeout(PATIENCE, peer.inbox.recv()).await.expect("a message was lost").unwrap();
+                let received = timeout(TIMEOUT, peer.inbox.recv()).await.expect("a message was lost").unwrap();
                 let signature = wire::StreamMessage::decode(received.bytes).unwrap().signature;
                 missing.remove(&(received.part, hex::encode(signature)));
             }
@@ -131,12 +131,12 @@ impl Ours {
         let started = Instant::now();
         let parts: Vec<_> = (0..partitions).map(part).collect();
         parts.iter().for_each(|part| self.overlay.join(part.clone()));
-        timeout(PATIENCE, join_all(parts.iter().map(|part| self.overlay.joined(part)))).await.expect("cannot join");
+        timeout(TIMEOUT, join_all(parts.iter().map(|part| self.overlay.joined(part)))).await.expect("cannot join");
         println!("joining {partitions} partitions took {:?}", started.elapsed());
     }
 
     pub async fn next(&mut self) -> Bytes {
-        timeout(PATIENCE, self.inbox.recv()).await.expect("a message was lost").unwrap().bytes
+        timeout(TIMEOUT, self.inbox.recv()).await.expect("a message was lost").unwrap().bytes
     }
 }
 

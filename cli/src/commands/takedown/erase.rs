@@ -5,17 +5,15 @@ use bytes::Bytes;
 use bytesize::ByteSize;
 use clap::Args;
 use pombal_cluster::Operator;
+use pombal_node::config::Config;
 use pombal_proto::{
     StreamId,
     archive::{DumpRequest, Grave, NewRow, dump_request::Rows},
 };
 
 use crate::{
-    cli::{
-        client::{Point, point},
-        terminal::{confirm, remark, say},
-    },
-    config::Config,
+    commands::client::{Point, point},
+    terminal::{confirm, remark, say},
 };
 
 #[derive(Args)]
@@ -59,7 +57,9 @@ impl Erase {
         };
         let (inventory, mut pages) = operator.dump(request).await?;
         ensure!(!inventory.streams.is_empty(), "this provider holds no stream {stream:?}; see `pombal streams`");
-        let (mut count, mut bytes, mut previous) = (0, 0, None);
+        let mut count = 0;
+        let mut bytes = 0;
+        let mut previous = None;
         while let Some(mut page) = pages.next().await? {
             page.rows.retain(|row| self.covers(row));
             count += page.rows.len();
@@ -80,7 +80,8 @@ impl Erase {
     }
 
     pub async fn run(self, config: Config) -> anyhow::Result<()> {
-        let (operator, stream) = (config.operator()?, self.stream.canonical().to_string());
+        let operator = config.operator()?;
+        let stream = self.stream.canonical().to_string();
         let (count, bytes) = self.pass(&operator, &stream, false).await?;
         if count == 0 {
             return say(format!("No row of {stream} matches."));

@@ -6,6 +6,12 @@ use anyhow::{anyhow, ensure};
 use clap::Args;
 use futures::{StreamExt, stream};
 use pombal_cluster::Operator;
+use pombal_node::{
+    access::{AccessChecker, Authorship},
+    config::Config,
+    policy::ingest::Verdict,
+    streams::Streams,
+};
 use pombal_proto::{
     Message,
     archive::{DumpRequest, NewRow, Ruling, dump_request::Rows},
@@ -13,13 +19,7 @@ use pombal_proto::{
 };
 use serde_json::json;
 
-use crate::{
-    access::{AccessChecker, Authorship},
-    cli::terminal::{confirm, remark, say},
-    config::Config,
-    policy::ingest::Verdict,
-    streams::Streams,
-};
+use crate::terminal::{confirm, remark, say};
 
 const QUESTIONS_AT_ONCE: usize = 100;
 
@@ -50,7 +50,8 @@ type Counts = BTreeMap<String, Count>;
 
 impl Recheck {
     pub async fn run(self, config: Config) -> anyhow::Result<()> {
-        let (operator, streams) = (config.operator()?, Streams::default());
+        let operator = config.operator()?;
+        let streams = Streams::default();
         for listing in operator.inventory().await?.streams {
             if let (Ok(id), Some(facts)) = (listing.stream_id.parse(), listing.entry.and_then(|entry| entry.facts)) {
                 streams.learn(id, facts);
@@ -100,7 +101,8 @@ async fn pass(operator: &Operator, checker: &AccessChecker, agreed: Option<&Coun
         anyhow::Ok((checker.judge_arrival(&Authorship::of(&message, &signed)).await, row))
     };
     while let Some(page) = pages.next().await? {
-        let (mut judged, mut verdicts) = (stream::iter(page.rows).map(judge).buffered(QUESTIONS_AT_ONCE), Vec::new());
+        let mut judged = stream::iter(page.rows).map(judge).buffered(QUESTIONS_AT_ONCE);
+        let mut verdicts = Vec::new();
         while let Some((verdict, row)) = judged.next().await.transpose()? {
             let count = counts.entry(row.stream_id.clone()).or_default();
             match verdict {

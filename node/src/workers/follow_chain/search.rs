@@ -1,17 +1,17 @@
 //! Finds the assignments that were made in blocks which no member has read: before the first start, or during a pause.
 //!
-//! There are two ways, and they run side by side. The subgraph lists the provider's streams up to its own block, which
-//! closes every gap before that. The logs are searched backwards from the newest gap, as far as the first registration.
+//! The logs are searched backwards from the newest gap, as far as the first registration. [`super::subgraph`] is the other
+//! way to close a gap, and runs beside this.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
-use backon::{BackoffBuilder, ExponentialBuilder};
-use pombal_chain::{Listing, LogQuery, Unreachable};
+use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
+use pombal_chain::{LogQuery, Unreachable};
+use pombal_cluster::worker::{WorkError, Worked, Worker};
 use pombal_proto::archive::BlockRange;
 use tokio::time::{Instant, sleep};
 
-use super::{Duty, Follower, stale::Mark};
-use crate::facts::Reason;
+use super::follower::{Duty, Follower};
 
 /// The search waits while this many of the streams that it has found are still to be read.
 const NEW_STREAMS_MAX: usize = 1000;
@@ -23,54 +23,63 @@ const LOGS_RETRY: ExponentialBuilder = ExponentialBuilder::new()
 const HELPER_PAUSE_FACTOR: u32 = 10;
 /// The RPC that said so may have been behind, and the registration's event may go missing.
 const UNREGISTERED_RECHECK: Duration = Duration::from_secs(15);
-/// The subgraph is metered too.
-const SUBGRAPH_RETRY: ExponentialBuilder = ExponentialBuilder::new()
-    .with_min_delay(Duration::from_secs(5))
-    .with_max_delay(Duration::from_secs(300))
-    .without_max_times();
-/// Without a gap it is still asked, for assignments whose events no RPC has shown.
-const SUBGRAPH_INTERVAL: Duration = Duration::from_secs(30 * 60);
 
-impl Follower {
-    /// `None` if there is nothing to search, or it is for the leader to do.
-    fn newest_gap(&self) -> Option<BlockRange> {
-        let state = self.state.lock();
-        self.gaps(&state)?.pop().filter(|_| state.duty != Duty::None)
+pub struct SearchLogs {
+    follower: Arc<Follower>,
+    pauses: ExponentialBackoff,
+    last_step_at: Instant,
+    /// The gap that the last step failed in, and how long to leave it alone.
+    held_up: Option<(BlockRange, Duration)>,
+}
+
+impl SearchLogs {
+    pub fn new(follower: Arc<Follower>) -> SearchLogs {
+        SearchLogs { follower, pauses: LOGS_RETRY.build(), last_step_at: Instant::now(), held_up: None }
     }
 
-    pub(super) async fn search_logs(&self) {
-        let (mut pauses, mut found_unregistered_at) = (LOGS_RETRY.build(), Instant::now());
-        loop {
-            let is_unregistered = self.state.lock().is_registered == Some(false);
-            let must_wait = (is_unregistered && found_unregistered_at.elapsed() < UNREGISTERED_RECHECK)
-                || self.backlog.new_streams() >= NEW_STREAMS_MAX
-                || self.registry.outage().is_some();
-            let Some(gap) = self.newest_gap().filter(|_| !must_wait) else {
-                sleep(self.poll_interval).await;
-                continue;
-            };
-            let outcome = self.search_step(gap).await;
-            found_unregistered_at = Instant::now();
-            let (was_held_up, duty) = {
-                let mut state = self.state.lock();
-                let obstacle = outcome.clone().err().map(|Unreachable(cause)| cause);
-                (std::mem::replace(&mut state.logs_obstacle, obstacle).is_some(), state.duty)
-            };
-            let Err(cause) = outcome else {
-                pauses = LOGS_RETRY.build();
-                continue;
-            };
-            if !was_held_up {
-                tracing::warn!(
-                    "cannot search block {} and older for assignments, and will keep trying: {cause}",
-                    gap.last
-                );
-            }
-            let pause = pauses.next().unwrap_or_default() * if duty == Duty::Follow { 1 } else { HELPER_PAUSE_FACTOR };
-            self.wait_while_newest(gap, pause).await;
+    /// `None` if there is nothing to do now.
+    fn due_gap(&self) -> Option<BlockRange> {
+        let is_unregistered = self.follower.state.lock().is_registered == Some(false);
+        let must_wait = (is_unregistered && self.last_step_at.elapsed() < UNREGISTERED_RECHECK)
+            || self.follower.backlog.new_streams() >= NEW_STREAMS_MAX
+            || self.follower.registry.outage().is_some();
+        self.follower.newest_gap().filter(|_| !must_wait)
+    }
+}
+
+impl Worker for SearchLogs {
+    const NAME: &'static str = "search logs";
+
+    async fn wait(&mut self) {
+        if let Some((gap, pause)) = self.held_up.take() {
+            self.follower.wait_while_newest(gap, pause).await;
+        }
+        while self.due_gap().is_none() {
+            sleep(self.follower.poll_interval).await;
         }
     }
 
+    async fn work(&mut self) -> Result<Worked, WorkError> {
+        let Some(gap) = self.due_gap() else { return Ok(Worked::Nothing) };
+        let outcome = self.follower.search_step(gap).await;
+        self.last_step_at = Instant::now();
+        let mut state = self.follower.state.lock();
+        let obstacle = outcome.clone().err().map(|Unreachable(cause)| cause);
+        let was_held_up = std::mem::replace(&mut state.logs_obstacle, obstacle).is_some();
+        let Err(cause) = outcome else {
+            self.pauses = LOGS_RETRY.build();
+            return Ok(Worked::More);
+        };
+        if !was_held_up {
+            tracing::warn!("cannot search block {} and older for assignments, and will keep trying: {cause}", gap.last);
+        }
+        let factor = if state.duty == Duty::Follow { 1 } else { HELPER_PAUSE_FACTOR };
+        self.held_up = Some((gap, self.pauses.next().unwrap_or_default() * factor));
+        Err(cause.into())
+    }
+}
+
+impl Follower {
     /// A gap that lies elsewhere may well be searchable at once.
     async fn wait_while_newest(&self, gap: BlockRange, pause: Duration) {
         let start = Instant::now();
@@ -102,50 +111,5 @@ impl Follower {
             self.state.lock().scanned.add(BlockRange { first: page.first, last: gap.last });
         }
         Ok(())
-    }
-
-    pub(super) async fn ask_subgraph(&self) {
-        let (mut pauses, mut pause, mut asked_at) = (SUBGRAPH_RETRY.build(), Duration::ZERO, None::<Instant>);
-        loop {
-            let has_gap = self.newest_gap().is_some();
-            let (is_following, is_unregistered) = {
-                let state = self.state.lock();
-                (state.is_following, state.is_registered == Some(false))
-            };
-            if !has_gap {
-                pauses = SUBGRAPH_RETRY.build();
-                pause = pauses.next().unwrap_or_default();
-            }
-            let has_waited = |time| asked_at.is_none_or(|at| at.elapsed() >= time);
-            let is_due = (has_gap && has_waited(pause)) || (is_following && has_waited(SUBGRAPH_INTERVAL));
-            if !is_due || is_unregistered || self.registry.outage().is_some() {
-                sleep(self.poll_interval).await;
-                continue;
-            }
-            let Some(listing) = self.registry.listing().await else {
-                self.state.lock().subgraph_obstacle = Some("chain.graph_url is not set".into());
-                return;
-            };
-            (asked_at, pause) = (Some(Instant::now()), pauses.next().unwrap_or_default());
-            let obstacle = match listing {
-                Ok(listing) => self.note_listing(listing),
-                Err(Unreachable(cause)) => {
-                    tracing::warn!("cannot list the provider's streams: {cause}");
-                    cause
-                }
-            };
-            self.state.lock().subgraph_obstacle = Some(obstacle);
-        }
-    }
-
-    /// Returns why it has not closed a later gap.
-    fn note_listing(&self, Listing { streams, block }: Listing) -> String {
-        for id in streams {
-            if !self.streams.facts(id.as_str()).is_some_and(|facts| facts.assigned) {
-                self.backlog.add(id, Mark { reason: Reason::Check, block, is_new: true });
-            }
-        }
-        self.state.lock().scanned.add(BlockRange { first: 0, last: block });
-        format!("the subgraph has only got to block {block}")
     }
 }

@@ -1,34 +1,12 @@
-//! The streams whose state has to be read again, and the reading of it.
+//! The streams whose state has to be read again.
 
-use std::{
-    collections::{HashMap, VecDeque, hash_map::Entry},
-    time::Duration,
-};
+use std::collections::{HashMap, VecDeque, hash_map::Entry};
 
-use backon::{BackoffBuilder, ExponentialBuilder};
-use futures::{StreamExt, stream};
 use parking_lot::Mutex;
-use pombal_chain::Priority;
 use pombal_proto::StreamId;
-use tokio::{
-    sync::Notify,
-    time::{Instant, sleep},
-};
+use tokio::sync::Notify;
 
-use super::{Duty, Follower};
 use crate::facts::Reason;
-
-/// As many as one call through Multicall3 reads.
-const READINGS_AT_ONCE: usize = 100;
-const RETRY: ExponentialBuilder = ExponentialBuilder::new()
-    .with_min_delay(Duration::from_millis(250))
-    .with_max_delay(Duration::from_secs(30))
-    .without_max_times();
-const OUTAGE_POLL: Duration = Duration::from_millis(250);
-/// How long a node that lacks an event's block is waited for. A reorganisation may have taken that block away.
-const LAG_PATIENCE: Duration = Duration::from_secs(60);
-const COMPARISON_INTERVAL: Duration = Duration::from_secs(20 * 60);
-const COMPARISON_INTERVAL_MIN: Duration = Duration::from_secs(60);
 
 /// Why a stream is stale.
 #[derive(Clone, Copy)]
@@ -83,7 +61,13 @@ impl StaleStreams {
         self.queue.lock().new_streams
     }
 
-    async fn next(&self) -> (StreamId, Mark) {
+    /// Ends the reading of a stream that [`StaleStreams::next`] has given.
+    pub fn finish(&self, mark: Mark) {
+        self.queue.lock().new_streams -= usize::from(mark.is_new);
+    }
+
+    /// Nothing is lost if it is cancelled.
+    pub async fn next(&self) -> (StreamId, Mark) {
         loop {
             let next = {
                 let mut queue = self.queue.lock();
@@ -92,54 +76,6 @@ impl StaleStreams {
             match next {
                 Some(next) => return next,
                 None => self.has_more.notified().await,
-            }
-        }
-    }
-}
-
-impl Follower {
-    pub(super) async fn refresh_stale(&self) {
-        tokio::join!(self.work_off(&self.urgent, Priority::Known), self.work_off(&self.backlog, Priority::Background));
-    }
-
-    async fn work_off(&self, stale: &StaleStreams, priority: Priority) {
-        let refresh = async |(id, mark): (StreamId, Mark)| {
-            self.refresh(&id, mark, priority).await;
-            stale.queue.lock().new_streams -= usize::from(mark.is_new);
-        };
-        stream::repeat(()).then(|()| stale.next()).for_each_concurrent(READINGS_AT_ONCE, refresh).await;
-    }
-
-    /// Tries until it succeeds.
-    async fn refresh(&self, id: &StreamId, mark: Mark, priority: Priority) {
-        let started = Instant::now();
-        for pause in RETRY.build() {
-            while self.registry.outage().is_some() {
-                sleep(OUTAGE_POLL).await;
-            }
-            match self.reader.refresh(id, mark.reason, priority).await {
-                Ok(block) if block >= mark.block || started.elapsed() > LAG_PATIENCE => return,
-                Ok(_) => {}
-                Err(cause) => tracing::debug!(stream = ?id.as_str(), "cannot read a stream's state: {cause}"),
-            }
-            sleep(pause).await;
-        }
-    }
-
-    /// Reads every stream's state a few times an hour, and sooner if events may have been missed.
-    pub(super) async fn compare_catalog(&self) {
-        let mut last: Option<Instant> = None;
-        loop {
-            sleep(self.poll_interval).await;
-            let mut state = self.state.lock();
-            let interval = if state.wants_comparison { COMPARISON_INTERVAL_MIN } else { COMPARISON_INTERVAL };
-            if state.duty == Duty::Follow && last.is_none_or(|last| last.elapsed() >= interval) {
-                let streams = self.streams.all();
-                let mark = Mark { reason: Reason::Check, block: state.head.unwrap_or(0), is_new: false };
-                streams.keys().for_each(|id| self.backlog.add(id.clone(), mark));
-                state.wants_comparison = false;
-                // Nothing has been spent on an empty catalog, so the next comparison need not wait.
-                last = (!streams.is_empty()).then(Instant::now);
             }
         }
     }

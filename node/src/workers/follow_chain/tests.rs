@@ -1,17 +1,24 @@
 //! The follower against a chain that a test can reorganise, prune and silence. Time is simulated.
 
-use std::collections::HashMap;
+use std::{collections::HashMap, time::Duration};
 
 use async_trait::async_trait;
+use parking_lot::Mutex;
 use pombal_chain::{
-    At, ChainTime, Event, EventPage, Gate, Head, Lane, Listing, LogQuery, Priority, Question, StreamReading,
+    At, ChainTime, Event, EventPage, Gate, Head, Lane, Listing, LogQuery, Priority, Question, Registry, StreamReading,
     StreamState, Subject, Unreachable, Until,
 };
-use pombal_proto::{Address, StreamId, archive::StreamFacts};
+use pombal_proto::{
+    Address, StreamId,
+    archive::{BlockRange, StreamFacts},
+};
 use tokio::time::timeout;
 
-use super::*;
-use crate::facts::Reason;
+use super::{follower::Duty, *};
+use crate::{
+    facts::{FactReader, Reason},
+    streams::Streams,
+};
 
 const LOG_RANGE: u64 = 100;
 
@@ -83,7 +90,11 @@ impl Registry for FakeChain {
 
     async fn listing(&self) -> Option<Result<Listing, Unreachable>> {
         let ledger = self.0.lock();
-        Some(Ok(Listing { streams: ledger.streams.keys().cloned().collect(), block: ledger.subgraph_block? }))
+        Some(Ok(Listing {
+            streams: ledger.streams.keys().cloned().collect(),
+            block: ledger.subgraph_block?,
+            knows_provider: !ledger.is_unregistered,
+        }))
     }
 
     async fn is_registered(&self) -> Result<bool, Unreachable> {
@@ -131,8 +142,7 @@ fn follow(chain: &Arc<FakeChain>) -> Arc<Follower> {
     let reader = Arc::new(FactReader::new(chain.clone(), streams.clone()));
     let follower = Arc::new(Follower::new(chain.clone(), streams, reader, Duration::from_secs(3)));
     follower.state.lock().duty = Duty::Follow;
-    let running = follower.clone();
-    tokio::spawn(async move { running.read_chain().await });
+    tokio::spawn(join_all(read_chain(&follower, &Workers::default())));
     follower
 }
 
@@ -231,6 +241,20 @@ async fn a_key_that_is_not_registered_has_nothing_to_search_for() {
     pass(60).await;
     // It may learn from state that it is registered, a moment before it sees the event.
     assert!(follower.progress().is_search_complete && chain.0.lock().searches <= 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_key_that_registers_again_gets_its_old_streams_back_though_the_subgraph_had_forgotten_it() {
+    let ledger = Ledger { is_unregistered: true, subgraph_block: Some(500), ..Ledger::default() };
+    let chain = Arc::new(FakeChain(Mutex::new(ledger)));
+    chain.mine("a/old", "{}", true);
+    chain.0.lock().head = 500;
+    let follower = follow(&chain);
+    assert_eq!(facts_after(60, &follower, "a/old").await, None);
+    chain.0.lock().subgraph_block = None;
+    chain.0.lock().is_unregistered = false;
+    chain.emit(Subject::Registered { transaction: [2; 32] });
+    assert!(facts_after(60, &follower, "a/old").await.is_some());
 }
 
 #[tokio::test(start_paused = true)]

@@ -57,7 +57,8 @@ impl Hindsight<'_> {
 
     /// RPCs prune from the oldest block on, so those rows come first.
     async fn count_without_state(&self, rows: &[StoredRow]) -> Result<usize, Unreachable> {
-        let (mut low, mut high) = (0, rows.len());
+        let mut low = 0;
+        let mut high = rows.len();
         while low < high {
             // After a short outage all have it, and one look at the oldest shows that.
             let middle = if low == 0 { 0 } else { low.midpoint(high) };

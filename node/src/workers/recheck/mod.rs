@@ -6,27 +6,29 @@
 mod blocks;
 mod changes;
 mod hindsight;
+mod progress;
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use futures::{StreamExt, TryStreamExt, stream};
-use pombal_chain::{Head, Registry};
-use pombal_cluster::Cluster;
+use pombal_chain::{Head, Registry, Unreachable};
+use pombal_cluster::{
+    Cluster,
+    worker::{WorkError, Worked, Worker},
+};
 use pombal_proto::{
     Message, StreamId,
-    archive::{Judge, RowIndex, RowVerdict, Ruling, command::Kind},
+    archive::{RowIndex, RowVerdict, Ruling},
     signature,
 };
-use tokio::{
-    sync::Mutex,
-    time::{Instant, sleep},
-};
+use tokio::{sync::Mutex, time::sleep};
 
 use self::{
     blocks::BlockTimes,
     changes::PermissionChanges,
     hindsight::{GRACE_MILLIS, Hindsight, StoredRow},
+    progress::{Progress, Tally},
 };
 use crate::{
     access::{AccessChecker, Authorship},
@@ -38,16 +40,13 @@ const INTERVAL: Duration = Duration::from_secs(1);
 const STREAMS_AT_ONCE: usize = 8;
 /// Each may be as large as a frame.
 const MESSAGES_AT_ONCE: usize = 2;
-/// After a pass over a stream that left rows waiting. It doubles while passes settle nothing.
-const FIRST_PAUSE: Duration = Duration::from_secs(2);
-const PAUSE_MAX: Duration = Duration::from_secs(600);
-/// Events that could not be read in this many passes are taken to be gone.
-const FRUITLESS_PASSES_MAX: u32 = 5;
-/// Undecidable rows are tried again after this long, and ever more rarely: the operator may have added a better RPC.
-const FIRST_RETRY: Duration = Duration::from_secs(300);
-const RETRY_MAX: Duration = Duration::from_secs(86_400);
 
-pub struct Rechecker {
+pub struct RecheckRows {
+    rechecker: Rechecker,
+    progress: HashMap<StreamId, Progress>,
+}
+
+struct Rechecker {
     cluster: Cluster,
     registry: Arc<dyn Registry>,
     streams: Streams,
@@ -57,101 +56,76 @@ pub struct Rechecker {
     changes: Mutex<PermissionChanges>,
 }
 
-/// Where the work on one stream stands.
-struct Progress {
-    /// The key at which the next page starts. Empty between passes.
-    next_page: Bytes,
-    next_pass: Instant,
-    fruitless_passes: u32,
-    /// Of the pass under way.
-    tally: Tally,
-    with_undecidable: bool,
-    next_retry: Instant,
-    retry_interval: Duration,
+/// The head that a round of pages is judged by.
+#[derive(Clone, Copy)]
+struct Present {
+    head: Head,
+    /// The time, in milliseconds, up to which that head shows the chain.
+    seen_until: u64,
 }
 
-#[derive(Default)]
-struct Tally {
-    settled: usize,
-    unanswered: usize,
+impl RecheckRows {
+    pub fn new(cluster: Cluster, registry: Arc<dyn Registry>, streams: Streams, head_lag: Duration) -> RecheckRows {
+        let rechecker =
+            Rechecker { cluster, registry, streams, head_lag, times: BlockTimes::default(), changes: Mutex::default() };
+        RecheckRows { rechecker, progress: HashMap::new() }
+    }
 }
 
-impl Default for Progress {
-    fn default() -> Progress {
-        let now = Instant::now();
-        Progress {
-            next_page: Bytes::new(),
-            next_pass: now,
-            fruitless_passes: 0,
-            tally: Tally::default(),
-            with_undecidable: false,
-            next_retry: now,
-            retry_interval: FIRST_RETRY,
+impl Worker for RecheckRows {
+    const NAME: &'static str = "recheck rows";
+
+    async fn wait(&mut self) {
+        sleep(INTERVAL).await;
+    }
+
+    async fn work(&mut self) -> Result<Worked, WorkError> {
+        let RecheckRows { rechecker, progress } = self;
+        let (total, unverified) = rechecker.cluster.with_catalog(|catalog| {
+            let streams = catalog.unverified().map(|(id, count)| (id.clone(), count.waiting > 0));
+            (catalog.unverified_total(), streams.collect::<HashMap<_, _>>())
+        });
+        metrics::gauge!("pombal_unverified_rows", "state" => "waiting").set(total.waiting as f64);
+        metrics::gauge!("pombal_unverified_rows", "state" => "undecidable").set(total.undecidable as f64);
+
+        let is_ours = rechecker.cluster.is_leader();
+        progress.retain(|id, _| is_ours && unverified.contains_key(id));
+        unverified.keys().filter(|_| is_ours).for_each(|id| _ = progress.entry(id.clone()).or_default());
+        if total.waiting == 0 && progress.values().all(|it| it.next_page.is_empty()) {
+            *rechecker.changes.lock().await = PermissionChanges::default();
         }
-    }
-}
 
-impl Progress {
-    fn is_due(&self, has_waiting_rows: bool) -> bool {
-        let now = Instant::now();
-        !self.next_page.is_empty() || (now >= self.next_pass && (has_waiting_rows || now >= self.next_retry))
-    }
-
-    fn begin_pass(&mut self) {
-        self.with_undecidable = Instant::now() >= self.next_retry;
-        if self.with_undecidable {
-            self.next_retry = Instant::now() + self.retry_interval;
-            self.retry_interval = (self.retry_interval * 2).min(RETRY_MAX);
+        let due: Vec<_> = progress.iter_mut().filter(|(id, it)| it.is_due(unverified[*id])).collect();
+        if due.is_empty() {
+            return Ok(Worked::Nothing);
         }
-    }
-
-    fn end_pass(&mut self) {
-        let Tally { settled, unanswered } = std::mem::take(&mut self.tally);
-        self.fruitless_passes = if unanswered > 0 && settled == 0 { self.fruitless_passes + 1 } else { 0 };
-        self.next_pass =
-            Instant::now() + FIRST_PAUSE.saturating_mul(2u32.saturating_pow(self.fruitless_passes)).min(PAUSE_MAX);
+        let present = rechecker.present().await?;
+        let turns: Vec<_> = due.into_iter().map(|(id, progress)| rechecker.take_turn(id, progress, present)).collect();
+        let outcomes: Vec<_> = stream::iter(turns).buffer_unordered(STREAMS_AT_ONCE).collect().await;
+        // One stream's failure must not slow the others down.
+        if outcomes.iter().all(Result::is_err) {
+            outcomes.into_iter().collect::<anyhow::Result<()>>()?;
+        }
+        Ok(Worked::More)
     }
 }
 
 impl Rechecker {
-    pub fn new(cluster: Cluster, registry: Arc<dyn Registry>, streams: Streams, head_lag: Duration) -> Rechecker {
-        Rechecker { cluster, registry, streams, head_lag, times: BlockTimes::default(), changes: Mutex::default() }
+    async fn present(&self) -> Result<Present, Unreachable> {
+        // Taken before the call, and kept for the round: the head gets no newer while pages wait for their turn.
+        let now = clock::now_millis();
+        let head = self.registry.head().await?;
+        // An RPC that is catching up would judge a new member's row by a block from before they joined.
+        let oldest_head = now.saturating_sub(self.head_lag.as_millis() as u64);
+        Ok(Present { head, seen_until: now.min(head.timestamp.saturating_mul(1000).max(oldest_head)) })
     }
 
-    pub async fn run(self) {
-        let mut progress = HashMap::<StreamId, Progress>::new();
-        loop {
-            let (total, unverified) = self.cluster.with_catalog(|catalog| {
-                let streams = catalog.unverified().map(|(id, count)| (id.clone(), count.waiting > 0));
-                (catalog.unverified_total(), streams.collect::<HashMap<_, _>>())
-            });
-            metrics::gauge!("pombal_unverified_rows", "state" => "waiting").set(total.waiting as f64);
-            metrics::gauge!("pombal_unverified_rows", "state" => "undecidable").set(total.undecidable as f64);
-
-            let may_judge = self.cluster.active_format() >= Kind::Judge(Judge::default()).format();
-            let is_ours = self.cluster.is_leader() && may_judge;
-            progress.retain(|id, _| is_ours && unverified.contains_key(id));
-            unverified.keys().filter(|_| is_ours).for_each(|id| _ = progress.entry(id.clone()).or_default());
-            if total.waiting == 0 && progress.values().all(|it| it.next_page.is_empty()) {
-                *self.changes.lock().await = PermissionChanges::default();
-            }
-
-            let due: Vec<_> = progress.iter_mut().filter(|(id, it)| it.is_due(unverified[*id])).collect();
-            let head = if due.is_empty() { None } else { self.registry.head().await.ok() };
-            let Some(head) = head else {
-                sleep(INTERVAL).await;
-                continue;
-            };
-            let turns: Vec<_> = due.into_iter().map(|(id, progress)| self.take_turn(id, progress, head)).collect();
-            stream::iter(turns).buffer_unordered(STREAMS_AT_ONCE).collect::<()>().await;
-        }
-    }
-
-    async fn take_turn(&self, id: &StreamId, progress: &mut Progress, head: Head) {
+    async fn take_turn(&self, id: &StreamId, progress: &mut Progress, present: Present) -> anyhow::Result<()> {
         if progress.next_page.is_empty() {
             progress.begin_pass();
         }
-        if let Err(cause) = self.settle_page(id, progress, head).await {
+        let outcome = self.settle_page(id, progress, present).await;
+        if let Err(cause) = &outcome {
             // The rows keep their marks, and the next pass meets them again.
             tracing::debug!(stream = ?id.as_str(), "cannot judge unverified rows: {cause}");
             progress.tally.unanswered += 1;
@@ -164,15 +138,13 @@ impl Rechecker {
         if progress.next_page.is_empty() {
             progress.end_pass();
         }
+        outcome
     }
 
-    async fn settle_page(&self, id: &StreamId, progress: &mut Progress, head: Head) -> anyhow::Result<()> {
+    async fn settle_page(&self, id: &StreamId, progress: &mut Progress, present: Present) -> anyhow::Result<()> {
+        let Present { head, seen_until } = present;
         let page = self.cluster.unverified(id, progress.next_page.clone(), progress.with_undecidable).await?;
         progress.next_page = page.next.unwrap_or_default();
-        // An RPC that is catching up would judge a new member's row by a block from before they joined.
-        let now = clock::now_millis();
-        let oldest_head = now.saturating_sub(self.head_lag.as_millis() as u64);
-        let seen_until = now.min(head.timestamp.saturating_mul(1000).max(oldest_head));
         let is_ripe = |stored_at: u64| stored_at.saturating_add(GRACE_MILLIS) <= seen_until;
 
         let listed =
@@ -190,9 +162,13 @@ impl Rechecker {
             head,
             times: &self.times,
             changes: &self.changes,
-            is_last_attempt: progress.fruitless_passes + 1 >= FRUITLESS_PASSES_MAX,
+            is_last_attempt: progress.is_last_attempt(),
         };
-        let rulings = hindsight.judge(&rows).await?;
+        let mut rulings = hindsight.judge(&rows).await?;
+        if !self.cluster.can_note_undecidable() {
+            // They keep waiting, and are tried ever more rarely.
+            rulings.iter_mut().for_each(|ruling| _ = ruling.take_if(|ruling| *ruling == Ruling::Undecidable));
+        }
         let fill_in =
             |(blank, ruling): (RowVerdict, &Option<Ruling>)| Some(RowVerdict { ruling: (*ruling)?.into(), ..blank });
         let verdicts: Vec<_> = blanks.into_iter().zip(&rulings).filter_map(fill_in).collect();

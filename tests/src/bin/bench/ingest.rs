@@ -8,7 +8,7 @@ use std::{
 
 use bytes::Bytes;
 use pombal_tests::{
-    Journal, PATIENCE, Testbed, holds,
+    Journal, TIMEOUT, Testbed, holds,
     publisher::{Note, Publisher, now},
     stream_path,
 };
@@ -96,7 +96,7 @@ impl Feed {
             }
             sleep(POLL).await;
             readable = self.reader.rows(&self.totals).await.unwrap_or(readable);
-            assert!(start.elapsed() < time + PATIENCE, "{} messages are lost", sent - readable);
+            assert!(start.elapsed() < time + TIMEOUT, "{} messages are lost", sent - readable);
         }
         let pace = Pace {
             rate: readable as f64 / start.elapsed().as_secs_f64(),
@@ -122,7 +122,7 @@ impl Feed {
         };
         let watching = async {
             let (mut seen, mut longest) = (0, Duration::ZERO);
-            while seen < count && longest < PATIENCE {
+            while seen < count && longest < TIMEOUT {
                 sleep(Duration::from_millis(50)).await;
                 let readable = self.reader.rows(&self.totals).await.unwrap_or(seen);
                 longest = unseen.borrow().front().map_or(longest, |due| longest.max(due.elapsed()));

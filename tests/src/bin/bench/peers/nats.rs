@@ -84,7 +84,7 @@ impl Nats {
                 }
                 self.client.0.flush().await?;
             }
-            timeout(pombal_tests::PATIENCE, self.client.answer()).await??;
+            timeout(pombal_tests::TIMEOUT, self.client.answer()).await??;
             acknowledged += 1;
         }
         Ok(acknowledged as f64 / start.elapsed().as_secs_f64())

@@ -8,7 +8,7 @@ use std::{
 use bytes::Bytes;
 use http::{Request, StatusCode};
 use pombal_tests::{
-    Http, PATIENCE, Provider, Testbed, data_path,
+    Http, Provider, TIMEOUT, Testbed, data_path,
     pombo::{Channel, Kind, Role},
     publisher::Note,
     signed::Envelope,
@@ -61,7 +61,7 @@ impl<'a> App<'a> {
         loop {
             let mut length = 0;
             let Err(cause) = self.try_send(request(), |piece| length += piece.len()).await else { return length };
-            assert!(self.rotates && start.elapsed() < PATIENCE, "a request failed: {cause:#}");
+            assert!(self.rotates && start.elapsed() < TIMEOUT, "a request failed: {cause:#}");
             self.refusals.update(|it| it + usize::from(cause.downcast_ref().is_some_and(StatusCode::is_client_error)));
         }
     }
@@ -116,7 +116,7 @@ impl<'a> App<'a> {
             if self.is_visible(note).await {
                 return;
             }
-            assert!(start.elapsed() < PATIENCE, "a message is lost");
+            assert!(start.elapsed() < TIMEOUT, "a message is lost");
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Puts questions to the chain, and remembers the answers for a short while.
 //!
-//! Concurrent askers share one call, and silence is never remembered. A key that the chain has accepted before is *known*,
+//! Concurrent callers share one call, and silence is never remembered. A key that the chain has accepted before is *known*,
 //! as is a stream's owner. Known keys' questions go first, so strangers with fresh keys wait only for each other.
 
 use std::{
@@ -12,11 +12,13 @@ use moka::{Expiry, future::Cache};
 use pombal_chain::{At, Gate, Lane, Priority, Question, Registry, Unreachable, Until};
 use pombal_proto::{Address, StreamId, keccak256};
 
-use crate::{policy::in_force, single_flight::SingleFlight};
+use crate::{policy::in_force, single_flight::SingleFlight, streams::Streams};
 
 const PUBLISHER_LIFETIME: Duration = Duration::from_secs(60);
 /// Shorter than the wait before a publisher's no is asked again, so that the second asking reaches the chain.
 pub const REFUSAL_LIFETIME: Duration = Duration::from_secs(2);
+/// For this long after a stream has changed, a yes may come from a node that has yet to see the change, and is kept briefly.
+const LAG_MAX: Duration = Duration::from_secs(10);
 /// What a gate fixes never changes. This only lets the cache forget.
 const GATE_LIFETIME: Duration = Duration::from_secs(3600);
 /// Keys and values have fixed sizes, so this bounds each cache to a few MiB.
@@ -59,8 +61,9 @@ pub struct Inquiry {
     pub may_use_cache: bool,
 }
 
-pub struct Answers {
+pub struct AnswerCache {
     registry: Arc<dyn Registry>,
+    streams: Streams,
     access_ttl: Duration,
     recent: Cache<Digest, Dated<Until>>,
     /// The questions whose last answer was yes.
@@ -81,10 +84,11 @@ impl Inquiry {
     }
 }
 
-impl Answers {
-    pub fn new(registry: Arc<dyn Registry>, access_ttl: Duration) -> Answers {
-        Answers {
+impl AnswerCache {
+    pub fn new(registry: Arc<dyn Registry>, streams: Streams, access_ttl: Duration) -> AnswerCache {
+        AnswerCache {
             registry,
+            streams,
             access_ttl,
             recent: Cache::builder().max_capacity(CACHE_ENTRIES_MAX).expire_after(AtItsDate).build(),
             accepted: Cache::new(CACHE_ENTRIES_MAX),
@@ -135,6 +139,9 @@ impl Answers {
         let is_yes = in_force(until, inquiry.now_seconds);
         let lifetime = match (&question, is_yes) {
             (Question::Access { .. } | Question::Subscribe { .. }, _) => self.access_ttl,
+            (Question::Publish { .. }, _) if self.streams.has_changed_within(&inquiry.stream, LAG_MAX) => {
+                REFUSAL_LIFETIME
+            }
             (Question::Publish { .. } | Question::Signature { .. }, true) => PUBLISHER_LIFETIME,
             _ => REFUSAL_LIFETIME,
         };
@@ -152,7 +159,8 @@ impl Answers {
         if let Some((gate, _)) = self.gates.get(&address).await {
             return Ok(gate);
         }
-        let (answers, lane) = (self.clone(), inquiry.lane(true));
+        let answers = self.clone();
+        let lane = inquiry.lane(true);
         let read = Box::pin(async move {
             let gate = answers.registry.gate(address, &lane).await?;
             // A contract may yet be deployed there.
@@ -171,7 +179,8 @@ fn digest(question: &Question, facts_block: u64, at: At) -> Digest {
         At::Block(block) => block.to_be_bytes(),
     };
     let of_stream = |kind: u8, stream: &StreamId, user: &[u8]| {
-        let (id, facts_block) = (stream.as_str().as_bytes(), facts_block.to_be_bytes());
+        let id = stream.as_str().as_bytes();
+        let facts_block = facts_block.to_be_bytes();
         keccak256(&[&[kind][..], &at, &facts_block, &(id.len() as u32).to_be_bytes(), id, user].concat())
     };
     let of_contract =

@@ -1,0 +1,48 @@
+//! `pombal serve` and `pombal dev`: the commands that run until they are stopped.
+
+use std::{path::Path, sync::Arc};
+
+use pombal_node::{Server, config::Config, telemetry};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+
+pub async fn dev(dir: &Path) -> anyhow::Result<()> {
+    crate::dev::run(dir, telemetry::start("warn", &Default::default(), "")?, prepare_daemon()?).await
+}
+
+pub async fn serve(config: Config) -> anyhow::Result<()> {
+    let stop = prepare_daemon()?;
+    let metrics = telemetry::start("info", &config.telemetry, config.api.public_url.as_str())?;
+    let key = config.read_key()?;
+    let contracts = config.real_chain()?.contracts(key.address())?;
+    contracts.check_settings().await?;
+    let server = Server::start(&config, key, Arc::new(contracts), metrics).await?;
+    if config.api.serve_stale {
+        tracing::warn!("api.serve_stale is on: without a quorum, public streams may be short or show erased messages");
+    }
+    if !config.api.signed_reads {
+        tracing::warn!("api.signed_reads is off: private streams are served to anyone");
+    }
+    server.run_until(stop.cancelled()).await
+}
+
+/// Allows as many open files as the system does, and returns a token that SIGINT or SIGTERM cancels.
+fn prepare_daemon() -> anyhow::Result<CancellationToken> {
+    let maximum = getrlimit(Resource::Nofile).maximum;
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
+
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    let stop = CancellationToken::new();
+    let guard = stop.clone().drop_guard();
+    tokio::spawn(async move {
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+        tracing::info!("stopping");
+        drop(guard);
+    });
+    Ok(stop)
+}
