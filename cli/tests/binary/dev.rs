@@ -29,7 +29,9 @@ fn its_printed_lines_work_and_its_data_outlives_ctrl_c() {
     assert!(String::from_utf8(shell(&trespass)).unwrap().contains("403 Forbidden"));
 
     let status = dev.line(" status ");
-    assert_eq!(String::from_utf8(shell(status)).unwrap().matches(" follower ").count(), 2);
+    let text = String::from_utf8(shell(status)).unwrap();
+    assert_eq!(text.matches(" follower ").count(), 2);
+    assert!(text.lines().any(|line| line.contains("measure usage") && line.contains("s ago")), "{text}");
     let report: Value = serde_json::from_slice(&shell(&format!("{status} --json"))).unwrap();
     assert_eq!(report["streams"], 8);
     assert!(report["members"].as_array().unwrap().iter().any(|member| member["id"] == report["leader"]));

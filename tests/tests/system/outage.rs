@@ -351,6 +351,16 @@ async fn the_others_follow_the_chain_for_a_leader_that_sees_events_but_cannot_re
     owner.assign(&testbed, &owner.create_open_streams(&testbed, "new", 1, 1).await, &provider).await;
     join_all(provider.members.iter().map(|member| member.wait_for_streams(1))).await;
     provider.members[leader].wait_for_gauge("pombal_chain_reachable", 0.0).await;
+    let head_worker = async || {
+        let status = provider.members[leader].report("status", &[]).await;
+        status["workers"].as_array().unwrap().iter().find(|worker| worker["name"] == "follow head").unwrap().clone()
+    };
+    let failing = head_worker().await;
+    assert!(failing["state"] == "failing" && failing["last_error"].is_string(), "{failing}");
+    assert!(failing["last_success_seconds_ago"].is_u64(), "{failing}");
+
     rpcs[leader].recover();
     provider.members[leader].wait_for_gauge("pombal_chain_reachable", 1.0).await;
+    let recovered = head_worker().await;
+    assert!(recovered["state"] != "failing" && recovered["last_error"].is_string(), "{recovered}");
 }
