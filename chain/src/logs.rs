@@ -167,7 +167,9 @@ impl Logs {
         let logs = loop {
             let narrower = NARROWER.into_iter().find(|&narrower| narrower < part.blocks());
             match (self.get_newest(url, filter, part).await, narrower) {
-                (Err(Failure::Refused(_)), Some(narrower)) => (refused, part) = (Some(part), newest_of(range, narrower)),
+                (Err(Failure::Refused(_)), Some(narrower)) => {
+                    (refused, part) = (Some(part), newest_of(range, narrower))
+                }
                 (outcome, _) => break outcome?,
             }
         };

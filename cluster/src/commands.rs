@@ -7,8 +7,8 @@ use bytes::Bytes;
 use pombal_proto::{
     Address, StreamId, StreamPart,
     archive::{
-        Blank, Expire, ForgetNonces, Judge, Nonce, NoteMissing, Outcome, Purge, PurgeOutcome, Resolve, RowVerdict, Ruling, Target,
-        command::Kind, purge::Right,
+        Blank, Expire, ForgetNonces, Judge, Nonce, NoteMissing, Outcome, Purge, PurgeOutcome, Resolve, RowVerdict,
+        Ruling, Target, command::Kind, purge::Right,
     },
     request::Asker,
 };

@@ -50,7 +50,9 @@ impl Scrubber {
         let started = Instant::now();
         let erased_at = self.store.applied().borrow().erased_at;
         self.store.forget_unclaimed_view(erased_at);
-        while started.elapsed() < grace && self.store.with_database(move |it| Ok(it.has_views_before(erased_at))).await? {
+        while started.elapsed() < grace
+            && self.store.with_database(move |it| Ok(it.has_views_before(erased_at))).await?
+        {
             sleep(POLL).await;
         }
         self.store.with_database(move |database| database.scrub(erased_at)).await?;

@@ -94,7 +94,9 @@ impl FaultLatch {
 
     /// For a failure that the member cannot go on after, whatever its cause.
     pub fn fail(&self, error: &io::Error) {
-        self.raise(DiskFault::of(error).map_or(Fault::Stopped(error.to_string()), |it| Fault::of_disk(&self.folder, it)));
+        self.raise(
+            DiskFault::of(error).map_or(Fault::Stopped(error.to_string()), |it| Fault::of_disk(&self.folder, it)),
+        );
     }
 
     /// Raises damage and a full disk. Other errors, such as a lack of file descriptors, may pass.

@@ -112,124 +112,124 @@ pub struct Formation {
 }
 
 impl Formation {
-/// Returns once this member has its place in an open cluster that has a leader.
-pub async fn run(self) -> Result<(), Fault> {
-    let mut last_reason = String::new();
-    while let Some(reason) = self.step().await? {
-        if reason != last_reason {
-            tracing::info!("waiting for the cluster: {reason}");
-            last_reason = reason;
+    /// Returns once this member has its place in an open cluster that has a leader.
+    pub async fn run(self) -> Result<(), Fault> {
+        let mut last_reason = String::new();
+        while let Some(reason) = self.step().await? {
+            if reason != last_reason {
+                tracing::info!("waiting for the cluster: {reason}");
+                last_reason = reason;
+            }
+            tokio::time::sleep(INTERVAL).await;
         }
-        tokio::time::sleep(INTERVAL).await;
-    }
-    Ok(())
-}
-
-/// Does what can be done now, and says what is still awaited.
-async fn step(&self) -> Result<Option<String>, Fault> {
-    let answers = self.ask_peers().await;
-    let cluster = match (self.node.has_log(), self.folder.cluster_id()) {
-        (true, Some(cluster)) => cluster,
-        // A founder that was killed between its two writes.
-        (true, None) => Id::random(),
-        // Decided afresh until a leader has sent something, so that a member that waits can follow a recovery.
-        (false, _) => match decide(&self.address, &self.listed_peers, &answers) {
-            Decision::Wait(reason) => return Ok(Some(reason)),
-            Decision::Join(cluster) => cluster,
-            Decision::Found if self.node.raft.is_initialized().await.map_err(stopped)? => {
-                return Ok(Some("the cluster that this member was joining is gone; empty data_dir".into()));
-            }
-            Decision::Found => {
-                let alone = BTreeMap::from([(self.node.id, BasicNode::new(&self.address))]);
-                self.node.raft.initialize(alone).await.map_err(stopped)?;
-                Id::random()
-            }
-        },
-    };
-    if self.folder.cluster_id() != Some(cluster) {
-        let folder = self.folder.clone();
-        blocking(move || folder.set_cluster_id(cluster)).await.map_err(|error| Fault::at_start(&self.folder.path, &error))?;
-        return Ok(Some(format!("taking a place in cluster {cluster}")));
-    }
-    if answers
-        .iter()
-        .any(|it| cluster_of(it) == Some(cluster) && it.1.as_ref().is_ok_and(|it| it.retired.contains(&self.node.id)))
-    {
-        return Err(Fault::Removed(self.folder.path.clone()));
-    }
-    if let Some(theirs) = outvoted_by(cluster, self.listed_peers.len(), &answers) {
-        return Err(Fault::OtherCluster { folder: self.folder.path.clone(), ours: cluster, theirs });
+        Ok(())
     }
 
-    let stored = self.node.membership();
-    let membership = stored.membership();
-    let wants_vote = self.listed_peers.is_empty() || self.listed_peers.contains(&self.address);
-    let is_placed = membership.get_node(&self.node.id).is_some_and(|node| node.addr == self.address)
-        && membership.get_joint_config().len() == 1
-        && (!wants_vote || membership.voter_ids().any(|id| id == self.node.id));
-    if !is_placed {
-        return Ok(Some(self.ask_to_join(wants_vote, &answers).await));
-    }
-    if self.node.leader_id().is_none() {
-        return Ok(Some("there is no leader yet".into()));
-    }
-    if self.leader.active_format() > 0 {
-        return Ok(None);
-    }
-    let votes =
-        |peer: &String| membership.voter_ids().any(|id| membership.get_node(&id).is_some_and(|n| n.addr == *peer));
-    if let Some(absent) = self.listed_peers.iter().find(|peer| !votes(peer)) {
-        return Ok(Some(format!("{absent} does not vote yet")));
-    }
-    let Some(format) = upgrade::common_format(&self.node, &self.dialler).await else {
-        return Ok(Some("a member does not answer".into()));
-    };
-    // On any member but the leader this fails, and the leader's own attempt does the work.
-    let opened = self.leader.propose_as_leader(Kind::Open(pb::Open { format })).await;
-    Ok(opened.err().map(|_| "the leader has yet to open it".into()))
-}
-
-async fn ask_peers(&self) -> Vec<Answer> {
-    let provider = self.folder.identity().provider;
-    let ask = async |peer: &String| {
-        let answer = match self.dialler.hello(peer).await {
-            Ok(hello) => match &hello.identity {
-                Some(identity) if identity.provider != provider => Err("it has another provider key".into()),
-                Some(identity) if identity.member_id == self.node.id => Err("it has this member's id".into()),
-                _ => Ok(hello),
+    /// Does what can be done now, and says what is still awaited.
+    async fn step(&self) -> Result<Option<String>, Fault> {
+        let answers = self.ask_peers().await;
+        let cluster = match (self.node.has_log(), self.folder.cluster_id()) {
+            (true, Some(cluster)) => cluster,
+            // A founder that was killed between its two writes.
+            (true, None) => Id::random(),
+            // Decided afresh until a leader has sent something, so that a member that waits can follow a recovery.
+            (false, _) => match decide(&self.address, &self.listed_peers, &answers) {
+                Decision::Wait(reason) => return Ok(Some(reason)),
+                Decision::Join(cluster) => cluster,
+                Decision::Found if self.node.raft.is_initialized().await.map_err(stopped)? => {
+                    return Ok(Some("the cluster that this member was joining is gone; empty data_dir".into()));
+                }
+                Decision::Found => {
+                    let alone = BTreeMap::from([(self.node.id, BasicNode::new(&self.address))]);
+                    self.node.raft.initialize(alone).await.map_err(stopped)?;
+                    Id::random()
+                }
             },
-            Err(status) => Err(cause(&status)),
         };
-        (peer.clone(), answer)
-    };
-    join_all(self.listed_peers.iter().filter(|peer| **peer != self.address).map(ask)).await
-}
-
-async fn ask_to_join(&self, voter: bool, answers: &[Answer]) -> String {
-    let joiner = pb::Member { id: self.node.id, address: self.address.clone() };
-    if self.node.raft.is_leader() {
-        let admitted = self.membership.admit(joiner, voter).await;
-        return admitted.map_or_else(|status| cause(&status), |()| "recording this member's address".into());
-    }
-    if has_lost_majority(&self.address, self.node.id, answers) {
-        return "the disks of most voters are gone, so no leader can admit this member; bring them back, or run \
-                `pombal member recover` on a member that still has its data"
-            .into();
-    }
-    // The leader need not be in our own list.
-    let leaders = hellos(answers).filter_map(|(_, hello)| {
-        hello.membership.as_ref()?.members.iter().find(|it| it.id == hello.leader).map(|it| (it.id, &it.address))
-    });
-    for (id, address) in BTreeSet::from_iter(leaders) {
-        let Ok(mut client) = self.dialler.client(address, Traffic::Control) else { continue };
-        let request = pb::JoinRequest { route: route::to(&self.folder, id), member: Some(joiner.clone()), voter };
-        if within(BULK_CALL_TIMEOUT, client.join(request)).await.is_ok() {
-            return "catching up with the leader".into();
+        if self.folder.cluster_id() != Some(cluster) {
+            let folder = self.folder.clone();
+            blocking(move || folder.set_cluster_id(cluster))
+                .await
+                .map_err(|error| Fault::at_start(&self.folder.path, &error))?;
+            return Ok(Some(format!("taking a place in cluster {cluster}")));
         }
-    }
-    "no listed peer knows of a leader that can admit this member".into()
-}
+        if answers.iter().any(|it| {
+            cluster_of(it) == Some(cluster) && it.1.as_ref().is_ok_and(|it| it.retired.contains(&self.node.id))
+        }) {
+            return Err(Fault::Removed(self.folder.path.clone()));
+        }
+        if let Some(theirs) = outvoted_by(cluster, self.listed_peers.len(), &answers) {
+            return Err(Fault::OtherCluster { folder: self.folder.path.clone(), ours: cluster, theirs });
+        }
 
+        let stored = self.node.membership();
+        let membership = stored.membership();
+        let wants_vote = self.listed_peers.is_empty() || self.listed_peers.contains(&self.address);
+        let is_placed = membership.get_node(&self.node.id).is_some_and(|node| node.addr == self.address)
+            && membership.get_joint_config().len() == 1
+            && (!wants_vote || membership.voter_ids().any(|id| id == self.node.id));
+        if !is_placed {
+            return Ok(Some(self.ask_to_join(wants_vote, &answers).await));
+        }
+        if self.node.leader_id().is_none() {
+            return Ok(Some("there is no leader yet".into()));
+        }
+        if self.leader.active_format() > 0 {
+            return Ok(None);
+        }
+        let votes =
+            |peer: &String| membership.voter_ids().any(|id| membership.get_node(&id).is_some_and(|n| n.addr == *peer));
+        if let Some(absent) = self.listed_peers.iter().find(|peer| !votes(peer)) {
+            return Ok(Some(format!("{absent} does not vote yet")));
+        }
+        let Some(format) = upgrade::common_format(&self.node, &self.dialler).await else {
+            return Ok(Some("a member does not answer".into()));
+        };
+        // On any member but the leader this fails, and the leader's own attempt does the work.
+        let opened = self.leader.propose_as_leader(Kind::Open(pb::Open { format })).await;
+        Ok(opened.err().map(|_| "the leader has yet to open it".into()))
+    }
+
+    async fn ask_peers(&self) -> Vec<Answer> {
+        let provider = self.folder.identity().provider;
+        let ask = async |peer: &String| {
+            let answer = match self.dialler.hello(peer).await {
+                Ok(hello) => match &hello.identity {
+                    Some(identity) if identity.provider != provider => Err("it has another provider key".into()),
+                    Some(identity) if identity.member_id == self.node.id => Err("it has this member's id".into()),
+                    _ => Ok(hello),
+                },
+                Err(status) => Err(cause(&status)),
+            };
+            (peer.clone(), answer)
+        };
+        join_all(self.listed_peers.iter().filter(|peer| **peer != self.address).map(ask)).await
+    }
+
+    async fn ask_to_join(&self, voter: bool, answers: &[Answer]) -> String {
+        let joiner = pb::Member { id: self.node.id, address: self.address.clone() };
+        if self.node.raft.is_leader() {
+            let admitted = self.membership.admit(joiner, voter).await;
+            return admitted.map_or_else(|status| cause(&status), |()| "recording this member's address".into());
+        }
+        if has_lost_majority(&self.address, self.node.id, answers) {
+            return "the disks of most voters are gone, so no leader can admit this member; bring them back, or run \
+                `pombal member recover` on a member that still has its data"
+                .into();
+        }
+        // The leader need not be in our own list.
+        let leaders = hellos(answers).filter_map(|(_, hello)| {
+            hello.membership.as_ref()?.members.iter().find(|it| it.id == hello.leader).map(|it| (it.id, &it.address))
+        });
+        for (id, address) in BTreeSet::from_iter(leaders) {
+            let Ok(mut client) = self.dialler.client(address, Traffic::Control) else { continue };
+            let request = pb::JoinRequest { route: route::to(&self.folder, id), member: Some(joiner.clone()), voter };
+            if within(BULK_CALL_TIMEOUT, client.join(request)).await.is_ok() {
+                return "catching up with the leader".into();
+            }
+        }
+        "no listed peer knows of a leader that can admit this member".into()
+    }
 }
 
 fn stopped(error: impl std::fmt::Display) -> Fault {

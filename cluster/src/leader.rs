@@ -129,7 +129,8 @@ impl LeaderClient {
     }
 
     pub async fn read_index_as_leader(&self) -> Result<u64, Unavailable> {
-        let confirmed = tokio::time::timeout(CONTROL_CALL_TIMEOUT, self.node.raft.get_read_log_id(ReadPolicy::ReadIndex));
+        let confirmed =
+            tokio::time::timeout(CONTROL_CALL_TIMEOUT, self.node.raft.get_read_log_id(ReadPolicy::ReadIndex));
         Ok(confirmed.await.map_err(|_| Unavailable)?.map_err(|_| Unavailable)?.0.index())
     }
 }

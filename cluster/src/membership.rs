@@ -78,126 +78,134 @@ fn refusal(text: impl Into<String>) -> Status {
 }
 
 impl MembershipChanger {
-pub fn new(node: RaftNode, store: Arc<Store>, dialler: Arc<Dialler>, presence: Arc<Presence>) -> MembershipChanger {
-    MembershipChanger { node, store, dialler, presence, one_at_a_time: Mutex::default() }
-}
+    pub fn new(node: RaftNode, store: Arc<Store>, dialler: Arc<Dialler>, presence: Arc<Presence>) -> MembershipChanger {
+        MembershipChanger { node, store, dialler, presence, one_at_a_time: Mutex::default() }
+    }
 
-/// Spawned, so that a caller that hangs up cannot leave the membership half changed.
-async fn change(
-    self: &Arc<Self>,
-    plan: impl FnOnce(&Self, LeaderView) -> Result<Option<ChangeMembers<u64, BasicNode>>, Status> + Send + 'static,
-) -> Result<(), Status> {
-    let changer = self.clone();
-    let changing = tokio::spawn(async move {
-        let _one_at_a_time = changer.one_at_a_time.try_lock().map_err(|_| unavailable("another change is under way"))?;
-        let Some(change) = plan(&changer, LeaderView::of(&changer.node)?)? else { return Ok(()) };
-        changer.node.raft.change_membership(change, false).await.map(drop).map_err(unavailable)
-    });
-    changing.await.map_err(unavailable)?
-}
+    /// Spawned, so that a caller that hangs up cannot leave the membership half changed.
+    async fn change(
+        self: &Arc<Self>,
+        plan: impl FnOnce(&Self, LeaderView) -> Result<Option<ChangeMembers<u64, BasicNode>>, Status> + Send + 'static,
+    ) -> Result<(), Status> {
+        let changer = self.clone();
+        let changing = tokio::spawn(async move {
+            let _one_at_a_time =
+                changer.one_at_a_time.try_lock().map_err(|_| unavailable("another change is under way"))?;
+            let Some(change) = plan(&changer, LeaderView::of(&changer.node)?)? else { return Ok(()) };
+            changer.node.raft.change_membership(change, false).await.map(drop).map_err(unavailable)
+        });
+        changing.await.map_err(unavailable)?
+    }
 
-fn is_retired(&self, id: u64) -> bool {
-    self.store.progress(|progress| progress.retired.contains(&id))
-}
+    fn is_retired(&self, id: u64) -> bool {
+        self.store.progress(|progress| progress.retired.contains(&id))
+    }
 
-/// Moves `joiner` one step towards its place. It asks again until it is there.
-pub async fn admit(self: &Arc<Self>, joiner: pb::Member, voter: bool) -> Result<(), Status> {
-    self.change(move |changer, view| {
-        if changer.is_retired(joiner.id) {
-            return Err(refusal("it has been removed"));
-        }
-        let node = BTreeMap::from([(joiner.id, BasicNode::new(&joiner.address))]);
-        Ok(match view.node(joiner.id) {
-            Err(_) => Some(ChangeMembers::AddNodes(node)),
-            // Safe, because every call names the id that it is for.
-            Ok(known) if known.addr != joiner.address => Some(ChangeMembers::SetNodes(node)),
-            Ok(_) if !view.has_caught_up(joiner.id) => None,
-            Ok(_) => Some(changer.take_place(&view, &joiner, voter)),
+    /// Moves `joiner` one step towards its place. It asks again until it is there.
+    pub async fn admit(self: &Arc<Self>, joiner: pb::Member, voter: bool) -> Result<(), Status> {
+        self.change(move |changer, view| {
+            if changer.is_retired(joiner.id) {
+                return Err(refusal("it has been removed"));
+            }
+            let node = BTreeMap::from([(joiner.id, BasicNode::new(&joiner.address))]);
+            Ok(match view.node(joiner.id) {
+                Err(_) => Some(ChangeMembers::AddNodes(node)),
+                // Safe, because every call names the id that it is for.
+                Ok(known) if known.addr != joiner.address => Some(ChangeMembers::SetNodes(node)),
+                Ok(_) if !view.has_caught_up(joiner.id) => None,
+                Ok(_) => Some(changer.take_place(&view, &joiner, voter)),
+            })
         })
-    })
-    .await
-}
+        .await
+    }
 
-/// One step, so that the number of voters does not change when a wiped member comes back.
-fn take_place(&self, view: &LeaderView, joiner: &pb::Member, voter: bool) -> ChangeMembers<u64, BasicNode> {
-    let others = view.0.membership_config.nodes().filter(|&(&id, _)| id != joiner.id && id != self.node.id);
-    let predecessors = others.filter(|(_, node)| node.addr == joiner.address).map(|(&id, _)| id);
-    let (old_voters, old_learners) = predecessors.partition(|id| view.voters().contains(id));
-    ChangeMembers::Batch(vec![
-        ChangeMembers::AddVoterIds(BTreeSet::from_iter(voter.then_some(joiner.id))),
-        ChangeMembers::RemoveVoters(old_voters),
-        ChangeMembers::RemoveNodes(old_learners),
-    ])
-}
+    /// One step, so that the number of voters does not change when a wiped member comes back.
+    fn take_place(&self, view: &LeaderView, joiner: &pb::Member, voter: bool) -> ChangeMembers<u64, BasicNode> {
+        let others = view.0.membership_config.nodes().filter(|&(&id, _)| id != joiner.id && id != self.node.id);
+        let predecessors = others.filter(|(_, node)| node.addr == joiner.address).map(|(&id, _)| id);
+        let (old_voters, old_learners) = predecessors.partition(|id| view.voters().contains(id));
+        ChangeMembers::Batch(vec![
+            ChangeMembers::AddVoterIds(BTreeSet::from_iter(voter.then_some(joiner.id))),
+            ChangeMembers::RemoveVoters(old_voters),
+            ChangeMembers::RemoveNodes(old_learners),
+        ])
+    }
 
-pub async fn promote(self: &Arc<Self>, id: u64) -> Result<(), Status> {
-    let is_up = !LeaderView::of(&self.node)?.answering(&self.dialler, [id].into_iter()).await.is_empty();
-    self.change(move |changer, view| {
-        let learner = pb::Member { id, address: view.node(id)?.addr.clone() };
-        let is_fit = view.voters().contains(&id) || (is_up && view.has_caught_up(id));
-        if !is_fit {
-            return Err(unavailable(format!("member {} is down or has not caught up; try again when it has", Id(id))));
+    pub async fn promote(self: &Arc<Self>, id: u64) -> Result<(), Status> {
+        let is_up = !LeaderView::of(&self.node)?.answering(&self.dialler, [id].into_iter()).await.is_empty();
+        self.change(move |changer, view| {
+            let learner = pb::Member { id, address: view.node(id)?.addr.clone() };
+            let is_fit = view.voters().contains(&id) || (is_up && view.has_caught_up(id));
+            if !is_fit {
+                return Err(unavailable(format!(
+                    "member {} is down or has not caught up; try again when it has",
+                    Id(id)
+                )));
+            }
+            Ok(Some(changer.take_place(&view, &learner, true)))
+        })
+        .await
+    }
+
+    pub async fn remove(self: &Arc<Self>, id: u64) -> Result<(), Status> {
+        if self.is_retired(id) {
+            return Ok(());
         }
-        Ok(Some(changer.take_place(&view, &learner, true)))
-    })
-    .await
-}
-
-pub async fn remove(self: &Arc<Self>, id: u64) -> Result<(), Status> {
-    if self.is_retired(id) {
-        return Ok(());
-    }
-    let view = LeaderView::of(&self.node)?;
-    view.node(id)?;
-    let rest: Vec<u64> = view.voters().into_iter().filter(|&voter| voter != id).collect();
-    if rest.is_empty() {
-        return Err(refusal("that is the last voter"));
-    }
-    let alive = view.answering(&self.dialler, rest.iter().copied()).await.len();
-    if alive * 2 <= rest.len() {
-        let cure = "start them, or remove a voter that is down first";
-        return Err(refusal(format!(
-            "only {alive} of the other {} voters answer, which is no majority; {cure}",
-            rest.len()
-        )));
-    }
-    if id == self.node.id {
-        self.hand_over(None).await?;
-        return Err(unavailable("it has handed over the leadership"));
-    }
-    self.change(move |_, view| {
-        let ids = BTreeSet::from([id]);
-        Ok(Some(if view.voters().contains(&id) {
-            ChangeMembers::RemoveVoters(ids)
-        } else {
-            ChangeMembers::RemoveNodes(ids)
-        }))
-    })
-    .await
-}
-
-/// Makes another voter the leader: the one named, or else the one that is furthest on.
-pub async fn hand_over(&self, to: Option<u64>) -> Result<(), Status> {
-    let view = LeaderView::of(&self.node)?;
-    let voters = view.voters();
-    let fit =
-        view.answering(&self.dialler, voters.iter().copied().filter(|&id| id != self.node.id && self.presence.is_live(id))).await;
-    let fit = fit.into_iter();
-    let successor = match to {
-        Some(id) if id == self.node.id => return Ok(()),
-        Some(id) if !voters.contains(&id) => {
-            view.node(id)?;
-            return Err(refusal(format!("member {} is a learner; promote it first", Id(id))));
+        let view = LeaderView::of(&self.node)?;
+        view.node(id)?;
+        let rest: Vec<u64> = view.voters().into_iter().filter(|&voter| voter != id).collect();
+        if rest.is_empty() {
+            return Err(refusal("that is the last voter"));
         }
-        Some(id) => {
-            fit.clone().find(|&it| it == id).ok_or_else(|| refusal(format!("member {} does not answer", Id(id))))?
+        let alive = view.answering(&self.dialler, rest.iter().copied()).await.len();
+        if alive * 2 <= rest.len() {
+            let cure = "start them, or remove a voter that is down first";
+            return Err(refusal(format!(
+                "only {alive} of the other {} voters answer, which is no majority; {cure}",
+                rest.len()
+            )));
         }
-        None => fit.max_by_key(|&id| view.matched(id)).ok_or_else(|| refusal("no other voter answers"))?,
-    };
-    self.node.raft.trigger().transfer_leader(successor).await.map_err(unavailable)?;
-    let has_passed = |leader: u64| to.map_or(leader != self.node.id, |wanted| leader == wanted);
-    let wait = self.node.raft.wait(Some(TRANSFER_PATIENCE));
-    let passed = wait.metrics(|metrics| metrics.current_leader.is_some_and(has_passed), "a new leader").await;
-    passed.map(drop).map_err(|_| unavailable(format!("member {} did not take over", Id(successor))))
-}
+        if id == self.node.id {
+            self.hand_over(None).await?;
+            return Err(unavailable("it has handed over the leadership"));
+        }
+        self.change(move |_, view| {
+            let ids = BTreeSet::from([id]);
+            Ok(Some(if view.voters().contains(&id) {
+                ChangeMembers::RemoveVoters(ids)
+            } else {
+                ChangeMembers::RemoveNodes(ids)
+            }))
+        })
+        .await
+    }
+
+    /// Makes another voter the leader: the one named, or else the one that is furthest on.
+    pub async fn hand_over(&self, to: Option<u64>) -> Result<(), Status> {
+        let view = LeaderView::of(&self.node)?;
+        let voters = view.voters();
+        let fit = view
+            .answering(
+                &self.dialler,
+                voters.iter().copied().filter(|&id| id != self.node.id && self.presence.is_live(id)),
+            )
+            .await;
+        let fit = fit.into_iter();
+        let successor = match to {
+            Some(id) if id == self.node.id => return Ok(()),
+            Some(id) if !voters.contains(&id) => {
+                view.node(id)?;
+                return Err(refusal(format!("member {} is a learner; promote it first", Id(id))));
+            }
+            Some(id) => {
+                fit.clone().find(|&it| it == id).ok_or_else(|| refusal(format!("member {} does not answer", Id(id))))?
+            }
+            None => fit.max_by_key(|&id| view.matched(id)).ok_or_else(|| refusal("no other voter answers"))?,
+        };
+        self.node.raft.trigger().transfer_leader(successor).await.map_err(unavailable)?;
+        let has_passed = |leader: u64| to.map_or(leader != self.node.id, |wanted| leader == wanted);
+        let wait = self.node.raft.wait(Some(TRANSFER_PATIENCE));
+        let passed = wait.metrics(|metrics| metrics.current_leader.is_some_and(has_passed), "a new leader").await;
+        passed.map(drop).map_err(|_| unavailable(format!("member {} did not take over", Id(successor))))
+    }
 }

@@ -108,7 +108,13 @@ pub struct ContactPeers {
 }
 
 impl ContactPeers {
-    pub fn new(presence: Arc<Presence>, node: RaftNode, dialler: Arc<Dialler>, folder: Arc<Folder>, latch: FaultLatch) -> Self {
+    pub fn new(
+        presence: Arc<Presence>,
+        node: RaftNode,
+        dialler: Arc<Dialler>,
+        folder: Arc<Folder>,
+        latch: FaultLatch,
+    ) -> Self {
         ContactPeers { presence, node, dialler, folder, latch, heard: BTreeMap::new(), ticks: ticks(INTERVAL) }
     }
 
@@ -147,7 +153,9 @@ impl Worker for ContactPeers {
         let mut outcome = Ok(if answers.is_empty() { Worked::Nothing } else { Worked::Done });
         for (id, address, answer, at) in answers {
             match answer {
-                Ok(hello) if hello.identity.as_ref().is_some_and(|it| (it.cluster_id, it.member_id) == (cluster_id, id)) => {
+                Ok(hello)
+                    if hello.identity.as_ref().is_some_and(|it| (it.cluster_id, it.member_id) == (cluster_id, id)) =>
+                {
                     if hello.retired.contains(&self.node.id) {
                         self.latch.raise(Fault::Removed(self.folder.path.clone()));
                     }

@@ -62,7 +62,8 @@ pub struct Peering {
 impl Cluster {
     /// Opens the data folder and returns. Founding or joining a cluster goes on in the background.
     pub async fn start(settings: Settings) -> Result<Cluster, Fault> {
-        let Settings { data_dir, provider, secret, peering, log_keep, spool_bytes_max, erase_within, memory } = settings;
+        let Settings { data_dir, provider, secret, peering, log_keep, spool_bytes_max, erase_within, memory } =
+            settings;
         let (server_tls, client_tls) = peer::tls::configs(&secret)?;
         if tokio::fs::try_exists(data_dir.join(RESTORING)).await.unwrap_or(false) {
             return Err(Fault::HalfRestored(data_dir));
@@ -72,7 +73,8 @@ impl Cluster {
         let failed = |cause| Fault::at_start(&data_dir, &cause);
         let spool_folder = data_dir.join(SPOOL);
         let faults = latch.reporter();
-        let (spool, spool_task) = blocking(move || Spool::open(&spool_folder, spool_bytes_max, faults)).await.map_err(failed)?;
+        let (spool, spool_task) =
+            blocking(move || Spool::open(&spool_folder, spool_bytes_max, faults)).await.map_err(failed)?;
         let Peering { listener, advertise: address, peers: mut listed_peers } = match peering {
             Some(peering) => peering,
             None => listen_for_operator(&storage.folder).await.map_err(failed)?,
@@ -88,7 +90,8 @@ impl Cluster {
 
         let presence = Arc::new(Presence::default());
         let leader = Arc::new(LeaderClient::new(node.clone(), store.clone(), dialler.clone(), folder.clone(), memory));
-        let membership = Arc::new(MembershipChanger::new(node.clone(), store.clone(), dialler.clone(), presence.clone()));
+        let membership =
+            Arc::new(MembershipChanger::new(node.clone(), store.clone(), dialler.clone(), presence.clone()));
         let purger = LogPurger { node: node.clone(), transfers, presence: presence.clone() };
         let scrubber = Arc::new(Scrubber::new(store.clone(), log.clone(), purger.clone()));
         let (barrier, barrier_task) = Barrier::new(leader.clone(), store.clone());
@@ -198,7 +201,12 @@ impl Cluster {
 }
 
 /// `is_single` is whether the settings name no other member.
-async fn start_raft(storage: &Storage, network: Network, is_single: bool, latch: &FaultLatch) -> Result<RaftNode, Fault> {
+async fn start_raft(
+    storage: &Storage,
+    network: Network,
+    is_single: bool,
+    latch: &FaultLatch,
+) -> Result<RaftNode, Fault> {
     let Storage { folder, log, store } = storage;
     let id = folder.identity().member_id;
     let started = openraft::Raft::new(id, Arc::new(raft::config()), network, log.clone(), StateMachine(store.clone()));

@@ -170,7 +170,9 @@ impl Worker for ReclaimSpace {
     }
 
     async fn work(&mut self) -> Result<Worked, WorkError> {
-        self.reclaim().await.inspect_err(|cause| tracing::warn!("cannot reclaim disk space, and will try again: {cause}"))?;
+        self.reclaim()
+            .await
+            .inspect_err(|cause| tracing::warn!("cannot reclaim disk space, and will try again: {cause}"))?;
         Ok(Worked::Done)
     }
 }

@@ -86,7 +86,11 @@ pub fn describe_file(path: &Path) -> io::Result<BackupFile> {
 }
 
 /// Fails, with the place, unless the file is as `expected` says.
-fn check_file(path: &Path, expected: &BackupFile, copy: impl FnMut(&[u8]) -> io::Result<()>) -> Result<(), BackupError> {
+fn check_file(
+    path: &Path,
+    expected: &BackupFile,
+    copy: impl FnMut(&[u8]) -> io::Result<()>,
+) -> Result<(), BackupError> {
     let found = describe_while(path, copy).map_err(|cause| failed(path, cause))?;
     let sound_blocks =
         found.blocks.iter().zip(&expected.blocks).take_while(|(found, expected)| found == expected).count();
@@ -248,7 +252,9 @@ impl BackupDir {
         let (mut old, mut kept, mut needed) = (Vec::new(), 0, HashSet::new());
         for name in names.iter().rev() {
             // Its files cannot be told from the rest, so none is removed while it stays.
-            let manifest = self.manifest(name).map_err(|cause| BackupError::NotPruned { latest: latest.into(), cause: cause.into() })?;
+            let manifest = self
+                .manifest(name)
+                .map_err(|cause| BackupError::NotPruned { latest: latest.into(), cause: cause.into() })?;
             kept += usize::from(manifest.cluster_id == cluster_id);
             if manifest.cluster_id == cluster_id && kept > keep {
                 old.push(name);

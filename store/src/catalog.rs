@@ -119,9 +119,7 @@ impl Catalog {
 
     pub(crate) fn load(db: &DB) -> io::Result<Catalog> {
         let mut catalog = Catalog { progress: read_progress(db)?, ..Catalog::default() };
-        let pairs = |name| {
-            db.iterator_cf(family(db, name), rocksdb::IteratorMode::Start).map(|it| it.map_err(to_io))
-        };
+        let pairs = |name| db.iterator_cf(family(db, name), rocksdb::IteratorMode::Start).map(|it| it.map_err(to_io));
         for pair in pairs(CATALOG) {
             let (key, value) = pair?;
             let stream = str::from_utf8(&key).map_err(damaged)?.parse().map_err(damaged)?;

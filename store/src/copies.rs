@@ -29,7 +29,10 @@ impl Database {
         for item in self.walk(INDEX, &first, &key::after(&last)).take(TIES_EXAMINED_MAX) {
             let (key, value) = item?;
             let index = RowIndex::decode(&*value).map_err(damaged)?;
-            if !index.unverified && index.chain_id == message.chain_id && self.payloads().equals(&key::parse(&key)?, &message.bytes)? {
+            if !index.unverified
+                && index.chain_id == message.chain_id
+                && self.payloads().equals(&key::parse(&key)?, &message.bytes)?
+            {
                 return Ok(true);
             }
         }

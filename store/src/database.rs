@@ -106,7 +106,12 @@ impl Database {
     }
 
     /// The keys from `start` up to but excluding `end`, with their values.
-    pub(crate) fn walk(&self, family: &str, start: &[u8], end: &[u8]) -> impl Iterator<Item = io::Result<Pair>> + use<'_> {
+    pub(crate) fn walk(
+        &self,
+        family: &str,
+        start: &[u8],
+        end: &[u8],
+    ) -> impl Iterator<Item = io::Result<Pair>> + use<'_> {
         let mut options = ReadOptions::default();
         options.set_iterate_range(start..end);
         let pairs = self.db.iterator_cf_opt(self.family(family), options, rocksdb::IteratorMode::Start);

@@ -37,7 +37,9 @@ impl Database {
         for erased in self.erased(index) {
             let (row, _) = erased?;
             span = match span {
-                Some((first, last)) if self.payloads().disk_bytes_between(&last, &row) < GAP_BYTES_MAX => Some((first, row)),
+                Some((first, last)) if self.payloads().disk_bytes_between(&last, &row) < GAP_BYTES_MAX => {
+                    Some((first, row))
+                }
                 done => done.map(rewrite).transpose().map(|_| Some((row, row)))?,
             };
         }

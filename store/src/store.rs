@@ -110,7 +110,9 @@ impl Store {
 
     /// A view that nobody has come for would keep deleted rows on disk. It goes if it is old, or from before `erased_at`.
     pub fn forget_unclaimed_view(&self, erased_at: u64) {
-        self.to_verify.lock().take_if(|lease| lease.index < erased_at || lease.opened_at.elapsed() > UNCLAIMED_VIEW_LIFE);
+        self.to_verify
+            .lock()
+            .take_if(|lease| lease.index < erased_at || lease.opened_at.elapsed() > UNCLAIMED_VIEW_LIFE);
     }
 
     /// One stream as it is now.
@@ -191,4 +193,3 @@ impl Store {
 fn generation_path(folder: &Path, generation: u64) -> PathBuf {
     folder.join(format!("{GENERATION_PREFIX}{generation}"))
 }
-

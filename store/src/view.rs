@@ -1,10 +1,6 @@
 //! The rows as of one moment. A view keeps erased rows on disk, so one that may be held for long can be taken away.
 
-use std::{
-    io,
-    sync::Arc,
-    time::Instant,
-};
+use std::{io, sync::Arc, time::Instant};
 
 use parking_lot::Mutex;
 use pombal_proto::archive::DigestResponse;

@@ -69,7 +69,9 @@ impl Operator {
     /// For a member that has no peers, and so no address but the one it notes in its folder.
     pub fn of_single(secret: &[u8], data_dir: &Path) -> Result<Operator, OperatorError> {
         let address = fs::read_to_string(data_dir.join(OPERATOR)).map_err(|cause| {
-            OperatorError::Unreachable(format!("no member runs in {data_dir:?} ({cause}); start `pombal serve`, or check data_dir"))
+            OperatorError::Unreachable(format!(
+                "no member runs in {data_dir:?} ({cause}); start `pombal serve`, or check data_dir"
+            ))
         })?;
         Operator::new(secret, vec![address])
     }
@@ -105,12 +107,14 @@ impl Operator {
                 Err(error) => return Ok(Err(error)),
             };
             let leader = status.members.iter().find(|member| Some(member.id) == status.leader);
-            let no_leader = || OperatorError::Unreachable("the cluster has no leader; start a majority of its voters".into());
+            let no_leader =
+                || OperatorError::Unreachable("the cluster has no leader; start a majority of its voters".into());
             let leader = leader.ok_or_else(no_leader)?;
             let answer = ask(&leader.address, route(&status, leader.id)).await?;
             Ok(Ok((status, answer)))
         };
-        let may_pass = |error: &OperatorError| matches!(error, OperatorError::Unreachable(_)) && Instant::now() <= deadline;
+        let may_pass =
+            |error: &OperatorError| matches!(error, OperatorError::Unreachable(_)) && Instant::now() <= deadline;
         (|| attempt()).retry(RETRY).when(may_pass).await?
     }
 

@@ -76,7 +76,8 @@ impl Operator {
         let propose = async |address: &str, route| {
             let request =
                 pb::ProposeRequest { route: Some(route), command: Some(pb::Command { kind: Some(kind.clone()) }) };
-            let outcome = within(BULK_CALL_TIMEOUT, self.dialler.client(address, Traffic::Bulk)?.propose(request)).await?;
+            let outcome =
+                within(BULK_CALL_TIMEOUT, self.dialler.client(address, Traffic::Bulk)?.propose(request)).await?;
             *self.leader.lock() = Some((address.to_owned(), route));
             Ok(outcome)
         };
@@ -180,7 +181,13 @@ impl Operator {
     }
 
     /// Adds a backup called `name` to the folder. It needs a runtime with several threads.
-    pub async fn back_up(&self, backups: &BackupDir, name: &str, provider: Address, taken_at: u64) -> Result<BackupReport, OperatorError> {
+    pub async fn back_up(
+        &self,
+        backups: &BackupDir,
+        name: &str,
+        provider: Address,
+        taken_at: u64,
+    ) -> Result<BackupReport, OperatorError> {
         let held = block_in_place(|| backups.held())?;
         let ask = async |address: &str, route| {
             self.dialler.operator(address)?.backup(pb::BackupRequest { route: Some(route), held: held.clone() }).await

@@ -9,7 +9,6 @@ use tokio::{runtime::Handle, sync::mpsc, time::timeout};
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
 
-
 /// A checkpoint keeps erased rows on disk, so a caller that stops reading may not keep it for long.
 const STALL_MAX: Duration = Duration::from_secs(60);
 

@@ -61,7 +61,8 @@ impl Dialler {
     }
 
     pub fn operator(&self, address: &str) -> Result<OperatorClient<Channel>, Status> {
-        Ok(OperatorClient::new(self.channel(address, Traffic::Control)?).max_decoding_message_size(PEER_MESSAGE_BYTES_MAX))
+        Ok(OperatorClient::new(self.channel(address, Traffic::Control)?)
+            .max_decoding_message_size(PEER_MESSAGE_BYTES_MAX))
     }
 
     /// How much may be on its way to one member.
@@ -73,4 +74,3 @@ impl Dialler {
         within(CONTROL_CALL_TIMEOUT, self.client(address, Traffic::Control)?.hello(HelloRequest {})).await
     }
 }
-

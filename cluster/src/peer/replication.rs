@@ -88,8 +88,7 @@ impl<S: Stream<Item = Request> + Unpin> Pipeline<'_, S> {
     ) -> Result<Option<StreamAppendResult<Types>>, Status> {
         while self.wire.is_some() || !self.unanswered.is_empty() {
             let bytes: usize = self.unanswered.iter().map(|(bytes, _)| bytes).sum();
-            let has_room =
-                bytes < self.link.dialler.window_bytes() && self.unanswered.len() < PIPELINE_MESSAGES_MAX;
+            let has_room = bytes < self.link.dialler.window_bytes() && self.unanswered.len() < PIPELINE_MESSAGES_MAX;
             let oldest = self.unanswered.front().map(|&(_, sent_at)| sent_at);
             tokio::select! {
                 biased;

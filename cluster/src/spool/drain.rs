@@ -22,13 +22,19 @@ const QUORUM_POLL: Duration = Duration::from_millis(200);
 
 /// Publishers send their last few messages again to a member that comes back. Its copies would be stamped late, so it
 /// holds them while a member that stayed is draining the same messages with their real times of arrival.
-pub async fn let_others_drain_first(spool: Arc<Spool>, leader: Arc<LeaderClient>, node: RaftNode, dialler: Arc<Dialler>) {
+pub async fn let_others_drain_first(
+    spool: Arc<Spool>,
+    leader: Arc<LeaderClient>,
+    node: RaftNode,
+    dialler: Arc<Dialler>,
+) {
     if spool.bytes() > 0 {
         return;
     }
     // The leader that it remembers may be long gone.
     leader.wait_for_quorum().await;
-    let is_draining = async |(_, address): (u64, String)| dialler.hello(&address).await.is_ok_and(|it| it.spool_bytes > 0);
+    let is_draining =
+        async |(_, address): (u64, String)| dialler.hello(&address).await.is_ok_and(|it| it.spool_bytes > 0);
     let waiting = async {
         while join_all(node.others().into_iter().map(is_draining).collect::<Vec<_>>()).await.contains(&true) {
             sleep(RETRY_PAUSE).await;

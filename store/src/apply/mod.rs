@@ -16,7 +16,10 @@ use std::{
 
 use pombal_proto::{
     StreamId,
-    archive::{Block, CatalogEntry, LogEntry, Outcome, PartitionTotals, Progress, Unverified, command::Kind, log_entry::Payload},
+    archive::{
+        Block, CatalogEntry, LogEntry, Outcome, PartitionTotals, Progress, Unverified, command::Kind,
+        log_entry::Payload,
+    },
 };
 use prost::Message;
 use rocksdb::{WriteBatch, WriteOptions};

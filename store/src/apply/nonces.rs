@@ -6,8 +6,8 @@ use pombal_proto::archive::{Blank, Nonce};
 
 use super::Changes;
 use crate::{
-    limits::REMOVALS_PER_COMMAND_MAX,
     families::{NONCE_AGES, NONCES},
+    limits::REMOVALS_PER_COMMAND_MAX,
 };
 
 impl Changes<'_> {

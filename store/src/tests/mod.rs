@@ -7,8 +7,8 @@ use pombal_proto::archive::{
     self as pb, Append, CatalogUpdate, ChainCursor, ContentKind, NewRow, RowIndex, RowOutcome, StreamFacts,
     StreamUpdate, command::Kind,
 };
-use rand::{Rng, SeedableRng, rngs::StdRng};
 use pombal_proto::memory::Memory;
+use rand::{Rng, SeedableRng, rngs::StdRng};
 use tempfile::TempDir;
 
 use crate::{apply::apply, scan::summarize, *};

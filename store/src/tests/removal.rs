@@ -88,7 +88,10 @@ fn the_expiry_mark_sits_just_past_what_was_removed() {
     let (_dir, database) = database();
     append(&database, vec![by(1, 10), by(1, 20), by(1, 50)]);
     purge(&database, author(1), &[20, u64::MAX - 1]);
-    assert!(database.has_older(&"a/b".parse().unwrap(), 11).unwrap() && !database.has_older(&"a/b".parse().unwrap(), 10).unwrap());
+    assert!(
+        database.has_older(&"a/b".parse().unwrap(), 11).unwrap()
+            && !database.has_older(&"a/b".parse().unwrap(), 10).unwrap()
+    );
     assert!(!expire(&database, 50));
     assert!(!database.has_older(&"a/b".parse().unwrap(), 50).unwrap());
     assert_eq!(append(&database, vec![by(1, 10), by(1, 20), by(1, 21)]), [Expired, Expired, Stored]);
