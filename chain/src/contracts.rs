@@ -323,7 +323,8 @@ impl Registry for Contracts {
     }
 
     async fn block_time(&self, block: u64) -> Result<u64, Unreachable> {
-        let (lane, params) = (Priority::Background.into(), json!([U64::from(block), false]));
+        let lane = Priority::Background.into();
+        let params = json!([U64::from(block), false]);
         let fetch = || async {
             let header: Option<Header> =
                 self.rpc.request(&lane, "eth_getBlockByNumber", &params, Refusal::IsExpected).await?;
@@ -334,7 +335,8 @@ impl Registry for Contracts {
 
     async fn has_state(&self, block: u64) -> Result<bool, Unreachable> {
         let view = View::of(self.settings.node_registry, &abi::getNodeCall { provider: abi::address(self.provider) });
-        let (lane, key) = (Priority::Background.into(), BatchKey { stranger: None, at: At::Block(block) });
+        let lane = Priority::Background.into();
+        let key = BatchKey { stranger: None, at: At::Block(block) };
         match (|| self.rpc.view(&lane, key, view.clone())).retry(RETRY_ON_ANOTHER_NODE).when(is_refusal).await {
             // A pruned node may answer as if the contract had no code.
             Ok(answer) => Ok(answer.is_some_and(|data| !data.is_empty())),

@@ -163,7 +163,8 @@ impl Logs {
 
     /// Every RPC has the newest blocks' logs, so here a refusal tells us of its cap on ranges.
     async fn read_newest(&self, url: usize, filter: &Filter, range: BlockRange) -> Result<(u64, Vec<Log>), Failure> {
-        let (mut part, mut refused) = (range, None);
+        let mut part = range;
+        let mut refused = None;
         let logs = loop {
             let narrower = NARROWER.into_iter().find(|&narrower| narrower < part.blocks());
             match (self.get_newest(url, filter, part).await, narrower) {

@@ -57,7 +57,8 @@ pub struct Step {
 
 /// What is still to be done. The node record comes last, since it is what lets others assign streams to us.
 pub async fn plan(contracts: &Contracts, provider: Address, urls: &[&str]) -> anyhow::Result<Vec<Step>> {
-    let (streams, nodes) = (contracts.settings.stream_registry, contracts.settings.node_registry);
+    let streams = contracts.settings.stream_registry;
+    let nodes = contracts.settings.node_registry;
     let stream = assignments_stream(provider);
     let mut steps = Vec::new();
 
@@ -125,14 +126,16 @@ impl Step {
 
 pub async fn quote(contracts: &Contracts, provider: Address, steps: &[Step]) -> anyhow::Result<Quote> {
     let rpc = contracts.ethers();
-    let (price, balance) = (with_margin(rpc.get_gas_price().await?), rpc.get_balance(H160(provider.0), None).await?);
+    let price = with_margin(rpc.get_gas_price().await?);
+    let balance = rpc.get_balance(H160(provider.0), None).await?;
     let mut costs = Vec::new();
     for step in steps {
         let gas = rpc.estimate_gas(&step.request(provider).into(), None).await.unwrap_or(step.usual_gas());
         costs.push(with_margin(gas).saturating_mul(price));
     }
     let total = costs.iter().fold(U256::zero(), |sum, &cost| sum.saturating_add(cost));
-    let (costs, is_affordable) = (costs.into_iter().map(coins).collect(), balance >= total);
+    let costs = costs.into_iter().map(coins).collect();
+    let is_affordable = balance >= total;
     Ok(Quote { costs, total: coins(total), balance: coins(balance), is_affordable, price: GasPrice(price) })
 }
 
@@ -153,7 +156,8 @@ impl<'a> Sender<'a> {
 
     /// Waits until the step is done, and returns its transaction's hash. `None` if an earlier run had done it after all.
     pub async fn carry_out(&mut self, step: &Step) -> anyhow::Result<Option<String>> {
-        let (rpc, provider) = (self.contracts.ethers(), self.key.address());
+        let rpc = self.contracts.ethers();
+        let provider = self.key.address();
         let request = step.request(provider).gas(self.gas_for(step).await?).gas_price(self.price);
         let counted = rpc.get_transaction_count(H160(provider.0), Some(BlockNumber::Pending.into())).await?;
         self.next_nonce = self.next_nonce.max(counted);
@@ -187,7 +191,8 @@ impl<'a> Sender<'a> {
     }
 
     async fn gas_for(&self, step: &Step) -> anyhow::Result<U256> {
-        let (rpc, provider) = (self.contracts.ethers(), self.key.address());
+        let rpc = self.contracts.ethers();
+        let provider = self.key.address();
         ensure!(rpc.get_gas_price().await? <= self.price, "gas has become dearer than was shown; run this again");
         let gas = match rpc.estimate_gas(&step.request(provider).into(), None).await {
             // Only this step depends on another, and the node may not have seen the stream created yet.
@@ -195,7 +200,8 @@ impl<'a> Sender<'a> {
             estimate => estimate.map_err(|error| anyhow!("{error}")).context("the chain refuses it")?,
         };
         let gas = with_margin(gas);
-        let (balance, cost) = (rpc.get_balance(H160(provider.0), None).await?, gas.saturating_mul(self.price));
+        let balance = rpc.get_balance(H160(provider.0), None).await?;
+        let cost = gas.saturating_mul(self.price);
         ensure!(
             balance >= cost,
             "{provider} has {} and this may cost {}; send it more of the native coin of chain {}, and run this again",

@@ -35,7 +35,8 @@ pub async fn found_cluster(Storage { folder, mut log, store }: Storage, address:
     let applied = store.progress(|progress| progress.applied).map(raft::log_id_from_pb);
     let Some(last) = log.get_log_state().await?.last_log_id.max(applied) else { return Ok(None) };
     // First, so that rows which the old cluster never agreed to cannot be taken for its own.
-    let (cluster_id, member_id) = (Id::random(), folder.identity().member_id);
+    let cluster_id = Id::random();
+    let member_id = folder.identity().member_id;
     let identity = folder.clone();
     blocking(move || identity.set_cluster_id(cluster_id)).await?;
 

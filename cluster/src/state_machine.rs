@@ -87,7 +87,8 @@ impl RaftStateMachine<Types> for StateMachine {
     where
         S: Stream<Item = io::Result<EntryResponder<Types>>> + Unpin + Send,
     {
-        let (mut batch, mut bytes) = (Vec::new(), 0);
+        let mut batch = Vec::new();
+        let mut bytes = 0;
         while let Some(item) = entries.try_next().await? {
             bytes += raft::weight(&item.0);
             let is_verify = matches!(item.0.payload, EntryPayload::Normal(Command(Kind::Verify(_))));

@@ -43,7 +43,8 @@ pub enum Role {
 
 /// `own` is the hello of the member whose view this is.
 pub async fn gather(dialler: &Dialler, own: HelloResponse) -> Status {
-    let (identity, membership) = (own.identity.clone().unwrap_or_default(), own.membership.clone().unwrap_or_default());
+    let identity = own.identity.clone().unwrap_or_default();
+    let membership = own.membership.clone().unwrap_or_default();
     let members = membership.members.iter().map(async |member| {
         let hello = match member.id == identity.member_id {
             true => Some(own.clone()),

@@ -23,7 +23,8 @@ pub struct Storage {
 
 impl Storage {
     pub async fn open(path: &Path, provider: Address, memory: Memory, latch: &FaultLatch) -> Result<Storage, Fault> {
-        let (path, faults): (PathBuf, _) = (path.into(), latch.reporter());
+        let path: PathBuf = path.into();
+        let faults = latch.reporter();
         let open = move || {
             let failed = |cause: io::Error| Fault::at_start(&path, &cause);
             let folder = Folder::open(&path, provider)?;

@@ -93,7 +93,8 @@ impl<T: Item> Writer<T> {
 
 async fn run<T: Item>(leader: Arc<LeaderClient>, mut queue: mpsc::UnboundedReceiver<Pending<T>>) {
     let mut in_flight = FuturesUnordered::new();
-    let (mut batch, mut bytes) = (Vec::new(), 0);
+    let mut batch = Vec::new();
+    let mut bytes = 0;
     loop {
         let mut next = tokio::select! {
             Some(()) = in_flight.next() => None,

@@ -247,7 +247,8 @@ fn digests_tell_an_altered_replica_from_the_others() {
     let Running { cluster, runtime } = members.pop().unwrap();
     runtime.block_on(cluster.shutdown()).unwrap();
     drop((cluster, runtime));
-    let (options, folder) = (rocksdb::Options::default(), site.folder(2).join("rows-1"));
+    let options = rocksdb::Options::default();
+    let folder = site.folder(2).join("rows-1");
     let rows = rocksdb::DB::open_cf(&options, &folder, rocksdb::DB::list_cf(&options, &folder).unwrap()).unwrap();
     let messages = rows.cf_handle("messages").unwrap();
     let (key, _) = rows.iterator_cf(messages, rocksdb::IteratorMode::Start).next().unwrap().unwrap();

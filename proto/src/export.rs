@@ -50,7 +50,8 @@ pub struct Writer<W> {
 }
 
 fn header(version: u32) -> (Vec<u8>, Hasher) {
-    let (bytes, mut checksum) = ([&MAGIC[..], &version.to_be_bytes()].concat(), Hasher::new());
+    let bytes = [&MAGIC[..], &version.to_be_bytes()].concat();
+    let mut checksum = Hasher::new();
     checksum.update(&bytes);
     (bytes, checksum)
 }
@@ -95,7 +96,8 @@ pub struct Reader<R> {
 
 impl<R: Read> Reader<R> {
     pub fn new(mut input: R) -> Result<Reader<R>, Unreadable> {
-        let ((expected, checksum), mut found) = (header(VERSION), Vec::new());
+        let (expected, checksum) = header(VERSION);
+        let mut found = Vec::new();
         input.by_ref().take(expected.len() as u64).read_to_end(&mut found)?;
         match found.strip_prefix(MAGIC).and_then(<[u8]>::first_chunk).copied().map(u32::from_be_bytes) {
             Some(VERSION) => Ok(Reader { input, checksum, records: 0, offset: found.len() as u64 }),
@@ -113,14 +115,16 @@ impl<R: Read> Reader<R> {
     /// `None` only at the proper end.
     pub fn read(&mut self) -> Result<Option<Record>, Unreadable> {
         self.records += 1;
-        let (record, offset) = (self.records, self.offset);
+        let record = self.records;
+        let offset = self.offset;
         let mut fill = |buffer: &mut [u8]| {
             self.input.read_exact(buffer).map_err(|error| match error.kind() {
                 io::ErrorKind::UnexpectedEof => Unreadable::Truncated { record, offset },
                 _ => error.into(),
             })
         };
-        let (mut length, mut checksum) = ([0; 4], [0; 4]);
+        let mut length = [0; 4];
+        let mut checksum = [0; 4];
         fill(&mut length)?;
         let size = Some(u32::from_be_bytes(length) as usize).filter(|&size| size <= RECORD_BYTES_MAX);
         let mut body = vec![0; size.ok_or(Unreadable::Damaged { record, offset })?];
@@ -165,7 +169,8 @@ mod tests {
             }
         };
         let records: Vec<Record> = (0..12).map(&mut record).collect();
-        let (mut writer, mut starts) = (Writer::new(Vec::new()).unwrap(), Vec::new());
+        let mut writer = Writer::new(Vec::new()).unwrap();
+        let mut starts = Vec::new();
         for record in &records {
             starts.push(writer.out.len());
             writer.write(record.clone()).unwrap();

@@ -144,12 +144,14 @@ mod tests {
 
     #[test]
     fn every_wallets_form_of_a_signature_is_one_nonce() {
-        let (key, subject) = (SigningKey::from_bytes([7; 32]).unwrap(), Subject::targets("purge", "s", 1, &[(5, 0)]));
+        let key = SigningKey::from_bytes([7; 32]).unwrap();
+        let subject = Subject::targets("purge", "s", 1, &[(5, 0)]);
         for nonce in 0..16 {
             let envelope = Envelope::sign(&subject, &key, NOW, format!("nonce {nonce:02}"));
             let asker = envelope.verify(&subject, NOW).unwrap();
             let bytes = hex::decode(&envelope.signature[2..]).unwrap();
-            let (mut compact, parity) = (bytes[..64].to_vec(), bytes[64] - 27);
+            let mut compact = bytes[..64].to_vec();
+            let parity = bytes[64] - 27;
             let mut forms = [0, 35, 37].map(|base| [&compact[..], &[base + parity]].concat()).to_vec();
             compact[32] |= parity << 7;
             forms.push(compact);
@@ -163,7 +165,8 @@ mod tests {
 
     #[test]
     fn rejections() {
-        let (key, subject) = (SigningKey::from_bytes([7; 32]).unwrap(), Subject::targets("purge", "s", 1, &[(5, 0)]));
+        let key = SigningKey::from_bytes([7; 32]).unwrap();
+        let subject = Subject::targets("purge", "s", 1, &[(5, 0)]);
         let good = Envelope::sign(&subject, &key, NOW, "12345678".into());
         assert!(good.verify(&subject, NOW + AGE_MILLIS_MAX).is_ok());
         assert_eq!(good.verify(&subject, NOW + AGE_MILLIS_MAX + 1), Err(Rejection::Untimely));

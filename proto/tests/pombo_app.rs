@@ -36,7 +36,9 @@ fn assert_verifies(envelope: &Envelope, subject: &Subject<'_>) {
 fn signed_reads() {
     for case in vectors("STORAGE-signed-read") {
         let [user, issued_at, nonce, signature] = HEADERS.map(|name| text(&case["headers"][name]));
-        let (url, stream, kind) = (text(&case["url"]), text(&case["streamId"]), text(&case["resendType"]));
+        let url = text(&case["url"]);
+        let stream = text(&case["streamId"]);
+        let kind = text(&case["resendType"]);
         let query = form_urlencoded::parse(url.split_once('?').unwrap_or_default().1.as_bytes()).into_owned().collect();
         let subject = Subject::read(&stream, number(&case["partition"]), &kind, query);
         assert_verifies(&Envelope { user, issued_at: issued_at.parse().unwrap(), nonce, signature }, &subject);
@@ -47,7 +49,8 @@ fn signed_reads() {
 fn purges_and_stored_checks() {
     for purpose in ["purge", "stored"] {
         for case in vectors(&format!("STORAGE-{purpose}")) {
-            let (body, stream) = (&case["body"], text(&case["streamId"]));
+            let body = &case["body"];
+            let stream = text(&case["streamId"]);
             let targets = body["targets"].as_array().unwrap().iter();
             let targets: Vec<_> = targets.map(|it| (number(&it["timestamp"]), number(&it["sequenceNumber"]))).collect();
             let [user, nonce, signature] = ["user", "nonce", "signature"].map(|key| text(&body[key]));

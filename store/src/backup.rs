@@ -67,8 +67,9 @@ pub fn read_block(file: &mut File) -> io::Result<Vec<u8>> {
 /// Reads the file through, and hands each block to `copy`.
 fn describe_while(path: &Path, mut copy: impl FnMut(&[u8]) -> io::Result<()>) -> io::Result<BackupFile> {
     let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-    let (mut file, mut hash, mut found) =
-        (File::open(path)?, Context::new(&SHA256), BackupFile { name, ..Default::default() });
+    let mut file = File::open(path)?;
+    let mut hash = Context::new(&SHA256);
+    let mut found = BackupFile { name, ..Default::default() };
     loop {
         let block = read_block(&mut file)?;
         if block.is_empty() {
@@ -231,7 +232,8 @@ impl BackupDir {
     }
 
     pub fn add(&self, name: &str, manifest: &BackupManifest) -> Result<(), BackupError> {
-        let (body, mut draft) = (manifest.encode_to_vec(), self.new_draft()?);
+        let body = manifest.encode_to_vec();
+        let mut draft = self.new_draft()?;
         let mut write = || {
             draft.write_all(&[MAGIC, &body, &crc32fast::hash(&body).to_be_bytes()].concat())?;
             draft.sync_all()?;
@@ -246,10 +248,13 @@ impl BackupDir {
     ///
     /// Other clusters' stay: after the loss of every disk, backups of the empty successor must not push them out.
     pub fn prune(&self, keep: usize, latest: &str) -> Result<(), BackupError> {
-        let (mut names, cluster_id) = (self.names()?, self.manifest(latest)?.cluster_id);
+        let mut names = self.names()?;
+        let cluster_id = self.manifest(latest)?.cluster_id;
         // Whatever the clock has named the others.
         names.sort_by_key(|name| name == latest);
-        let (mut old, mut kept, mut needed) = (Vec::new(), 0, HashSet::new());
+        let mut old = Vec::new();
+        let mut kept = 0;
+        let mut needed = HashSet::new();
         for name in names.iter().rev() {
             // Its files cannot be told from the rest, so none is removed while it stays.
             let manifest = self

@@ -57,8 +57,8 @@ impl Dump {
                 walks.push_back(Walk { stream_id: stream_id.clone(), family, start, end });
             }
         }
-        let (blocked, with_messages) =
-            (catalog.blocked().iter().cloned().collect(), request.rows() != Rows::WithoutMessages);
+        let blocked = catalog.blocked().iter().cloned().collect();
+        let with_messages = request.rows() != Rows::WithoutMessages;
         Dump { lease, listings, blocked, walks, with_messages }
     }
 
@@ -92,9 +92,12 @@ impl Walk {
                 self.start = key.to_vec();
                 return Ok(true);
             }
-            let (stream_id, (_, partition), (position, suffix)) =
-                (self.stream_id.clone(), key::parse_partition(key)?, key::parse_place(key)?);
-            let (timestamp, sequence, suffix) = (position.timestamp, position.sequence, Bytes::copy_from_slice(suffix));
+            let stream_id = self.stream_id.clone();
+            let (_, partition) = key::parse_partition(key)?;
+            let (position, suffix) = key::parse_place(key)?;
+            let timestamp = position.timestamp;
+            let sequence = position.sequence;
+            let suffix = Bytes::copy_from_slice(suffix);
             bytes += stream_id.len() + key.len() + value.len();
             if self.family == TOMBSTONES {
                 let is_unmatched = Tombstone::decode(value).map_err(damaged)?.unmatched_serial.is_some();

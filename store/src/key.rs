@@ -130,7 +130,8 @@ mod tests {
             (number(), number() as u32, position, u128::from(number()).to_le_bytes())
         };
         for _ in 0..20_000 {
-            let (a, b) = (fields(), fields());
+            let a = fields();
+            let b = fields();
             let [key_a, key_b] = [a, b].map(|(stream, part, at, digest)| row(partition(stream, part), at, digest));
             assert_eq!(key_a.cmp(&key_b), a.cmp(&b));
             assert_eq!(Position::of(&key_a), a.2);

@@ -55,13 +55,15 @@ impl Reader {
         counts: impl Fn(&RowIndex) -> bool + Send + 'static,
     ) -> Result<Vec<bool>, StorageError> {
         let Some(entry) = self.entry else { return Ok(vec![false; positions.len()]) };
-        let (database, partition) = (self.database, key::partition(entry.number, partition));
+        let database = self.database;
+        let partition = key::partition(entry.number, partition);
         Ok(blocking(move || database.faults.check(scan::find(&database, partition, &positions, counts))).await?)
     }
 
     pub async fn summary(self, partition: u32) -> Result<Summary, StorageError> {
         let Some(entry) = self.entry else { return Ok(Summary::default()) };
-        let (database, partition) = (self.database, key::partition(entry.number, partition));
+        let database = self.database;
+        let partition = key::partition(entry.number, partition);
         Ok(blocking(move || database.faults.check(scan::summarize(database.clone(), partition))).await?)
     }
 }

@@ -97,7 +97,8 @@ impl Scan {
         if from > to || last_count == Some(0) {
             return Scan::empty();
         }
-        let (lease, span) = (Lease::of(database), key::span(partition, from, to));
+        let lease = Lease::of(database);
+        let span = key::span(partition, from, to);
         Scan(Some(ScanCursor { lease, span, last_count, filter, with_messages: query.with_messages, is_first: true }))
     }
 
@@ -130,7 +131,8 @@ impl ScanCursor {
         }
         let (first, last) = self.span;
         let mut payloads = self.with_messages.then(|| view.payloads(&first, &key::after(&last), self.is_first));
-        let (mut rows, mut bytes) = (Vec::new(), 0);
+        let mut rows = Vec::new();
+        let mut bytes = 0;
         let bytes_max = match self.last_count {
             Some(_) => NEWEST_PAGE_BYTES,
             None if self.is_first => FIRST_PAGE_BYTES,

@@ -59,7 +59,8 @@ impl View {
 
     /// Reads everything, and so checks every block's checksum too.
     pub fn digest(&self) -> io::Result<DigestResponse> {
-        let (mut hash, mut rows) = (Context::new(&SHA256), 0);
+        let mut hash = Context::new(&SHA256);
+        let mut rows = 0;
         for (number, name) in (0u8..).zip(FAMILIES).filter(|(_, name)| *name != ERASED) {
             let mut options = ReadOptions::default();
             options.fill_cache(false);

@@ -187,7 +187,8 @@ impl Endpoint {
         metrics::counter!("pombal_chain_calls_total", "kind" => service.label()).increment(1);
         let request = json!({ "jsonrpc": "2.0", "id": 1, "method": method, "params": params });
         let reply = self.server.post(&request, timeout).await?;
-        let (host, status) = (self.host(), reply.status);
+        let host = self.host();
+        let status = reply.status;
         let outcome = match serde_json::from_slice::<Envelope>(&reply.body) {
             Ok(Envelope { error: Some(error), .. }) => {
                 let text = format!("{host}: error {} {}", error.code, self.server.quote(&error.message));

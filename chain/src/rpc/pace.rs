@@ -101,7 +101,9 @@ mod tests {
     /// Calls flat out for a minute at an RPC that answers `limit` calls in each second. Returns answers and refusals.
     async fn run(pace: &Pace, limit: u32) -> (u32, u32) {
         let start = Instant::now();
-        let (mut answered, mut refused, mut window) = (0, 0, (0, 0));
+        let mut answered = 0;
+        let mut refused = 0;
+        let mut window = (0, 0);
         while start.elapsed() < Duration::from_secs(60) {
             pace.wait().await;
             pace.charge();

@@ -36,7 +36,8 @@ async fn fake_on(chain_id: u64, head_time: u64, reply: (StatusCode, Value)) -> F
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
     let url = format!("http://{}/secret-key", listener.local_addr().unwrap()).parse().unwrap();
     let fake = FakeRpc { url, reply: Arc::new(Mutex::new(reply)), requests: Arc::default() };
-    let (reply, requests) = (fake.reply.clone(), fake.requests.clone());
+    let reply = fake.reply.clone();
+    let requests = fake.requests.clone();
     let answer = move |Json(call): Json<Value>| async move {
         let result = |result: Value| (StatusCode::OK, Json(json!({ "result": result })));
         match call["method"].as_str() {

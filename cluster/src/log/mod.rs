@@ -158,7 +158,8 @@ impl Log {
             options.fill_cache(false);
             let mut cursor = db.raw_iterator_cf_opt(entries(db), options);
             cursor.seek(start.to_be_bytes());
-            let (mut found, mut total) = (Vec::new(), 0);
+            let mut found = Vec::new();
+            let mut total = 0;
             while let Some(value) = cursor.value().filter(|_| total < bytes) {
                 total += value.len();
                 found.push(decode_entry(value)?);
@@ -267,7 +268,8 @@ impl RaftLogStorage<Types> for Log {
         I::IntoIter: Send,
     {
         let new: Vec<Entry> = new.into_iter().collect();
-        let (bytes_written, kept) = (self.bytes_written.clone(), new.clone());
+        let bytes_written = self.bytes_written.clone();
+        let kept = new.clone();
         self.write(move |batch, entries| {
             let new = Vec::from_iter(new.into_iter().map(|entry| (entry.log_id.index, raft::entry_to_pb(entry))));
             // A batch that grows copies all that it holds.

@@ -62,7 +62,8 @@ impl Pages {
 fn batches<T: Message>(items: Vec<T>) -> impl Iterator<Item = Vec<T>> {
     let mut items = items.into_iter().peekable();
     std::iter::from_fn(move || {
-        let (mut batch, mut bytes) = (Vec::new(), 0);
+        let mut batch = Vec::new();
+        let mut bytes = 0;
         while let Some(item) = items.next_if(|_| bytes < PROPOSAL_BYTES && batch.len() < PAGE_ROWS_MAX) {
             bytes += item.encoded_len() + 8;
             batch.push(item);
@@ -163,8 +164,8 @@ impl Operator {
         let ask = async |address: &str, route| {
             self.dialler.operator(address)?.dump(DumpRequest { route: Some(route), ..request.clone() }).await
         };
-        let (mut pages, mut inventory) =
-            (Pages { first: None, rest: Some(self.ask_any(ask).await?) }, Inventory::default());
+        let mut pages = Pages { first: None, rest: Some(self.ask_any(ask).await?) };
+        let mut inventory = Inventory::default();
         while let Some(page) = pages.next().await? {
             if page.streams.is_empty() && page.blocked.is_empty() {
                 pages.first = Some(page);
@@ -194,7 +195,8 @@ impl Operator {
         };
         let mut parts = self.ask_any(ask).await?;
         let mut next = async || parts.message().await?.and_then(|part| part.part).ok_or_else(broken);
-        let (mut files, mut bytes_copied) = (Vec::new(), 0);
+        let mut files = Vec::new();
+        let mut bytes_copied = 0;
         let log_index = loop {
             let file = match next().await? {
                 Part::File(file) => file,

@@ -11,7 +11,9 @@ const HEADER: &str = "traceparent";
 
 /// A request that continues the current span.
 pub fn carrying<T>(message: T) -> Request<T> {
-    let (mut request, span, mut headers) = (Request::new(message), Span::current(), HashMap::new());
+    let mut request = Request::new(message);
+    let span = Span::current();
+    let mut headers = HashMap::new();
     if !span.is_disabled() {
         get_text_map_propagator(|propagator| propagator.inject_context(&span.context(), &mut headers));
     }

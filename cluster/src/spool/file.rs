@@ -41,7 +41,9 @@ pub fn encode(row: &NewRow) -> Vec<u8> {
 /// A damaged length ends the file. A message's content can imitate a record, so searching for the next one could let
 /// in a row that was never checked.
 pub fn decode(file: &Bytes) -> (Vec<NewRow>, usize) {
-    let (mut rows, mut damaged, mut at) = (Vec::new(), 0, 0);
+    let mut rows = Vec::new();
+    let mut damaged = 0;
+    let mut at = 0;
     while let Some(header) = file.get(at..at + HEADER_BYTES) {
         let number = |field: usize| u32::from_be_bytes(std::array::from_fn(|byte| header[4 * field + byte]));
         if crc32fast::hash(&header[..4]) != number(1) {

@@ -173,7 +173,9 @@ impl Files {
 
     fn write(&self, batch: Vec<Request>) -> io::Result<()> {
         let mut writing = self.writing.lock();
-        let (mut room, mut bytes, mut answers) = (self.bytes_max.saturating_sub(self.bytes()), Vec::new(), Vec::new());
+        let mut room = self.bytes_max.saturating_sub(self.bytes());
+        let mut bytes = Vec::new();
+        let mut answers = Vec::new();
         for (row, answer) in batch {
             match room.checked_sub(file::record_bytes(&row) as u64) {
                 Some(left) => {

@@ -187,10 +187,12 @@ impl Changes<'_> {
     }
 
     fn commit(&mut self) -> io::Result<()> {
-        let (database, mut batch) = (self.database, std::mem::take(&mut self.batch));
+        let database = self.database;
+        let mut batch = std::mem::take(&mut self.batch);
         for (partition, &(rows, bytes)) in &self.growth {
             let old: PartitionTotals = database.get(TOTALS, partition)?.unwrap_or_default();
-            let (rows, bytes) = (old.rows.saturating_add_signed(rows), old.bytes.saturating_add_signed(bytes));
+            let rows = old.rows.saturating_add_signed(rows);
+            let bytes = old.bytes.saturating_add_signed(bytes);
             batch.put_cf(database.family(TOTALS), partition, PartitionTotals { rows, bytes }.encode_to_vec());
         }
         {

@@ -61,7 +61,8 @@ impl Changes<'_> {
         let can_return = position.timestamp >= entry.expired_before;
         let partition = key::partition(entry.number, partition);
 
-        let (mut has_erased, mut has_others) = (false, false);
+        let mut has_erased = false;
+        let mut has_others = false;
         let (first, last) = key::span(partition, position, position);
         let database = self.database;
         for item in database.walk(INDEX, &first, &key::after(&last)) {
@@ -99,7 +100,8 @@ impl Changes<'_> {
     /// Any key can ask to erase what it never wrote, so these are capped for each stream, oldest out first.
     fn add_unmatched(&mut self, id: StreamId, tombstone: Vec<u8>, max: u64) -> io::Result<()> {
         let entry = self.stream(id);
-        let (number, serial) = (entry.number, entry.unmatched_next);
+        let number = entry.number;
+        let serial = entry.unmatched_next;
         entry.unmatched_next += 1;
         let evicted = entry.unmatched_first..entry.unmatched_next.saturating_sub(max);
         entry.unmatched_first = evicted.start.max(evicted.end);
@@ -121,7 +123,8 @@ impl Changes<'_> {
     pub(super) fn expire(&mut self, expire: &Expire) -> io::Result<bool> {
         let Ok(id) = expire.stream_id.parse::<StreamId>() else { return Ok(false) };
         let number = self.stream(id.clone()).number;
-        let (mut budget, mut mark) = (REMOVALS_PER_COMMAND_MAX, 0);
+        let mut budget = REMOVALS_PER_COMMAND_MAX;
+        let mut mark = 0;
         for partition in self.database.partitions(number)? {
             mark = mark.max(self.expire_partition(partition, expire, &mut budget)?);
         }
@@ -135,7 +138,9 @@ impl Changes<'_> {
     fn expire_partition(&mut self, partition: PartitionKey, expire: &Expire, budget: &mut usize) -> io::Result<u64> {
         let database = self.database;
         let end = key::moment(partition, expire.before);
-        let (mut rows, mut bytes, mut last) = (0, 0, None);
+        let mut rows = 0;
+        let mut bytes = 0;
+        let mut last = None;
         for item in database.walk(INDEX, &partition, &end).take(*budget) {
             let (key, value) = item?;
             let index = RowIndex::decode(&*value).map_err(damaged)?;

@@ -143,13 +143,16 @@ fn scans_agree_with_a_sorted_list() {
     let mut model = BTreeMap::new();
     for batch in 0..30 {
         let rows = (0..400).map(|_| {
-            let (at, digest, publisher) = (position(&mut rng), rng.random_range(0..8u8), rng.random_range(0..3u8));
+            let at = position(&mut rng);
+            let digest = rng.random_range(0..8u8);
+            let publisher = rng.random_range(0..3u8);
             let size = if rng.random_ratio(1, 200) { 100_000 } else { 8 };
             let mut row = row(at.timestamp, 0, ContentKind::Opaque, vec![rng.random(); size]);
             (row.sequence, row.digest, row.partition) = (at.sequence, vec![digest; 16].into(), rng.random_range(0..3));
             row.index.as_mut().unwrap().publisher = vec![publisher].into();
             if row.partition == 1 {
-                let (index, message) = (row.index.clone().unwrap(), row.message.clone());
+                let index = row.index.clone().unwrap();
+                let message = row.message.clone();
                 model.entry((at, digest)).or_insert(Row { position: at, index, message });
             }
             row
@@ -169,7 +172,8 @@ fn scans_agree_with_a_sorted_list() {
         );
     }
     for _ in 0..60 {
-        let (from, to) = (position(&mut rng), position(&mut rng));
+        let from = position(&mut rng);
+        let to = position(&mut rng);
         let publisher = rng.random::<bool>().then(|| vec![rng.random_range(0..4)]);
         let wanted = |row: &&Row| {
             (from..=to).contains(&row.position) && publisher.as_ref().is_none_or(|id| *id == row.index.publisher)
