@@ -31,7 +31,7 @@ impl Barrier {
         (Barrier { store, waiters }, run(leader, queue))
     }
 
-    pub async fn pass(&self, patience: Duration) -> Result<(), Unavailable> {
+    pub async fn pass(&self, timeout: Duration) -> Result<(), Unavailable> {
         let passage = async {
             let (waiter, index) = oneshot::channel();
             self.waiters.try_send((waiter, Span::current())).ok()?;
@@ -39,7 +39,7 @@ impl Barrier {
             let mut applied = self.store.applied();
             applied.wait_for(|applied| applied.index >= index && applied.format > 0).await.ok().map(drop)
         };
-        tokio::time::timeout(patience, passage).await.ok().flatten().ok_or(Unavailable)
+        tokio::time::timeout(timeout, passage).await.ok().flatten().ok_or(Unavailable)
     }
 }
 

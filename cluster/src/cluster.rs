@@ -31,7 +31,7 @@ use crate::{
 };
 
 /// How long calls from other members may hold up a shutdown.
-const SHUTDOWN_PATIENCE: Duration = Duration::from_secs(2);
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// One member of the replicated archive. Clones share it.
 #[derive(Clone)]
@@ -99,13 +99,13 @@ impl Cluster {
     }
 
     /// Waits until this replica holds everything that was committed before the call.
-    pub async fn barrier(&self, patience: Duration) -> Result<(), Unavailable> {
-        self.0.barrier.pass(patience).await
+    pub async fn barrier(&self, timeout: Duration) -> Result<(), Unavailable> {
+        self.0.barrier.pass(timeout).await
     }
 
     /// Passes the barrier first.
-    pub async fn reader(&self, stream: &str, patience: Duration) -> Result<Reader, Unavailable> {
-        self.barrier(patience).await?;
+    pub async fn reader(&self, stream: &str, timeout: Duration) -> Result<Reader, Unavailable> {
+        self.barrier(timeout).await?;
         Ok(self.stale_reader(stream))
     }
 
@@ -205,7 +205,7 @@ impl Cluster {
     pub async fn shutdown(&self) -> Result<(), StorageError> {
         self.0.stop.cancel();
         let _ = self.0.node.raft.shutdown().await;
-        let _ = tokio::time::timeout(SHUTDOWN_PATIENCE, self.0.tasks.wait()).await;
+        let _ = tokio::time::timeout(SHUTDOWN_TIMEOUT, self.0.tasks.wait()).await;
         let database = self.0.store.database();
         Ok(blocking(move || database.flush()).await?)
     }

@@ -13,7 +13,6 @@ use pombal_proto::{
     request::Asker,
 };
 use pombal_store::{Position, Reader, StorageError, UnverifiedPage};
-use tokio::time::timeout;
 
 use crate::{
     cluster::Cluster,
@@ -43,7 +42,7 @@ impl Cluster {
         &self,
         asker: &Asker,
         stream: &str,
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<Result<Reader, Replayed>, Unavailable> {
         let spend = async {
             // So that a replay costs no write.
@@ -58,7 +57,7 @@ impl Cluster {
             rows.applied().wait_for(|applied| applied.index >= index).await.map_err(|_| Unavailable)?;
             Ok(Ok(self.stale_reader(stream)))
         };
-        timeout(patience, spend).await.map_err(|_| Unavailable)?
+        tokio::time::timeout(timeout, spend).await.map_err(|_| Unavailable)?
     }
 
     /// Erases the rows at `targets` that `scope` covers, and keeps them from coming back. Every read that starts after
@@ -69,7 +68,7 @@ impl Cluster {
         part: &StreamPart,
         targets: &[Position],
         scope: Scope,
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<Result<Vec<PurgeOutcome>, Replayed>, Unavailable> {
         let purge = Purge {
             stream_id: part.stream.to_string(),
@@ -84,7 +83,8 @@ impl Cluster {
             unmatched_max: UNMATCHED_TOMBSTONES_MAX,
         };
         let propose = || self.0.leader.propose(Kind::Purge(purge.clone()));
-        let outcome = timeout(patience, propose.retry(RETRY_UNTIL_GIVEN_UP)).await.map_err(|_| Unavailable)??;
+        let outcome =
+            tokio::time::timeout(timeout, propose.retry(RETRY_UNTIL_GIVEN_UP)).await.map_err(|_| Unavailable)??;
         Ok(if outcome.fresh == [true] { Ok(outcome.targets().collect()) } else { Err(Replayed) })
     }
 

@@ -17,7 +17,7 @@ pub const COMMAND_BYTES_MAX: usize = PROPOSAL_BYTES + ROW_BYTES_MAX + 1024;
 pub const CATALOG_UPDATE_STREAMS_MAX: usize = 500;
 
 /// A row that is not committed by then goes to the spool.
-pub const COMMIT_PATIENCE: Duration = Duration::from_secs(2);
+pub const COMMIT_TIMEOUT: Duration = Duration::from_secs(2);
 /// How long a member that has just started lets the others' spools go first.
 pub const DRAIN_PRECEDENCE: Duration = Duration::from_secs(5);
 /// A batch for the spool, and a spool file, is closed once it has this many bytes. A file is read back whole.

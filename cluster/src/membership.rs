@@ -23,7 +23,7 @@ use crate::{
 
 /// A learner may vote once it is within this many log entries of the leader.
 const CAUGHT_UP_ENTRIES: u64 = 64;
-const TRANSFER_PATIENCE: Duration = Duration::from_secs(3);
+const TRANSFER_TIMEOUT: Duration = Duration::from_secs(3);
 
 pub struct MembershipChanger {
     node: RaftNode,
@@ -204,7 +204,7 @@ impl MembershipChanger {
         };
         self.node.raft.trigger().transfer_leader(successor).await.map_err(unavailable)?;
         let has_passed = |leader: u64| to.map_or(leader != self.node.id, |wanted| leader == wanted);
-        let wait = self.node.raft.wait(Some(TRANSFER_PATIENCE));
+        let wait = self.node.raft.wait(Some(TRANSFER_TIMEOUT));
         let passed = wait.metrics(|metrics| metrics.current_leader.is_some_and(has_passed), "a new leader").await;
         passed.map(drop).map_err(|_| unavailable(format!("member {} did not take over", Id(successor))))
     }

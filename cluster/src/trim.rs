@@ -26,7 +26,7 @@ const QUIET_BYTES: u64 = 1 << 20;
 const LOG_BYTES_MIN: u64 = 32 << 20;
 const FREE_STEP_BYTES: u64 = 16 << 20;
 const FREE_PAUSE_MAX: Duration = Duration::from_millis(200);
-const PURGE_PATIENCE: Duration = Duration::from_secs(60);
+const PURGE_TIMEOUT: Duration = Duration::from_secs(60);
 const PURGE_POLL: Duration = Duration::from_millis(100);
 
 /// The log holds between one and two times each of these, whichever is less.
@@ -155,7 +155,7 @@ impl ReclaimSpace {
             return Ok(());
         }
         let applied = self.store.applied().borrow().index;
-        timeout(PURGE_PATIENCE, self.purger.purge(applied)).await??;
+        timeout(PURGE_TIMEOUT, self.purger.purge(applied)).await??;
         self.log.compact().await
     }
 }

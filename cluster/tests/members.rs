@@ -16,7 +16,7 @@ use pombal_proto::{
 use tempfile::TempDir;
 use tokio::runtime::Runtime;
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// The ports stay bound for the whole test, so that nothing else can take one while its member is down.
 struct Site {
@@ -82,7 +82,7 @@ fn address(listener: &TcpListener) -> String {
 }
 
 fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     while !holds() {
         assert!(Instant::now() < deadline, "timed out waiting until {what}");
         std::thread::sleep(Duration::from_millis(50));
@@ -99,7 +99,7 @@ impl Running {
             message: vec![7; bytes].into(),
             ..Default::default()
         };
-        let outcome = self.runtime.block_on(async { tokio::time::timeout(PATIENCE, self.cluster.append(row)).await });
+        let outcome = self.runtime.block_on(async { tokio::time::timeout(TIMEOUT, self.cluster.append(row)).await });
         // A command that was sent twice across an election finds its own row.
         assert!(
             matches!(
@@ -113,8 +113,8 @@ impl Running {
         }
     }
 
-    fn try_timestamps(&self, patience: Duration) -> Result<Vec<u64>, Unavailable> {
-        let reader = self.runtime.block_on(self.cluster.reader("a/b", patience))?;
+    fn try_timestamps(&self, timeout: Duration) -> Result<Vec<u64>, Unavailable> {
+        let reader = self.runtime.block_on(self.cluster.reader("a/b", timeout))?;
         let mut scan = reader
             .scan(0, Query { selection: Selection::Last { count: 10_000, to: Position::LAST }, with_messages: true });
         let mut timestamps = Vec::new();
@@ -125,7 +125,7 @@ impl Running {
     }
 
     fn timestamps(&self) -> Vec<u64> {
-        self.try_timestamps(PATIENCE).unwrap()
+        self.try_timestamps(TIMEOUT).unwrap()
     }
 
     fn refuses_reads(&self) -> bool {
@@ -225,7 +225,7 @@ fn a_folder_from_another_cluster_stops_its_member() {
     members.pop();
 
     let misplaced = site.try_start(2, |settings| settings.data_dir = elsewhere).unwrap();
-    let fault = misplaced.runtime.block_on(async { tokio::time::timeout(PATIENCE, misplaced.cluster.fault()).await });
+    let fault = misplaced.runtime.block_on(async { tokio::time::timeout(TIMEOUT, misplaced.cluster.fault()).await });
     assert!(matches!(fault, Ok(Fault::OtherCluster { .. })), "{fault:?}");
     assert_eq!(members[0].timestamps(), [0u64; 0]);
 }

@@ -26,7 +26,7 @@ use crate::{
 };
 
 /// Long enough for an election or two.
-const PATIENCE: Duration = Duration::from_secs(20);
+const RETRY_TIMEOUT: Duration = Duration::from_secs(20);
 const RETRY: ConstantBuilder = ConstantBuilder::new().with_delay(Duration::from_millis(250)).without_max_times();
 
 /// One member's rows, at the index that all were asked about.
@@ -99,7 +99,7 @@ impl Operator {
         &self,
         ask: impl AsyncFn(&str, pb::Route) -> Result<T, tonic::Status>,
     ) -> Result<(Status, T), OperatorError> {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + RETRY_TIMEOUT;
         // The outer error is that no member answers at all, which is not waited out.
         let attempt = async || {
             let status = match self.status().await {

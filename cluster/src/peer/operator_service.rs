@@ -20,7 +20,7 @@ use super::{
 };
 use crate::{erasure::Scrubber, folder::Folder, leader::LeaderClient, membership::MembershipChanger, spool::Spool};
 
-const CATCH_UP_PATIENCE: Duration = Duration::from_secs(30);
+const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(30);
 /// For reads that began before an erasure. They are then broken.
 const READ_GRACE: Duration = Duration::from_secs(5);
 
@@ -36,7 +36,7 @@ pub struct OperatorService {
 impl OperatorService {
     async fn catch_up(&self, index: u64) -> Result<(), Status> {
         let mut applied = self.store.applied();
-        let caught_up = timeout(CATCH_UP_PATIENCE, applied.wait_for(|applied: &Applied| applied.index >= index)).await;
+        let caught_up = timeout(CATCH_UP_TIMEOUT, applied.wait_for(|applied: &Applied| applied.index >= index)).await;
         caught_up.map(drop).map_err(|_| unavailable("it is still catching up"))
     }
 
@@ -97,7 +97,7 @@ impl Operator for OperatorService {
 
     async fn drain_spool(&self, route: Request<pb::Route>) -> Answer<pb::Blank> {
         route::check(&self.folder, Some(route.into_inner()))?;
-        while timeout(CATCH_UP_PATIENCE, self.spool.emptied()).await.is_err() {
+        while timeout(CATCH_UP_TIMEOUT, self.spool.emptied()).await.is_err() {
             self.leader.read_index().await.map_err(unavailable)?;
         }
         Ok(Response::new(pb::Blank {}))

@@ -8,7 +8,7 @@ use std::{
 use parking_lot::Mutex;
 
 /// A member that cannot catch up in this long will not do so by making the log longer still.
-const CATCH_UP_PATIENCE: Duration = Duration::from_secs(3600);
+const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(3600);
 
 /// By receiver.
 #[derive(Default)]
@@ -36,7 +36,7 @@ impl Transfers {
     pub fn purge_limit(&self, matched: impl Fn(u64) -> Option<u64>) -> u64 {
         let mut transfers = self.0.lock();
         transfers
-            .retain(|&id, it| it.ended_at.is_none_or(|at| at.elapsed() < CATCH_UP_PATIENCE && matched(id).is_some()));
+            .retain(|&id, it| it.ended_at.is_none_or(|at| at.elapsed() < CATCH_UP_TIMEOUT && matched(id).is_some()));
         transfers.iter().map(|(&id, it)| it.index.max(matched(id).unwrap_or(0))).min().unwrap_or(u64::MAX)
     }
 }

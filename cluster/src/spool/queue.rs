@@ -22,7 +22,7 @@ use tokio::{
 use super::{file, held::HeldRows};
 use crate::{
     error::Unavailable,
-    limits::{COMMIT_PATIENCE, SPOOL_FILE_BYTES},
+    limits::{COMMIT_TIMEOUT, SPOOL_FILE_BYTES},
     writer::Writer,
 };
 
@@ -101,7 +101,7 @@ impl Spool {
     /// Fails only if the member has stopped.
     pub async fn commit_or_keep(&self, writer: &Writer<NewRow>, row: NewRow) -> Result<Appended, Unavailable> {
         if !*self.is_stalled.borrow()
-            && let Ok(outcome) = timeout(COMMIT_PATIENCE, writer.write(row.clone())).await
+            && let Ok(outcome) = timeout(COMMIT_TIMEOUT, writer.write(row.clone())).await
         {
             return outcome.map(Appended::Committed);
         }
