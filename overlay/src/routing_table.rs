@@ -47,29 +47,43 @@ impl RoutingTable {
 
 #[cfg(test)]
 mod tests {
-    use rand::{Rng, SeedableRng, rngs::StdRng};
+    use proptest::{
+        collection::vec,
+        prelude::*,
+        sample::Index,
+        test_runner::{Config, RngSeed},
+    };
 
     use super::*;
 
+    /// Mostly zeros, which gives long shared prefixes, as ids behind one address have.
+    fn id() -> impl Strategy<Value = NodeId> {
+        vec((any::<Index>(), any::<u8>()), 0..5).prop_map(|nonzero| {
+            let mut bytes = [0; _];
+            for (at, byte) in nonzero {
+                *at.get_mut(&mut bytes) = byte;
+            }
+            NodeId::from(bytes)
+        })
+    }
+
     #[test]
     fn it_agrees_with_sorting_by_distance() {
-        let seed = std::env::var("SEED").map_or(1, |seed| seed.parse().unwrap());
-        println!("SEED={seed}");
-        let mut rng = StdRng::seed_from_u64(seed);
-        // Long shared prefixes, as ids behind one address have.
-        let mut id = || NodeId::from(std::array::from_fn(|_| if rng.random_bool(0.1) { rng.random() } else { 0 }));
-        for size in 0..60 {
+        let config = Config {
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            max_shrink_iters: 10_000,
+            ..Config::with_cases(64)
+        };
+        proptest!(config, |(mut ids in vec(id(), 0..60), own in id(), target in id())| {
             let mut table = RoutingTable::default();
-            let mut ids = Vec::from_iter((0..size).map(|_| id()));
             ids.iter().for_each(|&id| table.insert(id));
-            let own = id();
-            let target = id();
             ids.sort_by_key(|id| id.distance(target));
             ids.dedup();
             ids.pop().into_iter().for_each(|id| table.remove(id));
-            assert_eq!(Vec::from_iter(table.by_distance(target)), ids);
+            prop_assert_eq!(&Vec::from_iter(table.by_distance(target)), &ids);
             let alike = ids.iter().filter(|id| own.common_prefix_bits(**id) == own.common_prefix_bits(target));
-            assert_eq!(table.bucket_size(own, target, usize::MAX), alike.count());
-        }
+            prop_assert_eq!(table.bucket_size(own, target, usize::MAX), alike.count());
+        });
     }
 }

@@ -63,7 +63,11 @@ impl ChainSearch {
 mod tests {
     use std::collections::BTreeSet;
 
-    use rand::{Rng, SeedableRng, rngs::StdRng};
+    use proptest::{
+        collection::vec,
+        prelude::*,
+        test_runner::{Config, RngSeed},
+    };
 
     use super::*;
 
@@ -71,27 +75,22 @@ mod tests {
         ranges.iter().flat_map(|range| range.first..=range.last).collect()
     }
 
+    fn range(blocks_max: u64) -> impl Strategy<Value = BlockRange> {
+        (0..200u64, 0..blocks_max).prop_map(|(first, more)| BlockRange { first, last: first + more })
+    }
+
     #[test]
     fn gaps_are_exactly_the_blocks_that_were_never_added() {
-        let seed = std::env::var("SEED").map_or(1, |seed| seed.parse().unwrap());
-        println!("SEED={seed}");
-        let mut rng = StdRng::seed_from_u64(seed);
-        let mut range = |longest| {
-            let first = rng.random_range(0..200);
-            BlockRange { first, last: first + rng.random_range(0..longest) }
-        };
-        for _ in 0..500 {
-            let added: Vec<_> = (0..12).map(|_| range(20)).collect();
-            let floor = range(1).first / 4;
+        let config = Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::with_cases(500) };
+        proptest!(config, |(added in vec(range(20), 0..24), floor in 0..50u64, within in range(200))| {
             let mut search = ChainSearch { first_registration: Some(floor), ..ChainSearch::default() };
             added.iter().for_each(|&range| search.add(range));
-            assert!(search.searched.windows(2).all(|pair| pair[0].last + 1 < pair[1].first));
+            prop_assert!(search.searched.windows(2).all(|pair| pair[0].last + 1 < pair[1].first));
 
-            let within = range(200);
             let mut expected = &blocks_of(&[within]) - &blocks_of(&added);
             expected.retain(|&block| block >= floor);
-            assert_eq!(blocks_of(&search.gaps(within)), expected);
-        }
+            prop_assert_eq!(blocks_of(&search.gaps(within)), expected);
+        });
     }
 
     #[test]

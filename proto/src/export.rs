@@ -147,7 +147,12 @@ impl<R: Read> Reader<R> {
 
 #[cfg(test)]
 mod tests {
-    use rand::{Rng, SeedableRng, rngs::StdRng};
+    use proptest::{
+        collection::vec,
+        prelude::*,
+        sample::Index,
+        test_runner::{Config, RngSeed},
+    };
 
     use super::*;
 
@@ -156,48 +161,51 @@ mod tests {
         std::iter::from_fn(|| reader.read().transpose()).collect()
     }
 
+    fn record() -> impl Strategy<Value = Record> {
+        let tombstone = any::<u64>().prop_map(|timestamp| Record::Tombstone(Grave { timestamp, ..Grave::default() }));
+        let row =
+            (vec(any::<u8>(), 0..40), any::<i64>(), any::<bool>()).prop_map(|(message, stored_at, unverified)| {
+                Record::Row(ExportedRow { message: message.into(), stored_at: Some(stored_at), unverified })
+            });
+        prop_oneof![tombstone, row]
+    }
+
     #[test]
     fn whole_exports_read_back_and_no_cut_flip_or_gap_goes_unnoticed() {
-        let seed = std::env::var("SEED").map_or(1, |seed| seed.parse().unwrap());
-        println!("SEED={seed}");
-        let mut rng = StdRng::seed_from_u64(seed);
-        let mut record = |_| match rng.random() {
-            true => Record::Tombstone(Grave { timestamp: rng.random(), ..Grave::default() }),
-            false => {
-                let message = (0..rng.random_range(0..40)).map(|_| rng.random::<u8>()).collect();
-                Record::Row(ExportedRow { message, stored_at: Some(rng.random()), unverified: rng.random() })
-            }
+        let config = Config {
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            max_shrink_iters: 1000,
+            ..Config::with_cases(4)
         };
-        let records: Vec<Record> = (0..12).map(&mut record).collect();
-        let mut writer = Writer::new(Vec::new()).unwrap();
-        let mut starts = Vec::new();
-        for record in &records {
-            starts.push(writer.out.len());
-            writer.write(record.clone()).unwrap();
-        }
-        starts.push(writer.out.len());
-        let bytes = writer.finish().unwrap();
-        assert_eq!(read_all(&bytes).unwrap(), records);
-
-        for at in 0..bytes.len() {
-            let start = starts.iter().rfind(|&&start| start <= at).map_or(0, |&start| start as u64);
-            assert!(
-                matches!(read_all(&bytes[..at]), Err(Unreadable::Truncated { offset, .. }) if offset == start),
-                "{at}"
-            );
-            let mut flipped = bytes.clone();
-            flipped[at] ^= 1 << rng.random_range(0..8);
-            match read_all(&flipped) {
-                Err(Unreadable::Damaged { offset, .. } | Unreadable::Truncated { offset, .. }) => {
-                    assert_eq!(offset, start)
-                }
-                other => assert!(other.is_err() && start == 0, "{at}: {other:?}"),
+        proptest!(config, |(records in vec(record(), 1..16), first_bit in 0..8usize, gap in any::<Index>())| {
+            let mut writer = Writer::new(Vec::new()).unwrap();
+            let mut starts = Vec::new();
+            for record in &records {
+                starts.push(writer.out.len());
+                writer.write(record.clone()).unwrap();
             }
-        }
-        assert!(matches!(
-            read_all(&[&bytes[..starts[3]], &bytes[starts[4]..]].concat()),
-            Err(Unreadable::Damaged { .. })
-        ));
-        assert!(matches!(read_all(&[&bytes[..], &bytes].concat()), Err(Unreadable::Trailing(_))));
+            starts.push(writer.out.len());
+            let bytes = writer.finish().unwrap();
+            prop_assert_eq!(&read_all(&bytes).unwrap(), &records);
+
+            for at in 0..bytes.len() {
+                let start = starts.iter().rfind(|&&start| start <= at).map_or(0, |&start| start as u64);
+                let cut = read_all(&bytes[..at]);
+                prop_assert!(matches!(cut, Err(Unreadable::Truncated { offset, .. }) if offset == start), "{at}: {cut:?}");
+                let mut flipped = bytes.clone();
+                flipped[at] ^= 1 << ((first_bit + at) % 8);
+                match read_all(&flipped) {
+                    Err(Unreadable::Damaged { offset, .. } | Unreadable::Truncated { offset, .. }) => {
+                        prop_assert_eq!(offset, start)
+                    }
+                    other => prop_assert!(other.is_err() && start == 0, "{at}: {other:?}"),
+                }
+            }
+            let gap = gap.index(records.len());
+            let gapped = read_all(&[&bytes[..starts[gap]], &bytes[starts[gap + 1]..]].concat());
+            prop_assert!(matches!(gapped, Err(Unreadable::Damaged { .. })), "{gapped:?}");
+            prop_assert!(matches!(read_all(&[&bytes[..], &bytes].concat()), Err(Unreadable::Trailing(_))));
+        });
     }
 }

@@ -1,5 +1,7 @@
 //! Messages against the golden vectors, and against random damage.
 
+use std::collections::BTreeMap;
+
 use bytes::Bytes;
 use pombal_proto::{
     Draft, Malformed, Message, SigningKey,
@@ -8,7 +10,12 @@ use pombal_proto::{
     signature::{self, Payload, Signed},
     wire::{Content, ContentType},
 };
-use rand::{Rng, SeedableRng, rngs::StdRng};
+use proptest::{
+    collection::vec,
+    prelude::*,
+    sample::{Index, select},
+    test_runner::{Config, RngSeed},
+};
 use serde_json::Value;
 
 fn vectors() -> Vec<Value> {
@@ -91,29 +98,38 @@ fn limits_are_exact() {
     assert!(matches!(refusal(Draft { content: vec![0; MESSAGE_BYTES_MAX].into(), ..draft }), Malformed::TooLarge(_)));
 }
 
+#[derive(Clone, Copy, Debug)]
+enum Damage {
+    Overwrite,
+    Insert,
+    Truncate,
+}
+
 #[test]
 fn damage_never_panics_and_never_forges() {
-    let seed = std::env::var("SEED").map_or(1, |seed| seed.parse().unwrap());
-    println!("SEED={seed}");
-    let mut rng = StdRng::seed_from_u64(seed);
-    for name in ["evm-json-prev", "evm-aes-new-key", "legacy-aes-new-key", "evm-key-request", "evm-key-response"] {
-        let original = bytes_of(&vectors().into_iter().find(|case| case["name"] == name).unwrap());
-        let digest = signed(name).digest;
-        for _ in 0..2000 {
-            let mut bytes = original.to_vec();
-            for _ in 0..rng.random_range(1..4) {
-                let at = rng.random_range(0..bytes.len());
-                match rng.random_range(0..3) {
-                    0 => bytes[at] = rng.random(),
-                    1 => bytes.insert(at, rng.random()),
-                    _ => bytes.truncate(at + 1),
-                }
-            }
-            if let Ok(message) = Message::parse(bytes.into())
-                && let Ok(signed @ Signed { contract_check: None, .. }) = signature::verify(&message)
-            {
-                assert_eq!(signed.digest, digest, "{name}");
+    let kind = select(&[Damage::Overwrite, Damage::Insert, Damage::Truncate]);
+    let edits = vec((kind, any::<Index>(), any::<u8>()), 1..4);
+    let names = ["evm-json-prev", "evm-aes-new-key", "legacy-aes-new-key", "evm-key-request", "evm-key-response"];
+    let originals = BTreeMap::from(names.map(|name| {
+        let case = vectors().into_iter().find(|case| case["name"] == name).unwrap();
+        (name, (bytes_of(&case), signed(name).digest))
+    }));
+    let config = Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::with_cases(5000) };
+    proptest!(config, |(name in select(names.to_vec()), edits in edits)| {
+        let (original, digest) = &originals[name];
+        let mut bytes = original.to_vec();
+        for (kind, at, byte) in edits {
+            let at = at.index(bytes.len());
+            match kind {
+                Damage::Overwrite => bytes[at] = byte,
+                Damage::Insert => bytes.insert(at, byte),
+                Damage::Truncate => bytes.truncate(at + 1),
             }
         }
-    }
+        if let Ok(message) = Message::parse(bytes.into())
+            && let Ok(signed @ Signed { contract_check: None, .. }) = signature::verify(&message)
+        {
+            prop_assert_eq!(&signed.digest, digest);
+        }
+    });
 }

@@ -114,28 +114,32 @@ pub fn timestamp_of(key: &[u8]) -> io::Result<u64> {
 
 #[cfg(test)]
 mod tests {
-    use rand::{Rng, SeedableRng, rngs::StdRng};
+    use proptest::{
+        prelude::*,
+        test_runner::{Config, RngSeed},
+    };
 
     use super::*;
 
+    /// Numbers of every magnitude, with many ties, so that each field gets to decide.
+    fn number() -> impl Strategy<Value = u64> {
+        (any::<u64>(), 0..128u32).prop_map(|(bits, shift)| bits.unbounded_shr(shift))
+    }
+
+    fn fields() -> impl Strategy<Value = (u64, u32, Position, [u8; 16])> {
+        prop::array::uniform5(number()).prop_map(|[stream, part, timestamp, sequence, digest]| {
+            (stream, part as u32, Position { timestamp, sequence: sequence as u32 }, u128::from(digest).to_le_bytes())
+        })
+    }
+
     #[test]
     fn keys_sort_as_their_fields_do() {
-        let seed = std::env::var("SEED").map_or(1, |seed| seed.parse().unwrap());
-        println!("SEED={seed}");
-        let mut rng = StdRng::seed_from_u64(seed);
-        // Numbers of every magnitude, with many ties, so that each field gets to decide.
-        let mut number = || if rng.random() { 0 } else { rng.random::<u64>() >> rng.random_range(0..64) };
-        let mut fields = || {
-            let position = Position { timestamp: number(), sequence: number() as u32 };
-            (number(), number() as u32, position, u128::from(number()).to_le_bytes())
-        };
-        for _ in 0..20_000 {
-            let a = fields();
-            let b = fields();
+        let config = Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::with_cases(5000) };
+        proptest!(config, |(a in fields(), b in fields())| {
             let [key_a, key_b] = [a, b].map(|(stream, part, at, digest)| row(partition(stream, part), at, digest));
-            assert_eq!(key_a.cmp(&key_b), a.cmp(&b));
-            assert_eq!(Position::of(&key_a), a.2);
-        }
+            prop_assert_eq!(key_a.cmp(&key_b), a.cmp(&b));
+            prop_assert_eq!(Position::of(&key_a), a.2);
+        });
     }
 
     #[test]

@@ -76,34 +76,34 @@ pub fn count_drained(outcome: &'static str, rows: usize) {
 
 #[cfg(test)]
 mod tests {
-    use rand::{Rng, SeedableRng, rngs::StdRng};
+    use proptest::{
+        collection::vec,
+        prelude::*,
+        sample::Index,
+        test_runner::{Config, RngSeed},
+    };
 
     use super::*;
 
     #[test]
     fn a_cut_or_flipped_file_yields_only_rows_that_were_written() {
-        let seed = std::env::var("SEED").map_or(1, |seed| seed.parse().unwrap());
-        println!("SEED={seed}");
-        let mut rng = StdRng::seed_from_u64(seed);
-        for _ in 0..500 {
-            let row = |timestamp| {
-                let message = Bytes::from_iter((0..rng.random_range(0..100)).map(|_| rng.random::<u8>()));
-                NewRow { timestamp, message, ..NewRow::default() }
-            };
-            let rows: Vec<NewRow> = (1..6).map(row).collect();
+        let config = Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::with_cases(500) };
+        proptest!(config, |(messages in vec(vec(any::<u8>(), 0..100), 1..8), at in any::<Index>(), bit in 0..8u8)| {
+            let row = |(timestamp, message)| NewRow { timestamp, message: Bytes::from(message), ..NewRow::default() };
+            let rows: Vec<NewRow> = (1..).zip(messages).map(row).collect();
             let mut file: Vec<u8> = rows.iter().flat_map(encode).collect();
-            assert_eq!(file.len(), rows.iter().map(record_bytes).sum::<usize>());
-            assert_eq!(decode(&file.clone().into()), (rows.clone(), 0));
+            prop_assert_eq!(file.len(), rows.iter().map(record_bytes).sum::<usize>());
+            prop_assert_eq!(decode(&file.clone().into()), (rows.clone(), 0));
 
-            let at = rng.random_range(0..file.len());
-            let mut ends = rows.iter().scan(0, |end, row| Some(std::mem::replace(end, *end + record_bytes(row))));
-            let whole = ends.by_ref().filter(|&start| start <= at).count() - 1;
-            assert_eq!(decode(&Bytes::copy_from_slice(&file[..at])), (rows[..whole].to_vec(), 0));
+            let at = at.index(file.len());
+            let starts = rows.iter().scan(0, |end, row| Some(std::mem::replace(end, *end + record_bytes(row))));
+            let whole = starts.filter(|&start| start <= at).count() - 1;
+            prop_assert_eq!(decode(&Bytes::copy_from_slice(&file[..at])), (rows[..whole].to_vec(), 0));
 
-            file[at] ^= 1 << rng.random_range(0..8);
+            file[at] ^= 1 << bit;
             let (found, damaged) = decode(&file.into());
-            assert_eq!(damaged, 1);
-            assert!(found == rows[..whole] || found == [&rows[..whole], &rows[whole + 1..]].concat());
-        }
+            prop_assert_eq!(damaged, 1);
+            prop_assert!(found == rows[..whole] || found == [&rows[..whole], &rows[whole + 1..]].concat());
+        });
     }
 }

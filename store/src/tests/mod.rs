@@ -8,7 +8,12 @@ use pombal_proto::archive::{
     StreamUpdate, command::Kind,
 };
 use pombal_proto::memory::Memory;
-use rand::{Rng, SeedableRng, rngs::StdRng};
+use proptest::{
+    collection::vec,
+    option,
+    prelude::*,
+    test_runner::{Config, RngSeed},
+};
 use tempfile::TempDir;
 
 use crate::{apply::apply, scan::summarize, *};
@@ -132,54 +137,86 @@ fn a_scan_does_not_see_later_writes() {
     assert_eq!(first_page + drain(scan).len(), 10);
 }
 
+/// Describes a row briefly, so that a failing case is readable.
+#[derive(Clone, Copy, Debug)]
+struct RowSpec {
+    partition: u32,
+    at: Position,
+    digest: u8,
+    publisher: u8,
+    fill: u8,
+    is_large: bool,
+}
+
+impl RowSpec {
+    fn build(self) -> NewRow {
+        let message = vec![self.fill; if self.is_large { 100_000 } else { 8 }];
+        let mut row = row(self.at.timestamp, 0, ContentKind::Opaque, message);
+        row.index.as_mut().unwrap().publisher = vec![self.publisher].into();
+        NewRow { partition: self.partition, sequence: self.at.sequence, digest: vec![self.digest; 16].into(), ..row }
+    }
+}
+
+fn position() -> impl Strategy<Value = Position> {
+    (0..300u64, 0..4u32).prop_map(|(timestamp, sequence)| Position { timestamp, sequence })
+}
+
+fn row_spec() -> impl Strategy<Value = RowSpec> {
+    (0..3u32, position(), 0..8u8, 0..3u8, any::<u8>(), prop::bool::weighted(0.005)).prop_map(
+        |(partition, at, digest, publisher, fill, is_large)| RowSpec {
+            partition,
+            at,
+            digest,
+            publisher,
+            fill,
+            is_large,
+        },
+    )
+}
+
 #[test]
 fn scans_agree_with_a_sorted_list() {
-    let seed = std::env::var("SEED").map_or(1, |seed| seed.parse().unwrap());
-    println!("SEED={seed}");
-    let mut rng = StdRng::seed_from_u64(seed);
-    let (_dir, database) = database();
-    let position =
-        |rng: &mut StdRng| Position { timestamp: rng.random_range(0..300), sequence: rng.random_range(0..4) };
-    let mut model = BTreeMap::new();
-    for batch in 0..30 {
-        let rows = (0..400).map(|_| {
-            let at = position(&mut rng);
-            let digest = rng.random_range(0..8u8);
-            let publisher = rng.random_range(0..3u8);
-            let size = if rng.random_ratio(1, 200) { 100_000 } else { 8 };
-            let mut row = row(at.timestamp, 0, ContentKind::Opaque, vec![rng.random(); size]);
-            (row.sequence, row.digest, row.partition) = (at.sequence, vec![digest; 16].into(), rng.random_range(0..3));
-            row.index.as_mut().unwrap().publisher = vec![publisher].into();
-            if row.partition == 1 {
-                let index = row.index.clone().unwrap();
-                let message = row.message.clone();
-                model.entry((at, digest)).or_insert(Row { position: at, index, message });
+    // Every case ends with these, so that its scans span pages however far it shrinks.
+    let filler = Vec::from_iter((0..=crate::limits::PAGE_ROWS_MAX).map(|n| {
+        let at = Position { timestamp: n as u64 % 300, sequence: n as u32 / 300 % 4 };
+        RowSpec { partition: 1, at, digest: (4 + n / 1200) as u8, publisher: 0, fill: 0, is_large: false }
+    }));
+    let batches = vec(vec(row_spec(), 0..400), 0..30);
+    let ranges = vec((position(), position(), option::of(0..4u8)), 1..40);
+    let config = Config {
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        max_shrink_iters: 1000,
+        ..Config::with_cases(2)
+    };
+    proptest!(config, |(batches in batches, ranges in ranges)| {
+        let (_dir, database) = database();
+        let mut model = BTreeMap::new();
+        for (number, batch) in batches.iter().chain([&filler]).enumerate() {
+            for spec in batch.iter().filter(|spec| spec.partition == 1) {
+                let NewRow { index, message, .. } = spec.build();
+                model.entry((spec.at, spec.digest)).or_insert(Row { position: spec.at, index: index.unwrap(), message });
             }
-            row
-        });
-        append(&database, rows.collect());
-        if batch == 15 {
-            database.flush().unwrap();
+            append(&database, batch.iter().map(|spec| spec.build()).collect());
+            if number == batches.len() / 2 {
+                database.flush().unwrap();
+            }
         }
-    }
-    let all: Vec<Row> = model.into_values().collect();
-    assert!(all.len() > crate::limits::PAGE_ROWS_MAX);
-    for count in [0, 1, 2, 50, all.len() - 1, all.len(), all.len() + 1] {
-        assert!(
-            drain(scan(&database, Selection::Last { count, to: Position::LAST }))
-                == all[all.len().saturating_sub(count)..],
-            "{count}"
-        );
-    }
-    for _ in 0..60 {
-        let from = position(&mut rng);
-        let to = position(&mut rng);
-        let publisher = rng.random::<bool>().then(|| vec![rng.random_range(0..4)]);
-        let wanted = |row: &&Row| {
-            (from..=to).contains(&row.position) && publisher.as_ref().is_none_or(|id| *id == row.index.publisher)
-        };
-        let expected: Vec<Row> = all.iter().filter(wanted).cloned().collect();
-        let filter = Filter { publisher, chain_id: None };
-        assert!(drain(scan(&database, Selection::Range { from, to, filter })) == expected, "{from:?} to {to:?}");
-    }
+        let all: Vec<Row> = model.into_values().collect();
+        prop_assert!(all.len() > crate::limits::PAGE_ROWS_MAX);
+        for count in [0, 1, 2, 50, all.len() - 1, all.len(), all.len() + 1] {
+            let found = drain(scan(&database, Selection::Last { count, to: Position::LAST }));
+            prop_assert!(found == all[all.len().saturating_sub(count)..], "the last {count}");
+        }
+        for (from, to, publisher) in ranges {
+            let publisher = publisher.map(|id| vec![id]);
+            let wanted = |row: &&Row| {
+                (from..=to).contains(&row.position) && publisher.as_ref().is_none_or(|id| *id == row.index.publisher)
+            };
+            let expected: Vec<Row> = all.iter().filter(wanted).cloned().collect();
+            let filter = Filter { publisher, chain_id: None };
+            let found = drain(scan(&database, Selection::Range { from, to, filter }));
+            prop_assert!(found == expected, "{from:?} to {to:?}");
+        }
+    });
 }

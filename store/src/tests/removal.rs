@@ -2,6 +2,7 @@ use pombal_proto::archive::{
     Blank, Expire, ForgetNonces, Judge, Nonce, Purge, PurgeOutcome, Resolve, RowVerdict, Ruling, SpendNonces, Target,
     purge::Right,
 };
+use rand::{Rng, SeedableRng, rngs::StdRng};
 
 use super::*;
 use crate::limits::REMOVALS_PER_COMMAND_MAX;
@@ -116,6 +117,7 @@ fn a_large_expiry_goes_in_steps() {
 #[test]
 fn expired_rows_give_their_space_back() {
     let (_dir, database) = database();
+    // Compression would shrink anything more regular.
     let noise = || Bytes::from_iter(StdRng::seed_from_u64(1).random_iter::<u8>().take(1 << 20));
     append(&database, (0..4).map(|at| row(at, 0, ContentKind::Opaque, noise())).collect());
     database.flush().unwrap();
