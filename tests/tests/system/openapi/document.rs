@@ -1,12 +1,14 @@
 //! Checks exchanges against `docs/openapi.json`, and notes which of its claims they have shown.
 //!
-//! It knows only as much of JSON Schema as that file uses, and panics on the rest rather than let it pass.
+//! It is stricter than JSON Schema in two ways: a keyword that the standard does not know is an error, and 1.0 is not an
+//! integer.
 
-use std::{cell::RefCell, collections::BTreeSet};
+use std::{cell::RefCell, collections::BTreeSet, sync::LazyLock};
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, anyhow, bail, ensure};
 use bytes::Bytes;
 use http::{Request, header::CONTENT_TYPE};
+use jsonschema::{Validator, draft202012};
 use percent_encoding::percent_decode_str;
 use pombal_tests::{Member, Protocol, Reply};
 use serde_json::{Map, Value, json};
@@ -16,6 +18,17 @@ const NOT_PROVOKED: &str = "500";
 
 /// Headers that belong to HTTP itself, which an OpenAPI file does not list.
 const IMPLIED_HEADERS: [&str; 3] = ["content-type", "content-length", "date"];
+
+/// OpenAPI 3.1's dialect, closed to other keywords at every depth. The standard ignores them, so a misspelt one would
+/// check nothing. The URL is only a name: the library has that schema built in.
+static DIALECT: LazyLock<Validator> = LazyLock::new(|| {
+    let dialect = json!({
+        "$dynamicAnchor": "meta",
+        "$ref": "https://json-schema.org/draft/2020-12/schema",
+        "unevaluatedProperties": false,
+    });
+    draft202012::new(&dialect).unwrap()
+});
 
 pub struct Document {
     pub root: Value,
@@ -71,47 +84,20 @@ impl Document {
     }
 
     fn audit_schema(&self, schema: &Value) {
-        for (keyword, rule) in schema.as_object().expect("a schema is not an object") {
-            // Any value will do: what matters is that the keyword is known.
-            let _ = self.apply(schema, keyword, rule, &Value::Null);
-        }
-        let properties = entries(&schema["properties"]).map(|(_, property)| property);
-        properties.chain(items(&schema["anyOf"])).chain(schema.get("items")).for_each(|it| self.audit_schema(it));
+        DIALECT.validate(schema).unwrap_or_else(|error| panic!("a schema is malformed: {error}"));
+        self.compile(schema);
+    }
+
+    fn compile(&self, schema: &Value) -> Validator {
+        // References are relative to the file's root, so the components go where they are in the file.
+        let rooted = json!({ "allOf": [schema], "components": { "schemas": self.root["components"]["schemas"] } });
+        let options = draft202012::options().should_validate_formats(true).should_ignore_unknown_formats(false);
+        options.build(&rooted).unwrap_or_else(|error| panic!("a schema does not compile: {error}"))
     }
 
     fn validate(&self, schema: &Value, value: &Value) -> anyhow::Result<()> {
-        entries(schema).try_for_each(|(keyword, rule)| self.apply(schema, keyword, rule, value))
-    }
-
-    fn apply(&self, schema: &Value, keyword: &str, rule: &Value, value: &Value) -> anyhow::Result<()> {
-        let size = match keyword {
-            "minItems" | "maxItems" => value.as_array().map(|items| items.len() as f64),
-            "minLength" | "maxLength" => value.as_str().map(|text| text.chars().count() as f64),
-            _ => value.as_f64(),
-        };
-        let holds = match keyword {
-            "description" | "default" => true,
-            "$ref" => return self.validate(self.resolve(schema), value),
-            "items" => return items(value).try_for_each(|item| self.validate(rule, item)),
-            "properties" => {
-                let mut present = entries(rule).filter_map(|(name, schema)| Some((name, schema, value.get(name)?)));
-                return present.try_for_each(|(name, schema, it)| self.validate(schema, it).context(name.clone()));
-            }
-            "additionalProperties" if rule == false => {
-                entries(value).all(|(name, _)| schema["properties"].get(name).is_some())
-            }
-            "required" => !value.is_object() || items(rule).all(|name| value.get(name.as_str().unwrap()).is_some()),
-            "anyOf" => items(rule).any(|schema| self.validate(schema, value).is_ok()),
-            "type" => items(rule).chain(rule.is_string().then_some(rule)).any(|name| has_type(value, name)),
-            "const" => rule == value,
-            "enum" => items(rule).any(|choice| choice == value),
-            "minimum" | "minItems" | "minLength" => size.is_none_or(|size| size >= rule.as_f64().unwrap()),
-            "maxItems" | "maxLength" => size.is_none_or(|size| size <= rule.as_f64().unwrap()),
-            "pattern" => matches(rule.as_str().unwrap(), value.as_str().unwrap_or_default()) || !value.is_string(),
-            _ => panic!("the validator does not know {keyword}: {rule}"),
-        };
-        ensure!(holds, "{value} breaks {keyword}: {rule}");
-        Ok(())
+        let checked = with_fractions(value);
+        self.compile(schema).validate(&checked).map_err(|error| anyhow!("at \"{}\": {error}", error.instance_path()))
     }
 
     /// For a parameter or header, which is text whatever its type.
@@ -203,31 +189,15 @@ impl Document {
     }
 }
 
-fn has_type(value: &Value, name: &Value) -> bool {
-    match name.as_str().unwrap() {
-        "object" => value.is_object(),
-        "array" => value.is_array(),
-        "string" => value.is_string(),
-        "integer" => value.is_i64() || value.is_u64(),
-        "null" => value.is_null(),
-        other => panic!("the validator does not know the type {other}"),
+/// Turns 1.0 into 0.5, since JSON Schema takes it for an integer and a typed client does not. The file has no schema for
+/// other numbers, so nothing else depends on the value.
+fn with_fractions(value: &Value) -> Value {
+    match value {
+        Value::Number(number) if number.is_f64() && number.as_f64().unwrap().fract() == 0.0 => json!(0.5),
+        Value::Array(items) => items.iter().map(with_fractions).collect(),
+        Value::Object(fields) => fields.iter().map(|(name, field)| (name, with_fractions(field))).collect(),
+        other => other.clone(),
     }
-}
-
-/// Knows one shape of pattern: `^`, an optional `0x`, a class of hex digits, `+` or `{n}`, and `$`.
-fn matches(pattern: &str, text: &str) -> bool {
-    let parse = || {
-        let (prefix, rest) = pattern.strip_prefix('^')?.strip_suffix('$')?.split_once('[')?;
-        let (class, repeat) = rest.split_once(']')?;
-        let lengths = match repeat {
-            "+" => 1..=usize::MAX,
-            _ => repeat.strip_prefix('{')?.strip_suffix('}')?.parse().ok().map(|count| count..=count)?,
-        };
-        (["", "0x"].contains(&prefix) && ["0-9a-f", "0-9a-fA-F"].contains(&class)).then_some((prefix, class, lengths))
-    };
-    let (prefix, class, lengths) = parse().unwrap_or_else(|| panic!("the validator does not know {pattern}"));
-    let is_digit = |c: char| c.is_ascii_hexdigit() && (class.ends_with('F') || !c.is_ascii_uppercase());
-    text.strip_prefix(prefix).is_some_and(|digits| lengths.contains(&digits.len()) && digits.chars().all(is_digit))
 }
 
 #[test]
@@ -239,9 +209,11 @@ fn validator_refuses_what_the_schemas_forbid() {
     for (key, value) in [
         ("timestamp", json!("1")),
         ("timestamp", json!(1.5)),
+        ("timestamp", json!(1.0)),
         ("sequenceNumber", json!(-1)),
         ("publisherId", json!("ab")),
         ("publisherId", json!("0xAB")),
+        ("publisherId", json!("0xab\n")),
         ("unheardOf", json!(1)),
     ] {
         let mut spoiled = row.clone();
@@ -252,7 +224,13 @@ fn validator_refuses_what_the_schemas_forbid() {
 }
 
 #[test]
-#[should_panic(expected = "the validator does not know oneOf")]
+#[should_panic(expected = "a schema is malformed")]
 fn validator_refuses_a_keyword_that_it_does_not_know() {
-    Document::load().audit(&json!({ "schema": { "items": { "oneOf": [] } } }));
+    Document::load().audit(&json!({ "schema": { "items": { "properties": { "name": { "minLenght": 1 } } } } }));
+}
+
+#[test]
+#[should_panic(expected = "a schema does not compile")]
+fn validator_refuses_a_reference_that_leads_nowhere() {
+    Document::load().audit(&json!({ "schema": { "items": { "$ref": "#/components/schemas/UnheardOf" } } }));
 }
