@@ -15,7 +15,7 @@ TESTBED = POMBAL_BIN="$(BIN_DIR)/pombal" scripts/with-testbed
 # Cargo stays outside the namespace, where it can download; each test binary gets a namespace of its own.
 ISOLATED = --config 'target."cfg(unix)".runner = ["$(CURDIR)/scripts/isolated"]'
 
-.PHONY: help run build dist sandbox test test-deploy test-long test-idle-calls soak test-mutants fuzz bench bench-partitions test-install test-pombo-vectors lint test-tools
+.PHONY: help run build dist sandbox test test-deploy test-long test-idle-calls test-upgrade soak test-mutants fuzz bench bench-partitions test-install test-pombo-vectors lint test-tools
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -57,6 +57,13 @@ test-idle-calls: test-tools ## Count an idle provider's RPC calls for an hour; M
 	$(CARGO) build $(WORKSPACE) --bins --test idle_calls
 	$(TESTBED) $(CARGO) test $(WORKSPACE) $(ISOLATED) --test idle_calls -- --nocapture
 
+# The release of format 1.
+OLD_RELEASE = 9f224b0effb53278507dd1a21a2b5d5e1597c593
+test-upgrade: test-tools ## Upgrade three members from the release of format 1 under load, and go back from halfway
+	$(CARGO) build $(WORKSPACE) --bins --test upgrade
+	old=$$(scripts/build-old-release $(OLD_RELEASE)) && POMBAL_OLD_BIN="$$old" \
+		$(TESTBED) $(CARGO) test $(WORKSPACE) $(ISOLATED) --test upgrade -- --nocapture --test-threads 1 $(ARGS)
+
 SEEDS ?= 1-50
 soak: test-tools ## Run many schedules of faults; SEEDS is like 7 or 1-50
 	$(CARGO) build $(WORKSPACE) --bins --test faults
@@ -91,7 +98,7 @@ lint: ## Check formatting, and lint the Rust, JavaScript and shell code
 	shellcheck --external-sources --source-path=SCRIPTDIR scripts/* .ci/run
 	cd tests/testbed && ../../scripts/with-testbed sh -c 'node_modules/.bin/eslint --max-warnings 0 . && node_modules/.bin/tsc'
 	$(CARGO) clippy --locked --workspace --all-targets -- -D warnings
-	$(CARGO) clippy --locked --workspace --test deploy --test idle_calls --test long --test pombo_app -- -D warnings
+	$(CARGO) clippy --locked --workspace --test deploy --test idle_calls --test long --test pombo_app --test upgrade -- -D warnings
 
 # Fails before the long build if tests could not run.
 test-tools:

@@ -27,6 +27,8 @@ pub struct Member {
     pub cluster_address: String,
     /// What `pombal serve` is run under, such as a way into a namespace.
     pub entrance: Vec<String>,
+    /// What runs in place of `POMBAL_BIN`: for commands at once, and for `pombal serve` from its next start.
+    pub binary: Option<PathBuf>,
     variables: BTreeMap<String, String>,
     folder: PathBuf,
     http: Http,
@@ -89,6 +91,7 @@ impl Member {
             admin_url,
             cluster_address,
             entrance: Vec::new(),
+            binary: None,
             variables: BTreeMap::new(),
             folder,
             http,
@@ -117,7 +120,8 @@ impl Member {
 
     /// With this member's settings and variables.
     pub fn pombal(&self, subcommand: &str) -> Command {
-        let binary = std::env::var_os("POMBAL_BIN").expect("POMBAL_BIN must name the binary; `make test` sets it");
+        let binary = self.binary.clone().map(OsString::from).or_else(|| std::env::var_os("POMBAL_BIN"));
+        let binary = binary.expect("POMBAL_BIN must name the binary; `make test` sets it");
         let entrance = self.entrance.iter().filter(|_| subcommand == "serve").map(OsString::from);
         let words: Vec<OsString> = entrance.chain([binary]).collect();
         let mut pombal = command(&words[0]);
