@@ -20,7 +20,7 @@ use tokio::{
 };
 
 use crate::{
-    At, ChainTime, EventPage, Gate, Head, Lane, Listing, LogQuery, Priority, Question, Registry, Settings,
+    At, ChainTime, EventPage, Gate, Head, Listing, LogQuery, Priority, Question, QueueKey, Registry, Settings,
     StreamReading, StreamState, Subject, Unreachable, Until, abi, assignments_stream, forever_if,
     logs::Logs,
     rpc::{
@@ -124,9 +124,9 @@ impl Contracts {
         registry: Address,
         call: C,
         at: At,
-        lane: &Lane,
+        queue_key: &QueueKey,
     ) -> Result<Option<C::Return>, Unreachable> {
-        let data = self.rpc.view(lane, BatchKey { stranger: None, at }, View::of(registry, &call)).await?;
+        let data = self.rpc.view(queue_key, BatchKey { stranger: None, at }, View::of(registry, &call)).await?;
         data.map(|data| abi::decode::<C>(&data)).transpose()
     }
 
@@ -135,9 +135,9 @@ impl Contracts {
         &self,
         registry: Address,
         call: C,
-        lane: &Lane,
+        queue_key: &QueueKey,
     ) -> Result<C::Return, Unreachable> {
-        let answer = self.try_view(registry, call, At::Latest, lane).await?;
+        let answer = self.try_view(registry, call, At::Latest, queue_key).await?;
         answer.map_or_else(|| abi::decode::<C>(&[]), Ok)
     }
 
@@ -150,10 +150,10 @@ impl Contracts {
         &self,
         stream: &StreamId,
         provider: Address,
-        lane: &Lane,
+        queue_key: &QueueKey,
     ) -> Result<bool, Unreachable> {
         let call = abi::isStorageNodeOfCall { id: stream.to_string(), provider: abi::address(provider) };
-        self.view(self.settings.storage_registry, call, lane).await
+        self.view(self.settings.storage_registry, call, queue_key).await
     }
 
     /// `None` if the provider is not registered.
@@ -169,26 +169,32 @@ impl Contracts {
         contract: Address,
         call: impl SolCall,
         at: At,
-        lane: &Lane,
+        queue_key: &QueueKey,
     ) -> Result<Option<H256>, Unreachable> {
-        let data = self.rpc.view(lane, BatchKey { stranger: Some(contract), at }, View::of(contract, &call)).await?;
+        let data =
+            self.rpc.view(queue_key, BatchKey { stranger: Some(contract), at }, View::of(contract, &call)).await?;
         Ok(data.and_then(|data| data.first_chunk().copied().map(H256)))
     }
 
     /// Several views that must see one block: in one call if that can be, and otherwise one by one at the head's number.
-    async fn views_at_one_block(&self, views: Vec<View>, lane: &Lane) -> Result<Answers, Unreachable> {
+    async fn views_at_one_block(&self, views: Vec<View>, queue_key: &QueueKey) -> Result<Answers, Unreachable> {
         let asked_at = Instant::now();
-        if let Some(answers) = self.rpc.views_together(lane, views.clone()).await? {
+        if let Some(answers) = self.rpc.views_together(queue_key, views.clone()).await? {
             return Ok(answers);
         }
         let block = self.head_since(asked_at).await?;
         let key = BatchKey { stranger: None, at: At::Block(block) };
-        let one = |view| self.view_once_caught_up(lane, key, view);
+        let one = |view| self.view_once_caught_up(queue_key, key, view);
         Ok(Answers { block, results: futures::future::try_join_all(views.into_iter().map(one)).await? })
     }
 
-    async fn view_once_caught_up(&self, lane: &Lane, key: BatchKey, view: View) -> Result<Option<Bytes>, Failure> {
-        let attempt = || self.rpc.view(lane, key, view.clone()).boxed();
+    async fn view_once_caught_up(
+        &self,
+        queue_key: &QueueKey,
+        key: BatchKey,
+        view: View,
+    ) -> Result<Option<Bytes>, Failure> {
+        let attempt = || self.rpc.view(queue_key, key, view.clone()).boxed();
         attempt.retry(RETRY_UNTIL_CAUGHT_UP).when(is_refusal).await
     }
 
@@ -265,10 +271,14 @@ impl Registry for Contracts {
 
     /// The registry forgets a provider that leaves, but keeps its assignments. So its word "new" is not enough.
     async fn is_first_registration(&self, block: u64, transaction: [u8; 32]) -> Result<bool, Unreachable> {
-        let lane = Priority::Background.into();
+        let queue_key = Priority::Background.into();
         let params = json!([H256(transaction)]);
-        let sent =
-            self.rpc.request::<Option<Transaction>>(&lane, "eth_getTransactionByHash", &params, Refusal::IsExpected);
+        let sent = self.rpc.request::<Option<Transaction>>(
+            &queue_key,
+            "eth_getTransactionByHash",
+            &params,
+            Refusal::IsExpected,
+        );
         if let Ok(Some(Transaction { from, nonce })) = sent.await
             && from.0 == self.provider.0
             && nonce.as_u64() <= FIRST_REGISTRATION_NONCE_MAX
@@ -278,7 +288,7 @@ impl Registry for Contracts {
         // A key with other uses. No provider runs without its assignments stream, so that stream's first creation will do.
         let stream = assignments_stream(self.provider);
         let creations = abi::streamIdToVersionCall { id: stream.to_string() };
-        if self.view(self.settings.stream_registry, creations, &lane).await? != 1 {
+        if self.view(self.settings.stream_registry, creations, &queue_key).await? != 1 {
             return Ok(false);
         }
         let mut range = BlockRange { first: block.saturating_sub(REGISTRATION_BLOCKS), last: block };
@@ -304,11 +314,11 @@ impl Registry for Contracts {
             View::of(stream_registry, &abi::getStreamMetadataCall { id: id() }),
             View::of(storage_registry, &abi::isStorageNodeOfCall { id: id(), provider: abi::address(self.provider) }),
         ];
-        let lane = priority.about(stream);
-        let Answers { block, results } = self.views_at_one_block(views, &lane).await?;
+        let queue_key = priority.about(stream);
+        let Answers { block, results } = self.views_at_one_block(views, &queue_key).await?;
         let [Some(public), metadata, assigned] = &results[..] else {
             // Some RPCs report their own faults as reverts, and a deletion costs a stream its rows. So it is asked apart.
-            let exists = self.view(stream_registry, abi::existsCall { id: id() }, &lane).await?;
+            let exists = self.view(stream_registry, abi::existsCall { id: id() }, &queue_key).await?;
             let changed = || Unreachable(format!("the RPC's answers about {:?} disagree", stream.as_str()));
             return (!exists).then_some(StreamReading { block, state: None }).ok_or_else(changed);
         };
@@ -323,11 +333,11 @@ impl Registry for Contracts {
     }
 
     async fn block_time(&self, block: u64) -> Result<u64, Unreachable> {
-        let lane = Priority::Background.into();
+        let queue_key = Priority::Background.into();
         let params = json!([U64::from(block), false]);
         let fetch = || async {
             let header: Option<Header> =
-                self.rpc.request(&lane, "eth_getBlockByNumber", &params, Refusal::IsExpected).await?;
+                self.rpc.request(&queue_key, "eth_getBlockByNumber", &params, Refusal::IsExpected).await?;
             header.ok_or_else(|| Failure::Refused(format!("the RPC does not have block {block}")))
         };
         Ok(fetch.retry(RETRY_ON_ANOTHER_NODE).when(is_refusal).await?.timestamp.as_u64())
@@ -335,9 +345,9 @@ impl Registry for Contracts {
 
     async fn has_state(&self, block: u64) -> Result<bool, Unreachable> {
         let view = View::of(self.settings.node_registry, &abi::getNodeCall { provider: abi::address(self.provider) });
-        let lane = Priority::Background.into();
+        let queue_key = Priority::Background.into();
         let key = BatchKey { stranger: None, at: At::Block(block) };
-        match (|| self.rpc.view(&lane, key, view.clone())).retry(RETRY_ON_ANOTHER_NODE).when(is_refusal).await {
+        match (|| self.rpc.view(&queue_key, key, view.clone())).retry(RETRY_ON_ANOTHER_NODE).when(is_refusal).await {
             // A pruned node may answer as if the contract had no code.
             Ok(answer) => Ok(answer.is_some_and(|data| !data.is_empty())),
             Err(Failure::Refused(_)) => Ok(false),
@@ -345,44 +355,46 @@ impl Registry for Contracts {
         }
     }
 
-    async fn ask(&self, question: &Question, at: At, lane: &Lane) -> Result<Until, Unreachable> {
+    async fn ask(&self, question: &Question, at: At, queue_key: &QueueKey) -> Result<Until, Unreachable> {
         let registry = self.settings.stream_registry;
         // The registry reverts only for a stream that has been deleted.
         let own_permissions = async |stream: &StreamId, user: &Address| {
             let call = abi::getDirectPermissionsForUserIdCall { id: stream.to_string(), user: user.0.into() };
-            Ok::<_, Unreachable>(self.try_view(registry, call, at, lane).await?.unwrap_or_default())
+            Ok::<_, Unreachable>(self.try_view(registry, call, at, queue_key).await?.unwrap_or_default())
         };
         let is_true = |word: Option<H256>| forever_if(word == Some(H256::from_low_u64_be(1)));
         Ok(match question {
             Question::Publish { stream, user } => {
                 let call = abi::getPermissionsForUserIdCall { id: stream.to_string(), user: Bytes::clone(user).into() };
-                seconds(self.try_view(registry, call, at, lane).await?.unwrap_or_default().publishExpiration)
+                seconds(self.try_view(registry, call, at, queue_key).await?.unwrap_or_default().publishExpiration)
             }
             Question::Subscribe { stream, user } => seconds(own_permissions(stream, user).await?.subscribeExpiration),
             Question::Delete { stream, user } => forever_if(own_permissions(stream, user).await?.canDelete),
             &Question::Access { gate, user } => {
-                is_true(self.word(gate, abi::checkAccessCall { user: abi::address(user) }, at, lane).await?)
+                is_true(self.word(gate, abi::checkAccessCall { user: abi::address(user) }, at, queue_key).await?)
             }
             &Question::Moderator { gate, user } => {
-                is_true(self.word(gate, abi::moderatorsCall { user: abi::address(user) }, at, lane).await?)
+                is_true(self.word(gate, abi::moderatorsCall { user: abi::address(user) }, at, queue_key).await?)
             }
             &Question::Banned { gate, user } => {
-                is_true(self.word(gate, abi::bannedCall { user: abi::address(user) }, at, lane).await?)
+                is_true(self.word(gate, abi::bannedCall { user: abi::address(user) }, at, queue_key).await?)
             }
             Question::Signature { check, signature } => {
                 let call = abi::isValidSignatureCall { hash: check.hash.into(), signature: signature.clone().into() };
                 // ERC-1271's "yes" is the function's own selector, padded.
                 let yes = [&abi::isValidSignatureCall::SELECTOR[..], &[0; 28]].concat();
-                forever_if(self.word(check.contract, call, at, lane).await?.is_some_and(|word| word.as_bytes() == yes))
+                forever_if(
+                    self.word(check.contract, call, at, queue_key).await?.is_some_and(|word| word.as_bytes() == yes),
+                )
             }
         })
     }
 
-    async fn gate(&self, gate: Address, lane: &Lane) -> Result<Option<Gate>, Unreachable> {
+    async fn gate(&self, gate: Address, queue_key: &QueueKey) -> Result<Option<Gate>, Unreachable> {
         let views = tokio::try_join!(
-            self.word(gate, abi::ownerCall {}, At::Latest, lane),
-            self.word(gate, abi::readOnlyCall {}, At::Latest, lane),
-            self.word(gate, abi::wireIdentityCall {}, At::Latest, lane),
+            self.word(gate, abi::ownerCall {}, At::Latest, queue_key),
+            self.word(gate, abi::readOnlyCall {}, At::Latest, queue_key),
+            self.word(gate, abi::wireIdentityCall {}, At::Latest, queue_key),
         );
         Ok(match views? {
             (Some(owner), Some(read_only), Some(identity)) => Some(Gate {

@@ -5,7 +5,7 @@
 //!
 //! - An **answer**. A revert, an address without code and running out of gas are answers too, and each is a no.
 //! - A **wait**. When we are over our own pace, or an RPC says that we are over its limit, the call stays in a queue.
-//!   Its [`Lane`] decides when its turn comes. This is never reported as an error, so a flood cannot pass for an outage.
+//!   Its [`QueueKey`] decides when its turn comes. This is never reported as an error, so a flood cannot pass for an outage.
 //! - [`Unreachable`]: no RPC answered.
 //!
 //! ```text
@@ -34,7 +34,7 @@ mod time;
 pub use self::{
     contracts::Contracts,
     registry::{
-        At, ChainTime, Event, EventPage, Gate, Head, Lane, Listing, LogQuery, Priority, Question, Registry,
+        At, ChainTime, Event, EventPage, Gate, Head, Listing, LogQuery, Priority, Question, QueueKey, Registry,
         StreamReading, StreamState, Subject, Unreachable, Until, assignments_stream, forever_if,
     },
     rpc::http::client as http_client,

@@ -28,11 +28,11 @@ pub async fn of(contracts: &Contracts, stream: &StreamId) -> Result<Option<Vec<P
     if !contracts.exists(stream).await? {
         return Ok(None);
     }
-    let lane = Priority::Background.about(stream);
-    let nodes = contracts.view(contracts.settings.node_registry, abi::getNodesCall {}, &lane).await?;
+    let queue_key = Priority::Background.about(stream);
+    let nodes = contracts.view(contracts.settings.node_registry, abi::getNodesCall {}, &queue_key).await?;
     let check = async |node: abi::Node| {
         let provider = Address(node.provider.into());
-        let is_storing = contracts.is_stored_by(stream, provider, &lane).await?;
+        let is_storing = contracts.is_stored_by(stream, provider, &queue_key).await?;
         Ok(is_storing.then(|| ProviderUrls { provider, urls: urls_in(&node.metadata) }))
     };
     let checked = stream::iter(nodes).map(check).buffered(QUESTIONS_AT_ONCE);

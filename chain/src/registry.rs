@@ -31,7 +31,7 @@ pub enum Priority {
 
 /// Where a call queues. Within one priority owners take turns, and so do each owner's streams.
 #[derive(Clone, Debug)]
-pub struct Lane {
+pub struct QueueKey {
     pub priority: Priority,
     pub stream: Option<StreamId>,
     /// A stream's requests and its messages take turns too.
@@ -39,14 +39,14 @@ pub struct Lane {
 }
 
 impl Priority {
-    pub fn about(self, stream: &StreamId) -> Lane {
-        Lane { priority: self, stream: Some(stream.clone()), is_for_request: false }
+    pub fn about(self, stream: &StreamId) -> QueueKey {
+        QueueKey { priority: self, stream: Some(stream.clone()), is_for_request: false }
     }
 }
 
-impl From<Priority> for Lane {
-    fn from(priority: Priority) -> Lane {
-        Lane { priority, stream: None, is_for_request: false }
+impl From<Priority> for QueueKey {
+    fn from(priority: Priority) -> QueueKey {
+        QueueKey { priority, stream: None, is_for_request: false }
     }
 }
 
@@ -237,10 +237,10 @@ pub trait Registry: Send + Sync {
     async fn has_state(&self, block: u64) -> Result<bool, Unreachable>;
 
     /// A revert, an address without code and running out of gas are each a no.
-    async fn ask(&self, question: &Question, at: At, lane: &Lane) -> Result<Until, Unreachable>;
+    async fn ask(&self, question: &Question, at: At, queue_key: &QueueKey) -> Result<Until, Unreachable>;
 
     /// `None` if the contract does not answer as a gate does.
-    async fn gate(&self, gate: Address, lane: &Lane) -> Result<Option<Gate>, Unreachable>;
+    async fn gate(&self, gate: Address, queue_key: &QueueKey) -> Result<Option<Gate>, Unreachable>;
 }
 
 /// Where a provider acknowledges the partitions that it has begun to store.

@@ -37,7 +37,7 @@ impl fmt::Display for Command {
             Kind::Resolve(_) => f.write_str("resolve unverified rows"),
             Kind::Judge(judge) => write!(f, "judge {} unverified rows", judge.verdicts.len()),
             Kind::Verify(_) => f.write_str("verify"),
-            Kind::Erase(erase) => write!(f, "erase at {} places", erase.graves.len()),
+            Kind::Erase(erase) => write!(f, "erase at {} places", erase.tombstones.len()),
             Kind::Block(_) => write!(f, "block or unblock"),
             Kind::Open(open) => write!(f, "open in format {}", open.format),
         }

@@ -14,7 +14,7 @@ use crc32fast::Hasher;
 use prost::Message;
 
 use crate::{
-    archive::{Blank, ExportRecord, ExportedRow, Grave, export_record::Kind},
+    archive::{Blank, ExportRecord, ExportedRow, TombstoneRecord, export_record::Kind},
     limits::MESSAGE_BYTES_MAX,
 };
 
@@ -25,7 +25,7 @@ const RECORD_BYTES_MAX: usize = MESSAGE_BYTES_MAX + 1024;
 #[derive(Clone, Debug, PartialEq)]
 pub enum Record {
     Row(ExportedRow),
-    Tombstone(Grave),
+    Tombstone(TombstoneRecord),
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -66,7 +66,7 @@ impl<W: Write> Writer<W> {
     pub fn write(&mut self, record: Record) -> io::Result<()> {
         self.frame(match record {
             Record::Row(row) => Kind::Row(row),
-            Record::Tombstone(grave) => Kind::Tombstone(grave),
+            Record::Tombstone(tombstone) => Kind::Tombstone(tombstone),
         })
     }
 
@@ -137,7 +137,7 @@ impl<R: Read> Reader<R> {
         let is_sound = self.checksum.clone().finalize().to_be_bytes() == checksum;
         match ExportRecord::decode(Bytes::from(body)).ok().filter(|_| is_sound).and_then(|record| record.kind) {
             Some(Kind::Row(row)) => Ok(Some(Record::Row(row))),
-            Some(Kind::Tombstone(grave)) => Ok(Some(Record::Tombstone(grave))),
+            Some(Kind::Tombstone(tombstone)) => Ok(Some(Record::Tombstone(tombstone))),
             Some(Kind::End(_)) if self.input.read(&mut [0])? == 0 => Ok(None),
             Some(Kind::End(_)) => Err(Unreadable::Trailing(self.offset)),
             None => Err(Unreadable::Damaged { record, offset }),
@@ -162,7 +162,8 @@ mod tests {
     }
 
     fn record() -> impl Strategy<Value = Record> {
-        let tombstone = any::<u64>().prop_map(|timestamp| Record::Tombstone(Grave { timestamp, ..Grave::default() }));
+        let tombstone = any::<u64>()
+            .prop_map(|timestamp| Record::Tombstone(TombstoneRecord { timestamp, ..TombstoneRecord::default() }));
         let row =
             (vec(any::<u8>(), 0..40), any::<i64>(), any::<bool>()).prop_map(|(message, stored_at, unverified)| {
                 Record::Row(ExportedRow { message: message.into(), stored_at: Some(stored_at), unverified })

@@ -1,4 +1,13 @@
 //! Pombal's wire and disk formats, and the pure code that defines their bytes. Nothing here does I/O.
+//!
+//! There are two kinds of format. Streamr's are fixed by its clients: a [`Message`] and its [`signature`], the [`frame`]s
+//! of a raw answer, and the [`overlay`]'s calls. So is Pombo's signed [`request`]. We keep a message's bytes as they came,
+//! and never encode them again.
+//!
+//! Our own are in [`archive`] and [`export`]. They are protobuf from `schema/`, and carry a format number. Every later
+//! release has to read them, so a field's number is never reused.
+//!
+//! Anything that parses here may be given a stranger's bytes. It returns an error for them, and never panics.
 
 mod account;
 mod chain_search;

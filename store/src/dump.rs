@@ -4,7 +4,7 @@ use std::{collections::VecDeque, io, sync::Arc};
 
 use bytes::Bytes;
 use pombal_proto::archive::{
-    DumpPage, DumpRequest, Grave, NewRow, RowIndex, StreamListing, Tombstone, dump_request::Rows,
+    DumpPage, DumpRequest, NewRow, RowIndex, StreamListing, Tombstone, TombstoneRecord, dump_request::Rows,
 };
 use prost::Message;
 
@@ -88,7 +88,7 @@ impl Walk {
         let mut payloads = None;
         let mut bytes = 0;
         while let Some((key, value)) = cursor.item() {
-            if bytes >= PAGE_BYTES || page.rows.len() + page.graves.len() >= PAGE_ROWS_MAX {
+            if bytes >= PAGE_BYTES || page.rows.len() + page.tombstones.len() >= PAGE_ROWS_MAX {
                 self.start = key.to_vec();
                 return Ok(true);
             }
@@ -101,7 +101,14 @@ impl Walk {
             bytes += stream_id.len() + key.len() + value.len();
             if self.family == TOMBSTONES {
                 let is_unmatched = Tombstone::decode(value).map_err(damaged)?.unmatched_serial.is_some();
-                page.graves.push(Grave { stream_id, partition, timestamp, sequence, author: suffix, is_unmatched });
+                page.tombstones.push(TombstoneRecord {
+                    stream_id,
+                    partition,
+                    timestamp,
+                    sequence,
+                    author: suffix,
+                    is_unmatched,
+                });
             } else {
                 let index = match self.family {
                     INDEX => Some(RowIndex::decode(value).map_err(damaged)?),

@@ -36,7 +36,7 @@ pub use self::{
     failure::Failure,
     multicall::{Answers, BatchKey, MULTICALL, View},
 };
-use crate::{At, Head, Lane, Priority, Settings, Unreachable};
+use crate::{At, Head, Priority, QueueKey, Settings, Unreachable};
 
 const OUTAGE_PROBE_INTERVAL: Duration = Duration::from_secs(1);
 /// A request that fails within this time is made once more: behind a balancer, the next node may well answer.
@@ -77,24 +77,24 @@ impl Rpc {
 
     pub async fn request<R: DeserializeOwned>(
         &self,
-        lane: &Lane,
+        queue_key: &QueueKey,
         method: &str,
         params: &Value,
         refusal: Refusal,
     ) -> Result<R, Failure> {
-        self.in_turn(lane, None, refusal, || self.endpoints().request(method, params, refusal)).await
+        self.in_turn(queue_key, None, refusal, || self.endpoints().request(method, params, refusal)).await
     }
 
     /// `None` is a revert.
-    pub async fn view(&self, lane: &Lane, key: BatchKey, view: View) -> Result<Option<Bytes>, Failure> {
-        let turn = match self.try_batch(lane, Batchable { key, views: vec![view.clone()] }).await? {
+    pub async fn view(&self, queue_key: &QueueKey, key: BatchKey, view: View) -> Result<Option<Bytes>, Failure> {
+        let turn = match self.try_batch(queue_key, Batchable { key, views: vec![view.clone()] }).await? {
             Batched::Answers(mut answers) => return Ok(answers.results.pop().flatten()),
             Batched::No(turn) => turn,
         };
         let refusal = if key.at == At::Latest { Refusal::IsAFault } else { Refusal::IsExpected };
         let params = key.call_params(&view, 1);
         let call = || self.endpoints().request::<HexBytes>("eth_call", &params, refusal);
-        match self.in_turn(lane, turn, refusal, call).await {
+        match self.in_turn(queue_key, turn, refusal, call).await {
             Ok(data) => Ok(Some(data.0)),
             Err(Failure::Reverted(_)) => Ok(None),
             Err(failure) => Err(failure),
@@ -102,11 +102,16 @@ impl Rpc {
     }
 
     /// Several of the registries' views in one call, at the newest block. `None` if they have to be made one by one.
-    pub async fn views_together(&self, lane: &Lane, views: Vec<View>) -> Result<Option<Answers>, Failure> {
-        Ok(match self.try_batch(lane, Batchable { key: BatchKey { stranger: None, at: At::Latest }, views }).await? {
-            Batched::Answers(answers) => Some(answers),
-            Batched::No(_) => None,
-        })
+    pub async fn views_together(&self, queue_key: &QueueKey, views: Vec<View>) -> Result<Option<Answers>, Failure> {
+        Ok(
+            match self
+                .try_batch(queue_key, Batchable { key: BatchKey { stranger: None, at: At::Latest }, views })
+                .await?
+            {
+                Batched::Answers(answers) => Some(answers),
+                Batched::No(_) => None,
+            },
+        )
     }
 
     /// Asks one URL, whatever its health. A rate limit is waited out, unless another URL could take the request.
@@ -134,11 +139,11 @@ impl Rpc {
         }
     }
 
-    async fn try_batch(&self, lane: &Lane, batchable: Batchable) -> Result<Batched, Failure> {
+    async fn try_batch(&self, queue_key: &QueueKey, batchable: Batchable) -> Result<Batched, Failure> {
         let mut may_retry = true;
         while self.scheduler.may_batch() {
             let started = Instant::now();
-            match self.scheduler.queue(lane, Some(batchable.clone())).await {
+            match self.scheduler.queue(queue_key, Some(batchable.clone())).await {
                 Grant::Answers(answers) => return Ok(Batched::Answers(answers)),
                 Grant::Turn(turn) => return Ok(Batched::No(Some(turn))),
                 Grant::Again => {}
@@ -150,9 +155,9 @@ impl Rpc {
         Ok(Batched::No(None))
     }
 
-    async fn turn(&self, lane: &Lane) -> Result<Turn, Failure> {
+    async fn turn(&self, queue_key: &QueueKey) -> Result<Turn, Failure> {
         loop {
-            match self.scheduler.queue(lane, None).await {
+            match self.scheduler.queue(queue_key, None).await {
                 Grant::Turn(turn) => return Ok(turn),
                 Grant::Failed(failure) => return Err(failure),
                 _ => {}
@@ -163,7 +168,7 @@ impl Rpc {
     /// Each attempt waits for a turn, but for the first if the caller has one already.
     async fn in_turn<T, F: Future<Output = Result<T, Failure>>>(
         &self,
-        lane: &Lane,
+        queue_key: &QueueKey,
         mut granted: Option<Turn>,
         refusal: Refusal,
         attempt: impl Fn() -> F,
@@ -172,7 +177,7 @@ impl Rpc {
         loop {
             let _turn = match granted.take() {
                 Some(turn) => turn,
-                None => self.turn(lane).await?,
+                None => self.turn(queue_key).await?,
             };
             let started = Instant::now();
             match attempt().await {

@@ -26,9 +26,9 @@ use super::{
     queue::{self, FairQueue, Place},
 };
 use crate::{
-    At, Lane,
+    At,
     Priority::{self, *},
-    Unreachable,
+    QueueKey, Unreachable,
 };
 
 /// After the head, priorities are served in this order, over and over. Those with nothing to do are skipped.
@@ -184,10 +184,10 @@ impl Scheduler {
         self.state.lock().no_multicall_until <= Instant::now()
     }
 
-    pub async fn queue(&self, lane: &Lane, batchable: Option<Batchable>) -> Grant {
-        let place = lane.stream.as_ref().map(|stream| Place {
+    pub async fn queue(&self, queue_key: &QueueKey, batchable: Option<Batchable>) -> Grant {
+        let place = queue_key.stream.as_ref().map(|stream| Place {
             owner: self.hasher.hash_one(stream.owner()),
-            stream: self.hasher.hash_one((stream, lane.is_for_request)),
+            stream: self.hasher.hash_one((stream, queue_key.is_for_request)),
         });
         let (grant, granted) = oneshot::channel();
         {
@@ -195,7 +195,11 @@ impl Scheduler {
             if let Some(Unreachable(cause)) = &state.outage {
                 return Grant::Failed(Failure::NoAnswer(cause.clone()));
             }
-            state.queues.entry(lane.priority).or_default().push(place.unwrap_or_default(), Job { batchable, grant });
+            state
+                .queues
+                .entry(queue_key.priority)
+                .or_default()
+                .push(place.unwrap_or_default(), Job { batchable, grant });
         }
         self.wake.notify_one();
         granted.await.unwrap_or(Grant::Again)

@@ -183,12 +183,12 @@ async fn write(mut pages: Pages, out: impl Write) -> anyhow::Result<(usize, usiz
     let mut rows = 0;
     let mut tombstones = 0;
     while let Some(page) = pages.next().await? {
-        (rows, tombstones) = (rows + page.rows.len(), tombstones + page.graves.len());
+        (rows, tombstones) = (rows + page.rows.len(), tombstones + page.tombstones.len());
         let exported = page.rows.into_iter().map(|row| {
             let index = row.index.unwrap_or_default();
             Record::Row(ExportedRow { message: row.message, stored_at: index.stored_at, unverified: index.unverified })
         });
-        let mut records = page.graves.into_iter().map(Record::Tombstone).chain(exported);
+        let mut records = page.tombstones.into_iter().map(Record::Tombstone).chain(exported);
         block_in_place(|| records.try_for_each(|record| writer.write(record))).map_err(unwritten)?;
     }
     writer.finish().map_err(unwritten)?;

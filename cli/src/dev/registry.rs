@@ -4,8 +4,8 @@ use std::sync::LazyLock;
 
 use async_trait::async_trait;
 use pombal_chain::{
-    At, ChainTime, Event, EventPage, Gate, Head, Lane, Listing, LogQuery, Priority, Question, Registry, StreamReading,
-    StreamState, Subject, Unreachable, Until, forever_if,
+    At, ChainTime, Event, EventPage, Gate, Head, Listing, LogQuery, Priority, Question, QueueKey, Registry,
+    StreamReading, StreamState, Subject, Unreachable, Until, forever_if,
 };
 use pombal_node::{
     clock,
@@ -131,7 +131,7 @@ impl Registry for BuiltInRegistry {
         Ok(true)
     }
 
-    async fn ask(&self, question: &Question, _: At, _: &Lane) -> Result<Until, Unreachable> {
+    async fn ask(&self, question: &Question, _: At, _: &QueueKey) -> Result<Until, Unreachable> {
         let owner = sample_key(OWNER).address();
         let is_in_gate =
             |gate: &Address, user: &Address| *gate == GATE && [owner, sample_key(MEMBER).address()].contains(user);
@@ -148,7 +148,7 @@ impl Registry for BuiltInRegistry {
         }))
     }
 
-    async fn gate(&self, gate: Address, _: &Lane) -> Result<Option<Gate>, Unreachable> {
+    async fn gate(&self, gate: Address, _: &QueueKey) -> Result<Option<Gate>, Unreachable> {
         Ok((gate == GATE).then(|| Gate { owner: sample_key(OWNER).address(), read_only: false, sealed: false }))
     }
 }

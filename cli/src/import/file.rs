@@ -12,7 +12,7 @@ use anyhow::{Context, anyhow};
 use futures::{StreamExt, stream};
 use pombal_proto::{
     Message,
-    archive::{DumpRequest, ExportedRow, Grave, NewRow, dump_request::Rows},
+    archive::{DumpRequest, ExportedRow, NewRow, TombstoneRecord, dump_request::Rows},
     export::{Reader, Record, Unreadable},
 };
 use tokio::task::block_in_place;
@@ -24,7 +24,7 @@ const BATCHES_AT_ONCE: usize = 4;
 
 #[derive(Default)]
 struct Batch {
-    graves: Vec<Grave>,
+    tombstones: Vec<TombstoneRecord>,
     rows: Vec<ExportedRow>,
     bytes: u64,
 }
@@ -37,12 +37,12 @@ pub async fn run(
 ) -> anyhow::Result<Tally> {
     let mut file = block_in_place(|| open(path))?;
     let unreadable = |cause: Unreadable| anyhow!("nothing was imported from {path:?}: {cause}");
-    let Contents { length, losing, graves } = block_in_place(|| check(importer, &file)).map_err(unreadable)?;
+    let Contents { length, losing, tombstones } = block_in_place(|| check(importer, &file)).map_err(unreadable)?;
     if let Some(stream) = losing.filter(|_| !importer.options.may_drop_expired) {
         return Err(importer.refusal_to_lose_rows(&stream));
     }
 
-    let doomed = count_covered(importer, &graves).await?;
+    let doomed = count_covered(importer, &tombstones).await?;
     if doomed > 0 {
         allow(doomed)?;
     }
@@ -86,14 +86,14 @@ struct Contents {
     /// A stream that would lose rows to retention.
     losing: Option<String>,
     /// The marks of each stream's tombstones.
-    graves: HashMap<String, HashSet<u64>>,
+    tombstones: HashMap<String, HashSet<u64>>,
 }
 
-async fn count_covered(importer: &Importer, graves: &HashMap<String, HashSet<u64>>) -> anyhow::Result<usize> {
+async fn count_covered(importer: &Importer, tombstones: &HashMap<String, HashSet<u64>>) -> anyhow::Result<usize> {
     let has_rows =
         |id: &&String| importer.inventory.stream(id).is_some_and(|it| it.totals.unwrap_or_default().rows > 0);
     let mut count = 0;
-    for stream in graves.keys().filter(has_rows) {
+    for stream in tombstones.keys().filter(has_rows) {
         let request =
             DumpRequest { stream_ids: vec![stream.clone()], rows: Rows::WithoutMessages.into(), ..Default::default() };
         let (_, mut pages) = importer.operator.dump(request).await?;
@@ -101,7 +101,7 @@ async fn count_covered(importer: &Importer, graves: &HashMap<String, HashSet<u64
             let is_covered = |row: &&NewRow| {
                 let mut authors = row.index.iter().flat_map(|index| [&[][..], &index.signer, &index.publisher]);
                 authors.any(|author| {
-                    graves[stream].contains(&mark(stream, row.partition, row.timestamp, row.sequence, author))
+                    tombstones[stream].contains(&mark(stream, row.partition, row.timestamp, row.sequence, author))
                 })
             };
             count += page.rows.iter().filter(is_covered).count();
@@ -111,14 +111,14 @@ async fn count_covered(importer: &Importer, graves: &HashMap<String, HashSet<u64
 }
 
 fn check(importer: &Importer, file: &File) -> Result<Contents, Unreadable> {
-    let mut graves = HashMap::<_, HashSet<_>>::new();
+    let mut tombstones = HashMap::<_, HashSet<_>>::new();
     let mut reader = Reader::new(BufReader::new(file))?;
     let mut losing = None;
     while let Some(record) = reader.read()? {
-        if let Record::Tombstone(Grave { stream_id, partition, timestamp, sequence, author, .. }) = &record
+        if let Record::Tombstone(TombstoneRecord { stream_id, partition, timestamp, sequence, author, .. }) = &record
             && importer.wants(stream_id)
         {
-            graves
+            tombstones
                 .entry(stream_id.clone())
                 .or_default()
                 .insert(mark(stream_id, *partition, *timestamp, *sequence, author));
@@ -130,7 +130,7 @@ fn check(importer: &Importer, file: &File) -> Result<Contents, Unreadable> {
             losing = Some(part.stream.to_string());
         }
     }
-    Ok(Contents { length: reader.offset(), losing, graves })
+    Ok(Contents { length: reader.offset(), losing, tombstones })
 }
 
 fn next_batch(importer: &Importer, unread: &mut Option<Reader<BufReader<File>>>) -> anyhow::Result<Option<Batch>> {
@@ -145,8 +145,8 @@ fn next_batch(importer: &Importer, unread: &mut Option<Reader<BufReader<File>>>)
         match reader.read().context("the file has changed since it was checked")? {
             None => return Ok(Some(batch)),
             Some(Record::Row(row)) => batch.rows.extend(Some(row).filter(is_wanted)),
-            Some(Record::Tombstone(grave)) => {
-                batch.graves.extend(Some(grave).filter(|it| importer.wants(&it.stream_id)))
+            Some(Record::Tombstone(tombstone)) => {
+                batch.tombstones.extend(Some(tombstone).filter(|it| importer.wants(&it.stream_id)))
             }
         }
         batch.bytes = reader.offset() - start;
@@ -155,11 +155,11 @@ fn next_batch(importer: &Importer, unread: &mut Option<Reader<BufReader<File>>>)
     Ok(Some(batch))
 }
 
-async fn store(importer: &Importer, Batch { graves, rows, bytes }: Batch) -> anyhow::Result<(Tally, u64)> {
+async fn store(importer: &Importer, Batch { tombstones, rows, bytes }: Batch) -> anyhow::Result<(Tally, u64)> {
     if !importer.options.is_dry_run {
-        importer.operator.erase(graves.clone()).await?;
+        importer.operator.erase(tombstones.clone()).await?;
     }
     let mut tally = importer.store(rows, None).await?;
-    graves.iter().for_each(|grave| tally.stream(&grave.stream_id).tombstones += 1);
+    tombstones.iter().for_each(|tombstone| tally.stream(&tombstone.stream_id).tombstones += 1);
     Ok((tally, bytes))
 }

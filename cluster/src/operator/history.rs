@@ -5,8 +5,8 @@ use std::io::Write;
 use pombal_proto::{
     Address,
     archive::{
-        self as pb, Append, BackupManifest, Block, CatalogUpdate, DumpPage, DumpRequest, Erase, Grave, Judge, NewRow,
-        RowOutcome, RowVerdict, Ruling, StreamListing, StreamUpdate, backup_part::Part, command::Kind,
+        self as pb, Append, BackupManifest, Block, CatalogUpdate, DumpPage, DumpRequest, Erase, Judge, NewRow,
+        RowOutcome, RowVerdict, Ruling, StreamListing, StreamUpdate, TombstoneRecord, backup_part::Part, command::Kind,
     },
 };
 use pombal_store::{BackupDir, Position, key, limits::PAGE_ROWS_MAX};
@@ -107,10 +107,10 @@ impl Operator {
         Ok(outcomes)
     }
 
-    /// Removes the rows that the graves cover, and leaves a tombstone for each grave.
-    pub async fn erase(&self, graves: Vec<Grave>) -> Result<(), OperatorError> {
-        for graves in batches(graves) {
-            self.commit(Kind::Erase(Erase { graves, unmatched_max: UNMATCHED_TOMBSTONES_MAX })).await?;
+    /// Stores the tombstones, and removes the rows that they cover.
+    pub async fn erase(&self, tombstones: Vec<TombstoneRecord>) -> Result<(), OperatorError> {
+        for tombstones in batches(tombstones) {
+            self.commit(Kind::Erase(Erase { tombstones, unmatched_max: UNMATCHED_TOMBSTONES_MAX })).await?;
         }
         Ok(())
     }

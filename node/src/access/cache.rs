@@ -9,7 +9,7 @@ use std::{
 };
 
 use moka::{Expiry, future::Cache};
-use pombal_chain::{At, Gate, Lane, Priority, Question, Registry, Unreachable, Until};
+use pombal_chain::{At, Gate, Priority, Question, QueueKey, Registry, Unreachable, Until};
 use pombal_proto::{Address, StreamId, keccak256};
 
 use crate::{policy::in_force, single_flight::SingleFlight, streams::Streams};
@@ -74,13 +74,13 @@ pub struct AnswerCache {
 }
 
 impl Inquiry {
-    fn lane(&self, is_known: bool) -> Lane {
+    fn queue_key(&self, is_known: bool) -> QueueKey {
         let priority = match self.purpose {
             Purpose::Recheck => Priority::Background,
             _ if is_known => Priority::Known,
             _ => Priority::Unknown,
         };
-        Lane { is_for_request: self.purpose == Purpose::Request, ..priority.about(&self.stream) }
+        QueueKey { is_for_request: self.purpose == Purpose::Request, ..priority.about(&self.stream) }
     }
 }
 
@@ -131,8 +131,8 @@ impl AnswerCache {
     async fn call(self: Arc<Self>, inquiry: Inquiry, question: Question, key: Digest) -> Result<Until, Unreachable> {
         // An answer's life is counted from the question, since it can be slow in coming.
         let asked_at = Instant::now();
-        let lane = inquiry.lane(self.is_known(&inquiry.stream, &question));
-        let until = self.registry.ask(&question, inquiry.at, &lane).await?;
+        let queue_key = inquiry.queue_key(self.is_known(&inquiry.stream, &question));
+        let until = self.registry.ask(&question, inquiry.at, &queue_key).await?;
         if !inquiry.may_use_cache {
             return Ok(until);
         }
@@ -160,9 +160,9 @@ impl AnswerCache {
             return Ok(gate);
         }
         let answers = self.clone();
-        let lane = inquiry.lane(true);
+        let queue_key = inquiry.queue_key(true);
         let read = Box::pin(async move {
-            let gate = answers.registry.gate(address, &lane).await?;
+            let gate = answers.registry.gate(address, &queue_key).await?;
             // A contract may yet be deployed there.
             let lifetime = if gate.is_some() { GATE_LIFETIME } else { REFUSAL_LIFETIME };
             answers.gates.insert(address, (gate, Instant::now() + lifetime)).await;

@@ -80,9 +80,9 @@ impl Budget {
         if !self.is_busy() {
             return None;
         }
-        let lane = self.paced_pages.acquire().await.ok().filter(|_| self.is_busy())?;
+        let paced_turn = self.paced_pages.acquire().await.ok().filter(|_| self.is_busy())?;
         sleep(Duration::from_millis(page_bytes as u64) / RESTED_BYTES_PER_MILLISECOND).await;
-        Some(lane)
+        Some(paced_turn)
     }
 
     /// `held` is the memory that `bytes` keeps alive.

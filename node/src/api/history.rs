@@ -52,13 +52,13 @@ impl Download {
     async fn next(mut self, turn: Turn) -> Result<(Bytes, Download), ApiError> {
         let budget = self.budget.clone();
         let permit = budget.turn(turn).await?;
-        let lane = match self.page_bytes {
+        let paced_turn = match self.page_bytes {
             Some(bytes) => budget.give_way(bytes).await,
             None => None,
         };
         let read = tokio::task::spawn_blocking(move || (self.blocking_page(), self, permit));
         let (bytes, download, _permit) = read.await.map_err(storage_failed)?;
-        drop(lane);
+        drop(paced_turn);
         let bytes = bytes?;
         // A slow reader keeps the compressor alive too.
         let keeps_compressor = download.gzip.is_some() && !download.scan.is_finished();

@@ -135,8 +135,8 @@ impl Changes<'_> {
                 }
             }
             Kind::Erase(erase) => {
-                for grave in &erase.graves {
-                    outcome.push_targets(self.erase(grave, erase.unmatched_max)?);
+                for tombstone in &erase.tombstones {
+                    outcome.push_targets(self.erase(tombstone, erase.unmatched_max)?);
                 }
             }
             Kind::Block(block) => self.block(block),

@@ -5,8 +5,8 @@ use std::io;
 use pombal_proto::{
     StreamId,
     archive::{
-        Blank, Expire, Grave, Judge, Purge, PurgeOutcome, Resolve, RowIndex, Ruling, Target, Tombstone, Unverified,
-        purge::Right,
+        Blank, Expire, Judge, Purge, PurgeOutcome, Resolve, RowIndex, Ruling, Target, Tombstone, TombstoneRecord,
+        Unverified, purge::Right,
     },
 };
 use prost::Message;
@@ -41,10 +41,10 @@ impl Changes<'_> {
         self.remove_at(&purge.stream_id, purge.partition, position, scope, Some(purge.unmatched_max))
     }
 
-    pub(super) fn erase(&mut self, grave: &Grave, unmatched_max: u32) -> io::Result<PurgeOutcome> {
-        let position = Position { timestamp: grave.timestamp, sequence: grave.sequence };
-        let unmatched_max = grave.is_unmatched.then_some(unmatched_max);
-        self.remove_at(&grave.stream_id, grave.partition, position, Some(&grave.author), unmatched_max)
+    pub(super) fn erase(&mut self, tombstone: &TombstoneRecord, unmatched_max: u32) -> io::Result<PurgeOutcome> {
+        let position = Position { timestamp: tombstone.timestamp, sequence: tombstone.sequence };
+        let unmatched_max = tombstone.is_unmatched.then_some(unmatched_max);
+        self.remove_at(&tombstone.stream_id, tombstone.partition, position, Some(&tombstone.author), unmatched_max)
     }
 
     /// `scope` is whose rows go, and is empty for everyone's. Without `unmatched_max` the tombstone is never evicted.

@@ -8,7 +8,7 @@ use pombal_cluster::Operator;
 use pombal_node::config::Config;
 use pombal_proto::{
     StreamId,
-    archive::{DumpRequest, Grave, NewRow, dump_request::Rows},
+    archive::{DumpRequest, NewRow, TombstoneRecord, dump_request::Rows},
 };
 
 use crate::{
@@ -65,15 +65,15 @@ impl Erase {
             count += page.rows.len();
             bytes +=
                 page.rows.iter().flat_map(|row| &row.index).map(|index| u64::from(index.message_bytes)).sum::<u64>();
-            let grave = |NewRow { stream_id, partition, timestamp, sequence, .. }| {
+            let tombstone = |NewRow { stream_id, partition, timestamp, sequence, .. }| {
                 let author = self.publisher.clone().unwrap_or_default();
-                Grave { stream_id, partition, timestamp, sequence, author, is_unmatched: false }
+                TombstoneRecord { stream_id, partition, timestamp, sequence, author, is_unmatched: false }
             };
             if is_for_real {
-                // One grave takes every row at its place.
-                let graves =
-                    page.rows.into_iter().map(grave).filter(|it| previous.replace(it.clone()).as_ref() != Some(it));
-                operator.erase(graves.collect()).await?;
+                // One tombstone takes every row at its place.
+                let tombstones =
+                    page.rows.into_iter().map(tombstone).filter(|it| previous.replace(it.clone()).as_ref() != Some(it));
+                operator.erase(tombstones.collect()).await?;
             }
         }
         Ok((count, bytes))

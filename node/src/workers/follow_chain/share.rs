@@ -1,7 +1,7 @@
 //! Commits what this member has read from the chain, and takes over what the others have committed.
 //!
 //! Any member commits its news at once, since it may have them from a client's request that the leader never saw. The
-//! record of searched blocks vouches for the facts, so it is committed only with the last of them.
+//! record of searched blocks says that no assignment in them is missing, so it is committed only with the last of them.
 
 use std::{sync::Arc, time::Duration};
 

@@ -5,8 +5,8 @@ use std::{collections::HashMap, time::Duration};
 use async_trait::async_trait;
 use parking_lot::Mutex;
 use pombal_chain::{
-    At, ChainTime, Event, EventPage, Gate, Head, Lane, Listing, LogQuery, Priority, Question, Registry, StreamReading,
-    StreamState, Subject, Unreachable, Until,
+    At, ChainTime, Event, EventPage, Gate, Head, Listing, LogQuery, Priority, Question, QueueKey, Registry,
+    StreamReading, StreamState, Subject, Unreachable, Until,
 };
 use pombal_proto::{
     Address, StreamId,
@@ -127,11 +127,11 @@ impl Registry for FakeChain {
         unreachable!("the follower reads only the head's state")
     }
 
-    async fn ask(&self, _: &Question, _: At, _: &Lane) -> Result<Until, Unreachable> {
+    async fn ask(&self, _: &Question, _: At, _: &QueueKey) -> Result<Until, Unreachable> {
         unreachable!("the follower asks about no user")
     }
 
-    async fn gate(&self, _: Address, _: &Lane) -> Result<Option<Gate>, Unreachable> {
+    async fn gate(&self, _: Address, _: &QueueKey) -> Result<Option<Gate>, Unreachable> {
         unreachable!("the follower calls no gate")
     }
 }
