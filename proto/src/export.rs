@@ -192,7 +192,8 @@ mod tests {
             for at in 0..bytes.len() {
                 let start = starts.iter().rfind(|&&start| start <= at).map_or(0, |&start| start as u64);
                 let cut = read_all(&bytes[..at]);
-                prop_assert!(matches!(cut, Err(Unreadable::Truncated { offset, .. }) if offset == start), "{at}: {cut:?}");
+                let is_located = matches!(cut, Err(Unreadable::Truncated { offset, .. }) if offset == start);
+                prop_assert!(is_located, "{at}: {cut:?}");
                 let mut flipped = bytes.clone();
                 flipped[at] ^= 1 << ((first_bit + at) % 8);
                 match read_all(&flipped) {

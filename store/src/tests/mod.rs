@@ -195,7 +195,8 @@ fn scans_agree_with_a_sorted_list() {
         for (number, batch) in batches.iter().chain([&filler]).enumerate() {
             for spec in batch.iter().filter(|spec| spec.partition == 1) {
                 let NewRow { index, message, .. } = spec.build();
-                model.entry((spec.at, spec.digest)).or_insert(Row { position: spec.at, index: index.unwrap(), message });
+                let row = Row { position: spec.at, index: index.unwrap(), message };
+                model.entry((spec.at, spec.digest)).or_insert(row);
             }
             append(&database, batch.iter().map(|spec| spec.build()).collect());
             if number == batches.len() / 2 {

@@ -1,7 +1,7 @@
 //! Checks exchanges against `docs/openapi.json`, and notes which of its claims they have shown.
 //!
-//! It is stricter than JSON Schema in two ways: a keyword that the standard does not know is an error, and 1.0 is not an
-//! integer.
+//! It is stricter than JSON Schema in two ways: a keyword that the standard does not know is an error, and 1.0 is not
+//! an integer.
 
 use std::{cell::RefCell, collections::BTreeSet, sync::LazyLock};
 
@@ -189,8 +189,8 @@ impl Document {
     }
 }
 
-/// Turns 1.0 into 0.5, since JSON Schema takes it for an integer and a typed client does not. The file has no schema for
-/// other numbers, so nothing else depends on the value.
+/// Turns 1.0 into 0.5, since JSON Schema takes it for an integer and a typed client does not. The file has no schema
+/// for other numbers, so nothing else depends on the value.
 fn with_fractions(value: &Value) -> Value {
     match value {
         Value::Number(number) if number.is_f64() && number.as_f64().unwrap().fract() == 0.0 => json!(0.5),
