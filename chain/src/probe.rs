@@ -67,13 +67,13 @@ pub async fn each_url(contracts: &Contracts) -> Vec<RpcProbe> {
     join_all(contracts.rpc.endpoints().all().iter().enumerate().map(probe)).await
 }
 
-async fn patiently<T, F: Future<Output = Result<T, Failure>>>(attempt: impl FnMut() -> F) -> Result<T, Failure> {
+async fn with_retries<T, F: Future<Output = Result<T, Failure>>>(attempt: impl FnMut() -> F) -> Result<T, Failure> {
     attempt.retry(RETRY_AFTER_RATE_LIMIT).when(|failure| matches!(failure, Failure::RateLimited(_))).await
 }
 
 async fn measure(contracts: &Contracts, url: usize, endpoint: &Endpoint) -> Result<Measurements, Failure> {
-    patiently(|| contracts.rpc.endpoints().check_chain(endpoint, Instant::now() + CALL_TIMEOUT)).await?;
-    let head = patiently(|| endpoint.fetch_head(CALL_TIMEOUT)).await?;
+    with_retries(|| contracts.rpc.endpoints().check_chain(endpoint, Instant::now() + CALL_TIMEOUT)).await?;
+    let head = with_retries(|| endpoint.fetch_head(CALL_TIMEOUT)).await?;
     let seconds = |time: SystemTime| time.duration_since(UNIX_EPOCH).unwrap_or_default().as_secs().cast_signed();
     let now = seconds(SystemTime::now());
     Ok(Measurements {
@@ -90,7 +90,7 @@ async fn limits(contracts: &Contracts, url: usize, endpoint: &Endpoint, head: u6
     let mut log_range = 0;
     for cap in USUAL_CAPS {
         let range = newest_of(all, cap);
-        if !patiently(|| logs.accepts(url, range)).await? {
+        if !with_retries(|| logs.accepts(url, range)).await? {
             break;
         }
         log_range = range.blocks();
@@ -98,16 +98,16 @@ async fn limits(contracts: &Contracts, url: usize, endpoint: &Endpoint, head: u6
             break;
         }
     }
-    let whole = patiently(|| logs.answers_whole(url, head, log_range.max(1))).await?;
+    let whole = with_retries(|| logs.answers_whole(url, head, log_range.max(1))).await?;
 
     let history = head.saturating_sub(settings.from_block);
     // An empty block shows nothing either way, so the next one with logs stands in for it.
     let has_logs = async |block: u64| {
-        if !patiently(|| logs.accepts(url, BlockRange { first: block, last: block })).await? {
+        if !with_retries(|| logs.accepts(url, BlockRange { first: block, last: block })).await? {
             return Ok(false);
         }
         for block in (block..=head).take(EMPTY_BLOCKS_MAX) {
-            match patiently(|| logs.witness(url, block)).await? {
+            match with_retries(|| logs.witness(url, block)).await? {
                 Witness::EmptyBlock => {}
                 witness => return Ok(!matches!(witness, Witness::Missing)),
             }
@@ -118,13 +118,13 @@ async fn limits(contracts: &Contracts, url: usize, endpoint: &Endpoint, head: u6
         let params = json!([contract, block]);
         let request =
             || rpc.request_from::<Bytes>(endpoint, Priority::Background, ("eth_getCode", &params), CALL_TIMEOUT);
-        patiently(request).await
+        with_retries(request).await
     };
     let has_state = async |block| match code(H160(settings.node_registry.0), json!(U64::from(block))).await {
         Err(Failure::Refused(_)) => Ok(false),
         answer => answer.map(|_| true),
     };
-    let keeps_all_logs = patiently(|| logs.keeps_all(url)).await?;
+    let keeps_all_logs = with_retries(|| logs.keeps_all(url)).await?;
     Ok(Limits {
         log_range,
         cuts_ranges_short: matches!(whole, Some(Whole::CutShort)),
