@@ -47,7 +47,8 @@ impl Worker for RaiseFormat {
 
     async fn wait(&mut self) {
         let marked = self.folder.identity().format;
-        if marked == FORMAT && self.leader.active_format() == FORMAT {
+        // A member that could not mark its folder is stopping, and must not keep trying on that disk.
+        if self.latch.is_raised() || (marked == FORMAT && self.leader.active_format() == FORMAT) {
             return std::future::pending().await;
         }
         let _ = timeout(INTERVAL, self.store.applied().wait_for(|applied| applied.format > marked)).await;

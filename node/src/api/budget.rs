@@ -14,7 +14,8 @@ use tokio::{
 
 use super::{
     error::ApiError,
-    limits::{BUSY_FOR, PAGE_READS_AT_ONCE, RESTED_BYTES_PER_MILLISECOND},
+    gzip::Gzip,
+    limits::{BUSY_FOR, COMPRESSORS_MAX, PAGE_READS_AT_ONCE, RESTED_BYTES_PER_MILLISECOND},
     socket::{Claim, ConnectionState},
 };
 
@@ -35,6 +36,7 @@ pub struct Budget {
     /// One permit a byte.
     unsent: Arc<Semaphore>,
     unsent_max: usize,
+    compressors: Arc<Semaphore>,
 }
 
 /// Bytes that count against the budget until the connection drops them.
@@ -55,7 +57,13 @@ impl Budget {
         let turns = [(); 3].map(|()| Arc::new(Semaphore::new(PAGE_READS_AT_ONCE)));
         let unsent = Arc::new(Semaphore::new(unsent_max));
         let paced_pages = Semaphore::new(std::thread::available_parallelism().map_or(1, NonZero::get).div_ceil(2));
-        Budget { turns, paced_pages, last_request: None.into(), unsent, unsent_max }
+        let compressors = Arc::new(Semaphore::new(COMPRESSORS_MAX));
+        Budget { turns, paced_pages, last_request: None.into(), unsent, unsent_max, compressors }
+    }
+
+    /// `None` while too many answers have one. The answer is then sent as it is.
+    pub fn compressor(&self) -> Option<Gzip> {
+        Gzip::try_new(&self.compressors)
     }
 
     pub fn is_scarce(&self) -> bool {
@@ -97,6 +105,15 @@ mod tests {
     use futures::FutureExt;
 
     use super::*;
+
+    #[test]
+    fn only_so_many_answers_hold_a_compressor() {
+        let budget = Budget::new(1);
+        let mut held: Vec<_> = std::iter::from_fn(|| budget.compressor()).take(COMPRESSORS_MAX + 1).collect();
+        assert_eq!(held.len(), COMPRESSORS_MAX);
+        held.pop();
+        assert!(budget.compressor().is_some());
+    }
 
     #[tokio::test]
     async fn downloads_give_way_only_while_requests_arrive_and_never_take_a_turn_from_last() {

@@ -4,15 +4,17 @@
 //! tower-http's compression layer does not fit here. It compresses on the async threads, where a core gets through about
 //! 100 MiB a second, and it would compress a cached answer again for every reader. Its parser of `Accept-Encoding` is private.
 
-use std::io::{self, Write};
+use std::{
+    io::{self, Write},
+    sync::Arc,
+};
 
 use flate2::{Compression, write::GzEncoder};
 use http::{HeaderMap, header};
 use pombal_cluster::Row;
 use pombal_proto::archive::ContentKind;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
-/// About what one compressor's window, tables and buffers take.
-pub const COMPRESSOR_BYTES: usize = 384 << 10;
 /// Of binary content in the first page. Less is not worth the time.
 const WORTHWHILE_BYTES: u32 = 64 << 10;
 
@@ -30,21 +32,24 @@ pub fn is_worthwhile(first_page: &[Row]) -> bool {
     opaque.map(|row| row.index.content_bytes).sum::<u32>() >= WORTHWHILE_BYTES
 }
 
-pub struct Gzip(GzEncoder<Vec<u8>>);
-
-impl Default for Gzip {
-    fn default() -> Gzip {
-        Gzip(GzEncoder::new(Vec::new(), Compression::fast()))
-    }
+pub struct Gzip {
+    encoder: GzEncoder<Vec<u8>>,
+    _permit: OwnedSemaphorePermit,
 }
 
 impl Gzip {
+    /// `None` if `permits` has none left.
+    pub fn try_new(permits: &Arc<Semaphore>) -> Option<Gzip> {
+        let permit = permits.clone().try_acquire_owned().ok()?;
+        Some(Gzip { encoder: GzEncoder::new(Vec::new(), Compression::fast()), _permit: permit })
+    }
+
     /// The next piece of the gzip stream. It holds all of `plain`.
     pub fn page(&mut self, plain: &[u8], is_last: bool) -> io::Result<Vec<u8>> {
-        self.0.get_mut().reserve(plain.len() / 16 * 9 + 64);
-        self.0.write_all(plain)?;
-        if is_last { self.0.try_finish() } else { self.0.flush() }?;
-        Ok(std::mem::take(self.0.get_mut()))
+        self.encoder.get_mut().reserve(plain.len() / 16 * 9 + 64);
+        self.encoder.write_all(plain)?;
+        if is_last { self.encoder.try_finish() } else { self.encoder.flush() }?;
+        Ok(std::mem::take(self.encoder.get_mut()))
     }
 }
 
@@ -59,7 +64,7 @@ mod tests {
         let hex = |bytes| hex::encode((0..bytes).map(|_| rand::random()).collect::<Vec<u8>>());
         let (pages, mut gzip, mut file) = (
             [hex(200_000), String::new(), hex(1), hex(90_000), String::new()],
-            Gzip::default(),
+            Gzip::try_new(&Arc::new(Semaphore::new(1))).unwrap(),
             tempfile::NamedTempFile::new().unwrap(),
         );
         for (number, page) in pages.iter().enumerate() {

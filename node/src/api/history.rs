@@ -43,7 +43,7 @@ impl Download {
         let rows = self.scan.blocking_next_page().map_err(storage_failed)?;
         let bytes = self.encoder.page(&rows, self.scan.is_finished()).map_err(storage_failed)?;
         if self.page_bytes.replace(bytes.len()).is_none() && self.may_compress && gzip::is_worthwhile(&rows) {
-            self.gzip = Some(Gzip::default());
+            self.gzip = self.budget.compressor();
         }
         let Some(gzip) = &mut self.gzip else { return Ok(bytes) };
         gzip.page(&bytes, self.scan.is_finished()).map_err(storage_failed)
@@ -59,11 +59,7 @@ impl Download {
         let read = tokio::task::spawn_blocking(move || (self.blocking_page(), self, permit));
         let (bytes, download, _permit) = read.await.map_err(storage_failed)?;
         drop(paced_turn);
-        let bytes = bytes?;
-        // A slow reader keeps the compressor alive too.
-        let keeps_compressor = download.gzip.is_some() && !download.scan.is_finished();
-        let held = bytes.capacity() + if keeps_compressor { gzip::COMPRESSOR_BYTES } else { 0 };
-        let bytes = Bytes::from(bytes);
+        let (held, bytes) = bytes.map(|bytes| (bytes.capacity(), Bytes::from(bytes)))?;
         // Only now is it known to be a download. Many that begin at once would otherwise take the cores.
         if turn == Turn::FirstOfRange && !download.scan.is_finished() {
             budget.give_way(bytes.len()).await;

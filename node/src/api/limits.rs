@@ -36,5 +36,7 @@ pub const READ_TIMEOUT: Duration = Duration::from_secs(4);
 /// Clients do not retry `purge` or `stored`, and wait 30 s for them.
 pub const TARGETS_TIMEOUT: Duration = Duration::from_secs(25);
 pub const BODY_TIMEOUT: Duration = Duration::from_secs(10);
+/// Answers that are being sent with gzip. Each holds a compressor of about a third of a MiB, however slowly it is read.
+pub const COMPRESSORS_MAX: usize = 32;
 /// `purge` and `stored` requests under way, each with a body.
 pub const BODIES_AT_ONCE: usize = 1024;

@@ -92,15 +92,19 @@ impl Api {
         Api { cluster, chain, overlay, signed_reads, serve_stale, budget, last_cache, cors: cors::layer(), bodies }
     }
 
-    async fn answer(&self, request: Request<Incoming>) -> Response {
+    async fn answer(&self, mut request: Request<Incoming>) -> Response {
         let start = Instant::now();
         let method = request.method().clone();
         let route = route_label(&request);
         let span = debug_span!(target: "trace", "request", route, status = field::Empty);
+        // The layer answers any OPTIONS by itself. One that is too large must get past it, to be refused.
+        if method == Method::OPTIONS && check_size(&request).is_err() {
+            *request.method_mut() = Method::GET;
+        }
         let routes =
             service_fn(|request| self.dispatch(request).map(|answer| Ok::<_, Infallible>(answer.into_response())));
         let Ok(mut response) = self.cors.layer(routes).oneshot(request).instrument(span.clone()).await;
-        if method == Method::OPTIONS {
+        if method == Method::OPTIONS && response.status() == StatusCode::OK {
             // The layer answers a preflight with 200, and Streamr's storage nodes with 204.
             *response.status_mut() = StatusCode::NO_CONTENT;
         }

@@ -185,8 +185,8 @@ impl Source {
 
 pub fn scalar<T: FromStr<Err: Display>>(value: &Value) -> Result<T, String> {
     let text = match value {
-        Value::String(text) if text.trim().is_empty() => return Err("it is empty".into()),
-        Value::String(text) => text.trim().to_owned(),
+        Value::String(text) if text.chars().all(is_blank) => return Err("it is empty".into()),
+        Value::String(text) => text.trim_matches(is_blank).to_owned(),
         Value::Integer(number) => number.to_string(),
         Value::Float(number) => number.to_string(),
         Value::Boolean(flag) => flag.to_string(),

@@ -48,8 +48,8 @@ fn relative_paths_start_at_the_file() {
 }
 
 #[test]
-fn a_quoted_path_is_taken_as_it_is_written() {
-    let config = parse(&SETTINGS.replace(r#""data""#, "'my\u{a0}data'").replace('\n', "\r\n"), &[]).unwrap();
+fn a_quoted_path_loses_blanks_only_at_its_ends() {
+    let config = parse(&SETTINGS.replace(r#""data""#, "'my\u{a0}data\u{200b} '").replace('\n', "\r\n"), &[]).unwrap();
     assert_eq!(config.data_dir, Path::new("/srv/my\u{a0}data"));
 }
 
