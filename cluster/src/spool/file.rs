@@ -12,6 +12,8 @@ use bytes::Bytes;
 use pombal_proto::archive::{FIRST_FORMAT, NewRow};
 use prost::Message;
 
+use crate::limits::ROW_BYTES_MAX;
+
 const HEADER_BYTES: usize = 12;
 
 /// Rows are written as they have been since the first format.
@@ -36,36 +38,59 @@ pub fn encode(row: &NewRow) -> Vec<u8> {
     [&length[..], &of_length, &of_body, &body].concat()
 }
 
-/// The rows that are whole, and how many are damaged. A last write that was cut short is not damage.
+#[derive(Debug, Default, PartialEq)]
+struct Contents {
+    rows: Vec<NewRow>,
+    /// Records that could not be read. After one whose header is beyond repair, the rest count as that one.
+    lost: usize,
+    /// Records whose header was damaged, and whose row was not.
+    repaired: usize,
+}
+
+/// A last write that was cut short is not damage.
 ///
-/// A damaged length ends the file. A message's content can imitate a record, so searching for the next one could let
-/// in a row that was never checked.
-pub fn decode(file: &Bytes) -> (Vec<NewRow>, usize) {
-    let mut rows = Vec::new();
-    let mut damaged = 0;
+/// A header that is beyond repair ends the file. A message's content can imitate a record, so searching for the next one
+/// could let in a row that was never checked.
+fn decode(file: &Bytes) -> Contents {
+    let mut contents = Contents::default();
     let mut at = 0;
     while let Some(header) = file.get(at..at + HEADER_BYTES) {
-        let number = |field: usize| u32::from_be_bytes(std::array::from_fn(|byte| header[4 * field + byte]));
-        if crc32fast::hash(&header[..4]) != number(1) {
-            return (rows, damaged + 1);
+        let [mut length, of_length, of_row] =
+            [0, 4, 8].map(|field| u32::from_be_bytes(std::array::from_fn(|byte| header[field + byte])));
+        let rest = file.slice(at + HEADER_BYTES..);
+        let is_row = |length: u32| rest.get(..length as usize).is_some_and(|bytes| crc32fast::hash(bytes) == of_row);
+        let fits_checksum = |length: &u32| crc32fast::hash(&length.to_be_bytes()) == of_length;
+        if !fits_checksum(&length) {
+            // No two lengths have the same checksum. So either field gives the length, and the row shows which is right.
+            let candidates = [length].into_iter().chain((1..=ROW_BYTES_MAX as u32).filter(fits_checksum));
+            // A header of zeros would pass for that of an empty row.
+            let Some(right) = candidates.filter(|&length| length > 0).find(|&length| is_row(length)) else {
+                contents.lost += 1;
+                break;
+            };
+            length = right;
+            contents.repaired += 1;
         }
-        let body = at + HEADER_BYTES..at + HEADER_BYTES + number(0) as usize;
-        let Some(bytes) = file.get(body.clone()) else { break };
-        match NewRow::decode(file.slice(body.clone())) {
-            Ok(row) if crc32fast::hash(bytes) == number(2) => rows.push(row),
-            _ => damaged += 1,
+        if rest.len() < length as usize {
+            break;
         }
-        at = body.end;
+        match NewRow::decode(rest.slice(..length as usize)) {
+            Ok(row) if is_row(length) => contents.rows.push(row),
+            _ => contents.lost += 1,
+        }
+        at += HEADER_BYTES + length as usize;
     }
-    (rows, damaged)
+    contents
 }
 
 /// This blocks.
 pub fn read_rows(path: &Path) -> io::Result<Vec<NewRow>> {
-    let (rows, damaged) = decode(&fs::read(path)?.into());
-    if damaged > 0 {
+    let Contents { rows, lost, repaired } = decode(&fs::read(path)?.into());
+    if lost > 0 {
         tracing::error!("{path:?} is damaged, and some of its messages are lost to this member; check its disk");
-        count_drained("damaged", damaged);
+        count_drained("damaged", lost);
+    } else if repaired > 0 {
+        tracing::warn!("{path:?} is damaged, though all of its messages could be read; check its disk");
     }
     Ok(rows)
 }
@@ -86,24 +111,35 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_cut_or_flipped_file_yields_only_rows_that_were_written() {
+    fn a_cut_loses_only_what_follows_it_and_a_flipped_bit_only_its_own_row() {
         let config = Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::with_cases(500) };
         proptest!(config, |(messages in vec(vec(any::<u8>(), 0..100), 1..8), at in any::<Index>(), bit in 0..8u8)| {
             let row = |(timestamp, message)| NewRow { timestamp, message: Bytes::from(message), ..NewRow::default() };
             let rows: Vec<NewRow> = (1..).zip(messages).map(row).collect();
             let mut file: Vec<u8> = rows.iter().flat_map(encode).collect();
             prop_assert_eq!(file.len(), rows.iter().map(record_bytes).sum::<usize>());
-            prop_assert_eq!(decode(&file.clone().into()), (rows.clone(), 0));
+            prop_assert_eq!(decode(&file.clone().into()), Contents { rows: rows.clone(), ..Contents::default() });
 
             let at = at.index(file.len());
             let starts = rows.iter().scan(0, |end, row| Some(std::mem::replace(end, *end + record_bytes(row))));
-            let whole = starts.filter(|&start| start <= at).count() - 1;
-            prop_assert_eq!(decode(&Bytes::copy_from_slice(&file[..at])), (rows[..whole].to_vec(), 0));
+            let (whole, start) = starts.enumerate().take_while(|&(_, start)| start <= at).last().unwrap();
+            let cut = decode(&Bytes::copy_from_slice(&file[..at]));
+            prop_assert_eq!(cut, Contents { rows: rows[..whole].to_vec(), ..Contents::default() });
 
             file[at] ^= 1 << bit;
-            let (found, damaged) = decode(&file.into());
-            prop_assert_eq!(damaged, 1);
-            prop_assert!(found == rows[..whole] || found == [&rows[..whole], &rows[whole + 1..]].concat());
+            let expected = match at - start {
+                ..8 => Contents { rows, lost: 0, repaired: 1 },
+                _ => Contents { rows: [&rows[..whole], &rows[whole + 1..]].concat(), lost: 1, repaired: 0 },
+            };
+            prop_assert_eq!(decode(&file.into()), expected);
         });
+    }
+
+    #[test]
+    fn a_record_inside_a_message_is_never_taken_for_a_row() {
+        let forged = NewRow { timestamp: 666, ..NewRow::default() };
+        let mut file = encode(&NewRow { timestamp: 1, message: encode(&forged).into(), ..NewRow::default() });
+        file[..HEADER_BYTES].fill(0);
+        assert_eq!(decode(&file.into()), Contents { lost: 1, ..Contents::default() });
     }
 }
