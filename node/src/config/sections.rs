@@ -1,6 +1,6 @@
 //! From the flat table of keys to a [`Config`]: each setting's default, and the checks that span several settings.
 
-use std::{net::Ipv4Addr, num::NonZeroU32, path::Path, time::Duration};
+use std::{fmt::Display, net::Ipv4Addr, num::NonZeroU32, path::Path, str::FromStr, time::Duration};
 
 use bytesize::ByteSize;
 use pombal_client::{BaseUrl, HttpUrl};
@@ -45,12 +45,7 @@ impl Config {
             spool_bytes_max: source.get("storage.spool_max")?.unwrap_or(ByteSize::gib(4)).as_u64(),
             erase_within: duration(source, "erasure.within")?.unwrap_or(Duration::from_secs(86_400)),
             memory: memory_limit(source)?,
-            quotas: Quotas {
-                stream_bytes: source.get("quota.stream_bytes")?.unwrap_or(ByteSize::gib(50)).as_u64(),
-                owner_bytes: source.get("quota.owner_bytes")?.unwrap_or(ByteSize::gib(200)).as_u64(),
-                stream_partitions: source.get("quota.stream_partitions")?.unwrap_or(PARTITIONS_MAX),
-                owner_partitions: source.get("quota.owner_partitions")?.unwrap_or(25_000),
-            },
+            quotas: quotas(source)?,
             disk_reserve: source.get("disk.reserve")?.map(|ByteSize(bytes)| bytes),
             telemetry: telemetry(source)?,
         })
@@ -59,6 +54,34 @@ impl Config {
 
 fn duration(source: &Source, key: &str) -> anyhow::Result<Option<Duration>> {
     Ok(source.get::<humantime::Duration>(key)?.map(Into::into))
+}
+
+fn quotas(source: &Source) -> anyhow::Result<Quotas> {
+    let bytes = |key, default| anyhow::Ok(quota(source, key, default, ByteSize(u64::MAX))?.as_u64());
+    Ok(Quotas {
+        stream_bytes: bytes("quota.stream_bytes", ByteSize::gib(50))?,
+        owner_bytes: bytes("quota.owner_bytes", ByteSize::gib(200))?,
+        stream_partitions: quota(source, "quota.stream_partitions", PARTITIONS_MAX, u32::MAX)?,
+        owner_partitions: quota(source, "quota.owner_partitions", 25_000, u32::MAX)?,
+    })
+}
+
+/// People write 0 for "no limit". It is refused, since it would drop every message.
+fn quota<T: FromStr<Err: Display> + Default + PartialEq>(
+    source: &Source,
+    key: &str,
+    default: T,
+    unlimited: T,
+) -> anyhow::Result<T> {
+    if source.get::<String>(key)?.is_some_and(|text| text.eq_ignore_ascii_case("unlimited")) {
+        return Ok(unlimited);
+    }
+    match source.get(key)?.unwrap_or(default) {
+        zero if zero == T::default() => {
+            Err(source.error(key, r#"is 0, so nothing would be stored; for no limit, write "unlimited""#))
+        }
+        limit => Ok(limit),
+    }
 }
 
 fn memory_limit(source: &Source) -> anyhow::Result<Memory> {

@@ -131,6 +131,19 @@ fn each_mistake_gets_one_line_that_names_it() {
 }
 
 #[test]
+fn no_quota_may_be_zero_and_each_may_be_unlimited() {
+    let keys = ["stream_bytes", "owner_bytes", "stream_partitions", "owner_partitions"];
+    for key in keys {
+        let error = parse(&format!("{SETTINGS}[quota]\n{key} = 0"), &[]).err().unwrap().to_string();
+        assert!(error.contains(&format!("quota.{key} is 0")) && error.contains("unlimited"), "{error}");
+    }
+    let lines = keys.map(|key| format!("{key} = 'unlimited'\n")).concat();
+    let quotas = parse(&format!("{SETTINGS}[quota]\n{lines}"), &[]).unwrap().quotas;
+    assert_eq!([quotas.stream_bytes, quotas.owner_bytes], [u64::MAX; 2]);
+    assert_eq!([quotas.stream_partitions, quotas.owner_partitions], [u32::MAX; 2]);
+}
+
+#[test]
 fn a_key_file_may_be_untidy_and_is_never_quoted() {
     let dir = tempfile::tempdir().unwrap();
     let config = Config { key_file: dir.path().join("key"), ..parse(SETTINGS, &[]).unwrap() };
