@@ -90,7 +90,8 @@ async fn a_leader_with_a_damaged_table_stops_rather_than_send_it_in_a_snapshot()
     provider.members[3].spawn();
     assert_stops_as_damaged(&mut provider.members[leader]).await;
     provider.members[3].wait_until_ready().await;
-    assert_eq!(provider.members[3].gauge("pombal_cluster_snapshots_received_total").await.unwrap(), 1.0);
+    // It is counted a moment after the rows can be read.
+    provider.members[3].wait_for_gauge("pombal_cluster_snapshots_received_total", 1.0).await;
 
     empty_but_for_the_spool(&provider.members[leader]);
     provider.start().await;

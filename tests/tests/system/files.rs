@@ -16,6 +16,7 @@ use pombal_tests::{
     stream_path,
 };
 use serde_json::{Value, json};
+use tokio::task::spawn_blocking;
 
 const FILE_BYTES: usize = 50 << 20;
 /// A chunk is its number in four bytes, and then its part of the file.
@@ -148,12 +149,13 @@ async fn fifty_mebibyte_file_comes_back_byte_for_byte_from_a_channel_and_from_an
 
     let (writer, stream) = create(&testbed, provider, Kind::Open).await;
     let channel = Transfer { provider, stream, first_partition: 3, writer };
-    let get = async |partition, query: &str| -> anyhow::Result<Vec<Value>> {
-        channel.member(partition).get(Protocol::Http2, &data_path(&channel.stream, partition, query)).await?.json()
+    let reply = async |partition, query: &str| {
+        channel.member(partition).get(Protocol::Http2, &data_path(&channel.stream, partition, query)).await
     };
     let by_metadata = async |partition, notes: &[&Note]| {
         let (from, to) = (notes[0].timestamp - 1500, notes[notes.len() - 1].timestamp + 1500);
-        let rows = get(partition, &format!("range?fromTimestamp={from}&toTimestamp={to}&format=metadata")).await?;
+        let query = format!("range?fromTimestamp={from}&toTimestamp={to}&format=metadata");
+        let rows: Vec<Value> = reply(partition, &query).await?.json()?;
         for note in notes {
             let row = rows.iter().find(|row| row["timestamp"] == note.timestamp);
             let Some(row) = row else { anyhow::bail!("partition {partition} lacks {}", note.timestamp) };
@@ -167,7 +169,9 @@ async fn fifty_mebibyte_file_comes_back_byte_for_byte_from_a_channel_and_from_an
             assert_eq!(row["contentType"], 1);
             hex::decode(row["content"].as_str().unwrap()).expect("the content is not bare hex").into()
         };
-        get(partition, query).await.unwrap().iter().map(content).collect()
+        let reply = reply(partition, query).await.unwrap();
+        // Decoding takes seconds. On the test's one thread it would stall the other downloads until the members cut them.
+        spawn_blocking(move || reply.json::<Vec<Value>>().unwrap().iter().map(content).collect()).await.unwrap()
     };
     let notes = channel.upload(&publisher, &file, by_metadata).await;
     assert_eq!(notes.len(), 214);
