@@ -63,7 +63,7 @@ impl Cluster {
         &self.0.workers
     }
 
-    /// Resolves once the row is synced: on a majority or, if that takes over 2 s, in this member's spool. Fails only if
+    /// Resolves once the row is synced: on a majority or, if there is none or that takes over 2 s, in this member's spool. Fails only if
     /// this member stops first. The caller bounds the bytes that wait here.
     pub async fn append(&self, row: NewRow) -> Result<Appended, Unavailable> {
         if row.encoded_len() > ROW_BYTES_MAX {
@@ -109,6 +109,22 @@ impl Cluster {
         Ok(self.stale_reader(stream))
     }
 
+    /// Whether it has its place among the members: as a voter if it is meant to be one, and in place of its former self.
+    pub fn is_placed(&self) -> bool {
+        self.0.node.standing.is_placed()
+    }
+
+    /// Whether its history has turned out not to be the cluster's. It then serves nothing, and stops with
+    /// [`Fault::Merged`] once the cluster has all that it knows.
+    pub fn is_merging(&self) -> bool {
+        self.0.node.standing.has_left()
+    }
+
+    /// How long the oldest erased message that may still be on this member's disk has been there.
+    pub fn unscrubbed_for(&self) -> Duration {
+        self.0.log.notes.unscrubbed_for().unwrap_or_default()
+    }
+
     /// This replica as it is, which may lack rows that others have served, and show rows that have been erased.
     pub fn stale_reader(&self, stream: &str) -> Reader {
         self.0.store.reader(stream)
@@ -121,7 +137,7 @@ impl Cluster {
     }
 
     pub fn is_leader(&self) -> bool {
-        self.0.node.raft.is_leader()
+        self.0.node.is_leader()
     }
 
     /// `None` if this member knows of none.

@@ -1,38 +1,22 @@
-//! Nonces, erasure and expiry: the part of the handle that is not about starting, stopping or plain reads and writes.
+//! Nonces, expiry and verdicts: the part of the handle that is not about starting, stopping or plain reads and writes.
 
 use std::time::Duration;
 
-use backon::Retryable;
 use bytes::Bytes;
 use pombal_proto::{
-    Address, StreamId, StreamPart,
-    archive::{
-        Blank, Expire, ForgetNonces, Judge, Nonce, NoteMissing, Outcome, Purge, PurgeOutcome, Resolve, RowVerdict,
-        Ruling, Target, command::Kind, purge::Right,
-    },
+    StreamId,
+    archive::{Expire, ForgetNonces, Judge, Nonce, NoteMissing, Outcome, Resolve, RowVerdict, Ruling, command::Kind},
     request::VerifiedRequest,
 };
-use pombal_store::{Position, Reader, StorageError, UnverifiedPage};
+use pombal_store::{Reader, StorageError, UnverifiedPage};
 
-use crate::{
-    cluster::Cluster,
-    error::Unavailable,
-    limits::{RETRY_UNTIL_GIVEN_UP, UNMATCHED_TOMBSTONES_MAX},
-};
-
-/// Whose rows a user may erase.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Scope {
-    Everything,
-    SignedBy(Address),
-    Nothing,
-}
+use crate::{cluster::Cluster, error::Unavailable};
 
 /// The request's nonce has been used before, on this member or another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Replayed;
 
-fn nonce(asker: &VerifiedRequest) -> Nonce {
+pub(crate) fn nonce(asker: &VerifiedRequest) -> Nonce {
     Nonce { digest: Bytes::copy_from_slice(&asker.nonce_digest), issued_at: asker.issued_at, attempt: rand::random() }
 }
 
@@ -58,34 +42,6 @@ impl Cluster {
             Ok(Ok(self.stale_reader(stream)))
         };
         tokio::time::timeout(timeout, spend).await.map_err(|_| Unavailable)?
-    }
-
-    /// Erases the rows at `targets` that `scope` covers, and keeps them from coming back. Every read that starts after
-    /// this returns, on any member, sees them gone.
-    pub async fn purge(
-        &self,
-        asker: &VerifiedRequest,
-        part: &StreamPart,
-        targets: &[Position],
-        scope: Scope,
-        timeout: Duration,
-    ) -> Result<Result<Vec<PurgeOutcome>, Replayed>, Unavailable> {
-        let purge = Purge {
-            stream_id: part.stream.to_string(),
-            partition: part.partition,
-            targets: targets.iter().map(|&Position { timestamp, sequence }| Target { timestamp, sequence }).collect(),
-            nonce: Some(nonce(asker)),
-            right: match scope {
-                Scope::Everything => Some(Right::Everything(Blank {})),
-                Scope::SignedBy(signer) => Some(Right::SignedBy(Bytes::copy_from_slice(&signer.0))),
-                Scope::Nothing => None,
-            },
-            unmatched_max: UNMATCHED_TOMBSTONES_MAX,
-        };
-        let propose = || self.0.leader.propose(Kind::Purge(purge.clone()));
-        let outcome =
-            tokio::time::timeout(timeout, propose.retry(RETRY_UNTIL_GIVEN_UP)).await.map_err(|_| Unavailable)??;
-        Ok(if outcome.fresh == [true] { Ok(outcome.targets().collect()) } else { Err(Replayed) })
     }
 
     /// Whether this replica has any row or tombstone of the stream that is dated before `before`.

@@ -33,7 +33,7 @@ pub enum Fault {
     Provider { folder: PathBuf, theirs: Address, ours: Address },
     #[error(
         "the data folder {folder:?} belongs to cluster {ours}, but most of cluster.peers are in cluster {theirs}; \
-         correct data_dir, or empty the folder to join them"
+         correct data_dir, or move the folder away to join them"
     )]
     OtherCluster { folder: PathBuf, ours: Id, theirs: Id },
     #[error("the data folder {0:?} belongs to a cluster of several members; put the [cluster] settings back")]
@@ -50,6 +50,10 @@ pub enum Fault {
          the folder to join as a new member"
     )]
     Removed(PathBuf),
+    #[error(
+        "what the data folder {0:?} held has been merged into the cluster; start this member again, to join afresh"
+    )]
+    Merged(PathBuf),
     #[error("cannot set up TLS between members: {0}; check cluster.secret_file")]
     Tls(String),
     #[error("replication has stopped: {0}; check the data folder's disk, then restart this member")]

@@ -10,6 +10,7 @@
 //! acme/        the certificate, if the member gets its own
 //! scratch/     checkpoints on their way in or out; emptied at start
 //! restoring    marks a restore that has not finished
+//! merged       marks a log and rows that have been merged into the cluster; the next start removes them
 //! ```
 
 use std::{
@@ -24,7 +25,7 @@ use pombal_proto::{
     Address,
     archive::{FIRST_FORMAT, FORMAT, Identity},
 };
-use pombal_store::{damaged, files::sync_folder};
+use pombal_store::{Store, damaged, files::sync_folder};
 use prost::Message;
 
 use crate::{error::Fault, id::Id};
@@ -33,6 +34,8 @@ pub const LOG: &str = "log";
 pub const SPOOL: &str = "spool";
 pub const OPERATOR: &str = "operator";
 pub const RESTORING: &str = "restoring";
+const MERGED: &str = "merged";
+const ACME: &str = "acme";
 
 /// The identity file is this, an `Identity`, and the CRC-32 of that.
 const MAGIC: &[u8] = b"pombal\n";
@@ -51,11 +54,7 @@ impl Folder {
         let folder = path.to_owned();
         let failed = |cause: io::Error| Fault::at_start(path, &cause);
         fs::create_dir_all(path).map_err(failed)?;
-        let read = || match fs::read(path.join("identity")) {
-            Ok(bytes) => check_identity(path, &bytes, provider).map(Some),
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-            Err(error) => Err(failed(error)),
-        };
+        let read = || read_identity(path, provider);
         if read()?.is_none() && !is_unused(path).map_err(failed)? {
             return Err(Fault::Foreign(folder));
         }
@@ -64,6 +63,9 @@ impl Folder {
             Ok(()) => {}
             Err(TryLockError::WouldBlock) => return Err(Fault::InUse(folder)),
             Err(TryLockError::Error(error)) => return Err(failed(error)),
+        }
+        if path.join(MERGED).exists() {
+            remove_merged(path).map_err(failed)?;
         }
         let identity = match read()? {
             Some(identity) => identity,
@@ -98,6 +100,12 @@ impl Folder {
         self.change_identity(|identity| identity.format = identity.format.max(format))
     }
 
+    /// The next start will begin afresh, as a new member.
+    pub fn mark_merged(&self) -> io::Result<()> {
+        File::create(self.path.join(MERGED))?.sync_all()?;
+        sync_folder(&self.path)
+    }
+
     fn change_identity(&self, change: impl FnOnce(&mut Identity)) -> io::Result<()> {
         let _one_at_a_time = self.writing.lock();
         let mut identity = self.identity();
@@ -105,6 +113,27 @@ impl Folder {
         write_identity(&self.path, &identity)?;
         *self.identity.lock() = identity;
         Ok(())
+    }
+}
+
+/// The mark goes last, so this can be interrupted at any point.
+fn remove_merged(path: &Path) -> io::Result<()> {
+    let unless_absent = |error: io::Error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) };
+    Store::destroy(path)?;
+    fs::remove_dir_all(path.join(LOG)).or_else(unless_absent)?;
+    for name in [OPERATOR, "identity", MERGED] {
+        fs::remove_file(path.join(name)).or_else(unless_absent)?;
+        sync_folder(path)?;
+    }
+    Ok(())
+}
+
+/// `None` if the folder has none.
+pub fn read_identity(path: &Path, provider: Address) -> Result<Option<Identity>, Fault> {
+    match fs::read(path.join("identity")) {
+        Ok(bytes) => check_identity(path, &bytes, provider).map(Some),
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        Err(error) => Err(Fault::at_start(path, &error)),
     }
 }
 
@@ -128,7 +157,8 @@ fn check_identity(path: &Path, bytes: &[u8], ours: Address) -> Result<Identity, 
 /// True also for a fresh volume, and for what a first start leaves if it is killed at once.
 pub fn is_unused(path: &Path) -> io::Result<bool> {
     for entry in fs::read_dir(path)? {
-        if !matches!(entry?.file_name().to_str(), Some("lost+found" | "lock" | "identity.new" | SPOOL)) {
+        if !matches!(entry?.file_name().to_str(), Some("lost+found" | "lock" | "identity.new" | SPOOL | ACME | MERGED))
+        {
             return Ok(false);
         }
     }

@@ -26,10 +26,10 @@ use crate::{
     peer::{
         call::{cause, within},
         dialler::{Dialler, Traffic},
-        route,
+        route::Router,
     },
     raft_node::RaftNode,
-    upgrade,
+    succession, upgrade,
 };
 
 const INTERVAL: Duration = Duration::from_millis(200);
@@ -49,8 +49,7 @@ fn hellos(answers: &[Answer]) -> impl Iterator<Item = (&String, &HelloResponse)>
 }
 
 fn cluster_of(answer: &Answer) -> Option<Id> {
-    let hello = answer.1.as_ref().ok().filter(|hello| hello.has_log)?;
-    Id::known(hello.identity.as_ref()?.cluster_id)
+    succession::cluster_of(answer.1.as_ref().ok()?)
 }
 
 /// Whether so many voters' addresses have passed to other members that the rest are no majority.
@@ -58,9 +57,12 @@ fn has_lost_majority(address: &str, id: u64, answers: &[Answer]) -> bool {
     let others = hellos(answers).filter_map(|(peer, hello)| Some((peer.as_str(), hello.identity.as_ref()?.member_id)));
     let occupants: BTreeMap<&str, u64> = others.chain([(address, id)]).collect();
     // A member that is behind may not have heard that they were replaced.
-    let furthest = hellos(answers).map(|(_, hello)| hello).max_by_key(|hello| hello.applied);
+    let furthest =
+        hellos(answers).map(|(_, hello)| hello).filter(|hello| hello.has_log).max_by_key(|hello| hello.applied);
     furthest.and_then(|hello| hello.membership.as_ref()).is_some_and(|membership| {
-        let is_lost = |it: &&pb::Member| occupants.get(it.address.as_str()).is_some_and(|&now| now != it.id);
+        let is_lost = |it: &&pb::Member| {
+            occupants.contains_key(it.address.as_str()) && occupants.values().all(|&present| present != it.id)
+        };
         let lost =
             |voters: &[u64]| membership.members.iter().filter(is_lost).filter(|it| voters.contains(&it.id)).count();
         membership.voter_sets.iter().any(|voters| lost(&voters.ids) * 2 >= voters.ids.len())
@@ -69,7 +71,8 @@ fn has_lost_majority(address: &str, id: u64, answers: &[Answer]) -> bool {
 
 /// What an empty member at `address` does, given what the other listed peers said.
 fn decide(address: &str, listed: &[String], answers: &[Answer]) -> Decision {
-    let clusters: BTreeSet<Id> = answers.iter().filter_map(cluster_of).collect();
+    let is_replaced = |id: &Id| hellos(answers).any(|(_, hello)| hello.predecessors.contains(&id.0));
+    let clusters: BTreeSet<Id> = answers.iter().filter_map(cluster_of).filter(|id| !is_replaced(id)).collect();
     match Vec::from_iter(clusters)[..] {
         [] => {}
         [cluster] => return Decision::Join(cluster),
@@ -93,12 +96,6 @@ fn decide(address: &str, listed: &[String], answers: &[Answer]) -> Decision {
     }
 }
 
-/// The cluster that most listed peers are in, if it is not ours.
-fn outvoted_by(ours: Id, listed: usize, answers: &[Answer]) -> Option<Id> {
-    let clusters = || answers.iter().filter_map(cluster_of);
-    clusters().find(|&theirs| theirs != ours && clusters().filter(|&id| id == theirs).count() * 2 > listed)
-}
-
 pub struct Formation {
     /// Empty for a single member.
     pub address: String,
@@ -107,6 +104,7 @@ pub struct Formation {
     pub node: RaftNode,
     pub folder: Arc<Folder>,
     pub dialler: Arc<Dialler>,
+    pub router: Arc<Router>,
     pub leader: Arc<LeaderClient>,
     pub membership: Arc<MembershipChanger>,
 }
@@ -116,18 +114,22 @@ impl Formation {
     pub async fn run(self) -> Result<(), Fault> {
         let mut last_reason = String::new();
         while let Some(reason) = self.step().await? {
+            if self.node.standing.has_left() {
+                return Ok(());
+            }
             if reason != last_reason {
                 tracing::info!("waiting for the cluster: {reason}");
                 last_reason = reason;
             }
             tokio::time::sleep(INTERVAL).await;
         }
+        self.node.standing.set_placed();
         Ok(())
     }
 
     /// Does what can be done now, and says what is still awaited.
     async fn step(&self) -> Result<Option<String>, Fault> {
-        let answers = self.ask_peers().await;
+        let mut answers = self.ask_peers().await;
         let cluster = match (self.node.has_log(), self.folder.cluster_id()) {
             (true, Some(cluster)) => cluster,
             // A founder that was killed between its two writes.
@@ -153,21 +155,17 @@ impl Formation {
                 .map_err(|error| Fault::at_start(&self.folder.path, &error))?;
             return Ok(Some(format!("taking a place in cluster {cluster}")));
         }
-        if answers.iter().any(|it| {
-            cluster_of(it) == Some(cluster) && it.1.as_ref().is_ok_and(|it| it.retired.contains(&self.node.id))
-        }) {
-            return Err(Fault::Removed(self.folder.path.clone()));
-        }
-        if let Some(theirs) = outvoted_by(cluster, self.listed_peers.len(), &answers) {
-            return Err(Fault::OtherCluster { folder: self.folder.path.clone(), ours: cluster, theirs });
-        }
+        answers.retain(|answer| cluster_of(answer).is_none_or(|theirs| theirs == cluster));
 
         let stored = self.node.membership();
         let membership = stored.membership();
         let wants_vote = self.listed_peers.is_empty() || self.listed_peers.contains(&self.address);
+        let is_voter = |id: u64| membership.voter_ids().any(|voter| voter == id);
+        let has_former_self =
+            self.node.others().into_iter().any(|(id, address)| address == self.address && !is_voter(id));
         let is_placed = membership.get_node(&self.node.id).is_some_and(|node| node.addr == self.address)
             && membership.get_joint_config().len() == 1
-            && (!wants_vote || membership.voter_ids().any(|id| id == self.node.id));
+            && (is_voter(self.node.id) || !(wants_vote || has_former_self));
         if !is_placed {
             return Ok(Some(self.ask_to_join(wants_vote, &answers).await));
         }
@@ -208,7 +206,7 @@ impl Formation {
 
     async fn ask_to_join(&self, voter: bool, answers: &[Answer]) -> String {
         let joiner = pb::Member { id: self.node.id, address: self.address.clone() };
-        if self.node.raft.is_leader() {
+        if self.node.is_leader() {
             let admitted = self.membership.admit(joiner, voter).await;
             return admitted.map_or_else(|status| cause(&status), |()| "recording this member's address".into());
         }
@@ -223,7 +221,7 @@ impl Formation {
         });
         for (id, address) in BTreeSet::from_iter(leaders) {
             let Ok(mut client) = self.dialler.client(address, Traffic::Control) else { continue };
-            let request = pb::JoinRequest { route: route::to(&self.folder, id), member: Some(joiner.clone()), voter };
+            let request = pb::JoinRequest { route: self.router.to(id), member: Some(joiner.clone()), voter };
             if within(BULK_CALL_TIMEOUT, client.join(request)).await.is_ok() {
                 return "catching up with the leader".into();
             }
@@ -273,17 +271,14 @@ mod tests {
         let at = |peer: &str, member_id, applied| {
             let identity = Some(pb::Identity { member_id, ..Default::default() });
             let membership = membership.clone().filter(|_| applied > 0);
-            (peer.to_owned(), Ok(HelloResponse { identity, membership, applied, ..Default::default() }))
+            (
+                peer.to_owned(),
+                Ok(HelloResponse { identity, membership, applied, has_log: applied > 0, ..Default::default() }),
+            )
         };
         assert!(has_lost_majority("a:1", 11, &[at("b:1", 12, 0), at("c:1", 3, 5)]));
+        assert!(!has_lost_majority("a:1", 2, &[at("b:1", 3, 5), at("c:1", 1, 5)]), "they have only changed places");
         assert!(!has_lost_majority("a:1", 11, &[at("b:1", 2, 5), at("c:1", 3, 5)]));
         assert!(!has_lost_majority("a:1", 11, &[("b:1".into(), Err("down".into())), at("c:1", 3, 5)]));
-    }
-
-    #[test]
-    fn only_a_majority_makes_our_folder_the_foreign_one() {
-        assert_eq!(outvoted_by(Id(1), 3, &[answer(2), answer(2)]), Some(Id(2)));
-        assert_eq!(outvoted_by(Id(1), 3, &[answer(2), answer(1)]), None);
-        assert_eq!(outvoted_by(Id(1), 3, &[answer(0), answer(0)]), None);
     }
 }

@@ -2,10 +2,12 @@
 
 use std::{sync::Arc, time::UNIX_EPOCH};
 
-use pombal_proto::archive::{FORMAT, HelloResponse};
+use pombal_proto::archive::{Declaration, FORMAT, HelloResponse};
 use pombal_store::Store;
 
-use crate::{folder::Folder, presence::Presence, raft::membership_to_pb, raft_node::RaftNode, spool::Spool};
+use crate::{
+    folder::Folder, log::Notes, presence::Presence, raft::membership_to_pb, raft_node::RaftNode, spool::Spool,
+};
 
 pub struct HelloSource {
     /// `cluster.peers`, sorted. Empty for a single member.
@@ -15,19 +17,28 @@ pub struct HelloSource {
     pub store: Arc<Store>,
     pub spool: Arc<Spool>,
     pub presence: Arc<Presence>,
+    pub notes: Arc<Notes>,
+    pub declaration: Declaration,
 }
 
 impl HelloSource {
     pub fn hello(&self) -> HelloResponse {
         let applied = *self.store.applied().borrow();
         let own = self.presence.own();
+        let mut membership = membership_to_pb(self.node.membership().membership());
+        for member in &mut membership.members {
+            member.address = self.node.addresses.of(member.id, &member.address);
+        }
+        let mut declarations = self.store.with_catalog(|catalog| catalog.declarations().to_vec());
+        declarations.retain(|declaration| declaration.member_id != self.node.id);
+        declarations.push(self.declaration.clone());
         HelloResponse {
             identity: Some(self.folder.identity()),
             format_max: FORMAT,
             peers: self.listed_peers.clone(),
             applied: applied.index,
             has_log: self.node.has_log(),
-            membership: Some(membership_to_pb(self.node.membership().membership())),
+            membership: Some(membership),
             leader: self.node.leader_id().unwrap_or(0),
             retired: self.store.progress(|progress| progress.retired.clone()),
             note: own.note,
@@ -36,6 +47,11 @@ impl HelloSource {
             active_format: applied.format,
             clock: UNIX_EPOCH.elapsed().ok().map(|time| time.as_millis() as u64),
             observations: own.observations,
+            predecessors: self.store.progress(|progress| progress.predecessors.clone()),
+            trouble: self.node.standing.trouble().into(),
+            declarations,
+            unscrubbed_seconds: self.notes.unscrubbed_for().map_or(0, |age| age.as_secs()),
+            is_yielding: self.spool.is_yielding(),
         }
     }
 }

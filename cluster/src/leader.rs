@@ -13,15 +13,17 @@ use tokio::sync::Semaphore;
 
 use crate::{
     error::Unavailable,
-    folder::Folder,
+    id::Id,
     limits::{BULK_CALL_TIMEOUT, COMMAND_BYTES_MAX, CONTROL_CALL_TIMEOUT, RETRY_UNTIL_GIVEN_UP},
     peer::{
         call::within,
         dialler::{Dialler, Traffic},
-        route, trace,
+        route::Router,
+        trace,
     },
     raft::Command,
     raft_node::RaftNode,
+    removal_log::Removal,
 };
 
 /// Asks whichever member leads, which may be this one.
@@ -29,7 +31,9 @@ pub struct LeaderClient {
     node: RaftNode,
     store: Arc<Store>,
     dialler: Arc<Dialler>,
-    folder: Arc<Folder>,
+    router: Arc<Router>,
+    /// In every command that this process proposes.
+    origin: u64,
     /// For commands that this member has accepted as the leader, and not yet applied. One permit a byte.
     uncommitted: Arc<Semaphore>,
 }
@@ -40,9 +44,9 @@ enum Leader {
 }
 
 impl LeaderClient {
-    pub fn new(node: RaftNode, store: Arc<Store>, dialler: Arc<Dialler>, folder: Arc<Folder>, memory: Memory) -> Self {
+    pub fn new(node: RaftNode, store: Arc<Store>, dialler: Arc<Dialler>, router: Arc<Router>, memory: Memory) -> Self {
         let uncommitted = Arc::new(Semaphore::new(memory.of(Share::Uncommitted)));
-        LeaderClient { node, store, dialler, folder, uncommitted }
+        LeaderClient { node, store, dialler, router, origin: Id::random().0, uncommitted }
     }
 
     /// Zero until the cluster opens.
@@ -67,7 +71,7 @@ impl LeaderClient {
             Leader::Here => self.propose_as_leader(command).await,
             Leader::Elsewhere { id, address } => {
                 let command = Some(pb::Command { kind: Some(command) });
-                let request = pb::ProposeRequest { route: route::to(&self.folder, id), command };
+                let request = pb::ProposeRequest { route: self.router.to(id), command };
                 let mut client = self.dialler.client(&address, Traffic::Bulk).map_err(|_| Unavailable)?;
                 within(BULK_CALL_TIMEOUT, client.propose(trace::carrying(request))).await.map_err(|_| Unavailable)
             }
@@ -81,7 +85,7 @@ impl LeaderClient {
         self.ask_leader(async |leader| match leader {
             Leader::Here => self.read_index_as_leader().await,
             Leader::Elsewhere { id, address } => {
-                let request = pb::ReadIndexRequest { route: route::to(&self.folder, id) };
+                let request = pb::ReadIndexRequest { route: self.router.to(id) };
                 let mut client = self.dialler.client(&address, Traffic::Control).map_err(|_| Unavailable)?;
                 Ok(within(CONTROL_CALL_TIMEOUT, client.read_index(trace::carrying(request)))
                     .await
@@ -100,9 +104,7 @@ impl LeaderClient {
         let id = self.node.leader_id().ok_or(Unavailable)?;
         let leader = match id == self.node.id {
             true => Leader::Here,
-            false => {
-                Leader::Elsewhere { id, address: self.node.membership().get_node(&id).ok_or(Unavailable)?.addr.clone() }
-            }
+            false => Leader::Elsewhere { id, address: self.node.address_of(id).ok_or(Unavailable)? },
         };
         let mut changes = self.node.raft.server_metrics();
         let replaced = async { while self.node.leader_id() == Some(id) && changes.changed().await.is_ok() {} };
@@ -120,12 +122,16 @@ impl LeaderClient {
         let cost = (bytes + ROW_OVERHEAD_BYTES) as u32;
         let permit = self.uncommitted.clone().acquire_many_owned(cost).await.map_err(|_| Unavailable)?;
         let raft = self.node.raft.clone();
+        let command = Command { kind: command, origin: self.origin };
         // Spawned, so that the bytes stay counted until Raft is done with them, even if the caller gives up.
         let write = tokio::spawn(async move {
             let _permit = permit;
-            raft.client_write(Command(command)).await
+            let removal = Removal::of(&command.kind);
+            let outcome = raft.client_write(command).await.map_err(|_| Unavailable)?.data;
+            removal.inspect(|removal| removal.log(&outcome));
+            Ok(outcome)
         });
-        Ok(write.await.map_err(|_| Unavailable)?.map_err(|_| Unavailable)?.data)
+        write.await.map_err(|_| Unavailable)?
     }
 
     pub async fn read_index_as_leader(&self) -> Result<u64, Unavailable> {

@@ -13,14 +13,22 @@
 //! read ─▶ barrier ───────────────┘
 //! ```
 //!
+//! Raft trusts every disk never to go back in time, and an operator can break that by putting back an old data folder. So
+//! each call says which history its caller has. A member that is on the losing side of a fork leaves, and `merge` gives
+//! the cluster what only that member knows.
+//!
 //! `start` builds those parts, and gives each only what it needs of the others. Background jobs are [`worker`]s.
 //!
 //! The crate knows nothing of the chain, HTTP, the overlay or signatures, and keeps openraft and tonic to itself.
 
+mod addresses;
 mod barrier;
 mod cluster;
 mod commands;
+mod contact;
+mod declare;
 mod erasure;
+mod erasure_sources;
 mod error;
 mod folder;
 mod formation;
@@ -30,38 +38,46 @@ mod leader;
 mod limits;
 mod log;
 mod membership;
+mod merge;
 mod operator;
 mod peer;
 mod presence;
+mod purge;
 mod raft;
 mod raft_node;
 mod recovery;
+mod removal_log;
+mod repropose;
 mod restore;
 mod spool;
+mod standing;
 mod start;
 mod state_machine;
 mod status;
 mod storage;
+mod succession;
+mod tombstones;
 mod trim;
 mod upgrade;
 pub mod worker;
 mod writer;
 
 pub use pombal_store::{
-    BackupDir, BackupError, Catalog, Filter, Position, Query, Reader, Row, Scan, Selection, StorageError, Summary,
-    UnverifiedCount, UnverifiedPage,
+    BackupDir, BackupError, Catalog, Filter, Headroom, KeepPolicy, Position, Query, Reader, Row, Scan, Selection,
+    StorageError, Summary, UnverifiedCount, UnverifiedPage, files::space, limits::TOMBSTONE_BYTES,
 };
 
 pub use self::{
     cluster::Cluster,
-    commands::{Replayed, Scope},
+    commands::Replayed,
     error::{Fault, OperatorError, Unavailable},
     id::Id,
     limits::CATALOG_UPDATE_STREAMS_MAX,
     operator::{BackupReport, ByMember, Digest, Inventory, Operator, Pages},
     presence::{LivePeer, PeerReport},
+    purge::{PurgeRequest, Scope},
     recovery::recover,
-    restore::restore,
+    restore::{Restore, Restored},
     spool::{Appended, HeldFile, HeldRows},
     start::{Peering, Settings},
     status::{MemberStatus, Role, Status},

@@ -14,6 +14,7 @@ use tokio::sync::Mutex;
 use tonic::Status;
 
 use crate::{
+    addresses::Addresses,
     id::Id,
     peer::{call::unavailable, dialler::Dialler},
     presence::Presence,
@@ -57,10 +58,11 @@ impl LeaderView {
     }
 
     /// Asks afresh: a change that counts on a member that has just stopped would leave the cluster without a quorum.
-    async fn answering(&self, dialler: &Dialler, ids: impl Iterator<Item = u64>) -> Vec<u64> {
+    async fn answering(&self, dialler: &Dialler, addresses: &Addresses, ids: impl Iterator<Item = u64>) -> Vec<u64> {
         let ask = async |id: u64| {
             if id != self.0.id {
-                let hello = dialler.hello(&self.node(id).ok()?.addr).await.ok()?;
+                let hello = dialler.hello(&addresses.of(id, &self.node(id).ok()?.addr)).await.ok();
+                let hello = hello.filter(|hello| hello.trouble() != pb::Trouble::Merging)?;
                 hello.identity.filter(|identity| identity.member_id == id)?;
             }
             Some(id)
@@ -122,7 +124,9 @@ impl MembershipChanger {
     /// One step, so that the number of voters does not change when a wiped member comes back.
     fn take_place(&self, view: &LeaderView, joiner: &pb::Member, voter: bool) -> ChangeMembers<u64, BasicNode> {
         let others = view.0.membership_config.nodes().filter(|&(&id, _)| id != joiner.id && id != self.node.id);
-        let predecessors = others.filter(|(_, node)| node.addr == joiner.address).map(|(&id, _)| id);
+        // A member that has only moved away is nobody's predecessor.
+        let was_there = |&(&id, node): &(&u64, &BasicNode)| self.node.addresses.of(id, &node.addr) == joiner.address;
+        let predecessors = others.filter(was_there).map(|(&id, _)| id);
         let (old_voters, old_learners) = predecessors.partition(|id| view.voters().contains(id));
         ChangeMembers::Batch(vec![
             ChangeMembers::AddVoterIds(BTreeSet::from_iter(voter.then_some(joiner.id))),
@@ -132,7 +136,10 @@ impl MembershipChanger {
     }
 
     pub async fn promote(self: &Arc<Self>, id: u64) -> Result<(), Status> {
-        let is_up = !LeaderView::of(&self.node)?.answering(&self.dialler, [id].into_iter()).await.is_empty();
+        let is_up = !LeaderView::of(&self.node)?
+            .answering(&self.dialler, &self.node.addresses, [id].into_iter())
+            .await
+            .is_empty();
         self.change(move |changer, view| {
             let learner = pb::Member { id, address: view.node(id)?.addr.clone() };
             let is_fit = view.voters().contains(&id) || (is_up && view.has_caught_up(id));
@@ -157,7 +164,7 @@ impl MembershipChanger {
         if rest.is_empty() {
             return Err(refusal("that is the last voter"));
         }
-        let alive = view.answering(&self.dialler, rest.iter().copied()).await.len();
+        let alive = view.answering(&self.dialler, &self.node.addresses, rest.iter().copied()).await.len();
         if alive * 2 <= rest.len() {
             let cure = "start them, or remove a voter that is down first";
             return Err(refusal(format!(
@@ -187,6 +194,7 @@ impl MembershipChanger {
         let fit = view
             .answering(
                 &self.dialler,
+                &self.node.addresses,
                 voters.iter().copied().filter(|&id| id != self.node.id && self.presence.is_live(id)),
             )
             .await;

@@ -22,11 +22,15 @@ pub type SnapshotMeta = SnapshotMetaOf<Types>;
 
 /// Prints its kind alone, since openraft logs entries and these hold users' messages.
 #[derive(Clone)]
-pub struct Command(pub Kind);
+pub struct Command {
+    pub kind: Kind,
+    /// Tells the leader's process from any other. See [`pb::Lineage`].
+    pub origin: u64,
+}
 
 impl fmt::Display for Command {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match &self.0 {
+        match &self.kind {
             Kind::Append(append) => write!(f, "append {} rows", append.rows.len()),
             Kind::CatalogUpdate(update) => write!(f, "update {} streams", update.streams.len()),
             Kind::SpendNonces(spend) => write!(f, "spend {} nonces", spend.nonces.len()),
@@ -39,6 +43,8 @@ impl fmt::Display for Command {
             Kind::Verify(_) => f.write_str("verify"),
             Kind::Erase(erase) => write!(f, "erase at {} places", erase.tombstones.len()),
             Kind::Block(_) => write!(f, "block or unblock"),
+            Kind::Declare(_) => f.write_str("declare a member's settings"),
+            Kind::Succeed(_) => f.write_str("succeed another cluster"),
             Kind::Open(open) => write!(f, "open in format {}", open.format),
         }
     }
@@ -57,7 +63,7 @@ pub fn config() -> openraft::Config {
         election_timeout_min: ELECTION_TIMEOUT_MIN.as_millis() as u64,
         election_timeout_max: ELECTION_TIMEOUT_MAX.as_millis() as u64,
         enable_pre_vote: Some(true),
-        // Neither the rows nor the commit index are synced, so a restarted leader could serve a read from its past.
+        // Neither the rows nor the note of the commit index are synced, so a restarted leader could serve a read from its past.
         // An election tells it what was committed.
         enable_leader_restore: Some(false),
         // The log is trimmed by bytes instead: see `trim`.
@@ -109,19 +115,23 @@ pub fn snapshot_meta(progress: &pb::Progress) -> io::Result<SnapshotMeta> {
     })
 }
 
+pub fn command_of(entry: &Entry) -> Option<&Kind> {
+    if let EntryPayload::Normal(command) = &entry.payload { Some(&command.kind) } else { None }
+}
+
 /// About the bytes that an entry takes once it is decoded.
 pub fn weight(entry: &Entry) -> usize {
-    command_weight(if let EntryPayload::Normal(Command(kind)) = &entry.payload { Some(kind) } else { None })
+    command_weight(command_of(entry))
 }
 
 pub fn entry_to_pb(entry: Entry) -> pb::LogEntry {
-    let format = if let EntryPayload::Normal(Command(kind)) = &entry.payload { kind.format() } else { FIRST_FORMAT };
-    let payload = match entry.payload {
-        EntryPayload::Blank => Payload::Blank(pb::Blank {}),
-        EntryPayload::Normal(Command(kind)) => Payload::Command(pb::Command { kind: Some(kind) }),
-        EntryPayload::Membership(membership) => Payload::Membership(membership_to_pb(&membership)),
+    let format = command_of(&entry).map_or(FIRST_FORMAT, Kind::format);
+    let (payload, origin) = match entry.payload {
+        EntryPayload::Blank => (Payload::Blank(pb::Blank {}), 0),
+        EntryPayload::Normal(Command { kind, origin }) => (Payload::Command(pb::Command { kind: Some(kind) }), origin),
+        EntryPayload::Membership(membership) => (Payload::Membership(membership_to_pb(&membership)), 0),
     };
-    pb::LogEntry { format, id: Some(log_id_to_pb(entry.log_id)), payload: Some(payload) }
+    pb::LogEntry { format, id: Some(log_id_to_pb(entry.log_id)), payload: Some(payload), origin }
 }
 
 /// Refuses what this release cannot apply: skipping it would let the replicas diverge.
@@ -129,7 +139,9 @@ pub fn entry_from_pb(entry: pb::LogEntry) -> io::Result<Entry> {
     check_format("a log entry", entry.format)?;
     let payload = match entry.payload {
         Some(Payload::Blank(_)) => EntryPayload::Blank,
-        Some(Payload::Command(pb::Command { kind: Some(kind) })) => EntryPayload::Normal(Command(kind)),
+        Some(Payload::Command(pb::Command { kind: Some(kind) })) => {
+            EntryPayload::Normal(Command { kind, origin: entry.origin })
+        }
         Some(Payload::Membership(membership)) => EntryPayload::Membership(membership_from_pb(membership)?),
         Some(Payload::Command(_)) | None => return Err(damaged("a log entry is of an unknown kind")),
     };
@@ -145,7 +157,7 @@ mod tests {
     #[test]
     fn an_entry_of_a_newer_format_or_an_unknown_kind_is_refused() {
         let id = Some(pb::LogId::default());
-        let blank = pb::LogEntry { format: FORMAT, id, payload: Some(Payload::Blank(pb::Blank {})) };
+        let blank = pb::LogEntry { format: FORMAT, id, payload: Some(Payload::Blank(pb::Blank {})), origin: 0 };
         assert!(entry_from_pb(blank.clone()).is_ok());
         let newer = entry_from_pb(pb::LogEntry { format: FORMAT + 1, ..blank.clone() }).unwrap_err();
         assert!(newer.to_string().contains("run a newer one"));

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use openraft::async_runtime::WatchReceiver;
 
 use crate::{
+    addresses::Addresses,
     raft::{StoredMembership, Types},
+    standing::Standing,
     state_machine::StateMachine,
 };
 
@@ -13,6 +15,8 @@ use crate::{
 pub struct RaftNode {
     pub id: u64,
     pub raft: openraft::Raft<Types, StateMachine>,
+    pub addresses: Arc<Addresses>,
+    pub standing: Arc<Standing>,
 }
 
 impl RaftNode {
@@ -20,18 +24,26 @@ impl RaftNode {
         self.raft.server_metrics().borrow_watched().membership_config.clone()
     }
 
-    /// The id and address of every other member, learners too.
+    /// The id and present address of every other member, learners too.
     pub fn others(&self) -> Vec<(u64, String)> {
         let membership = self.membership();
-        membership.nodes().filter(|(id, _)| **id != self.id).map(|(&id, node)| (id, node.addr.clone())).collect()
+        membership
+            .nodes()
+            .filter(|(id, _)| **id != self.id)
+            .map(|(&id, node)| (id, self.addresses.of(id, &node.addr)))
+            .collect()
+    }
+
+    pub fn address_of(&self, id: u64) -> Option<String> {
+        Some(self.addresses.of(id, &self.membership().get_node(&id)?.addr))
     }
 
     pub fn leader_id(&self) -> Option<u64> {
-        self.raft.server_metrics().borrow_watched().current_leader
+        self.raft.server_metrics().borrow_watched().current_leader.filter(|_| !self.standing.has_left())
     }
 
     pub fn is_leader(&self) -> bool {
-        self.raft.is_leader()
+        self.raft.is_leader() && !self.standing.has_left()
     }
 
     pub fn has_log(&self) -> bool {

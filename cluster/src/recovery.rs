@@ -1,20 +1,21 @@
 //! Makes a new cluster of one stopped member, after the disks of a majority have been lost.
 
-use std::{collections::BTreeMap, io, path::Path, pin::pin};
+use std::{collections::BTreeMap, io, path::Path};
 
-use futures::{TryStreamExt, stream::TryChunksError};
 use openraft::{BasicNode, EntryPayload, RaftLogReader, storage::RaftLogStorage};
-use pombal_proto::{Address, memory::Memory};
-use pombal_store::{Database, Store, files::blocking};
+use pombal_proto::{
+    Address,
+    archive::{Succeed, command::Kind},
+    memory::Memory,
+};
+use pombal_store::{Database, Headroom, Store, files::blocking};
 
 use crate::{
     error::{Fault, FaultLatch},
     id::Id,
-    raft::{self, Entry, LogId, Membership, Vote},
+    raft::{self, Command, Entry, LogId, Membership, Vote},
     storage::Storage,
 };
-
-const ENTRIES_PER_WRITE: usize = 8;
 
 /// Returns the new cluster's id. If it is interrupted, it can be run again.
 pub async fn recover(data_dir: &Path, provider: Address, address: String) -> Result<Id, Fault> {
@@ -22,16 +23,21 @@ pub async fn recover(data_dir: &Path, provider: Address, address: String) -> Res
     if !Store::generations(data_dir).is_ok_and(|generations| !generations.is_empty()) {
         return Err(incomplete());
     }
-    let storage = Storage::open(data_dir, provider, Memory::MIN, &FaultLatch::new(data_dir)).await?;
-    found_cluster(storage, address).await.map_err(|error| Fault::at_start(data_dir, &error))?.ok_or_else(incomplete)
+    let storage =
+        Storage::open(data_dir, provider, Memory::MIN, Headroom::default(), &FaultLatch::new(data_dir)).await?;
+    let predecessors = Vec::from_iter(storage.folder.cluster_id().map(|id| id.0));
+    found_cluster(storage, address, predecessors)
+        .await
+        .map_err(|error| Fault::at_start(data_dir, &error))?
+        .ok_or_else(incomplete)
 }
 
 /// Makes what is stored a new cluster, with this member as its only voter. `None` if nothing is stored.
-pub async fn found_cluster(Storage { folder, mut log, store }: Storage, address: String) -> io::Result<Option<Id>> {
-    let apply = async |entries: Vec<Entry>| {
-        let store = store.clone();
-        blocking(move || store.apply(entries.into_iter().map(raft::entry_to_pb).collect())).await
-    };
+///
+/// Members that are left over from the `predecessors` will merge what they know into it.
+pub async fn found_cluster(storage: Storage, address: String, predecessors: Vec<u64>) -> io::Result<Option<Id>> {
+    let Storage { folder, store, .. } = &storage;
+    let mut log = storage.log.clone();
     let applied = store.progress(|progress| progress.applied).map(raft::log_id_from_pb);
     let Some(last) = log.get_log_state().await?.last_log_id.max(applied) else { return Ok(None) };
     // First, so that rows which the old cluster never agreed to cannot be taken for its own.
@@ -41,17 +47,15 @@ pub async fn found_cluster(Storage { folder, mut log, store }: Storage, address:
     blocking(move || identity.set_cluster_id(cluster_id)).await?;
 
     // Uncommitted entries too: some may have been committed without this member's hearing of it.
-    let mut reader = log.clone();
-    let entries = reader.entries_stream(applied.map_or(0, |id| id.index + 1)..).await;
-    let mut batches = pin!(entries.try_chunks(ENTRIES_PER_WRITE).map_err(|TryChunksError(_, error)| error));
-    while let Some(batch) = batches.try_next().await? {
-        apply(batch).await?;
-    }
+    storage.apply_log(u64::MAX).await?;
 
     let alone = Membership::new(vec![[member_id].into()], BTreeMap::from([(member_id, BasicNode { addr: address })]));
     let log_id = LogId::new(last.leader_id, last.index + 1);
-    let entry = Entry { log_id, payload: EntryPayload::Membership(alone.map_err(io::Error::other)?) };
-    apply(vec![entry]).await?;
+    let succeed = Command { kind: Kind::Succeed(Succeed { cluster_ids: predecessors }), origin: cluster_id.0 };
+    let payloads = [EntryPayload::Normal(succeed), EntryPayload::Membership(alone.map_err(io::Error::other)?)];
+    let entries = payloads.map(|payload| raft::entry_to_pb(Entry { log_id, payload }));
+    let rows = store.clone();
+    blocking(move || rows.apply(entries.into())).await?;
     store.with_database(Database::flush).await?;
     // A restored member has no vote, and must not stand in a term that its rows have seen.
     if log.read_vote().await?.is_none_or(|vote| vote.leader_id.term < last.leader_id.term) {

@@ -4,14 +4,21 @@ use std::{io, net::Ipv4Addr, path::PathBuf, sync::Arc, time::Duration};
 
 use futures::FutureExt;
 use openraft::async_runtime::WatchReceiver;
-use pombal_proto::{Address, memory::Memory};
-use pombal_store::files::blocking;
+use pombal_proto::{
+    Address,
+    archive::{Declaration, Member, MemberSettings},
+    memory::Memory,
+};
+use pombal_store::{Headroom, files::blocking};
 use tokio::net::TcpListener;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use crate::{
+    addresses::Addresses,
     barrier::Barrier,
     cluster::{Cluster, Parts},
+    contact::{ContactPeers, Contacts},
+    declare::DeclareSettings,
     erasure::{ScrubErased, Scrubber},
     error::{Fault, FaultLatch},
     folder::{Folder, OPERATOR, RESTORING, SPOOL},
@@ -20,14 +27,17 @@ use crate::{
     id::Id,
     leader::LeaderClient,
     membership::MembershipChanger,
+    merge::{MergeHistory, Merging},
     peer::{
         self, dialler::Dialler, network::Network, operator_service::OperatorService, peer_service::PeerService,
-        transfers::Transfers,
+        route::Router, transfers::Transfers,
     },
-    presence::{ContactPeers, Presence},
-    raft,
+    presence::Presence,
+    raft::{self, Types},
     raft_node::RaftNode,
+    repropose::ProposeAgain,
     spool::{self, DrainSpool, Spool},
+    standing::Standing,
     state_machine::StateMachine,
     storage::Storage,
     trim::{LogKeep, LogPurger, ReclaimSpace, TrimLog},
@@ -46,8 +56,10 @@ pub struct Settings {
     /// A member that is further behind than this much log is sent a snapshot.
     pub log_keep: LogKeep,
     pub spool_bytes_max: u64,
-    /// How long erased rows may stay on disk.
-    pub erase_within: Duration,
+    /// What the other members are told. This crate itself goes only by `erase_within`.
+    pub declared: MemberSettings,
+    /// The free disk space that is kept for compactions.
+    pub headroom: Headroom,
     pub memory: Memory,
 }
 
@@ -62,19 +74,20 @@ pub struct Peering {
 impl Cluster {
     /// Opens the data folder and returns. Founding or joining a cluster goes on in the background.
     pub async fn start(settings: Settings) -> Result<Cluster, Fault> {
-        let Settings { data_dir, provider, secret, peering, log_keep, spool_bytes_max, erase_within, memory } =
+        let Settings { data_dir, provider, secret, peering, log_keep, spool_bytes_max, declared, headroom, memory } =
             settings;
         let (server_tls, client_tls) = peer::tls::configs(&secret)?;
         if tokio::fs::try_exists(data_dir.join(RESTORING)).await.unwrap_or(false) {
             return Err(Fault::HalfRestored(data_dir));
         }
         let latch = FaultLatch::new(&data_dir);
-        let storage = Storage::open(&data_dir, provider, memory, &latch).await?;
+        let storage = Storage::open(&data_dir, provider, memory, headroom, &latch).await?;
         let failed = |cause| Fault::at_start(&data_dir, &cause);
+        storage.apply_committed().await.map_err(failed)?;
         let spool_folder = data_dir.join(SPOOL);
         let faults = latch.reporter();
         let (spool, spool_task) =
-            blocking(move || Spool::open(&spool_folder, spool_bytes_max, faults)).await.map_err(failed)?;
+            blocking(move || Spool::open(&spool_folder, spool_bytes_max, &secret, faults)).await.map_err(failed)?;
         let Peering { listener, advertise: address, peers: mut listed_peers } = match peering {
             Some(peering) => peering,
             None => listen_for_operator(&storage.folder).await.map_err(failed)?,
@@ -82,22 +95,37 @@ impl Cluster {
         listed_peers.sort();
         listed_peers.dedup();
 
-        let dialler = Arc::new(Dialler::new(client_tls, memory));
+        let member_id = storage.folder.identity().member_id;
+        let dialler =
+            Arc::new(Dialler::new(client_tls, memory, Some(Member { id: member_id, address: address.clone() })));
         let transfers = Arc::new(Transfers::default());
-        let network = Network::new(dialler.clone(), storage.folder.clone(), transfers.clone());
-        let node = start_raft(&storage, network, address.is_empty(), &latch).await?;
+        let standing = Arc::new(Standing::default());
+        let addresses = Arc::new(Addresses::default());
+        addresses.set_answered(member_id, &address);
+        let router = Arc::new(Router {
+            folder: storage.folder.clone(),
+            store: storage.store.clone(),
+            standing: standing.clone(),
+        });
+        let network = Network::new(dialler.clone(), addresses.clone(), router.clone(), transfers.clone());
+        let raft = start_raft(&storage, network, address.is_empty(), &latch).await?;
+        let node = RaftNode { id: member_id, raft, addresses, standing: standing.clone() };
         let Storage { folder, log, store } = storage;
 
         let presence = Arc::new(Presence::default());
-        let leader = Arc::new(LeaderClient::new(node.clone(), store.clone(), dialler.clone(), folder.clone(), memory));
+        let leader = Arc::new(LeaderClient::new(node.clone(), store.clone(), dialler.clone(), router.clone(), memory));
         let membership =
             Arc::new(MembershipChanger::new(node.clone(), store.clone(), dialler.clone(), presence.clone()));
         let purger = LogPurger { node: node.clone(), transfers, presence: presence.clone() };
-        let scrubber = Arc::new(Scrubber::new(store.clone(), log.clone(), purger.clone()));
+        let scrubber = Arc::new(Scrubber::new(store.clone(), log.clone(), spool.clone(), purger.clone()));
         let (barrier, barrier_task) = Barrier::new(leader.clone(), store.clone());
         let (writer, writer_task) = Writer::new(leader.clone(), memory);
         let (nonces, nonces_task) = Writer::new(leader.clone(), memory);
+        let erase_within = Duration::from_millis(declared.erase_within);
+        let declaration = Declaration { member_id, settings: Some(declared) };
         let hello = Arc::new(HelloSource {
+            notes: log.notes.clone(),
+            declaration: declaration.clone(),
             listed_peers: listed_peers.clone(),
             node: node.clone(),
             folder: folder.clone(),
@@ -107,7 +135,28 @@ impl Cluster {
         });
 
         let workers = Workers::default();
+        let contact = ContactPeers::new(Contacts {
+            listed_peers: listed_peers.clone(),
+            own_address: address.clone(),
+            presence: presence.clone(),
+            node: node.clone(),
+            dialler: dialler.clone(),
+            router: router.clone(),
+            spool: spool.clone(),
+            latch: latch.clone(),
+        });
+        let merge = MergeHistory::new(Merging {
+            listed_peers: listed_peers.clone(),
+            node: node.clone(),
+            dialler: dialler.clone(),
+            folder: folder.clone(),
+            store: store.clone(),
+            log: log.clone(),
+            latch: latch.clone(),
+        });
+        let declare = DeclareSettings { declaration, store: store.clone(), leader: leader.clone(), standing };
         let formation = Formation {
+            router: router.clone(),
             address,
             listed_peers,
             node: node.clone(),
@@ -131,7 +180,6 @@ impl Cluster {
             folder: folder.clone(),
             latch: latch.clone(),
         };
-        let contact = ContactPeers::new(presence.clone(), node.clone(), dialler.clone(), folder.clone(), latch.clone());
         let others_first = spool::let_others_drain_first(spool.clone(), leader.clone(), node.clone(), dialler.clone());
         let spool_latch = latch.clone();
         let jobs = [
@@ -147,6 +195,9 @@ impl Cluster {
             workers.run(ScrubErased::new(scrubber.clone(), erase_within)).boxed(),
             workers.run(contact).boxed(),
             workers.run(raise_format).boxed(),
+            workers.run(declare).boxed(),
+            workers.run(merge).boxed(),
+            workers.run(ProposeAgain { overwritten: log.overwritten.clone(), leader: leader.clone() }).boxed(),
         ];
         let stop = CancellationToken::new();
         let tasks = TaskTracker::new();
@@ -157,7 +208,7 @@ impl Cluster {
         // The server goes on after a fault, so that the member can still hand over its work.
         let peer_service = PeerService {
             node: node.clone(),
-            folder: folder.clone(),
+            router: router.clone(),
             store: store.clone(),
             dialler: dialler.clone(),
             leader: leader.clone(),
@@ -167,7 +218,7 @@ impl Cluster {
             stop: stop.clone(),
         };
         let operator_service = OperatorService {
-            folder,
+            router,
             store: store.clone(),
             leader: leader.clone(),
             membership: membership.clone(),
@@ -206,10 +257,11 @@ async fn start_raft(
     network: Network,
     is_single: bool,
     latch: &FaultLatch,
-) -> Result<RaftNode, Fault> {
+) -> Result<openraft::Raft<Types, StateMachine>, Fault> {
     let Storage { folder, log, store } = storage;
     let id = folder.identity().member_id;
-    let started = openraft::Raft::new(id, Arc::new(raft::config()), network, log.clone(), StateMachine(store.clone()));
+    let machine = StateMachine { store: store.clone(), notes: log.notes.clone() };
+    let started = openraft::Raft::new(id, Arc::new(raft::config()), network, log.clone(), machine);
     // openraft passes errors on as text. If it was damage or a full disk, the log or the store has said so itself.
     let other = |error: &dyn ToString| Fault::Folder { folder: folder.path.clone(), cause: error.to_string() };
     let raft = started.await.map_err(|error| latch.fault().unwrap_or_else(|| other(&error)))?;
@@ -219,7 +271,7 @@ async fn start_raft(
         let _ = raft.shutdown().await;
         return Err(Fault::NotAlone(folder.path.clone()));
     }
-    Ok(RaftNode { id, raft })
+    Ok(raft)
 }
 
 /// A single member has no port in its settings, so it takes any on loopback and notes it in its folder.
@@ -243,6 +295,7 @@ async fn watch_raft(node: RaftNode, latch: FaultLatch, stop: CancellationToken) 
     }
     if let Err(fatal) = node.raft.is_initialized().await
         && !stop.is_cancelled()
+        && !node.standing.has_left()
     {
         latch.raise(Fault::Stopped(fatal.to_string()));
     }

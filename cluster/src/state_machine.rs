@@ -7,7 +7,7 @@ use std::{io, sync::Arc};
 
 use futures::{Stream, TryStreamExt};
 use openraft::{
-    EntryPayload, RaftSnapshotBuilder,
+    RaftSnapshotBuilder,
     storage::{EntryResponder, RaftStateMachine},
     type_config::alias::SnapshotOf,
 };
@@ -16,7 +16,8 @@ use pombal_store::{Checkpoint, Database, FaultReporter, Store, files::blocking};
 
 use crate::{
     limits::ENTRIES_BYTES,
-    raft::{self, Command, LogId, SnapshotMeta, StoredMembership, Types},
+    log::Notes,
+    raft::{self, LogId, SnapshotMeta, StoredMembership, Types},
 };
 
 const ENTRIES_PER_WRITE_MAX: usize = 1024;
@@ -54,17 +55,31 @@ pub fn received(checkpoint: Checkpoint) -> io::Result<Snapshot> {
 }
 
 #[derive(Clone)]
-pub struct StateMachine(pub Arc<Store>);
+pub struct StateMachine {
+    pub store: Arc<Store>,
+    pub notes: Arc<Notes>,
+}
 
 impl StateMachine {
     fn snapshot(&self) -> io::Result<Snapshot> {
-        Ok(Snapshot { meta: self.0.progress(raft::snapshot_meta)?, snapshot: Source::Live(self.0.clone()) })
+        Ok(Snapshot { meta: self.store.progress(raft::snapshot_meta)?, snapshot: Source::Live(self.store.clone()) })
     }
 
     async fn write(&self, batch: Vec<EntryResponder<Types>>) -> io::Result<()> {
         let (entries, responders): (Vec<_>, Vec<_>) = batch.into_iter().unzip();
-        let store = self.0.clone();
-        let outcomes = blocking(move || store.apply(entries.into_iter().map(raft::entry_to_pb).collect())).await?;
+        let StateMachine { store, notes } = self.clone();
+        let apply = move || {
+            // Before anyone can see them. A member that is killed must still know that these were committed, so that it
+            // never gives them up for another leader's.
+            notes.set_committed(entries.last().map_or(0, |entry| entry.log_id.index))?;
+            let erased_at = store.applied().borrow().erased_at;
+            let outcomes = store.apply(entries.into_iter().map(raft::entry_to_pb).collect())?;
+            if store.applied().borrow().erased_at > erased_at {
+                notes.note_erasure()?;
+            }
+            Ok(outcomes)
+        };
+        let outcomes = blocking(apply).await?;
         for (responder, outcome) in responders.into_iter().zip(outcomes) {
             if let Some(responder) = responder {
                 responder.send(outcome);
@@ -79,7 +94,7 @@ impl RaftStateMachine<Types> for StateMachine {
     type SnapshotBuilder = StateMachine;
 
     async fn applied_state(&mut self) -> io::Result<(Option<LogId>, StoredMembership)> {
-        let meta = self.0.progress(raft::snapshot_meta)?;
+        let meta = self.store.progress(raft::snapshot_meta)?;
         Ok((meta.last_log_id, meta.last_membership))
     }
 
@@ -91,7 +106,7 @@ impl RaftStateMachine<Types> for StateMachine {
         let mut bytes = 0;
         while let Some(item) = entries.try_next().await? {
             bytes += raft::weight(&item.0);
-            let is_verify = matches!(item.0.payload, EntryPayload::Normal(Command(Kind::Verify(_))));
+            let is_verify = matches!(raft::command_of(&item.0), Some(Kind::Verify(_)));
             batch.push(item);
             // The store keeps a view of its rows after a batch that ends in a verify command.
             if is_verify || bytes >= ENTRIES_BYTES || batch.len() >= ENTRIES_PER_WRITE_MAX {
@@ -107,8 +122,8 @@ impl RaftStateMachine<Types> for StateMachine {
     }
 
     async fn install_snapshot(&mut self, _: &SnapshotMeta, source: Source) -> io::Result<()> {
-        let store = self.0.clone();
-        self.0.faults().check(blocking(move || store.install(&source.into_checkpoint()?)).await)?;
+        let store = self.store.clone();
+        self.store.faults().check(blocking(move || store.install(&source.into_checkpoint()?)).await)?;
         metrics::counter!("pombal_cluster_snapshots_received_total").increment(1);
         Ok(())
     }
@@ -124,7 +139,7 @@ impl RaftSnapshotBuilder<Types> for StateMachine {
     async fn build_snapshot(&mut self) -> io::Result<Snapshot> {
         // In this order, so that it claims no more than is on disk.
         let snapshot = self.snapshot()?;
-        self.0.with_database(Database::flush).await?;
+        self.store.with_database(Database::flush).await?;
         Ok(snapshot)
     }
 }
@@ -144,8 +159,9 @@ mod tests {
         async fn build(&self) -> Result<(TempDir, Log, StateMachine), openraft::StorageError<Types>> {
             let dir = tempfile::tempdir().unwrap();
             let log = Log::open(&dir.path().join("log"), Memory::DEFAULT, FaultReporter::default()).unwrap();
-            let store = Store::open(dir.path(), Memory::DEFAULT, FaultReporter::default()).unwrap();
-            Ok((dir, log, StateMachine(Arc::new(store))))
+            let store = Store::open(dir.path(), Memory::DEFAULT, Default::default(), FaultReporter::default()).unwrap();
+            let notes = log.notes.clone();
+            Ok((dir, log, StateMachine { store: Arc::new(store), notes }))
         }
     }
 

@@ -1,8 +1,10 @@
 //! The cluster as one member sees it.
 
+use std::time::Duration;
+
 use bytes::Bytes;
 use futures::future::join_all;
-use pombal_proto::archive::{FIRST_FORMAT, HelloResponse};
+use pombal_proto::archive::{FIRST_FORMAT, HelloResponse, Identity, MemberSettings, Trouble};
 
 use crate::{id::Id, peer::dialler::Dialler};
 
@@ -16,6 +18,10 @@ pub struct Status {
     pub format: u32,
     /// Sorted by address.
     pub members: Vec<MemberStatus>,
+    /// The clusters that this one was recovered or restored from.
+    pub predecessors: Vec<u64>,
+    /// Listed peers that answer for another cluster. Only the operator's view has them.
+    pub outsiders: Vec<(String, Id)>,
 }
 
 #[derive(Clone, Debug)]
@@ -32,6 +38,11 @@ pub struct MemberStatus {
     pub format_max: Option<u32>,
     /// What it last passed to [`crate::Cluster::set_observations`].
     pub observations: Bytes,
+    pub trouble: Trouble,
+    /// As it last declared them. `None` if it never has.
+    pub settings: Option<MemberSettings>,
+    /// How long the oldest erased message that may still be on its disk has been there.
+    pub unscrubbed_for: Duration,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,7 +61,9 @@ pub async fn gather(dialler: &Dialler, own: HelloResponse) -> Status {
             true => Some(own.clone()),
             false => dialler.hello(&member.address).await.ok(),
         };
-        let hello = hello.filter(|hello| hello.identity.as_ref().is_some_and(|it| it.member_id == member.id));
+        let is_it = |it: &Identity| (it.cluster_id, it.member_id) == (identity.cluster_id, member.id);
+        let hello = hello.filter(|hello| hello.identity.as_ref().is_some_and(is_it));
+        let declaration = hello.as_ref().unwrap_or(&own).declarations.iter().find(|it| it.member_id == member.id);
         let role = if own.leader == member.id {
             Role::Leader
         } else if membership.voter_sets.iter().any(|voters| voters.ids.contains(&member.id)) {
@@ -65,6 +78,9 @@ pub async fn gather(dialler: &Dialler, own: HelloResponse) -> Status {
             applied: hello.as_ref().map(|hello| hello.applied),
             spool_bytes: hello.as_ref().map(|hello| hello.spool_bytes),
             format_max: hello.as_ref().map(|hello| hello.format_max),
+            trouble: hello.as_ref().map_or(Trouble::None, HelloResponse::trouble),
+            settings: declaration.and_then(|it| it.settings.clone()),
+            unscrubbed_for: Duration::from_secs(hello.as_ref().map_or(0, |hello| hello.unscrubbed_seconds)),
             observations: hello.unwrap_or_default().observations,
         }
     });
@@ -76,5 +92,7 @@ pub async fn gather(dialler: &Dialler, own: HelloResponse) -> Status {
         leader: Id::known(own.leader),
         format: own.active_format.max(FIRST_FORMAT),
         members,
+        predecessors: own.predecessors,
+        outsiders: Vec::new(),
     }
 }

@@ -45,8 +45,9 @@ pub struct LogPurger {
 
 impl LogPurger {
     /// Purges the log up to `index`, which must have been applied. That waits for a flush of the rows, and for any member
-    /// that is being sent a snapshot or is catching up from one: it would otherwise need another.
-    pub async fn purge(&self, index: u64) -> io::Result<()> {
+    /// that is being sent a snapshot or is catching up from one: it would otherwise need another. After `deadline` it waits
+    /// for no member.
+    pub async fn purge(&self, index: u64, deadline: Option<Instant>) -> io::Result<()> {
         let raft = &self.node.raft;
         let mut asked_to_flush: Option<Instant> = None;
         loop {
@@ -62,7 +63,10 @@ impl LogPurger {
                 }
             } else {
                 let matched = |id| Some(metrics.replication.as_ref()?.get(&id)?.map_or(0, |matched| matched.index));
-                let limit = self.transfers.purge_limit(|id| matched(id).filter(|_| self.presence.is_live(id)));
+                let limit = match deadline.is_some_and(|deadline| Instant::now() >= deadline) {
+                    true => index,
+                    false => self.transfers.purge_limit(|id| matched(id).filter(|_| self.presence.is_live(id))),
+                };
                 if limit > 0 {
                     raft.trigger().purge_log(index.min(limit)).await.map_err(io::Error::other)?;
                 }
@@ -120,7 +124,7 @@ impl Worker for TrimLog {
         let now = Mark { at: Instant::now(), bytes_written, applied: self.store.applied().borrow().index };
         let before = std::mem::replace(&mut self.last, now);
         let cycle = before.at.elapsed();
-        self.purger.purge(before.applied).await?;
+        self.purger.purge(before.applied, None).await?;
         let purged = std::mem::replace(&mut self.freed, before.applied)..before.applied;
         self.free(purged, cycle).await?;
         Ok(Worked::Done)
@@ -155,7 +159,7 @@ impl ReclaimSpace {
             return Ok(());
         }
         let applied = self.store.applied().borrow().index;
-        timeout(PURGE_TIMEOUT, self.purger.purge(applied)).await??;
+        timeout(PURGE_TIMEOUT, self.purger.purge(applied, None)).await??;
         self.log.compact().await
     }
 }

@@ -6,12 +6,13 @@ use std::{
     time::{Duration, Instant},
 };
 
+use futures::FutureExt;
 use pombal_cluster::{
     Appended, Cluster, Fault, LogKeep, Operator, Peering, Position, Query, Role, Selection, Settings, Unavailable,
 };
 use pombal_proto::{
     Address,
-    archive::{NewRow, RowIndex, RowOutcome},
+    archive::{MemberSettings, NewRow, RowIndex, RowOutcome, Trouble},
 };
 use tempfile::TempDir;
 use tokio::runtime::Runtime;
@@ -57,7 +58,8 @@ impl Site {
                 peering: Some(peering),
                 log_keep: LogKeep { bytes: 256 << 10, age: Duration::MAX },
                 spool_bytes_max: 1 << 20,
-                erase_within: Duration::from_secs(86_400),
+                declared: MemberSettings { erase_within: 86_400_000, ..Default::default() },
+                headroom: Default::default(),
                 memory: Default::default(),
             };
             adjust(&mut settings);
@@ -260,4 +262,18 @@ fn digests_tell_an_altered_replica_from_the_others() {
     members[2].timestamps();
     let after = digests(&members);
     assert!(after[0] == after[1] && after[1] != after[2], "{after:?}");
+}
+
+#[test]
+fn without_a_quorum_a_row_goes_to_the_spool_without_waiting_for_a_commit() {
+    let site = Site::new(3);
+    let mut members = site.start_all();
+    members.truncate(1);
+    let survivor = &members[0];
+    let own = || survivor.status().members.remove(0);
+    eventually("it has noticed", || own().trouble == Trouble::Stalled);
+    // Polled once and then dropped, so it has had no time to wait.
+    let row = NewRow { stream_id: "a/b".into(), message: "only copy".into(), ..Default::default() };
+    assert!(survivor.runtime.block_on(async { survivor.cluster.append(row).now_or_never() }).is_none());
+    eventually("it is in the spool", || own().spool_bytes > Some(0));
 }

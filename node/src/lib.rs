@@ -17,12 +17,12 @@
 
 pub mod access;
 pub mod admin;
+pub mod agreed;
 mod api;
 pub mod certificates;
 pub mod clock;
 pub mod config;
 mod deferred;
-pub mod disk;
 pub mod facts;
 mod ingest;
 pub mod observations;

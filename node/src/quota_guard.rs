@@ -7,17 +7,20 @@ use std::{
 
 use parking_lot::RwLock;
 use pombal_cluster::{Catalog, Cluster};
-use pombal_proto::Message;
+use pombal_proto::StreamId;
 
-use crate::policy::{
-    ingest::Refusal,
-    quota::{Quotas, Usage},
+use crate::{
+    agreed::AgreedSettings,
+    policy::{
+        ingest::Refusal,
+        quota::{Quotas, Usage},
+    },
 };
 
 #[derive(Clone)]
 pub struct QuotaGuard {
     cluster: Cluster,
-    quotas: Quotas,
+    settings: AgreedSettings,
     tally: Arc<RwLock<Tally>>,
 }
 
@@ -27,18 +30,21 @@ struct Tally {
     owners: HashMap<String, u64>,
     largest_stream_bytes: u64,
     blocked: BTreeSet<String>,
+    quotas: Quotas,
 }
 
 impl Tally {
-    fn of(catalog: &Catalog) -> Tally {
+    fn of(catalog: &Catalog, settings: &AgreedSettings) -> Tally {
+        let quotas = settings.rules_in(catalog).quotas;
         let mut tally =
-            Tally { log_index: catalog.log_index(), blocked: catalog.blocked().clone(), ..Tally::default() };
+            Tally { log_index: catalog.log_index(), blocked: catalog.blocked().clone(), quotas, ..Tally::default() };
         let mut all_rows = 0;
         let mut all_bytes = 0;
         for stream in catalog.ids() {
             let totals = catalog.totals(stream.as_str());
-            *tally.owners.entry(stream.owner().to_owned()).or_default() += totals.bytes;
-            tally.largest_stream_bytes = tally.largest_stream_bytes.max(totals.bytes);
+            let used = catalog.used_bytes(stream.as_str());
+            *tally.owners.entry(stream.owner().to_owned()).or_default() += used;
+            tally.largest_stream_bytes = tally.largest_stream_bytes.max(used);
             (all_rows, all_bytes) = (all_rows + totals.rows, all_bytes + totals.bytes);
         }
         metrics::gauge!("pombal_stored_rows").set(all_rows as f64);
@@ -48,13 +54,14 @@ impl Tally {
 }
 
 impl QuotaGuard {
-    pub fn new(cluster: Cluster, quotas: Quotas) -> QuotaGuard {
-        QuotaGuard { tally: Arc::new(cluster.with_catalog(Tally::of).into()), cluster, quotas }
+    pub fn new(cluster: Cluster, settings: AgreedSettings) -> QuotaGuard {
+        let tally = cluster.with_catalog(|catalog| Tally::of(catalog, &settings));
+        QuotaGuard { tally: Arc::new(tally.into()), cluster, settings }
     }
 
-    pub fn admit(&self, message: &Message) -> Result<(), Refusal> {
-        let stream = &message.part.stream;
-        let stored = self.cluster.with_catalog(|it| (!it.is_blocked(stream)).then(|| it.totals(stream.as_str()).bytes));
+    /// Whether the stream may grow by `bytes`.
+    pub fn admit(&self, stream: &StreamId, bytes: u64) -> Result<(), Refusal> {
+        let stored = self.cluster.with_catalog(|it| (!it.is_blocked(stream)).then(|| it.used_bytes(stream.as_str())));
         let tally = self.tally.read();
         let usage = Usage {
             stream_bytes: stored.ok_or(Refusal::Blocked)?,
@@ -62,7 +69,7 @@ impl QuotaGuard {
             largest_stream_bytes: tally.largest_stream_bytes,
             disk_pressure: self.cluster.disk_pressure(),
         };
-        self.quotas.admit(usage, message.bytes.len() as u64)
+        tally.quotas.admit(usage, bytes)
     }
 
     /// Whether the log has moved on since the last count.
@@ -71,13 +78,16 @@ impl QuotaGuard {
         self.cluster.with_catalog(Catalog::log_index) != counted
     }
 
-    /// Adds up the owners' streams again. Returns whether the list of blocked streams and owners has changed.
+    /// Adds up the owners' streams again. Returns whether the blocks or the quotas have changed.
     pub fn count(&self) -> bool {
         let counted = self.tally.read().log_index;
-        let new = self.cluster.with_catalog(|catalog| (catalog.log_index() != counted).then(|| Tally::of(catalog)));
+        let new = self
+            .cluster
+            .with_catalog(|catalog| (catalog.log_index() != counted).then(|| Tally::of(catalog, &self.settings)));
         new.is_some_and(|new| {
             let mut tally = self.tally.write();
-            std::mem::replace(&mut *tally, new).blocked != tally.blocked
+            let old = std::mem::replace(&mut *tally, new);
+            old.blocked != tally.blocked || old.quotas != tally.quotas
         })
     }
 }

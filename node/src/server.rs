@@ -5,7 +5,7 @@ use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 use anyhow::{Context, anyhow};
 use metrics_exporter_prometheus::PrometheusHandle;
 use pombal_chain::Registry;
-use pombal_cluster::{Cluster, Fault, Peering, Settings};
+use pombal_cluster::{Cluster, Fault, Headroom, Peering, Settings};
 use pombal_overlay::{NodeId, Overlay};
 use pombal_proto::SigningKey;
 use tokio::{net::TcpListener, task::JoinSet, time::timeout};
@@ -14,11 +14,13 @@ use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 use crate::{
     access::AccessChecker,
     admin::{self, Admin},
+    agreed::AgreedSettings,
     api::{self, Api},
     config::{Config, POLL_INTERVAL},
     facts::{ConfirmStreams, FactReader, OnDemand},
     ingest::Ingest,
     observations::OwnObservations,
+    policy::quota,
     quota_guard::QuotaGuard,
     streams::Streams,
     tls,
@@ -40,6 +42,7 @@ const DRAIN_TIMEOUT: Duration = Duration::from_secs(12);
 
 pub struct Server {
     pub cluster: Cluster,
+    settings: AgreedSettings,
     overlay: Overlay,
     /// Makes the member unready, and gives up its partitions.
     leaving: CancellationToken,
@@ -59,6 +62,13 @@ pub async fn bind(setting: &str, address: SocketAddr) -> anyhow::Result<TcpListe
         };
         anyhow!("cannot listen on {address}: {error}; {cure} {setting}")
     })
+}
+
+async fn headroom(config: &Config) -> anyhow::Result<Headroom> {
+    let folder = config.data_dir.clone();
+    // If the folder is unusable, opening it gives the better message.
+    let space = tokio::task::spawn_blocking(move || pombal_cluster::space(&folder)).await?.unwrap_or_default();
+    Ok(Headroom::new(quota::headroom(config.disk_reserve, space.size)))
 }
 
 impl Server {
@@ -83,11 +93,27 @@ impl Server {
             }),
             None => None,
         };
-        let &Config { ref data_dir, log_keep, spool_bytes_max, erase_within, memory, .. } = config;
-        let data_dir = data_dir.clone();
-        let settings =
-            Settings { data_dir, provider, secret, peering, log_keep, spool_bytes_max, erase_within, memory };
-        let cluster = Cluster::start(settings).await?;
+        let &Config { ref data_dir, log_keep, spool_bytes_max, memory, .. } = config;
+        let (data_dir, declared, headroom) = (data_dir.clone(), config.declared(), headroom(config).await?);
+        let cluster = Cluster::start(Settings {
+            data_dir,
+            provider,
+            secret,
+            peering,
+            log_keep,
+            spool_bytes_max,
+            declared,
+            headroom,
+            memory,
+        })
+        .await?;
+        let settings = AgreedSettings::new(cluster.clone(), config);
+        if let Err(conflict) = settings.check_chain().await {
+            cluster.shutdown().await?;
+            return Err(conflict);
+        }
+
+        metrics::gauge!("pombal_erasure_within_seconds").set(config.erase_within);
 
         let (overlay, inbox) = Overlay::start(pombal_overlay::Config {
             // Peers that still hold a dead connection to an old id would refuse us under it.
@@ -111,7 +137,7 @@ impl Server {
         let following = follow_chain::start(follower, &cluster, observations.clone());
         // After the catalog has been taken over and before anything new is found, so that only new streams are acknowledged.
         let listener =
-            Listener::new(cluster.clone(), overlay.clone(), streams.clone(), key, config.quotas, leaving.clone());
+            Listener::new(cluster.clone(), overlay.clone(), streams.clone(), key, settings.clone(), leaving.clone());
         let deferred = listener.deferred();
         background.spawn(workers.run(listener));
         background.spawn(following);
@@ -127,17 +153,16 @@ impl Server {
         let time_is_settled = clocks.settled();
         background.spawn(workers.run(clocks));
 
-        let checker = Arc::new(AccessChecker::new(registry.clone(), streams.clone(), config.access_ttl));
-        let on_demand = Arc::new(OnDemand::new(reader, config.access_ttl));
-        let quota_guard = QuotaGuard::new(cluster.clone(), config.quotas);
+        let checker = Arc::new(AccessChecker::new(registry.clone(), streams.clone(), Some(settings.clone())));
+        let on_demand = Arc::new(OnDemand::new(reader, settings.clone()));
+        let quota_guard = QuotaGuard::new(cluster.clone(), settings.clone());
         let head_lag = max_head_age.unwrap_or_default();
-        let retention = config.window.retention;
         background.spawn(workers.run(ConfirmStreams::new(on_demand.clone())));
         background.spawn(workers.run(RecheckRows::new(cluster.clone(), registry.clone(), streams.clone(), head_lag)));
         background.spawn(workers.run(ExpireRows::new(
             cluster.clone(),
             registry.clone(),
-            retention,
+            settings.clone(),
             config.retention_interval,
         )));
         background.spawn(workers.run(ForgetNonces { cluster: cluster.clone(), registry }));
@@ -150,7 +175,7 @@ impl Server {
             checker.clone(),
             on_demand.clone(),
             deferred,
-            quota_guard,
+            quota_guard.clone(),
             config,
         );
         let ingest = async move {
@@ -159,7 +184,7 @@ impl Server {
             ingest.run(inbox).await
         };
         let chain = api::ChainView { streams: streams.clone(), checker, on_demand, observations: observations.clone() };
-        let api = Arc::new(Api::new(cluster.clone(), chain, overlay.clone(), config));
+        let api = Arc::new(Api::new(cluster.clone(), chain, overlay.clone(), quota_guard, config));
         let api = api::server::serve(api_listener, server_tls.map(Into::into), api, closing.clone());
         let admin = Admin {
             provider,
@@ -169,8 +194,7 @@ impl Server {
             observations,
             metrics,
             stopping: leaving.clone(),
-            retention,
-            quotas: config.quotas,
+            settings: settings.clone(),
             activity: Default::default(),
         };
         background.spawn(admin::serve(admin_listener, admin));
@@ -178,24 +202,27 @@ impl Server {
         tracing::info!(%provider, url = config.api.public_url.as_str(), "serving");
         let api = AbortOnDropHandle::new(tokio::spawn(api));
         let ingest = AbortOnDropHandle::new(tokio::spawn(ingest));
-        Ok(Server { cluster, overlay, leaving, closing, api, ingest, background })
+        Ok(Server { cluster, settings, overlay, leaving, closing, api, ingest, background })
     }
 
     /// Runs until `stop` resolves or a part fails. A member that has lost a part must not go on looking healthy.
     pub async fn run_until(self, stop: impl Future<Output = ()>) -> anyhow::Result<()> {
-        let Server { cluster, overlay, leaving, closing, mut api, mut ingest, mut background } = self;
+        let Server { cluster, settings, overlay, leaving, closing, mut api, mut ingest, mut background } = self;
         let ended = |part: &str| Err(anyhow!("{part} ended unexpectedly, which is a bug; restart this member"));
         let outcome = tokio::select! {
             () = stop => Ok(()),
             fault = cluster.fault() => Err(fault.into()),
+            conflict = settings.chain_conflict() => Err(conflict),
             _ = &mut api => ended("the API"),
             _ = &mut ingest => ended("ingest"),
             _ = background.join_next() => ended("a background job"),
         };
 
         leaving.cancel();
-        let is_sound =
-            outcome.as_ref().err().is_none_or(|error| matches!(error.downcast_ref(), Some(Fault::Removed(_))));
+        let is_sound = outcome
+            .as_ref()
+            .err()
+            .is_none_or(|error| matches!(error.downcast_ref(), Some(Fault::Removed(_) | Fault::Merged(_))));
         if is_sound {
             let handover = timeout(HANDOVER_TIMEOUT, listen::handed_over(&cluster));
             if tokio::join!(cluster.step_down(), handover).1.is_err() {

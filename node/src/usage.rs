@@ -1,16 +1,13 @@
 //! One stream's use of the provider, as `pombal streams`, `pombal doctor` and the status page show it.
 
-use pombal_cluster::Inventory;
+use pombal_cluster::{Catalog, Inventory, TOMBSTONE_BYTES};
 use pombal_proto::{
     StreamId,
     archive::{PartitionTotals, StreamListing},
 };
 use serde::Serialize;
 
-use crate::{
-    config::Config,
-    policy::{model::Role, quota::Quotas, retention::Retention},
-};
+use crate::policy::{model::Role, retention::held_streams, settings::Rules};
 
 #[derive(Serialize)]
 pub struct StreamUsage {
@@ -28,28 +25,28 @@ pub struct StreamUsage {
 }
 
 impl StreamUsage {
-    pub fn list(Inventory { streams, blocked }: Inventory, config: &Config) -> Vec<StreamUsage> {
+    pub fn list(Inventory { streams, blocked }: Inventory, rules: &Rules) -> Vec<StreamUsage> {
         let is_blocked = |id: &StreamId| blocked.iter().any(|subject| subject == id.as_str() || subject == id.owner());
-        streams
-            .into_iter()
-            .map(|it| StreamUsage::of(it, is_blocked, &config.window.retention, &config.quotas))
-            .collect()
+        streams.into_iter().map(|it| StreamUsage::of(it, is_blocked, rules)).collect()
     }
 
     pub fn of(
         listing: StreamListing,
         is_blocked: impl Fn(&StreamId) -> bool,
-        retention: &Retention,
-        quotas: &Quotas,
+        Rules { window, quotas, .. }: &Rules,
     ) -> StreamUsage {
         let StreamListing { stream_id: id, entry, totals, .. } = listing;
-        let (facts, PartitionTotals { rows, bytes }) =
+        let (facts, PartitionTotals { rows, bytes, tombstones }) =
             (entry.and_then(|entry| entry.facts), totals.unwrap_or_default());
         let state = match &facts {
             _ if id.parse().is_ok_and(|id| is_blocked(&id)) => "blocked",
             Some(facts) if !facts.exists => "deleted",
             // Within one file chunk of it.
-            Some(facts) if facts.assigned && bytes + (256 << 10) > quotas.stream_bytes => "over quota",
+            Some(facts)
+                if facts.assigned && bytes + tombstones * TOMBSTONE_BYTES + (256 << 10) > quotas.stream_bytes =>
+            {
+                "over quota"
+            }
             Some(facts) if facts.assigned => "assigned",
             _ => "unassigned",
         };
@@ -64,9 +61,20 @@ impl StreamUsage {
         };
         let facts = facts.unwrap_or_default();
         let asked_days = facts.storage_days;
-        let kept_days = retention.days(&id, facts.storage_days);
+        let kept_days = window.retention.days(&id, facts.storage_days);
         let partitions = facts.partitions;
         let quota_bytes = quotas.stream_bytes;
         StreamUsage { id, role, state, partitions, rows, bytes, quota_bytes, asked_days, kept_days }
     }
+}
+
+/// How many streams that seem deleted wait for the operator's word.
+pub fn held_in_catalog(catalog: &Catalog) -> usize {
+    held_streams(catalog.ids().filter_map(|id| Some((catalog.entry(id.as_str())?, catalog.totals(id.as_str()).rows))))
+}
+
+pub fn held_in_inventory(inventory: &Inventory) -> usize {
+    held_streams(
+        inventory.streams.iter().filter_map(|it| Some((it.entry.as_ref()?, it.totals.unwrap_or_default().rows))),
+    )
 }

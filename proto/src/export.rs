@@ -19,13 +19,17 @@ use crate::{
 };
 
 const MAGIC: &[u8; 14] = b"pombal-export\n";
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 const RECORD_BYTES_MAX: usize = MESSAGE_BYTES_MAX + 1024;
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Record {
     Row(ExportedRow),
     Tombstone(TombstoneRecord),
+    /// A stream id or an owner.
+    Blocked(String),
+    /// The export has every erasure and block from before this time, in milliseconds since the epoch.
+    CompleteAt(u64),
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -67,6 +71,8 @@ impl<W: Write> Writer<W> {
         self.frame(match record {
             Record::Row(row) => Kind::Row(row),
             Record::Tombstone(tombstone) => Kind::Tombstone(tombstone),
+            Record::Blocked(subject) => Kind::Blocked(subject),
+            Record::CompleteAt(time) => Kind::CompleteAt(time),
         })
     }
 
@@ -96,11 +102,13 @@ pub struct Reader<R> {
 
 impl<R: Read> Reader<R> {
     pub fn new(mut input: R) -> Result<Reader<R>, Unreadable> {
-        let (expected, checksum) = header(VERSION);
+        let (expected, _) = header(VERSION);
         let mut found = Vec::new();
         input.by_ref().take(expected.len() as u64).read_to_end(&mut found)?;
         match found.strip_prefix(MAGIC).and_then(<[u8]>::first_chunk).copied().map(u32::from_be_bytes) {
-            Some(VERSION) => Ok(Reader { input, checksum, records: 0, offset: found.len() as u64 }),
+            Some(version @ 1..=VERSION) => {
+                Ok(Reader { input, checksum: header(version).1, records: 0, offset: found.len() as u64 })
+            }
             Some(version) => Err(Unreadable::Version(version)),
             None if expected.starts_with(&found) => Err(Unreadable::Truncated { record: 0, offset: 0 }),
             None => Err(Unreadable::Foreign),
@@ -138,6 +146,8 @@ impl<R: Read> Reader<R> {
         match ExportRecord::decode(Bytes::from(body)).ok().filter(|_| is_sound).and_then(|record| record.kind) {
             Some(Kind::Row(row)) => Ok(Some(Record::Row(row))),
             Some(Kind::Tombstone(tombstone)) => Ok(Some(Record::Tombstone(tombstone))),
+            Some(Kind::Blocked(subject)) => Ok(Some(Record::Blocked(subject))),
+            Some(Kind::CompleteAt(time)) => Ok(Some(Record::CompleteAt(time))),
             Some(Kind::End(_)) if self.input.read(&mut [0])? == 0 => Ok(None),
             Some(Kind::End(_)) => Err(Unreadable::Trailing(self.offset)),
             None => Err(Unreadable::Damaged { record, offset }),

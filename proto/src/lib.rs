@@ -15,15 +15,18 @@ mod draft;
 pub mod export;
 pub mod frame;
 pub mod limits;
+mod lineage;
 pub mod memory;
 mod message;
 pub mod overlay;
+pub mod reading;
 pub mod request;
 pub mod signature;
 mod stream;
 
 pub use account::{Address, InvalidAddress, InvalidKey, SigningKey, keccak256, personal_hash};
 pub use draft::Draft;
+pub use lineage::Kinship;
 pub use message::{Malformed, Message};
 pub use stream::{InvalidStream, StreamId, StreamPart};
 
@@ -43,7 +46,10 @@ pub mod archive {
         /// The oldest format that has this command, with the fields that it uses.
         pub fn format(&self) -> u32 {
             match self {
-                command::Kind::Judge(_) | command::Kind::CatalogUpdate(CatalogUpdate { search: Some(_), .. }) => 2,
+                command::Kind::Judge(_)
+                | command::Kind::Declare(_)
+                | command::Kind::Succeed(_)
+                | command::Kind::CatalogUpdate(CatalogUpdate { search: Some(_), .. }) => 2,
                 command::Kind::Open(open) => open.format,
                 _ => FIRST_FORMAT,
             }

@@ -12,8 +12,15 @@ pub const STREAM_ID_BYTES_MAX: usize = 1000;
 /// The SDK's chain ids have 20 characters, but an application may choose its own.
 pub const CHAIN_ID_BYTES_MAX: usize = 1024;
 
+/// No signature covers a key id, so a relay could otherwise pad a message with one. The SDK's have about 45 characters.
+pub const KEY_ID_BYTES_MAX: usize = 256;
+
 /// Partitions of one stream.
 pub const PARTITIONS_MAX: u32 = 100;
 
 /// JavaScript clients cannot decode a larger timestamp, so one such row would break their whole page.
 pub const TIMESTAMP_MAX: i64 = (1 << 53) - 1;
+
+/// September 2001. A digit moved out of a timestamp leaves the signature valid and makes a copy that is older than this,
+/// which no tombstone would catch.
+pub const TIMESTAMP_MIN: u64 = 1_000_000_000_000;

@@ -90,6 +90,11 @@ const HALF_ORDER: [u8; 32] = [
     0x73, 0x57, 0xa4, 0x50, 0x1d, 0xdf, 0xe9, 0x2f, 0x46, 0x68, 0x1b, 0x20, 0xa0,
 ];
 
+/// For a secp256k1 signature. Anyone can turn one into its twin with a high `s`, which recovers to the same account.
+pub(crate) fn has_low_s(signature: &[u8]) -> bool {
+    signature.get(32..64).is_some_and(|s| *s <= HALF_ORDER[..])
+}
+
 /// Takes tens of microseconds at the least: call it off the async threads.
 pub fn verify(message: &Message) -> Result<Signed, InvalidSignature> {
     let payload = Payload::of(message);
@@ -104,10 +109,7 @@ pub fn verify(message: &Message) -> Result<Signed, InvalidSignature> {
         SignatureScheme::Erc1271 => {
             let contract = Address::try_from(&publisher[..]).map_err(|_| InvalidSignature)?;
             let signer = recover()?;
-            (
-                Some(signer),
-                Some(ContractCheck { contract, hash, signer, canonical: signature[32..64] <= HALF_ORDER[..] }),
-            )
+            (Some(signer), Some(ContractCheck { contract, hash, signer, canonical: has_low_s(signature) }))
         }
         SignatureScheme::MlDsa87 => {
             verify_ml_dsa(publisher, &payload.pieces().concat(), signature).ok_or(InvalidSignature)?;

@@ -14,6 +14,7 @@ use std::{
     fs::{self, File},
     io::{self, Read, Write},
     path::{Path, PathBuf},
+    time::Duration,
 };
 
 use bytes::Bytes;
@@ -21,7 +22,7 @@ use pombal_proto::archive::{BackupFile, BackupManifest, FORMAT};
 use prost::Message;
 use ring::digest::{Context, SHA256};
 
-use crate::{checkpoint::Checkpoint, files::sync_folder};
+use crate::{checkpoint::Checkpoint, database::Database, files::sync_folder};
 
 /// Part of the format.
 const BLOCK_BYTES: u64 = 1 << 20;
@@ -55,6 +56,16 @@ pub enum BackupError {
 pub struct BackupDir {
     path: PathBuf,
     _lock: Option<File>,
+}
+
+/// Which backups a folder keeps.
+#[derive(Clone, Copy)]
+pub struct KeepPolicy {
+    /// Of the newest backup's cluster, together with those that it was recovered or restored from.
+    pub count: usize,
+    /// How long other clusters' backups stay, from the first backup of the newest cluster. After the loss of every disk,
+    /// backups of the empty successor must not push them out before anyone has noticed.
+    pub others_for: Duration,
 }
 
 /// An empty block is the end.
@@ -102,6 +113,17 @@ fn check_file(
     } else {
         Ok(())
     }
+}
+
+fn place_in(folder: &Path, file: &BackupFile) -> io::Result<PathBuf> {
+    match Path::new(&file.name).file_name() == Some(file.name.as_ref()) {
+        true => Ok(folder.join(&file.name)),
+        false => Err(io::Error::other(format!("the backup names the file {:?}", file.name))),
+    }
+}
+
+fn first_taken_at(manifest: &BackupManifest) -> u64 {
+    if manifest.first_taken_at == 0 { manifest.taken_at } else { manifest.first_taken_at }
 }
 
 fn failed(path: &Path, cause: io::Error) -> BackupError {
@@ -200,14 +222,19 @@ impl BackupDir {
     pub fn copy_to(&self, manifest: &BackupManifest, checkpoint: &Checkpoint) -> io::Result<()> {
         fs::create_dir(&checkpoint.path)?;
         for file in &manifest.files {
-            if Path::new(&file.name).file_name() != Some(file.name.as_ref()) {
-                return Err(io::Error::other(format!("the backup names the file {:?}", file.name)));
-            }
-            let mut copy = File::create_new(checkpoint.path.join(&file.name))?;
+            let mut copy = File::create_new(place_in(&checkpoint.path, file)?)?;
             check_file(&self.file_path(file), file, |block| copy.write_all(block)).map_err(io::Error::other)?;
             copy.sync_all()?;
         }
         Ok(())
+    }
+
+    /// Opens a backup's rows where they lie, through links that it makes in the empty `folder`.
+    pub fn open_to_read(&self, manifest: &BackupManifest, folder: &Path) -> io::Result<Database> {
+        for file in &manifest.files {
+            std::os::unix::fs::symlink(std::path::absolute(self.file_path(file))?, place_in(folder, file)?)?;
+        }
+        Database::open_to_read(folder)
     }
 
     /// The hashes of the files that are here and sound. Each is read, or a new backup would inherit an old one's damage.
@@ -232,7 +259,9 @@ impl BackupDir {
     }
 
     pub fn add(&self, name: &str, manifest: &BackupManifest) -> Result<(), BackupError> {
-        let body = manifest.encode_to_vec();
+        let earlier = self.names()?.into_iter().flat_map(|name| self.manifest(&name));
+        let times = earlier.filter(|it| it.cluster_id == manifest.cluster_id).map(|it| first_taken_at(&it));
+        let body = BackupManifest { first_taken_at: times.min().unwrap_or(0), ..manifest.clone() }.encode_to_vec();
         let mut draft = self.new_draft()?;
         let mut write = || {
             draft.write_all(&[MAGIC, &body, &crc32fast::hash(&body).to_be_bytes()].concat())?;
@@ -244,12 +273,14 @@ impl BackupDir {
         write().map_err(|cause| self.failed(cause))
     }
 
-    /// Removes all but the newest `keep` backups of the cluster that `latest` is of, and the files that none needs.
-    ///
-    /// Other clusters' stay: after the loss of every disk, backups of the empty successor must not push them out.
-    pub fn prune(&self, keep: usize, latest: &str) -> Result<(), BackupError> {
+    /// Removes the backups that `keep` does not cover, and the files that none needs. Returns the names of the other
+    /// clusters' backups that stay.
+    pub fn prune(&self, keep: KeepPolicy, latest: &str) -> Result<Vec<String>, BackupError> {
         let mut names = self.names()?;
-        let cluster_id = self.manifest(latest)?.cluster_id;
+        let newest = self.manifest(latest)?;
+        let keeps_others =
+            Duration::from_millis(newest.taken_at.saturating_sub(first_taken_at(&newest))) < keep.others_for;
+        let mut others = Vec::new();
         // Whatever the clock has named the others.
         names.sort_by_key(|name| name == latest);
         let mut old = Vec::new();
@@ -260,10 +291,13 @@ impl BackupDir {
             let manifest = self
                 .manifest(name)
                 .map_err(|cause| BackupError::NotPruned { latest: latest.into(), cause: cause.into() })?;
-            kept += usize::from(manifest.cluster_id == cluster_id);
-            if manifest.cluster_id == cluster_id && kept > keep {
+            let is_ours =
+                manifest.cluster_id == newest.cluster_id || newest.predecessors.contains(&manifest.cluster_id);
+            kept += usize::from(is_ours);
+            if (is_ours && kept > keep.count) || (!is_ours && !keeps_others) {
                 old.push(name);
             } else {
+                others.extend((!is_ours).then(|| name.clone()));
                 needed.extend(manifest.files.iter().map(|file| self.file_path(file)));
             }
         }
@@ -273,6 +307,6 @@ impl BackupDir {
             let files = fs::read_dir(self.path.join(FILES))?.flatten().map(|entry| entry.path());
             files.filter(|path| !needed.contains(path)).try_for_each(fs::remove_file)
         };
-        remove().map_err(|cause| self.failed(cause))
+        remove().map(|()| others).map_err(|cause| self.failed(cause))
     }
 }

@@ -7,16 +7,20 @@ use std::{
 
 use pombal_proto::{
     StreamId,
-    archive::{CatalogEntry, ChainSearch, PartitionTotals, Progress, StreamFacts, StreamListing, Unverified},
+    archive::{
+        CatalogEntry, ChainSearch, Declaration, Declarations, Lineage, MemberSettings, PartitionTotals, Progress,
+        StreamFacts, StreamListing, Unverified,
+    },
 };
 use prost::Message;
 use rocksdb::DB;
 
 use crate::{
     error::damaged,
-    families::{BLOCKED, CATALOG, DEFAULT, TOTALS, UNVERIFIED, read_progress},
+    families::{BLOCKED, CATALOG, DECLARATIONS, DEFAULT, LINEAGE, TOTALS, UNVERIFIED, read_progress},
     key,
-    rocks::{family, to_io},
+    limits::TOMBSTONE_BYTES,
+    rocks::{decode, family, to_io},
 };
 
 /// The streams that the archive knows, as of the last applied command.
@@ -24,6 +28,8 @@ use crate::{
 pub struct Catalog {
     pub(crate) streams: HashMap<StreamId, CatalogEntry>,
     pub(crate) progress: Progress,
+    pub(crate) lineage: Lineage,
+    pub(crate) declarations: Declarations,
     /// The sum of each stream's partitions, by its number.
     pub(crate) totals: HashMap<u64, PartitionTotals>,
     /// By stream number, a log index since which none of its rows has changed.
@@ -33,6 +39,24 @@ pub struct Catalog {
     unverified: HashMap<u64, UnverifiedCount>,
     /// A log index since which no stream has been added and no facts have changed.
     pub(crate) facts_version: u64,
+}
+
+/// What a partition or a stream gains. Each number is negative for a loss.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Growth {
+    pub rows: i64,
+    pub bytes: i64,
+    pub tombstones: i64,
+}
+
+impl Growth {
+    pub fn added_to(self, totals: PartitionTotals) -> PartitionTotals {
+        PartitionTotals {
+            rows: totals.rows.saturating_add_signed(self.rows),
+            bytes: totals.bytes.saturating_add_signed(self.bytes),
+            tombstones: totals.tombstones.saturating_add_signed(self.tombstones),
+        }
+    }
 }
 
 /// Rows that were stored while the chain was unreachable.
@@ -65,6 +89,29 @@ impl Catalog {
         self.streams.get(stream).and_then(|entry| self.totals.get(&entry.number)).copied().unwrap_or_default()
     }
 
+    /// What the stream takes of its quota: its messages, and its tombstones.
+    pub fn used_bytes(&self, stream: &str) -> u64 {
+        let totals = self.totals(stream);
+        totals.bytes + totals.tombstones * TOMBSTONE_BYTES
+    }
+
+    pub fn lineage(&self) -> &Lineage {
+        &self.lineage
+    }
+
+    /// Each member's last word on its settings.
+    pub fn declarations(&self) -> &[Declaration] {
+        &self.declarations.members
+    }
+
+    /// Each voter's id, and its settings if it has declared them.
+    pub fn voters_settings(&self) -> impl Iterator<Item = (u64, Option<&MemberSettings>)> {
+        let voters = self.progress.membership.iter().flat_map(|it| &it.voter_sets).flat_map(|set| &set.ids);
+        voters.map(|&id| {
+            (id, self.declarations().iter().find(|it| it.member_id == id).and_then(|it| it.settings.as_ref()))
+        })
+    }
+
     pub fn listings(&self) -> impl Iterator<Item = StreamListing> {
         self.streams.iter().map(|(id, entry)| StreamListing {
             stream_id: id.to_string(),
@@ -89,11 +136,12 @@ impl Catalog {
     }
 
     /// Every change to a stream's rows is reported here, after `progress` has moved, even if it adds nothing.
-    pub(crate) fn add_to_totals(&mut self, stream_number: u64, rows: i64, bytes: i64) {
+    pub(crate) fn change_totals(&mut self, stream_number: u64, old: PartitionTotals, new: PartitionTotals) {
         self.versions.insert(stream_number, self.log_index());
         let totals = self.totals.entry(stream_number).or_default();
-        (totals.rows, totals.bytes) =
-            (totals.rows.saturating_add_signed(rows), totals.bytes.saturating_add_signed(bytes));
+        totals.rows = (totals.rows + new.rows).saturating_sub(old.rows);
+        totals.bytes = (totals.bytes + new.bytes).saturating_sub(old.bytes);
+        totals.tombstones = (totals.tombstones + new.tombstones).saturating_sub(old.tombstones);
     }
 
     /// The streams that have unverified rows.
@@ -119,6 +167,9 @@ impl Catalog {
 
     pub(crate) fn load(db: &DB) -> io::Result<Catalog> {
         let mut catalog = Catalog { progress: read_progress(db)?, ..Catalog::default() };
+        catalog.lineage =
+            Lineage { applied: catalog.log_index(), ..decode(db.get_pinned(LINEAGE))?.unwrap_or_default() };
+        catalog.declarations = decode(db.get_pinned(DECLARATIONS))?.unwrap_or_default();
         let pairs = |name| db.iterator_cf(family(db, name), rocksdb::IteratorMode::Start).map(|it| it.map_err(to_io));
         for pair in pairs(CATALOG) {
             let (key, value) = pair?;
@@ -127,9 +178,12 @@ impl Catalog {
         }
         for pair in pairs(TOTALS) {
             let (key, value) = pair?;
-            let PartitionTotals { rows, bytes } = PartitionTotals::decode(&*value).map_err(damaged)?;
             let (number, _) = key::parse_partition(&key)?;
-            catalog.add_to_totals(number, rows.cast_signed(), bytes.cast_signed());
+            catalog.change_totals(
+                number,
+                PartitionTotals::default(),
+                PartitionTotals::decode(&*value).map_err(damaged)?,
+            );
         }
         for pair in pairs(DEFAULT) {
             catalog.blocked.extend(str::from_utf8(&pair?.0).map_err(damaged)?.strip_prefix(BLOCKED).map(str::to_owned));

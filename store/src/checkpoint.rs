@@ -18,11 +18,45 @@ use crate::{
 /// A folder under `scratch/`, removed on drop.
 pub struct Checkpoint {
     pub path: PathBuf,
+    /// Cancelled when it has kept erased rows on disk for too long. Whoever is sending it must then drop it.
+    pub recalled: CancellationToken,
+    /// Cancelled once the folder is gone.
+    removed: CancellationToken,
+}
+
+/// A checkpoint that someone else holds.
+#[derive(Clone)]
+pub struct Outstanding {
+    recalled: CancellationToken,
+    removed: CancellationToken,
+}
+
+impl Outstanding {
+    pub fn recall(&self) {
+        self.recalled.cancel();
+    }
+
+    pub fn is_removed(&self) -> bool {
+        self.removed.is_cancelled()
+    }
 }
 
 impl Checkpoint {
     pub(crate) fn within(scratch: &Path) -> Checkpoint {
-        Checkpoint { path: scratch.join(format!("{:016x}", rand::random::<u64>())) }
+        let path = scratch.join(format!("{:016x}", rand::random::<u64>()));
+        Checkpoint { path, recalled: CancellationToken::new(), removed: CancellationToken::new() }
+    }
+
+    pub(crate) fn outstanding(&self) -> Outstanding {
+        Outstanding { recalled: self.recalled.clone(), removed: self.removed.clone() }
+    }
+
+    /// Fails once it has been recalled.
+    pub fn check_wanted(&self) -> io::Result<()> {
+        match self.recalled.is_cancelled() {
+            true => Err(io::Error::other("it held erased messages on the disk for too long")),
+            false => Ok(()),
+        }
     }
 
     /// Flushes, and links the table files.
@@ -58,6 +92,7 @@ impl Checkpoint {
                 if cancelled.is_cancelled() {
                     return Err(io::ErrorKind::Interrupted.into());
                 }
+                self.check_wanted()?;
                 cursor.next();
             }
             cursor.status().map_err(to_io)?;
@@ -70,7 +105,8 @@ impl Drop for Checkpoint {
     fn drop(&mut self) {
         let path = std::mem::take(&mut self.path);
         // Whatever is left goes at the next start.
-        let remove = move || drop(fs::remove_dir_all(path));
+        let removed = self.removed.clone().drop_guard();
+        let remove = move || drop((fs::remove_dir_all(path), removed));
         match tokio::runtime::Handle::try_current() {
             Ok(runtime) => drop(runtime.spawn_blocking(remove)),
             Err(_) => remove(),

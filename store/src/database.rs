@@ -10,7 +10,10 @@ use std::{
 };
 
 use parking_lot::RwLock;
-use pombal_proto::memory::{Memory, Share};
+use pombal_proto::{
+    archive::RowIndex,
+    memory::{Memory, Share},
+};
 use prost::Message;
 use rocksdb::{
     BlockBasedIndexType, BlockBasedOptions, Cache, ColumnFamily, DB, DBCompressionType, FlushOptions, ReadOptions,
@@ -20,7 +23,8 @@ use crate::{
     catalog::Catalog,
     error::{FaultReporter, damaged},
     families::{FAMILIES, INDEX, NONCES, TOMBSTONES, TOTALS},
-    key::{self, PartitionKey},
+    headroom::Headroom,
+    key::{self, PartitionKey, RowKey},
     open_views::OpenViews,
     payloads::{self, Payloads},
     rocks::{base_options, decode, family, to_io},
@@ -36,6 +40,7 @@ pub struct Database {
     pub(crate) has_new_catalog: AtomicBool,
     pub(crate) views: OpenViews,
     pub(crate) faults: FaultReporter,
+    pub(crate) headroom: Headroom,
     /// Declared after `db`, so that the files are closed before they are removed.
     files: Files,
 }
@@ -55,8 +60,9 @@ impl Drop for Files {
 }
 
 impl Database {
-    pub(crate) fn open(path: &Path, memory: Memory, faults: FaultReporter) -> io::Result<Database> {
+    pub(crate) fn open(path: &Path, memory: Memory, headroom: Headroom, faults: FaultReporter) -> io::Result<Database> {
         let mut options = base_options(memory)?;
+        headroom.limit_compactions(&mut options, memory);
         options.set_atomic_flush(true);
         options.set_compression_type(DBCompressionType::Lz4);
         let mut tables = BlockBasedOptions::default();
@@ -77,20 +83,35 @@ impl Database {
             let mut options = options.clone();
             options.set_block_based_table_factory(&tables);
             if name == payloads::FAMILY {
-                payloads::adjust_options(&mut options);
+                payloads::adjust_options(&mut options, headroom.flushes_per_merge(memory));
             }
             (name, options)
         });
         let db = DB::open_cf_with_opts(&options, path, families).map_err(to_io)?;
         Payloads::of(&db).finish_opening()?;
+        Database::with(db, path, headroom, faults)
+    }
+
+    /// Changes nothing in the folder, and takes no lock on it.
+    pub fn open_to_read(path: &Path) -> io::Result<Database> {
+        let db = DB::open_cf_for_read_only(&base_options(Memory::MIN)?, path, FAMILIES, false).map_err(to_io)?;
+        Database::with(db, path, Headroom::default(), FaultReporter::default())
+    }
+
+    fn with(db: DB, path: &Path, headroom: Headroom, faults: FaultReporter) -> io::Result<Database> {
         Ok(Database {
             catalog: RwLock::new(Catalog::load(&db)?),
             db,
             has_new_catalog: AtomicBool::new(false),
             views: OpenViews::default(),
             faults,
+            headroom,
             files: Files { path: path.to_owned(), retired: AtomicBool::new(false) },
         })
+    }
+
+    pub fn log_index(&self) -> u64 {
+        self.catalog.read().log_index()
     }
 
     pub(crate) fn payloads(&self) -> Payloads<'_> {
@@ -116,6 +137,22 @@ impl Database {
         options.set_iterate_range(start..end);
         let pairs = self.db.iterator_cf_opt(self.family(family), options, rocksdb::IteratorMode::Start);
         pairs.map(|pair| pair.map_err(to_io))
+    }
+
+    /// The key of the first row that `counts`, from `first` up to and including `last`.
+    pub(crate) fn first_row(
+        &self,
+        first: &RowKey,
+        last: &RowKey,
+        counts: impl Fn(&RowIndex) -> bool,
+    ) -> io::Result<Option<RowKey>> {
+        for item in self.walk(INDEX, first, &key::after(last)) {
+            let (key, value) = item?;
+            if counts(&RowIndex::decode(&*value).map_err(damaged)?) {
+                return key::parse(&key).map(Some);
+            }
+        }
+        Ok(None)
     }
 
     pub(crate) fn stream_number(&self, stream: &str) -> Option<u64> {
@@ -157,7 +194,7 @@ mod tests {
     #[test]
     fn a_file_of_many_rows_has_its_filter_cached_and_not_read_for_every_new_row() {
         let dir = tempfile::tempdir().unwrap();
-        let database = Database::open(dir.path(), Memory::MIN, FaultReporter::default()).unwrap();
+        let database = Database::open(dir.path(), Memory::MIN, Headroom::default(), FaultReporter::default()).unwrap();
         // Their filter is larger than a shard of the smallest cache.
         let mut batch = WriteBatch::default();
         (0..800_000u64).for_each(|number| batch.put_cf(database.family(INDEX), (2 * number).to_be_bytes(), []));

@@ -12,7 +12,10 @@
 //! | `nonce_ages` | issue time, nonce digest | nothing |
 //! | `erased` | row key, log index | nothing |
 //! | `catalog` | stream id | `CatalogEntry` |
-//! | `default` | `progress`; `blocked/` and a stream id or owner | `Progress`; nothing |
+//! | `default` | `progress` | `Progress` |
+//! | `default` | `lineage` | `Lineage`, with its epochs alone |
+//! | `default` | `declarations` | `Declarations` |
+//! | `default` | `blocked/` and a stream id or owner | nothing |
 //!
 //! `erased` lists the rows whose bytes may still be in a file, and each member clears it in its own time. Every other
 //! family is the same on all members.
@@ -40,6 +43,8 @@ pub const FAMILIES: [&str; 11] =
 
 /// Keys of the default family.
 pub const PROGRESS: &[u8] = b"progress";
+pub const LINEAGE: &[u8] = b"lineage";
+pub const DECLARATIONS: &[u8] = b"declarations";
 pub const BLOCKED: &str = "blocked/";
 
 pub fn read_progress(db: &DB) -> io::Result<Progress> {

@@ -11,3 +11,16 @@ pub async fn blocking<T: Send + 'static>(work: impl FnOnce() -> io::Result<T> + 
 pub fn sync_folder(path: &Path) -> io::Result<()> {
     File::open(path)?.sync_all()
 }
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Space {
+    pub free: u64,
+    pub size: u64,
+}
+
+/// Of the disk under a folder, which need not exist yet. This blocks.
+pub fn space(folder: &Path) -> io::Result<Space> {
+    let folder = std::path::absolute(folder)?;
+    let stat = rustix::fs::statvfs(folder.ancestors().find(|path| path.exists()).unwrap_or(&folder))?;
+    Ok(Space { free: stat.f_bavail * stat.f_frsize, size: stat.f_blocks * stat.f_frsize })
+}

@@ -4,6 +4,8 @@
 //! | stream number: 8 | partition: 4 | timestamp: 8 | sequence: 4 | digest: 16 |
 //! ```
 //!
+//! The readings of one signature lie side by side: each has their digest plus its number among them.
+//!
 //! A tombstone's key has the signer or publisher that it covers, or nothing if it covers all, in place of the digest.
 
 use std::io;
@@ -64,6 +66,16 @@ pub fn row(partition: PartitionKey, position: Position, digest: Digest) -> RowKe
     key
 }
 
+/// The key of the reading that lies `steps` after this one, or before it.
+pub fn beside(key: &RowKey, steps: i64) -> RowKey {
+    let digest = u128::from_be_bytes(digest_of(key)).wrapping_add_signed(steps.into());
+    row(partition_of(key), Position::of(key), digest.to_be_bytes())
+}
+
+pub fn digest_of(key: &RowKey) -> Digest {
+    std::array::from_fn(|i| key[24 + i])
+}
+
 /// The lowest and highest keys that rows from `from` to `to` can have.
 pub fn span(partition: PartitionKey, from: Position, to: Position) -> (RowKey, RowKey) {
     (row(partition, from, [0; 16]), row(partition, to, [0xff; 16]))
@@ -77,6 +89,11 @@ pub fn tombstone(partition: PartitionKey, position: Position, signer: &[u8]) -> 
 pub fn tombstones_for(partition: PartitionKey, position: Position, index: &RowIndex) -> impl Iterator<Item = Vec<u8>> {
     let publisher = Some(&index.publisher[..]).filter(|publisher| *publisher != index.signer);
     [&[][..], &index.signer].into_iter().chain(publisher).map(move |author| tombstone(partition, position, author))
+}
+
+/// Whether a tombstone with this author, which is empty for everyone, covers the row.
+pub fn covers(author: &[u8], index: &RowIndex) -> bool {
+    author.is_empty() || author == index.signer || author == index.publisher
 }
 
 /// Notes that the entry at `index` erased a row.

@@ -27,6 +27,7 @@ mod dump;
 mod error;
 mod families;
 pub mod files;
+mod headroom;
 pub mod key;
 pub mod limits;
 mod open_views;
@@ -44,12 +45,13 @@ mod view;
 
 pub use self::{
     apply::command_weight,
-    backup::{BackupDir, BackupError, describe_file, read_block},
+    backup::{BackupDir, BackupError, KeepPolicy, describe_file, read_block},
     catalog::{Catalog, UnverifiedCount},
-    checkpoint::Checkpoint,
+    checkpoint::{Checkpoint, Outstanding},
     database::Database,
     dump::Dump,
     error::{DiskFault, FaultReporter, StorageError, check_format, damaged},
+    headroom::Headroom,
     key::Position,
     reader::Reader,
     scan::{Filter, Query, Row, Scan, Selection, Summary},

@@ -15,5 +15,11 @@ pub const PAGE_STREAMS_MAX: usize = 500;
 
 /// Part of the format: replicas that stopped at different points would diverge.
 pub const REMOVALS_PER_COMMAND_MAX: usize = 20_000;
+/// Part of the format too. One purge or erasure looks at this many rows, and at one for each target after that.
+pub const ROWS_EXAMINED_PER_COMMAND_MAX: usize = 2048;
+/// And so is this: how many readings of one signature are kept.
+pub const READINGS_MAX: usize = 4;
+/// What a tombstone counts as in a quota: about what it takes on disk.
+pub const TOMBSTONE_BYTES: u64 = 100;
 /// Less expired data than this in a partition is left to RocksDB's own compactions.
 pub const RECLAIM_BYTES_MIN: u64 = 1 << 20;

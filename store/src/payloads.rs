@@ -23,11 +23,11 @@ pub struct Payloads<'a>(&'a DB);
 /// Reads the payloads of rows in ascending order, as of one snapshot.
 pub struct PayloadCursor<'a>(DBRawIterator<'a>);
 
-pub fn adjust_options(options: &mut Options) {
-    // Each flush spans many partitions, so merging it rewrites the whole level below. Do that for many at once.
-    options.set_level_zero_file_num_compaction_trigger(12);
-    options.set_level_zero_slowdown_writes_trigger(36);
-    options.set_level_zero_stop_writes_trigger(52);
+/// Each flush spans many partitions, so merging it rewrites the whole level below. That is done for `flushes` at once.
+pub fn adjust_options(options: &mut Options, flushes: i32) {
+    options.set_level_zero_file_num_compaction_trigger(flushes);
+    options.set_level_zero_slowdown_writes_trigger(3 * flushes);
+    options.set_level_zero_stop_writes_trigger(4 * flushes + 4);
 }
 
 impl<'a> Payloads<'a> {

@@ -54,9 +54,16 @@ pub fn compact(db: &DB, family: &ColumnFamily, start: &[u8], end: &[u8]) -> io::
     let mut options = CompactOptions::default();
     options.set_bottommost_level_compaction(BottommostLevelCompaction::ForceOptimized);
     options.set_exclusive_manual_compaction(false);
+    let failures = || db.property_int_value("rocksdb.background-errors").map_err(to_io);
+    let failures_before = failures()?;
     db.compact_range_cf_opt(family, Some(start), Some(end), &options);
-    // The call reports nothing. But after a failed compaction RocksDB refuses every write, and says why.
-    db.write_without_wal(WriteBatch::default()).map_err(to_io)
+    // The call reports nothing. After most failures RocksDB refuses every write, and says why.
+    db.write_without_wal(WriteBatch::default()).map_err(to_io)?;
+    // But after a lack of space it lets writes go on, and only counts the failure.
+    match failures()? == failures_before {
+        true => Ok(()),
+        false => Err(io::Error::other("a compaction failed, most likely for lack of disk space")),
+    }
 }
 
 pub fn table_bytes(db: &DB, family: &ColumnFamily) -> io::Result<u64> {

@@ -3,7 +3,11 @@
 //! A scan sees one RocksDB snapshot from start to end. Between pages it holds no iterator and no thread, so a slow
 //! reader costs one page of memory and pins no file.
 
-use std::{io, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    io,
+    sync::Arc,
+};
 
 use bytes::Bytes;
 use pombal_proto::archive::{PartitionTotals, RowIndex};
@@ -176,19 +180,17 @@ pub fn find(
 ) -> io::Result<Vec<bool>> {
     let has_row = |&position: &Position| {
         let (first, last) = key::span(partition, position, position);
-        for item in database.walk(INDEX, &first, &key::after(&last)) {
-            if counts(&RowIndex::decode(&*item?.1).map_err(damaged)?) {
-                return Ok(true);
-            }
-        }
-        Ok(false)
+        io::Result::Ok(database.first_row(&first, &last, &counts)?.is_some())
     };
-    positions.iter().map(has_row).collect()
+    // A position can have any number of rows, so one that is named twice is searched once.
+    let distinct = BTreeSet::from_iter(positions).into_iter().map(|position| Ok((position, has_row(position)?)));
+    let answers: BTreeMap<_, _> = distinct.collect::<io::Result<_>>()?;
+    Ok(positions.iter().map(|position| answers[position]).collect())
 }
 
 pub fn summarize(database: Arc<Database>, partition: PartitionKey) -> io::Result<Summary> {
     let view = View::of(database);
-    let PartitionTotals { rows, bytes } = view.get(TOTALS, &partition)?.unwrap_or_default();
+    let PartitionTotals { rows, bytes, .. } = view.get(TOTALS, &partition)?.unwrap_or_default();
     let mut index = view.cursor(INDEX, key::span(partition, Position::FIRST, Position::LAST), true);
     let timestamp =
         |index: &DBRawIterator<'_>| key_at(index).map(|key| key.map_or(0, |key| Position::of(&key).timestamp));

@@ -1,4 +1,4 @@
-//! Rewrites the table files that hold erased rows. Everything here blocks.
+//! Rewrites the table files that hold erased rows, a few at a time. Everything here blocks.
 
 use std::io;
 
@@ -8,12 +8,11 @@ use crate::{
     database::Database,
     families::{ERASED, INDEX},
     key::{self, RowKey},
-    limits::PAGE_ROWS_MAX,
     rocks::{compact, to_io},
 };
 
-/// About one table file. Erased rows that are closer than this are dealt with together, so no file is rewritten often.
-const GAP_BYTES_MAX: u64 = 64 << 20;
+/// Their keys are held in memory.
+const ROWS_PER_STEP_MAX: usize = 100_000;
 
 impl Database {
     pub fn has_unscrubbed(&self) -> io::Result<bool> {
@@ -25,36 +24,48 @@ impl Database {
         self.views.has_before(index)
     }
 
-    /// Leaves the rows that were erased up to `index` in no table file. It breaks the reads that could still see them.
-    pub fn scrub(&self, index: u64) -> io::Result<()> {
-        self.views.close_before(index);
-        self.flush()?;
-        let rewrite = |(first, last): (RowKey, RowKey)| {
-            self.payloads().compact(&first, &last)?;
-            compact(&self.db, self.family(INDEX), &first, &last)
-        };
-        let mut span: Option<(RowKey, RowKey)> = None;
-        for erased in self.erased(index) {
-            let (row, _) = erased?;
-            span = match span {
-                Some((first, last)) if self.payloads().disk_bytes_between(&last, &row) < GAP_BYTES_MAX => {
-                    Some((first, row))
-                }
-                done => done.map(rewrite).transpose().map(|_| Some((row, row)))?,
-            };
-        }
-        span.map(rewrite).transpose()?;
+    /// About the free disk space that [`Database::scrub_step`] needs.
+    pub fn scrub_step_bytes(&self) -> io::Result<u64> {
+        Ok(self.stored_bytes()?.min(2 * self.headroom.step_bytes()))
+    }
 
-        let mut batch = WriteBatch::default();
-        for erased in self.erased(index) {
-            let (row, index) = erased?;
-            batch.delete_cf(self.family(ERASED), key::erased(&row, index));
-            if batch.len() == PAGE_ROWS_MAX {
-                self.db.write_without_wal(std::mem::take(&mut batch)).map_err(to_io)?;
-            }
-        }
-        self.db.write_without_wal(batch).map_err(to_io)?;
+    /// Breaks the reads that could still see the rows that were erased up to `index`.
+    pub fn begin_scrub(&self, index: u64) -> io::Result<()> {
+        self.views.close_before(index);
         self.flush()
+    }
+
+    /// Takes some of those rows out of the table files, and returns whether it found any.
+    pub fn scrub_step(&self, index: u64) -> io::Result<bool> {
+        let notes = self.next_to_scrub(index)?;
+        let (Some((first, _)), Some((last, _))) = (notes.first(), notes.last()) else {
+            return self.flush().map(|()| false);
+        };
+        self.payloads().compact(first, last)?;
+        compact(&self.db, self.family(INDEX), first, last)?;
+        // Only now, so that a step that fails or is interrupted is taken again.
+        let mut batch = WriteBatch::default();
+        notes.iter().for_each(|(row, index)| batch.delete_cf(self.family(ERASED), key::erased(row, *index)));
+        self.db.write_without_wal(batch).map_err(to_io)?;
+        Ok(true)
+    }
+
+    /// Rows that lie within a file's size of each other are taken together, so that no file is rewritten often.
+    fn next_to_scrub(&self, index: u64) -> io::Result<Vec<(RowKey, u64)>> {
+        let mut notes: Vec<(RowKey, u64)> = Vec::new();
+        for note in self.erased(index).take(ROWS_PER_STEP_MAX) {
+            let note = note?;
+            let is_beyond = |from: Option<&(RowKey, u64)>, bytes| {
+                from.is_some_and(|(from, _)| self.payloads().disk_bytes_between(from, &note.0) >= bytes)
+            };
+            if is_beyond(notes.last(), self.headroom.file_bytes())
+                || is_beyond(notes.first(), self.headroom.step_bytes())
+            {
+                break;
+            }
+            notes.push(note);
+        }
+        Ok(notes)
     }
 
     fn erased(&self, up_to: u64) -> impl Iterator<Item = io::Result<(RowKey, u64)>> {

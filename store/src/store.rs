@@ -20,10 +20,11 @@ use tokio::sync::watch;
 use crate::{
     apply::{apply, command_of},
     catalog::Catalog,
-    checkpoint::Checkpoint,
+    checkpoint::{Checkpoint, Outstanding},
     database::Database,
     error::FaultReporter,
-    files::{blocking, sync_folder},
+    files::{blocking, space, sync_folder},
+    headroom::Headroom,
     reader::Reader,
     view::Lease,
 };
@@ -35,11 +36,13 @@ const SCRATCH: &str = "scratch";
 pub struct Store {
     folder: PathBuf,
     memory: Memory,
+    headroom: Headroom,
     faults: FaultReporter,
     current: RwLock<(u64, Arc<Database>)>,
     applied: watch::Sender<Applied>,
     /// The rows as of the last verify command, until they are asked for or too old.
     to_verify: Mutex<Option<Arc<Lease>>>,
+    checkpoints: Mutex<Vec<Outstanding>>,
 }
 
 /// What readers may rely on having been applied.
@@ -72,10 +75,22 @@ impl Store {
         Ok(found)
     }
 
-    pub fn open(folder: &Path, memory: Memory, faults: FaultReporter) -> io::Result<Store> {
+    /// The rows of a member that is not running. This changes nothing in its folder, and it blocks.
+    pub fn open_to_read(folder: &Path) -> io::Result<Database> {
+        let newest = Store::generations(folder)?.pop().ok_or_else(|| io::Error::other("it holds no rows"))?;
+        Database::open_to_read(&generation_path(folder, newest))
+    }
+
+    /// Removes all of a store that is not open. This blocks.
+    pub fn destroy(folder: &Path) -> io::Result<()> {
+        let generations = Store::generations(folder)?.into_iter().map(|generation| generation_path(folder, generation));
+        generations.chain([folder.join(SCRATCH)]).filter(|path| path.exists()).try_for_each(fs::remove_dir_all)
+    }
+
+    pub fn open(folder: &Path, memory: Memory, headroom: Headroom, faults: FaultReporter) -> io::Result<Store> {
         let mut generations = Store::generations(folder)?;
         let newest = generations.pop().unwrap_or(1);
-        let database = Database::open(&generation_path(folder, newest), memory, faults.clone())?;
+        let database = Database::open(&generation_path(folder, newest), memory, headroom, faults.clone())?;
         for old in generations {
             fs::remove_dir_all(generation_path(folder, old))?;
         }
@@ -87,7 +102,16 @@ impl Store {
         sync_folder(folder)?;
         let applied = watch::Sender::new(Applied::from(&*database.catalog.read()));
         let current = RwLock::new((newest, Arc::new(database)));
-        Ok(Store { folder: folder.to_owned(), memory, faults, current, applied, to_verify: Mutex::default() })
+        Ok(Store {
+            folder: folder.to_owned(),
+            memory,
+            headroom,
+            faults,
+            current,
+            applied,
+            to_verify: Mutex::default(),
+            checkpoints: Mutex::default(),
+        })
     }
 
     /// Applies the entries in order, and returns the outcome of each. This blocks.
@@ -125,6 +149,11 @@ impl Store {
         look(&self.database().catalog.read())
     }
 
+    /// On the disk that holds the rows. This blocks.
+    pub fn free_bytes(&self) -> io::Result<u64> {
+        Ok(space(&self.folder)?.free)
+    }
+
     /// Where damage that is found in a checkpoint of these rows is to be reported.
     pub fn faults(&self) -> &FaultReporter {
         &self.faults
@@ -158,7 +187,13 @@ impl Store {
 
     /// A copy of the rows as they are now. This blocks.
     pub fn checkpoint(&self) -> io::Result<Checkpoint> {
-        self.with_database_blocking(|database| self.empty_checkpoint().fill(database))
+        let checkpoint = self.empty_checkpoint();
+        // Listed before it is filled, so that no scrub can miss it.
+        let mut checkpoints = self.checkpoints.lock();
+        checkpoints.retain(|it| !it.is_removed());
+        checkpoints.push(checkpoint.outstanding());
+        drop(checkpoints);
+        self.with_database_blocking(|database| checkpoint.fill(database))
     }
 
     /// A place for a checkpoint. The folder itself is not made.
@@ -166,8 +201,9 @@ impl Store {
         Checkpoint::within(&self.folder.join(SCRATCH))
     }
 
-    pub fn has_checkpoints(&self) -> io::Result<bool> {
-        Ok(fs::read_dir(self.folder.join(SCRATCH))?.next().is_some())
+    /// The copies of these rows that are on disk now. Each keeps the table files that it began with.
+    pub fn checkpoints(&self) -> Vec<Outstanding> {
+        self.checkpoints.lock().iter().filter(|it| !it.is_removed()).cloned().collect()
     }
 
     /// The rename is the one step that counts: a crash before it leaves the old rows, and after it the new.
@@ -177,7 +213,7 @@ impl Store {
         sync_folder(&checkpoint.path)?;
         fs::rename(&checkpoint.path, &path)?;
         sync_folder(&self.folder)?;
-        let database = Arc::new(Database::open(&path, self.memory, self.faults.clone())?);
+        let database = Arc::new(Database::open(&path, self.memory, self.headroom, self.faults.clone())?);
         let (_, old) = std::mem::replace(&mut *self.current.write(), (generation, database));
         old.retire();
         self.announce();

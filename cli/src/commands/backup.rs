@@ -4,13 +4,13 @@ use std::{
     collections::HashSet,
     num::NonZeroUsize,
     path::{Path, PathBuf},
-    time::SystemTime,
+    time::{Duration, SystemTime},
 };
 
 use anyhow::{anyhow, ensure};
 use bytesize::ByteSize;
 use clap::Args;
-use pombal_cluster::{BackupDir, BackupReport};
+use pombal_cluster::{BackupDir, BackupReport, KeepPolicy, Restored};
 use pombal_node::{clock, config::Config};
 use pombal_proto::archive::BackupManifest;
 use serde_json::{Value, json};
@@ -28,6 +28,9 @@ pub struct Backup {
     /// How many backups of this cluster the folder keeps
     #[arg(long, value_name = "N", default_value = "7", conflicts_with = "check")]
     keep: NonZeroUsize,
+    /// How long other clusters' backups stay in the folder, from this cluster's first backup there
+    #[arg(long, value_name = "TIME", default_value = "30d", conflicts_with = "check")]
+    keep_other: humantime::Duration,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -40,6 +43,9 @@ pub struct Restore {
     /// Which one, as `pombal backup --check` lists them [default: the newest]
     #[arg(long, value_name = "NAME")]
     backup: Option<String>,
+    /// Also apply the erasures and blocks in this export, or in this stopped member's data folder; may be repeated
+    #[arg(long, value_name = "PATH")]
+    erasures: Vec<PathBuf>,
     /// Do not ask first. It asks only on a terminal
     #[arg(long)]
     yes: bool,
@@ -64,7 +70,14 @@ impl Backup {
         let name = humantime::format_rfc3339_millis(now).to_string().replace(':', "");
         let BackupReport { manifest, bytes_copied } =
             operator.back_up(&backups, &name, config.read_key()?.address(), clock::millis(now)).await?;
-        block_in_place(|| backups.prune(self.keep.get(), &name))?;
+        let keep = KeepPolicy { count: self.keep.get(), others_for: self.keep_other.into() };
+        if let Some(newest) = block_in_place(|| backups.prune(keep, &name))?.iter().max() {
+            remark(format!(
+                "The folder has backups of another cluster, the newest being {newest}. They are removed {} after this \
+                 cluster's first backup here.",
+                self.keep_other
+            ));
+        }
         let (text, mut object) = describe(&name, &manifest);
         object["bytes_copied"] = bytes_copied.into();
         if self.json { say(object) } else { say(format!("{text}, of which {} was new", ByteSize(bytes_copied))) }
@@ -105,8 +118,9 @@ impl Backup {
 impl Restore {
     pub async fn run(self, config: Config) -> anyhow::Result<()> {
         let backups = BackupDir::open(&self.dir)?;
-        let clusters: HashSet<_> =
-            backups.names()?.iter().flat_map(|name| backups.manifest(name)).map(|it| it.cluster_id).collect();
+        let manifests: Vec<_> = backups.names()?.iter().flat_map(|name| backups.manifest(name)).collect();
+        let is_succeeded = |id: &u64| manifests.iter().any(|it| it.predecessors.contains(id));
+        let clusters: HashSet<_> = manifests.iter().map(|it| it.cluster_id).filter(|id| !is_succeeded(id)).collect();
         ensure!(
             clusters.len() < 2 || self.backup.is_some(),
             "{:?} has backups of several clusters; choose from `pombal backup --check`, and pass --backup NAME",
@@ -124,17 +138,27 @@ impl Restore {
                 "the cluster is running; to replace one member, start it with an empty folder"
             );
         }
+        let provider = config.read_key()?.address();
+        let restore = block_in_place(|| {
+            pombal_cluster::Restore::prepare(backups, &name, &self.erasures, &config.data_dir, provider)
+        })?;
         remark(format!(
             "This makes a new cluster in {:?} from {}.",
             config.data_dir,
-            describe(&name, &backups.manifest(&name)?).0
+            describe(&name, &restore.manifest).0
         ));
-        remark("Later writes are lost, and messages that were erased later come back.");
+        restore.damaged.iter().for_each(|problem| remark(format!("warning: {problem}")));
+        let known_until =
+            humantime::format_rfc3339_seconds(SystemTime::UNIX_EPOCH + Duration::from_millis(restore.known_until));
+        remark(format!(
+            "Later writes are lost. Erasures and blocks are known until {known_until}: messages that were erased after that \
+             come back, unless you name a newer export or a surviving data folder with --erasures."
+        ));
         // It removes nothing, since it takes only an empty folder. So a script need not say --yes.
         confirm("restore", self.yes || !is_attended())?;
         let address = config.cluster.as_ref().map(|cluster| cluster.advertise.clone()).unwrap_or_default();
-        let id =
-            pombal_cluster::restore(backups, name, &config.data_dir, config.read_key()?.address(), address).await?;
-        say(format!("This member is now cluster {id}. Start it, and start any others with empty folders."))
+        let Restored { cluster_id, erased_rows, blocked } = restore.run(address).await?;
+        say(format!("Erased {erased_rows} of the backup's rows, and applied {} later blocks.", blocked.len()))?;
+        say(format!("This member is now cluster {cluster_id}. Start it, and then any others."))
     }
 }

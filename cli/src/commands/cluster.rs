@@ -90,12 +90,15 @@ async fn recover(config: &Config, operator: &Operator, is_confirmed: bool) -> an
             "the cluster still has a majority, led by {leader}; to replace a member, start it with an empty folder"
         );
     }
-    let warning = "Writes and purges that this member had not received will be lost: erased messages may come back.";
+    let warning = "Writes and purges that this member had not received are missing, and erased messages may come back, \
+                   until a member that has them is started with its old folder.";
     writeln!(io::stderr(), "This makes a new cluster of {:?} alone. {warning}", config.data_dir)?;
     confirm("recover", is_confirmed)?;
     let provider = config.read_key()?.address();
     let id = pombal_cluster::recover(&config.data_dir, provider, cluster.advertise.clone()).await?;
-    say(format!("This member is now cluster {id}. Start it, and start the others with empty folders."))
+    say(format!(
+        "This member is now cluster {id}. Start it, and then the others. Keep any folder that is left: it is merged in."
+    ))
 }
 
 /// Prints one line or JSON object for each member, and returns how many failed.
@@ -144,7 +147,11 @@ pub async fn verify(config: Config, json: bool) -> anyhow::Result<()> {
         let sha256 = hex::encode(&digest.sha256);
         (format!("{rows} rows  {sha256}"), json!({ "error": null, "rows": rows, "sha256": sha256 }))
     })?;
-    ensure!(are_equal, "the replicas differ at log index {index}; empty the folder of the member that stands alone");
+    ensure!(
+        are_equal,
+        "the replicas differ at log index {index}; keep every data folder, since one may be the only holder of some rows, \
+         and follow \"The replicas differ\" in the runbooks"
+    );
     ensure!(
         failed == 0,
         "{failed} of {} members could not be compared; run this again when they are up",

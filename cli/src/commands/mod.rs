@@ -76,6 +76,8 @@ enum Command {
     Unblock(streams::Block),
     /// Judge the rows that are still unverified by today's chain
     Recheck(takedown::Recheck),
+    /// Drop the rows of streams that are kept because so many seem deleted at once
+    DropDeleted(takedown::DropDeleted),
     /// Read a stream's history from its providers
     Read(client::Read),
     /// Erase messages at every provider of a stream
@@ -115,13 +117,14 @@ pub fn run() -> anyhow::Result<()> {
         Command::Block(block) => block_on(block.block(Config::load(&config)?)),
         Command::Unblock(block) => block_on(block.unblock(Config::load(&config)?)),
         Command::Recheck(recheck) => block_on(recheck.run(Config::load(&config)?)),
+        Command::DropDeleted(drop) => block_on(drop.run(Config::load(&config)?)),
         Command::Status(Output { json }) => block_on(status::run(Config::load(&config)?, json)),
         Command::Member(command) => block_on(command.run(Config::load(&config)?)),
         Command::Compact(Output { json }) => block_on(cluster::compact(Config::load(&config)?, json)),
         Command::Verify(Output { json }) => block_on(cluster::verify(Config::load(&config)?, json)),
         Command::Read(read) => block_on(read.run(&config)),
         Command::Purge(purge) => block_on(purge.run(&config)),
-        Command::Serve => block_on(serve::serve(Config::load(&config)?)),
+        Command::Serve => block_on(serve::serve(Config::load(&config)?)).or_else(serve::start_again_if_merged),
         Command::Dev { dir } => block_on(serve::dev(&dir)),
     }
 }

@@ -1,7 +1,8 @@
 //! `pombal serve` and `pombal dev`: the commands that run until they are stopped.
 
-use std::{path::Path, sync::Arc};
+use std::{env, os::unix::process::CommandExt, path::Path, process::Command, sync::Arc};
 
+use pombal_cluster::Fault;
 use pombal_node::{Server, config::Config, telemetry};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
@@ -24,7 +25,26 @@ pub async fn serve(config: Config) -> anyhow::Result<()> {
     if !config.api.signed_reads {
         tracing::warn!("api.signed_reads is off: private streams are served to anyone");
     }
-    server.run_until(stop.cancelled()).await
+    match server.run_until(stop.cancelled()).await {
+        // It must not start again after it has been told to stop.
+        Err(error) if stop.is_cancelled() && has_merged(&error) => Ok(()),
+        outcome => outcome,
+    }
+}
+
+fn has_merged(error: &anyhow::Error) -> bool {
+    matches!(error.downcast_ref(), Some(Fault::Merged(_)))
+}
+
+/// A member that has merged its history joins afresh at its next start. Nothing need be supervising this process, so it
+/// makes that start itself, under the same process id.
+pub fn start_again_if_merged(error: anyhow::Error) -> anyhow::Result<()> {
+    if has_merged(&error) {
+        tracing::info!("starting again, to join the cluster afresh");
+        let failure = Command::new(env::current_exe()?).args(env::args_os().skip(1)).exec();
+        tracing::error!("cannot start again: {failure}");
+    }
+    Err(error)
 }
 
 /// Allows as many open files as the system does, and returns a token that SIGINT or SIGTERM cancels.

@@ -58,6 +58,9 @@ fn print(report: &Report) -> anyhow::Result<()> {
     for clock in wrong_clocks(members) {
         say(format!("Clock     {clock}"))?;
     }
+    for problem in &report.problems {
+        say(format!("Problem   {}; {}", problem.detail, problem.cure))?;
+    }
     say(format!(
         "Overlay   {} connections, {} of {} partitions announced",
         overlay.connections, overlay.announced, overlay.partitions

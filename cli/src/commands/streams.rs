@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use anyhow::{anyhow, ensure};
 use bytesize::ByteSize;
 use clap::{Args, ValueEnum};
-use pombal_node::{config::Config, usage::StreamUsage};
+use pombal_node::{agreed::rules_of_cluster, config::Config, usage::StreamUsage};
 use pombal_proto::StreamId;
 use serde_json::json;
 
@@ -41,9 +41,10 @@ pub struct Block {
 
 impl Streams {
     pub async fn run(self, config: Config) -> anyhow::Result<()> {
-        let inventory = config.operator()?.inventory().await?;
+        let operator = config.operator()?;
+        let inventory = operator.inventory().await?;
         let blocked = inventory.blocked.clone();
-        let mut streams = StreamUsage::list(inventory, &config);
+        let mut streams = StreamUsage::list(inventory, &rules_of_cluster(&config, &operator.status().await?));
         match self.sort {
             Order::Bytes => streams.sort_by_key(|it| Reverse(it.bytes)),
             Order::Rows => streams.sort_by_key(|it| Reverse(it.rows)),

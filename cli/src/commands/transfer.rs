@@ -11,7 +11,7 @@ use bytesize::ByteSize;
 use clap::{ArgGroup, Args};
 use pombal_client::BaseUrl;
 use pombal_cluster::Pages;
-use pombal_node::{certificates, config::Config};
+use pombal_node::{certificates, clock, config::Config};
 use pombal_proto::{
     StreamId,
     archive::{DumpRequest, ExportedRow, dump_request::Rows},
@@ -44,7 +44,7 @@ pub struct Import {
     /// Leave out rows that are past this provider's retention, instead of refusing to start
     #[arg(long)]
     drop_expired: bool,
-    /// Do not ask before the export's tombstones erase rows that are here
+    /// Do not ask before the export erases rows that are here, or blocks streams
     #[arg(long)]
     yes: bool,
     /// How many partitions to read of each stream [default: as the chain says]
@@ -72,7 +72,7 @@ pub struct Export {
     /// Only this stream; may be repeated
     #[arg(long = "stream", value_name = "ID")]
     streams: Vec<StreamId>,
-    /// Leave the rows out: for carrying erasures over to a restored backup
+    /// Leave the rows out: for `pombal restore --erasures`
     #[arg(long)]
     tombstones_only: bool,
 }
@@ -94,9 +94,14 @@ impl Import {
                 import::node::run(&importer, &source, &self.state, self.partitions).await?
             }
             (None, file) => {
-                let allow = |count| {
-                    remark(format!("The export's tombstones erase {count} rows that are stored here, for good."));
-                    confirm("erase", self.yes || self.dry_run)
+                let allow = |count: usize, blocks: &[String]| {
+                    if count > 0 {
+                        remark(format!("The export's tombstones erase {count} rows that are stored here, for good."));
+                    }
+                    if !blocks.is_empty() {
+                        remark(format!("The export blocks {}.", blocks.join(", ")));
+                    }
+                    confirm(if count > 0 { "erase" } else { "block" }, self.yes || self.dry_run)
                 };
                 let tally = import::file::run(&importer, file.as_deref().unwrap_or("-".as_ref()), allow).await?;
                 Outcome { tally, failures: Default::default(), has_stamps: true }
@@ -151,21 +156,28 @@ impl Export {
         let stream_ids: Vec<_> = self.streams.iter().map(|id| id.canonical().to_string()).collect();
         let rows = if self.tombstones_only { Rows::None } else { Rows::Whole };
         let request = DumpRequest { stream_ids: stream_ids.clone(), tombstones: true, rows: rows.into(), route: None };
+        let started_at = clock::now_millis();
         let (inventory, pages) = config.operator()?.dump(request).await?;
         if let Some(unknown) = stream_ids.iter().find(|id| inventory.stream(id).is_none()) {
             bail!("this provider holds no stream {unknown:?}; see `pombal streams`");
         }
 
+        // Blocks are the provider's own affair, and no part of one stream's history.
+        let mut first = Vec::new();
+        if stream_ids.is_empty() {
+            first.push(Record::CompleteAt(started_at));
+            first.extend(inventory.blocked.iter().cloned().map(Record::Blocked));
+        }
         let unwritable = || format!("cannot write {file:?}");
         let (rows, tombstones) = if is_piped {
-            write(pages, io::stdout()).await?
+            write(first, pages, io::stdout()).await?
         } else if file.exists() {
-            write(pages, File::options().write(true).open(file).with_context(unwritable)?).await?
+            write(first, pages, File::options().write(true).open(file).with_context(unwritable)?).await?
         } else {
             // It gets its name only when it is whole.
             let folder = std::path::absolute(file)?.with_file_name("");
             let mut draft = tempfile::NamedTempFile::new_in(folder).with_context(unwritable)?;
-            let counts = write(pages, &mut draft).await?;
+            let counts = write(first, pages, &mut draft).await?;
             draft.as_file().sync_all().with_context(unwritable)?;
             draft.persist_noclobber(file).with_context(unwritable)?;
             counts
@@ -176,10 +188,11 @@ impl Export {
 }
 
 /// Returns the numbers of rows and of tombstones.
-async fn write(mut pages: Pages, out: impl Write) -> anyhow::Result<(usize, usize)> {
+async fn write(first: Vec<Record>, mut pages: Pages, out: impl Write) -> anyhow::Result<(usize, usize)> {
     // Not an `io::Error`, which a closed pipe would turn into a success.
     let unwritten = |cause: io::Error| anyhow::anyhow!("the export is incomplete: {cause}");
     let mut writer = Writer::new(BufWriter::new(out)).map_err(unwritten)?;
+    block_in_place(|| first.into_iter().try_for_each(|record| writer.write(record))).map_err(unwritten)?;
     let mut rows = 0;
     let mut tombstones = 0;
     while let Some(page) = pages.next().await? {

@@ -12,27 +12,27 @@ pub enum Level {
 
 #[derive(Serialize)]
 pub struct Finding {
-    pub check: &'static str,
+    pub check: String,
     pub level: Level,
     pub detail: String,
     /// Absent if all is well.
     pub cure: Option<String>,
 }
 
-pub fn ok(check: &'static str, detail: impl ToString) -> Finding {
-    Finding { check, level: Level::Ok, detail: detail.to_string(), cure: None }
+pub fn ok(check: &str, detail: impl ToString) -> Finding {
+    Finding { check: check.into(), level: Level::Ok, detail: detail.to_string(), cure: None }
 }
 
-pub fn warn(check: &'static str, detail: impl ToString, cure: impl ToString) -> Finding {
+pub fn warn(check: &str, detail: impl ToString, cure: impl ToString) -> Finding {
     Finding { level: Level::Warn, cure: Some(cure.to_string()), ..ok(check, detail) }
 }
 
-pub fn fail(check: &'static str, detail: impl ToString, cure: impl ToString) -> Finding {
+pub fn fail(check: &str, detail: impl ToString, cure: impl ToString) -> Finding {
     Finding { level: Level::Fail, ..warn(check, detail, cure) }
 }
 
 /// For an error of ours, whose text is a cause, a semicolon and a cure.
-pub fn failure(check: &'static str, error: impl std::fmt::Display) -> Finding {
+pub fn failure(check: &str, error: impl std::fmt::Display) -> Finding {
     let text = format!("{error:#}");
     let (detail, cure) = text.rsplit_once("; ").unwrap_or((&text, "mend that, and run this again"));
     fail(check, detail, cure)

@@ -3,9 +3,13 @@
 use std::os::unix::fs::PermissionsExt;
 
 use bytesize::ByteSize;
-use pombal_node::{config::Config, disk, policy::quota, usage::StreamUsage};
+use pombal_node::{agreed::rules_of_cluster, config::Config, policy::quota, usage::StreamUsage};
+use pombal_proto::archive::Trouble;
 
-use super::finding::{Finding, fail, failure, ok, warn};
+use super::{
+    finding::{Finding, fail, failure, ok, warn},
+    members,
+};
 
 /// What Pombo's earlier storage node gives a stream without `storageDays`.
 const EARLIER_DEFAULT_DAYS: f64 = 365.0;
@@ -22,7 +26,7 @@ pub fn key(config: &Config) -> Finding {
 }
 
 pub fn disk(config: &Config) -> Finding {
-    let space = match disk::space(&config.data_dir) {
+    let space = match pombal_cluster::space(&config.data_dir) {
         Ok(space) => space,
         Err(cause) => return fail("disk", format!("cannot look at {:?}: {cause}", config.data_dir), "check data_dir"),
     };
@@ -50,21 +54,29 @@ pub async fn cluster(config: &Config) -> Vec<Finding> {
         status.members.iter().filter(|it| it.applied.is_none()).map(|it| it.address.as_str()).collect();
     let members = match (status.leader, &silent[..]) {
         (None, _) => {
-            return vec![fail("cluster", "there is no leader", "start a majority of the voters, and see their logs")];
+            let cure =
+                "start a majority of the voters, give each the others' addresses in cluster.peers, and see their logs";
+            return [fail("cluster", "there is no leader", cure)]
+                .into_iter()
+                .chain(members::failures(&status, 0))
+                .collect();
         }
-        (_, []) => ok("cluster", format!("{0} of {0} members answer", status.members.len())),
-        _ => warn(
+        // Each of those gets a failure of its own.
+        (_, []) if status.members.iter().any(|it| it.trouble != Trouble::None) => None,
+        (_, []) => Some(ok("cluster", format!("{0} of {0} members answer", status.members.len()))),
+        _ => Some(warn(
             "cluster",
             format!("no answer from {}", silent.join(", ")),
             "start them, or `pombal member remove` them",
-        ),
+        )),
     };
     match operator.inventory().await {
         Ok(inventory) => {
-            let reported = super::members::examine(&status, &inventory);
-            [members].into_iter().chain(reported).chain(streams(&StreamUsage::list(inventory, config))).collect()
+            let reported = members::examine(&status, &inventory);
+            let usage = StreamUsage::list(inventory, &rules_of_cluster(config, &status));
+            members.into_iter().chain(reported).chain(streams(&usage)).collect()
         }
-        Err(error) => vec![failure("cluster", error)],
+        Err(error) => [failure("cluster", error)].into_iter().chain(members::failures(&status, 0)).collect(),
     }
 }
 

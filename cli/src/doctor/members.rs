@@ -1,15 +1,21 @@
-//! What the running members say of the search for assignments, of their clocks and of their releases.
+//! What the running members say of the search for assignments, of their clocks, their settings and their releases.
 
 use pombal_cluster::{Inventory, Status};
 use pombal_node::{
-    admin::{holding_format_back, member_reports, wrong_clocks},
+    admin::{holding_format_back, member_reports, problems, wrong_clocks},
     observations::{self, describe_gap},
+    usage::held_in_inventory,
 };
 
 use super::finding::{Finding, fail, ok, warn};
 
 pub fn examine(status: &Status, inventory: &Inventory) -> Vec<Finding> {
-    [search(status), clocks(status), format(status), unverified(inventory)].into_iter().flatten().collect()
+    let others = [search(status), clocks(status), format(status), unverified(inventory)].into_iter().flatten();
+    failures(status, held_in_inventory(inventory)).chain(others).collect()
+}
+
+pub fn failures(status: &Status, held_streams: usize) -> impl Iterator<Item = Finding> {
+    problems(status, held_streams).into_iter().map(|it| fail(&it.check, it.detail, it.cure))
 }
 
 fn search(status: &Status) -> Option<Finding> {

@@ -29,22 +29,24 @@ struct Batch {
     bytes: u64,
 }
 
-/// `-` is standard input. `allow` is asked if its tombstones would erase rows that are here, with their number.
+/// `-` is standard input. `allow` is asked if the export would erase rows that are here or add blocks, with the number of
+/// those rows and with the blocks.
 pub async fn run(
     importer: &Importer,
     path: &Path,
-    allow: impl FnOnce(usize) -> anyhow::Result<()>,
+    allow: impl FnOnce(usize, &[String]) -> anyhow::Result<()>,
 ) -> anyhow::Result<Tally> {
     let mut file = block_in_place(|| open(path))?;
     let unreadable = |cause: Unreadable| anyhow!("nothing was imported from {path:?}: {cause}");
-    let Contents { length, losing, tombstones } = block_in_place(|| check(importer, &file)).map_err(unreadable)?;
+    let Contents { length, losing, tombstones, blocks } =
+        block_in_place(|| check(importer, &file)).map_err(unreadable)?;
     if let Some(stream) = losing.filter(|_| !importer.options.may_drop_expired) {
         return Err(importer.refusal_to_lose_rows(&stream));
     }
 
     let doomed = count_covered(importer, &tombstones).await?;
-    if doomed > 0 {
-        allow(doomed)?;
+    if doomed > 0 || !blocks.is_empty() {
+        allow(doomed, &blocks)?;
     }
 
     file.rewind()?;
@@ -57,6 +59,10 @@ pub async fn run(
     while let Some((part, bytes)) = stored.next().await.transpose()? {
         tally.absorb(part);
         progress.advance(bytes);
+    }
+    // Last, since a block would keep out the rows that its stream had by then.
+    for subject in blocks.into_iter().filter(|_| !importer.options.is_dry_run) {
+        importer.operator.set_blocked(subject, true).await?;
     }
     Ok(tally)
 }
@@ -87,6 +93,8 @@ struct Contents {
     losing: Option<String>,
     /// The marks of each stream's tombstones.
     tombstones: HashMap<String, HashSet<u64>>,
+    /// The streams and owners that it blocks and the cluster does not. None if only some streams are wanted.
+    blocks: Vec<String>,
 }
 
 async fn count_covered(importer: &Importer, tombstones: &HashMap<String, HashSet<u64>>) -> anyhow::Result<usize> {
@@ -114,6 +122,7 @@ fn check(importer: &Importer, file: &File) -> Result<Contents, Unreadable> {
     let mut tombstones = HashMap::<_, HashSet<_>>::new();
     let mut reader = Reader::new(BufReader::new(file))?;
     let mut losing = None;
+    let mut blocks = Vec::new();
     while let Some(record) = reader.read()? {
         if let Record::Tombstone(TombstoneRecord { stream_id, partition, timestamp, sequence, author, .. }) = &record
             && importer.wants(stream_id)
@@ -122,6 +131,9 @@ fn check(importer: &Importer, file: &File) -> Result<Contents, Unreadable> {
                 .entry(stream_id.clone())
                 .or_default()
                 .insert(mark(stream_id, *partition, *timestamp, *sequence, author));
+        } else if let Record::Blocked(subject) = &record {
+            let is_new = importer.options.streams.is_empty() && !importer.inventory.blocked.contains(subject);
+            blocks.extend(is_new.then(|| subject.clone()));
         } else if let (None, Record::Row(row)) = (&losing, record)
             && let Ok(Message { part, timestamp, .. }) = Message::parse(row.message)
             && importer.wants(part.stream.as_str())
@@ -130,7 +142,7 @@ fn check(importer: &Importer, file: &File) -> Result<Contents, Unreadable> {
             losing = Some(part.stream.to_string());
         }
     }
-    Ok(Contents { length: reader.offset(), losing, tombstones })
+    Ok(Contents { length: reader.offset(), losing, tombstones, blocks })
 }
 
 fn next_batch(importer: &Importer, unread: &mut Option<Reader<BufReader<File>>>) -> anyhow::Result<Option<Batch>> {
@@ -145,6 +157,7 @@ fn next_batch(importer: &Importer, unread: &mut Option<Reader<BufReader<File>>>)
         match reader.read().context("the file has changed since it was checked")? {
             None => return Ok(Some(batch)),
             Some(Record::Row(row)) => batch.rows.extend(Some(row).filter(is_wanted)),
+            Some(Record::Blocked(_) | Record::CompleteAt(_)) => {}
             Some(Record::Tombstone(tombstone)) => {
                 batch.tombstones.extend(Some(tombstone).filter(|it| importer.wants(&it.stream_id)))
             }

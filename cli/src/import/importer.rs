@@ -4,6 +4,7 @@ use futures::{StreamExt, stream};
 use pombal_chain::Priority;
 use pombal_cluster::{Inventory, Operator};
 use pombal_node::{
+    agreed::rules_of_cluster,
     clock,
     config::Config,
     facts,
@@ -44,9 +45,10 @@ impl Importer {
     pub async fn new(config: &Config, options: Options) -> anyhow::Result<Importer> {
         let operator = config.operator()?;
         // Before the inventory, so that a search which ends between the two is not taken to be in it.
-        let search_gap = search_gap(&operator).await?;
+        let status = operator.status().await?;
+        let search_gap = observations::of_search(&status).as_ref().and_then(describe_gap);
         let inventory = operator.inventory().await?;
-        let retention = config.window.retention;
+        let retention = rules_of_cluster(config, &status).window.retention;
         let named = options.streams.clone();
         let mut importer =
             Importer { operator, inventory, search_gap, retention, started_at: clock::now_millis(), options };
@@ -144,11 +146,6 @@ impl Importer {
         }
         Ok(tally)
     }
-}
-
-/// What the cluster's search for assignments has yet to do. `None` if it is complete, or the members do not say.
-async fn search_gap(operator: &Operator) -> anyhow::Result<Option<String>> {
-    Ok(observations::of_search(&operator.status().await?).as_ref().and_then(describe_gap))
 }
 
 fn judge(ExportedRow { message, stored_at, unverified }: ExportedRow, origin: Option<&(StreamId, u32)>) -> Judged {

@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, fs, path::Path};
 
+use pombal_proto::export::{Reader, Record};
 use serde_json::Value;
 
 use crate::{Dev, shell, site::Site, succeeded};
@@ -48,13 +49,18 @@ fn data_folders_backups_and_exports_of_every_release_open_whole() {
         }
 
         // Without a chain the stream cannot be read, so the rows are compared as exports.
-        let export = |site: &Site| succeeded(site.command("export").output().unwrap());
+        let export = |site: &Site| {
+            let bytes = succeeded(site.command("export").output().unwrap());
+            let mut reader = Reader::new(&bytes[..]).unwrap();
+            let records = std::iter::from_fn(|| reader.read().unwrap());
+            Vec::from_iter(records.filter(|record| matches!(record, Record::Row(_) | Record::Tombstone(_))))
+        };
         let running = copied.serve();
         let expected = export(&copied);
         drop(running);
         let _running = imported.serve();
         run(&imported, "import", &[&path("all.export")]);
         assert_rows(&imported);
-        assert_eq!(export(&imported), expected);
+        assert!(expected.len() > rows && export(&imported) == expected);
     }
 }

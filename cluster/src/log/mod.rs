@@ -6,6 +6,8 @@
 //! Entries are keyed by their index, as eight big-endian bytes. A purge only moves a mark, and files go once they are
 //! wholly below it. Deleting the keys would make RocksDB rewrite the live entries too, just when the disk is busiest.
 
+mod notes;
+mod overwritten;
 mod sync;
 mod tail;
 
@@ -37,10 +39,11 @@ use pombal_store::{
     rocks::{self, base_options, decode, to_io},
 };
 use prost::Message;
-use rocksdb::{ColumnFamily, DB, DBCompressionType, DBRecoveryMode, ReadOptions, WriteBatch};
+use rocksdb::{ColumnFamily, DB, DBCompressionType, DBRecoveryMode, Direction, IteratorMode, ReadOptions, WriteBatch};
 use rustix::fs::{Mode, OFlags};
 
-use self::{sync::Syncer, tail::Tail};
+pub use self::{notes::Notes, overwritten::Overwritten};
+use self::{notes::SCRUBBED, sync::Syncer, tail::Tail};
 use crate::{
     limits::{ENTRIES_BYTES, LOG_TAIL_BYTES},
     raft::{self, Entry, LogId, Types, Vote},
@@ -49,11 +52,11 @@ use crate::{
 const ENTRIES: &str = "entries";
 const VOTE: &[u8] = b"vote";
 const PURGED: &[u8] = b"purged";
-/// The rows' `erased_at`, as of the last scrub of this member's files.
-const SCRUBBED: &[u8] = b"scrubbed";
 
 #[derive(Clone)]
 pub struct Log {
+    pub notes: Arc<Notes>,
+    pub overwritten: Arc<Overwritten>,
     db: Arc<DB>,
     syncer: Arc<Syncer>,
     tail: Arc<Mutex<Tail>>,
@@ -84,7 +87,17 @@ impl Log {
         let db = Arc::new(db);
         let syncer = Arc::new(Syncer::start(db.clone(), &path.join("synced"), faults.clone())?);
         let tail = Arc::new(Tail::new(LOG_TAIL_BYTES).into());
-        Ok(Log { db, syncer, tail, first, bytes_written: Arc::new(AtomicU64::new(on_disk)), faults })
+        let notes = Arc::new(Notes::open(db.clone(), faults.clone())?);
+        Ok(Log {
+            notes,
+            overwritten: Arc::default(),
+            db,
+            syncer,
+            tail,
+            first,
+            bytes_written: Arc::new(AtomicU64::new(on_disk)),
+            faults,
+        })
     }
 
     pub fn bytes_written(&self) -> u64 {
@@ -97,15 +110,6 @@ impl Log {
 
     pub fn is_stuck(&self) -> bool {
         self.syncer.is_stuck()
-    }
-
-    pub async fn scrubbed(&self) -> io::Result<u64> {
-        Ok(self.with_db(|db| decode(db.get_pinned(SCRUBBED))).await?.unwrap_or(0))
-    }
-
-    /// Not synced: a note that is lost costs one more scrub.
-    pub async fn set_scrubbed(&self, erased_at: u64) -> io::Result<()> {
-        self.write(move |batch, _| batch.put(SCRUBBED, erased_at.encode_to_vec())).await
     }
 
     /// Leaves purged and truncated entries in no file, the write-ahead files included.
@@ -146,6 +150,11 @@ impl Log {
         .await
     }
 
+    /// A batch of the entries from `start` up to but excluding `end`. It is empty once there are no more.
+    pub async fn batch(&self, start: u64, end: u64) -> io::Result<Vec<Entry>> {
+        if start < end { self.read(start, end, ENTRIES_BYTES).await } else { Ok(Vec::new()) }
+    }
+
     /// Entries from `start` up to but excluding `end`, stopping once they have `bytes` bytes.
     async fn read(&self, start: u64, end: u64, bytes: usize) -> io::Result<Vec<Entry>> {
         let start = start.max(self.first.load(Ordering::Relaxed));
@@ -170,6 +179,14 @@ impl Log {
         })
         .await
     }
+}
+
+/// Shows each entry from `start` on, in the log of a member that is not running. It changes nothing there, and it blocks.
+pub fn read_stopped(path: &Path, start: u64, mut visit: impl FnMut(Entry) -> io::Result<()>) -> io::Result<()> {
+    let db = DB::open_cf_for_read_only(&base_options(Memory::MIN)?, path, [ENTRIES], false).map_err(to_io)?;
+    let start = start.to_be_bytes();
+    let mut pairs = db.iterator_cf(entries(&db), IteratorMode::From(&start, Direction::Forward));
+    pairs.try_for_each(|pair| visit(decode_entry(&pair.map_err(to_io)?.1)?))
 }
 
 fn allows_direct_io(folder: &Path) -> bool {
@@ -224,7 +241,7 @@ impl RaftLogReader<Types> for Log {
     ) -> impl Stream<Item = io::Result<Entry>> + Send {
         let (start, end) = half_open(&range);
         let batches = stream::try_unfold((self.clone(), start), move |(log, next)| async move {
-            let batch = if next < end { log.read(next, end, ENTRIES_BYTES).await? } else { Vec::new() };
+            let batch = log.batch(next, end).await?;
             let after = batch.last().map(|entry| entry.log_id.index + 1);
             io::Result::Ok(after.map(|after| (stream::iter(batch).map(Ok), (log, after))))
         });
@@ -286,6 +303,12 @@ impl RaftLogStorage<Types> for Log {
 
     async fn truncate_after(&mut self, last: Option<LogId>) -> io::Result<()> {
         let first = last.map_or(0, |id| id.index + 1);
+        let mut next = Some(first);
+        while let Some(start) = next {
+            let batch = self.batch(start, u64::MAX).await?;
+            let has_room = self.overwritten.keep(batch.iter().filter_map(raft::command_of));
+            next = batch.last().filter(|_| has_room).map(|entry| entry.log_id.index + 1);
+        }
         self.tail.lock().clear();
         self.write(move |batch, entries| {
             batch.delete_range_cf(entries, first.to_be_bytes(), u64::MAX.to_be_bytes());
@@ -312,10 +335,31 @@ mod tests {
     use super::*;
 
     #[tokio::test]
+    async fn overwritten_rows_and_erasures_are_kept_to_be_proposed_again() {
+        use pb::command::Kind;
+        let dir = tempfile::tempdir().unwrap();
+        let id = |index| raft::log_id_from_pb(pb::LogId { index, ..Default::default() });
+        let [append, erase] = [Kind::Append(pb::Append::default()), Kind::Erase(pb::Erase::default())];
+        let commands = [erase.clone(), append.clone(), Kind::Expire(pb::Expire::default()), erase.clone()];
+        let entry = |(index, kind)| Entry {
+            log_id: id(index),
+            payload: EntryPayload::Normal(raft::Command { kind, origin: 1 }),
+        };
+        let mut log = Log::open(dir.path(), Memory::MIN, FaultReporter::default()).unwrap();
+        log.blocking_append((0..).zip(commands).map(entry)).await.unwrap();
+        log.truncate_after(Some(id(0))).await.unwrap();
+        for expected in [append, erase] {
+            assert_eq!(log.overwritten.oldest().await, Some(expected));
+            log.overwritten.remove_oldest();
+        }
+        assert!(futures::FutureExt::now_or_never(log.overwritten.oldest()).is_none());
+    }
+
+    #[tokio::test]
     async fn a_purge_hides_entries_for_good_and_deletes_no_key() {
         let dir = tempfile::tempdir().unwrap();
         let id = |index| raft::log_id_from_pb(pb::LogId { index, ..Default::default() });
-        let stored = |log: &Log| log.db.iterator_cf(entries(&log.db), rocksdb::IteratorMode::Start).count();
+        let stored = |log: &Log| log.db.iterator_cf(entries(&log.db), IteratorMode::Start).count();
         let mut log = Log::open(dir.path(), Memory::MIN, FaultReporter::default()).unwrap();
         log.blocking_append((0..5).map(|index| Entry { log_id: id(index), payload: EntryPayload::Blank }))
             .await

@@ -23,6 +23,7 @@ use crate::{
         dialler::{Dialler, Traffic},
     },
     status::{self, MemberStatus, Status},
+    succession::cluster_of,
 };
 
 /// Long enough for an election or two.
@@ -56,14 +57,19 @@ impl From<tonic::Status> for OperatorError {
 }
 
 pub(super) fn route(status: &Status, member: Id) -> pb::Route {
-    pb::Route { format: status.format, cluster_id: status.cluster_id.map_or(0, |id| id.0), member_id: member.0 }
+    pb::Route {
+        format: status.format,
+        cluster_id: status.cluster_id.map_or(0, |id| id.0),
+        member_id: member.0,
+        lineage: None,
+    }
 }
 
 impl Operator {
     /// `addresses` are members' `cluster.advertise`. Nothing is dialled yet.
     pub fn new(secret: &[u8], addresses: Vec<String>) -> Result<Operator, OperatorError> {
         let (_, tls) = peer::tls::configs(secret)?;
-        Ok(Operator { dialler: Dialler::new(tls, Memory::MIN), addresses, leader: Default::default() })
+        Ok(Operator { dialler: Dialler::new(tls, Memory::MIN, None), addresses, leader: Default::default() })
     }
 
     /// For a member that has no peers, and so no address but the one it notes in its folder.
@@ -82,7 +88,9 @@ impl Operator {
         let mut hellos = self.addresses.iter().zip(&answers).filter_map(|(at, it)| Some((at, it.as_ref().ok()?)));
         let best =
             hellos.clone().find(|(_, hello)| hello.identity.as_ref().is_some_and(|it| it.member_id == hello.leader));
-        let Some((address, hello)) = best.or(hellos.clone().find(|(_, hello)| hello.has_log)).or(hellos.next()) else {
+        let is_informed =
+            |(_, hello): &(_, &pb::HelloResponse)| hello.has_log && hello.trouble() != pb::Trouble::Merging;
+        let Some((address, hello)) = best.or(hellos.clone().find(is_informed)).or(hellos.next()) else {
             let cause = answers.iter().find_map(|answer| answer.as_ref().err()).map(cause).unwrap_or_default();
             let tried = self.addresses.join(", ");
             return Err(OperatorError::Unreachable(format!(
@@ -91,6 +99,10 @@ impl Operator {
         };
         let mut status = status::gather(&self.dialler, hello.clone()).await;
         status.members.iter_mut().filter(|it| it.address.is_empty()).for_each(|it| it.address.clone_from(address));
+        let clusters =
+            self.addresses.iter().zip(&answers).filter_map(|(at, it)| Some((at, cluster_of(it.as_ref().ok()?)?)));
+        status.outsiders =
+            clusters.filter(|(_, id)| Some(*id) != status.cluster_id).map(|(at, id)| (at.clone(), id)).collect();
         Ok(status)
     }
 

@@ -5,7 +5,7 @@ use std::io::Write;
 use pombal_proto::{
     Address,
     archive::{
-        self as pb, Append, BackupManifest, Block, CatalogUpdate, DumpPage, DumpRequest, Erase, Judge, NewRow,
+        self as pb, Append, BackupManifest, Block, CatalogUpdate, DumpPage, DumpRequest, Expire, Judge, NewRow,
         RowOutcome, RowVerdict, Ruling, StreamListing, StreamUpdate, TombstoneRecord, backup_part::Part, command::Kind,
     },
 };
@@ -17,8 +17,9 @@ use tonic::Streaming;
 use super::connection::{Operator, route};
 use crate::{
     error::OperatorError,
-    limits::{BULK_CALL_TIMEOUT, PROPOSAL_BYTES, ROW_BYTES_MAX, UNMATCHED_TOMBSTONES_MAX},
+    limits::{BULK_CALL_TIMEOUT, PROPOSAL_BYTES, ROW_BYTES_MAX},
     peer::{call::within, dialler::Traffic},
+    tombstones,
 };
 
 /// The catalog, as a dump begins with it.
@@ -74,9 +75,11 @@ fn batches<T: Message>(items: Vec<T>) -> impl Iterator<Item = Vec<T>> {
 
 impl Operator {
     async fn commit(&self, kind: Kind) -> Result<pb::Outcome, OperatorError> {
-        let propose = async |address: &str, route| {
-            let request =
-                pb::ProposeRequest { route: Some(route), command: Some(pb::Command { kind: Some(kind.clone()) }) };
+        let propose = async |address: &str, route: pb::Route| {
+            let request = pb::ProposeRequest {
+                route: Some(route.clone()),
+                command: Some(pb::Command { kind: Some(kind.clone()) }),
+            };
             let outcome =
                 within(BULK_CALL_TIMEOUT, self.dialler.client(address, Traffic::Bulk)?.propose(request)).await?;
             *self.leader.lock() = Some((address.to_owned(), route));
@@ -109,10 +112,27 @@ impl Operator {
 
     /// Stores the tombstones, and removes the rows that they cover.
     pub async fn erase(&self, tombstones: Vec<TombstoneRecord>) -> Result<(), OperatorError> {
-        for tombstones in batches(tombstones) {
-            self.commit(Kind::Erase(Erase { tombstones, unmatched_max: UNMATCHED_TOMBSTONES_MAX })).await?;
+        for batch in batches(tombstones) {
+            let mut next = Some(tombstones::erase(batch));
+            while let Some(erase) = next {
+                let outcome = self.commit(Kind::Erase(erase.clone())).await?;
+                next = tombstones::remainder(erase, outcome);
+            }
         }
         Ok(())
+    }
+
+    /// Removes all rows and tombstones of a stream that has been deleted, and returns how many rows there were.
+    pub async fn drop_stream(&self, stream_id: &str, now: u64) -> Result<u64, OperatorError> {
+        let mut rows = 0;
+        loop {
+            let outcome =
+                self.commit(Kind::Expire(Expire { stream_id: stream_id.into(), before: u64::MAX, now })).await?;
+            rows += outcome.removed_rows;
+            if !outcome.has_more {
+                return Ok(rows);
+            }
+        }
     }
 
     /// `subject` is a stream id or an owner.
@@ -224,6 +244,8 @@ impl Operator {
             log_index,
             files,
             cluster_id,
+            predecessors: status.predecessors,
+            first_taken_at: 0,
         };
         block_in_place(|| backups.add(name, &manifest))?;
         Ok(BackupReport { manifest, bytes_copied })

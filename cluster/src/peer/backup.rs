@@ -14,11 +14,14 @@ const STALL_MAX: Duration = Duration::from_secs(60);
 
 /// This blocks.
 pub fn send(store: &Store, held: &[Bytes], parts: &mpsc::Sender<Result<BackupPart, Status>>) -> io::Result<()> {
-    let send = |part| {
-        let sent = Handle::current().block_on(timeout(STALL_MAX, parts.send(Ok(BackupPart { part: Some(part) }))));
-        sent?.map_err(|_| io::Error::from(io::ErrorKind::BrokenPipe))
-    };
     let checkpoint = store.checkpoint()?;
+    let send = |part| {
+        let sending = timeout(STALL_MAX, parts.send(Ok(BackupPart { part: Some(part) })));
+        match Handle::current().block_on(checkpoint.recalled.run_until_cancelled(sending)) {
+            Some(sent) => sent?.map_err(|_| io::Error::from(io::ErrorKind::BrokenPipe)),
+            None => checkpoint.check_wanted(),
+        }
+    };
     store.faults().check(checkpoint.check(&CancellationToken::new()))?;
     let log_index = checkpoint.progress()?.applied.map_or(0, |id| id.index);
     for entry in fs::read_dir(&checkpoint.path)? {

@@ -4,7 +4,7 @@ use std::{collections::HashMap, time::Duration};
 
 use parking_lot::Mutex;
 use pombal_proto::{
-    archive::{HelloRequest, HelloResponse},
+    archive::{HelloRequest, HelloResponse, Member},
     memory::{Memory, Share},
 };
 use tonic::{
@@ -32,12 +32,14 @@ pub enum Traffic {
 pub struct Dialler {
     tls: ClientTlsConfig,
     memory: Memory,
+    /// `None` for the operator.
+    caller: Option<Member>,
     channels: Mutex<HashMap<(String, Traffic), Channel>>,
 }
 
 impl Dialler {
-    pub fn new(tls: ClientTlsConfig, memory: Memory) -> Dialler {
-        Dialler { tls, memory, channels: Mutex::default() }
+    pub fn new(tls: ClientTlsConfig, memory: Memory, caller: Option<Member>) -> Dialler {
+        Dialler { tls, memory, caller, channels: Mutex::default() }
     }
 
     /// Connects on first use, and again whenever the connection is lost.
@@ -65,12 +67,21 @@ impl Dialler {
             .max_decoding_message_size(PEER_MESSAGE_BYTES_MAX))
     }
 
+    /// Members may move any number of times.
+    pub fn forget_others_than(&self, is_in_use: impl Fn(&str) -> bool) {
+        self.channels.lock().retain(|(address, _), _| is_in_use(address));
+    }
+
     /// How much may be on its way to one member.
     pub fn window_bytes(&self) -> usize {
         self.memory.of(Share::Window)
     }
 
     pub async fn hello(&self, address: &str) -> Result<HelloResponse, Status> {
-        within(CONTROL_CALL_TIMEOUT, self.client(address, Traffic::Control)?.hello(HelloRequest {})).await
+        within(
+            CONTROL_CALL_TIMEOUT,
+            self.client(address, Traffic::Control)?.hello(HelloRequest { caller: self.caller.clone() }),
+        )
+        .await
     }
 }

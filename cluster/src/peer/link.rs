@@ -1,40 +1,71 @@
 //! What Raft's calls to one other member need.
 
-use std::sync::Arc;
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering},
+};
 
 use parking_lot::Mutex;
 use pombal_proto::archive::Route;
-use tonic::Status;
+use tonic::{Code, Status};
 
 use super::{
     dialler::{Client, Dialler, Traffic},
-    route,
+    route::Router,
     transfers::Transfers,
 };
 use crate::{
-    folder::Folder,
+    addresses::Addresses,
     raft::{LogId, Vote},
 };
 
-/// The newest entry that a follower has acknowledged, and to which of our leaderships.
-pub type Acknowledged = Arc<Mutex<Option<(Vote, LogId)>>>;
+/// What all links to one member share.
+#[derive(Default)]
+pub struct Remote {
+    /// The newest entry that it has acknowledged, and to which of our leaderships.
+    pub acknowledged: Mutex<Option<(Vote, LogId)>>,
+    /// It has been away for so long that our newest epochs tell it nothing.
+    wants_all_epochs: AtomicBool,
+}
 
 pub struct Link {
     pub member_id: u64,
-    pub address: String,
+    pub recorded_address: String,
+    pub addresses: Arc<Addresses>,
     pub dialler: Arc<Dialler>,
-    pub folder: Arc<Folder>,
+    pub router: Arc<Router>,
     pub transfers: Arc<Transfers>,
-    /// Shared by all links to this member.
-    pub acknowledged: Acknowledged,
+    pub remote: Arc<Remote>,
 }
 
 impl Link {
+    pub fn address(&self) -> String {
+        self.addresses.of(self.member_id, &self.recorded_address)
+    }
+
     pub fn route(&self) -> Option<Route> {
-        route::to(&self.folder, self.member_id)
+        match self.remote.wants_all_epochs.load(Ordering::Relaxed) {
+            true => self.router.with_all_epochs(self.member_id),
+            false => self.router.to(self.member_id),
+        }
     }
 
     pub fn client(&self, traffic: Traffic) -> Result<Client, Status> {
-        self.dialler.client(&self.address, traffic)
+        self.dialler.client(&self.address(), traffic)
+    }
+
+    /// For the answer to every call that has a route.
+    pub fn note<T>(&self, answer: Result<T, Status>) -> Result<T, Status> {
+        if answer.as_ref().is_err_and(|status| status.code() == Code::OutOfRange) {
+            self.remote.wants_all_epochs.store(true, Ordering::Relaxed);
+        }
+        answer
+    }
+
+    /// It holds the log up to `matched`.
+    pub fn note_progress(&self, matched: LogId) {
+        if self.router.is_in_usual_epochs(matched.index) {
+            self.remote.wants_all_epochs.store(false, Ordering::Relaxed);
+        }
     }
 }

@@ -25,12 +25,14 @@ use tonic::Status;
 use super::{
     call::{cause, required, unavailable, within},
     dialler::{Dialler, Traffic},
-    link::{Acknowledged, Link},
-    replication, snapshot,
+    link::{Link, Remote},
+    replication,
+    route::Router,
+    snapshot,
     transfers::Transfers,
 };
 use crate::{
-    folder::Folder,
+    addresses::Addresses,
     limits::{CONTROL_CALL_TIMEOUT, HEARTBEAT},
     raft::{Types, Vote, log_id_from_pb, log_id_to_pb, vote_from_pb, vote_to_pb},
     state_machine::{Snapshot, Source},
@@ -41,14 +43,20 @@ const SNAPSHOT_RETRY_PAUSE: Duration = Duration::from_secs(2);
 
 pub struct Network {
     dialler: Arc<Dialler>,
-    folder: Arc<Folder>,
+    addresses: Arc<Addresses>,
+    router: Arc<Router>,
     transfers: Arc<Transfers>,
-    acknowledged: HashMap<u64, Acknowledged>,
+    remotes: HashMap<u64, Arc<Remote>>,
 }
 
 impl Network {
-    pub fn new(dialler: Arc<Dialler>, folder: Arc<Folder>, transfers: Arc<Transfers>) -> Network {
-        Network { dialler, folder, transfers, acknowledged: HashMap::new() }
+    pub fn new(
+        dialler: Arc<Dialler>,
+        addresses: Arc<Addresses>,
+        router: Arc<Router>,
+        transfers: Arc<Transfers>,
+    ) -> Network {
+        Network { dialler, addresses, router, transfers, remotes: HashMap::new() }
     }
 }
 
@@ -58,25 +66,29 @@ impl RaftNetworkFactory<Types> for Network {
     async fn new_client(&mut self, member_id: u64, node: &BasicNode) -> Link {
         Link {
             member_id,
-            address: node.addr.clone(),
+            recorded_address: node.addr.clone(),
+            addresses: self.addresses.clone(),
             dialler: self.dialler.clone(),
-            folder: self.folder.clone(),
+            router: self.router.clone(),
             transfers: self.transfers.clone(),
-            acknowledged: self.acknowledged.entry(member_id).or_default().clone(),
+            remote: self.remotes.entry(member_id).or_default().clone(),
         }
     }
 }
 
 impl Link {
     async fn send_snapshot(&self, vote: Vote, snapshot: Snapshot) -> Result<Vote, Status> {
-        let Link { dialler, transfers, member_id, address, .. } = self;
+        let Link { dialler, transfers, member_id, .. } = self;
+        let address = &self.address();
         // openraft tries again and again while a member is down, which must cost next to nothing.
-        if required(dialler.hello(address).await?.identity)?.member_id != *member_id {
-            return Err(unavailable("another member is at that address"));
+        let hello = dialler.hello(address).await?;
+        if hello.trouble() == pb::Trouble::Merging || required(hello.identity)?.member_id != *member_id {
+            return Err(unavailable("that member is no longer there"));
         }
         let sending = transfers.begin(*member_id, snapshot.meta.last_log_id.map_or(0, |id| id.index));
         tracing::info!(to = address, "sending a snapshot");
-        let start = pb::snapshot_part::Start { route: self.route(), vote: Some(vote_to_pb(vote)) };
+        let start =
+            pb::snapshot_part::Start { route: self.router.with_all_epochs(*member_id), vote: Some(vote_to_pb(vote)) };
         match snapshot::send(self.client(Traffic::Bulk)?, start, snapshot.snapshot).await {
             Ok(response) => {
                 sending.finish();
@@ -100,7 +112,7 @@ impl Link {
             leadership_transfer: request.leadership_transfer,
         };
         let mut client = self.client(Traffic::Control)?;
-        let response = within(CONTROL_CALL_TIMEOUT, client.request_vote(request)).await?;
+        let response = self.note(within(CONTROL_CALL_TIMEOUT, client.request_vote(request)).await)?;
         Ok(VoteResponse::new(
             vote_from_pb(required(response.vote)?),
             response.last.map(log_id_from_pb),
@@ -156,7 +168,7 @@ impl RaftNetworkV2<Types> for Link {
             last: request.last_log_id().copied().map(log_id_to_pb),
         };
         let mut client = self.client(Traffic::Control).map_err(unreachable)?;
-        within(CONTROL_CALL_TIMEOUT, client.transfer_leader(request)).await.map_err(unreachable)?;
+        self.note(within(CONTROL_CALL_TIMEOUT, client.transfer_leader(request)).await).map_err(unreachable)?;
         Ok(Ok(()))
     }
 

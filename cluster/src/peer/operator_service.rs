@@ -16,16 +16,21 @@ use super::{
     backup,
     call::{Answer, unavailable},
     grpc::operator_server::Operator,
-    route,
+    route::Router,
 };
-use crate::{erasure::Scrubber, folder::Folder, leader::LeaderClient, membership::MembershipChanger, spool::Spool};
+use crate::{
+    erasure::{Patience, Scrubber},
+    leader::LeaderClient,
+    membership::MembershipChanger,
+    spool::Spool,
+};
 
 const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(30);
-/// For reads that began before an erasure. They are then broken.
-const READ_GRACE: Duration = Duration::from_secs(5);
+/// The operator is waiting.
+const COMPACT_PATIENCE: Patience = Patience { reads: Duration::from_secs(5), copies: Duration::from_secs(30) };
 
 pub struct OperatorService {
-    pub folder: Arc<Folder>,
+    pub router: Arc<Router>,
     pub store: Arc<Store>,
     pub leader: Arc<LeaderClient>,
     pub membership: Arc<MembershipChanger>,
@@ -54,7 +59,7 @@ impl Operator for OperatorService {
 
     async fn dump(&self, request: Request<pb::DumpRequest>) -> Answer<Self::DumpStream> {
         let request = request.into_inner();
-        route::check(&self.folder, request.route)?;
+        self.router.check(request.route.as_ref())?;
         self.pass_barrier().await?;
         let database = self.store.database();
         let dump = blocking(move || Ok(Dump::new(database, &request))).await?;
@@ -69,7 +74,7 @@ impl Operator for OperatorService {
 
     async fn backup(&self, request: Request<pb::BackupRequest>) -> Answer<Self::BackupStream> {
         let pb::BackupRequest { route, held } = request.into_inner();
-        route::check(&self.folder, route)?;
+        self.router.check(route.as_ref())?;
         self.pass_barrier().await?;
         let store = self.store.clone();
         let (parts, stream) = mpsc::channel(2);
@@ -80,9 +85,16 @@ impl Operator for OperatorService {
         Ok(Response::new(ReceiverStream::new(stream)))
     }
 
+    async fn compare(&self, request: Request<pb::CompareRequest>) -> Answer<pb::CompareResponse> {
+        let pb::CompareRequest { route, rows } = request.into_inner();
+        self.router.check(route.as_ref())?;
+        let is_wanted = self.store.with_database(move |it| rows.iter().map(|row| it.wants(row)).collect()).await?;
+        Ok(Response::new(pb::CompareResponse { is_wanted }))
+    }
+
     async fn change_member(&self, request: Request<pb::ChangeMemberRequest>) -> Answer<pb::Blank> {
         let request = request.into_inner();
-        route::check(&self.folder, request.route)?;
+        self.router.check(request.route.as_ref())?;
         let id = request.member_id;
         match request.change() {
             Change::Remove => self.membership.remove(id).await?,
@@ -96,7 +108,7 @@ impl Operator for OperatorService {
     }
 
     async fn drain_spool(&self, route: Request<pb::Route>) -> Answer<pb::Blank> {
-        route::check(&self.folder, Some(route.into_inner()))?;
+        self.router.check(Some(route.get_ref()))?;
         while timeout(CATCH_UP_TIMEOUT, self.spool.emptied()).await.is_err() {
             self.leader.read_index().await.map_err(unavailable)?;
         }
@@ -104,17 +116,17 @@ impl Operator for OperatorService {
     }
 
     async fn scrub(&self, route: Request<pb::Route>) -> Answer<pb::Blank> {
-        route::check(&self.folder, Some(route.into_inner()))?;
+        self.router.check(Some(route.get_ref()))?;
         self.pass_barrier().await?;
         let scrubber = self.scrubber.clone();
         // Spawned, so that a caller that hangs up cannot make way for a second scrub beside this one.
-        tokio::spawn(async move { scrubber.scrub(READ_GRACE).await }).await.map_err(unavailable)??;
+        tokio::spawn(async move { scrubber.scrub(COMPACT_PATIENCE).await }).await.map_err(unavailable)??;
         Ok(Response::new(pb::Blank {}))
     }
 
     async fn digest(&self, request: Request<pb::DigestRequest>) -> Answer<pb::DigestResponse> {
         let pb::DigestRequest { route, index } = request.into_inner();
-        route::check(&self.folder, route)?;
+        self.router.check(route.as_ref())?;
         self.catch_up(index).await?;
         let lease = self.store.take_view_to_verify(index);
         let lease = lease.ok_or_else(|| unavailable("it no longer has its rows as they were then; try again"))?;

@@ -14,10 +14,11 @@ use super::{
     call::{Answer, cause, required, unavailable},
     dialler::Dialler,
     grpc::peer_server::Peer,
-    replication, route, snapshot, trace,
+    replication,
+    route::Router,
+    snapshot, trace,
 };
 use crate::{
-    folder::Folder,
     hello::HelloSource,
     leader::LeaderClient,
     membership::MembershipChanger,
@@ -29,7 +30,7 @@ use crate::{
 
 pub struct PeerService {
     pub node: RaftNode,
-    pub folder: Arc<Folder>,
+    pub router: Arc<Router>,
     pub store: Arc<Store>,
     pub dialler: Arc<Dialler>,
     pub leader: Arc<LeaderClient>,
@@ -57,21 +58,24 @@ impl PeerService {
 impl Peer for PeerService {
     type ReplicateStream = BoxStream<'static, Result<pb::ReplicateResponse, Status>>;
 
-    async fn hello(&self, _: Request<pb::HelloRequest>) -> Answer<pb::HelloResponse> {
+    async fn hello(&self, request: Request<pb::HelloRequest>) -> Answer<pb::HelloResponse> {
+        if let Some(pb::Member { id, address }) = request.into_inner().caller {
+            self.node.addresses.set_announced(id, address);
+        }
         Ok(Response::new(self.hello.hello()))
     }
 
     async fn replicate(&self, request: Request<Streaming<pb::ReplicateRequest>>) -> Answer<Self::ReplicateStream> {
         let mut requests = request.into_inner();
         let first = required(requests.message().await?)?;
-        route::check(&self.folder, first.route)?;
-        let answers = replication::receive(&self.node, self.store.faults().clone(), first, requests);
+        self.router.check(first.route.as_ref())?;
+        let answers = replication::receive(&self.node, self.router.clone(), first, requests);
         Ok(Response::new(answers.take_until(self.stop.clone().cancelled_owned()).boxed()))
     }
 
     async fn transfer_leader(&self, request: Request<pb::TransferLeaderRequest>) -> Answer<pb::Blank> {
         let pb::TransferLeaderRequest { route, vote, successor, last } = request.into_inner();
-        route::check(&self.folder, route)?;
+        self.router.check(route.as_ref())?;
         let request = TransferLeaderRequest::new(vote_from_pb(required(vote)?), successor, last.map(log_id_from_pb));
         let raft = self.node.raft.clone();
         // Spawned, since openraft's caller waits only one heartbeat, and the successor may have to sync first.
@@ -82,7 +86,7 @@ impl Peer for PeerService {
 
     async fn request_vote(&self, request: Request<pb::VoteRequest>) -> Answer<pb::VoteResponse> {
         let pb::VoteRequest { route, vote, last, pre_vote, leadership_transfer } = request.into_inner();
-        route::check(&self.folder, route)?;
+        self.router.check(route.as_ref())?;
         let request = VoteRequest {
             vote: vote_from_pb(required(vote)?),
             last_log_id: last.map(log_id_from_pb),
@@ -103,7 +107,7 @@ impl Peer for PeerService {
         let Part::Start(start) = snapshot::next_part(&mut parts).await? else {
             return Err(Status::invalid_argument("a snapshot begins with its start"));
         };
-        route::check(&self.folder, start.route)?;
+        self.router.check(start.route.as_ref())?;
         let vote = vote_from_pb(required(start.vote)?);
         let checkpoint = self.store.empty_checkpoint();
         tracing::info!("receiving a snapshot");
@@ -117,7 +121,7 @@ impl Peer for PeerService {
 
     async fn join(&self, request: Request<pb::JoinRequest>) -> Answer<pb::JoinResponse> {
         let request = request.into_inner();
-        route::check(&self.folder, request.route)?;
+        self.router.check(request.route.as_ref())?;
         let joiner = required(request.member)?;
         self.check_format_of(&joiner).await?;
         self.membership.admit(joiner, request.voter).await?;
@@ -127,7 +131,7 @@ impl Peer for PeerService {
     async fn propose(&self, request: Request<pb::ProposeRequest>) -> Answer<pb::Outcome> {
         let span = trace::continuing(&request, debug_span!(target: "trace", "commit"));
         let request = request.into_inner();
-        route::check(&self.folder, request.route)?;
+        self.router.check(request.route.as_ref())?;
         let command = required(required(request.command)?.kind)?;
         if !self.leader.allows(&command) && self.leader.active_format() > 0 {
             return Err(Status::failed_precondition(
@@ -145,9 +149,10 @@ impl Peer for PeerService {
 
     async fn read_index(&self, request: Request<pb::ReadIndexRequest>) -> Answer<pb::ReadIndexResponse> {
         let span = trace::continuing(&request, debug_span!(target: "trace", "confirm_leadership"));
-        route::check(&self.folder, request.into_inner().route)?;
-        Ok(Response::new(pb::ReadIndexResponse {
-            index: self.leader.read_index_as_leader().instrument(span).await.map_err(unavailable)?,
-        }))
+        let lineage = self.router.check_recipient(request.get_ref().route.as_ref())?;
+        let index = self.leader.read_index_as_leader().instrument(span).await.map_err(unavailable)?;
+        // Afterwards, so that a caller that has forked learns that a majority is on this side.
+        self.router.check_lineage(lineage)?;
+        Ok(Response::new(pb::ReadIndexResponse { index }))
     }
 }

@@ -1,10 +1,10 @@
 //! Log entries from leader to follower, on one stream, without waiting for each answer.
 //!
 //! A follower that has forgotten entries which it had acknowledged could undo committed writes, and openraft's leader
-//! does not survive meeting one. So each request says what was acknowledged, and such a follower stops instead of
-//! answering.
+//! does not survive meeting one. So each request says what was acknowledged, and such a follower leaves instead of
+//! answering. Nor does a follower take entries that contradict what it has applied.
 
-use std::{collections::VecDeque, io};
+use std::{collections::VecDeque, io, sync::Arc};
 
 use futures::{
     Stream, StreamExt,
@@ -12,7 +12,6 @@ use futures::{
 };
 use openraft::raft::{AppendEntriesRequest, StreamAppendError, StreamAppendResult};
 use pombal_proto::archive::{self as pb, replicate_response};
-use pombal_store::{FaultReporter, damaged};
 use prost::Message;
 use tokio::{
     sync::{mpsc, oneshot},
@@ -25,8 +24,10 @@ use super::{
     call::{required, unavailable, within},
     dialler::Traffic,
     link::Link,
+    route::{Router, forked},
 };
 use crate::{
+    id::Id,
     limits::{BULK_CALL_TIMEOUT, PIPELINE_MESSAGES_MAX},
     raft::{Types, Vote, entry_from_pb, entry_to_pb, log_id_from_pb, log_id_to_pb, vote_from_pb, vote_to_pb},
     raft_node::RaftNode,
@@ -55,9 +56,10 @@ where
     let Some(first) = requests.next().await else { return Ok(stream::empty().boxed()) };
     let (wire, outgoing) = mpsc::unbounded_channel();
     let mut pipeline = Pipeline { link, vote: first.vote, requests, wire: Some(wire), unanswered: VecDeque::new() };
-    pipeline.push(first);
+    pipeline.push(first, link.route());
     let mut client = link.client(traffic)?;
-    let responses = within(BULK_CALL_TIMEOUT, client.replicate(UnboundedReceiverStream::new(outgoing))).await?;
+    let responses =
+        link.note(within(BULK_CALL_TIMEOUT, client.replicate(UnboundedReceiverStream::new(outgoing))).await)?;
     let answers = stream::try_unfold((pipeline, responses), |(mut pipeline, mut responses)| async {
         Ok(pipeline.next_answer(&mut responses).await?.map(|answer| (answer, (pipeline, responses))))
     });
@@ -65,10 +67,11 @@ where
 }
 
 impl<S: Stream<Item = Request> + Unpin> Pipeline<'_, S> {
-    fn push(&mut self, request: Request) {
-        let acknowledged = self.link.acknowledged.lock().filter(|(vote, _)| *vote == self.vote);
+    /// Only the first request of a stream needs a route.
+    fn push(&mut self, request: Request, route: Option<pb::Route>) {
+        let acknowledged = self.link.remote.acknowledged.lock().filter(|(vote, _)| *vote == self.vote);
         let request = pb::ReplicateRequest {
-            route: self.link.route(),
+            route,
             vote: Some(vote_to_pb(request.vote)),
             previous: request.prev_log_id.map(log_id_to_pb),
             entries: request.entries.into_iter().map(entry_to_pb).collect(),
@@ -97,7 +100,7 @@ impl<S: Stream<Item = Request> + Unpin> Pipeline<'_, S> {
                     return self.read(response?.ok_or_else(|| unavailable("the follower hung up"))?).map(Some);
                 }
                 request = self.requests.next(), if has_room && self.wire.is_some() => match request {
-                    Some(request) => self.push(request),
+                    Some(request) => self.push(request, None),
                     None => self.wire = None,
                 },
                 () = sleep_until(oldest.unwrap_or_else(Instant::now) + BULK_CALL_TIMEOUT), if oldest.is_some() => {
@@ -113,7 +116,8 @@ impl<S: Stream<Item = Request> + Unpin> Pipeline<'_, S> {
             replicate_response::Result::Success(success) => {
                 let matched = success.matched.map(log_id_from_pb);
                 if let Some(matched) = matched {
-                    let mut acknowledged = self.link.acknowledged.lock();
+                    self.link.note_progress(matched);
+                    let mut acknowledged = self.link.remote.acknowledged.lock();
                     let newest = acknowledged.get_or_insert((self.vote, matched));
                     if *newest < (self.vote, matched) {
                         *newest = (self.vote, matched);
@@ -127,7 +131,21 @@ impl<S: Stream<Item = Request> + Unpin> Pipeline<'_, S> {
     }
 }
 
-fn decode(request: pb::ReplicateRequest) -> Result<Request, Status> {
+/// A leader that has been deposed may well have other entries, and openraft tells it so. One that has not must have ours.
+fn contradicts_applied(router: &Router, request: &pb::ReplicateRequest) -> bool {
+    router.store.with_catalog(|catalog| {
+        let lineage = catalog.lineage();
+        let leadership = request.vote.map(|vote| (vote.term, vote.leader));
+        leadership >= lineage.epochs.last().map(|epoch| (epoch.term, epoch.leader))
+            && (request.previous.is_some_and(|id| lineage.contradicts_id(id))
+                || request.entries.iter().any(|entry| lineage.contradicts_entry(entry)))
+    })
+}
+
+fn decode(router: &Router, request: pb::ReplicateRequest) -> Result<Request, Status> {
+    if contradicts_applied(router, &request) {
+        return Err(forked());
+    }
     Ok(AppendEntriesRequest {
         vote: vote_from_pb(required(request.vote)?),
         prev_log_id: request.previous.map(log_id_from_pb),
@@ -139,25 +157,30 @@ fn decode(request: pb::ReplicateRequest) -> Result<Request, Status> {
 /// The follower's side. The route of `first` has been checked.
 pub fn receive(
     node: &RaftNode,
-    faults: FaultReporter,
+    router: Arc<Router>,
     first: pb::ReplicateRequest,
     rest: Streaming<pb::ReplicateRequest>,
 ) -> BoxStream<'static, Result<pb::ReplicateResponse, Status>> {
     // Entries can be forgotten only across a restart, which ends the stream, so the first request's word is enough.
     let acknowledged = first.acknowledged.map(|id| id.index);
     let (refusal, mut refused) = oneshot::channel();
-    let requests = stream::iter([Ok(first)]).chain(rest).scan(Some(refusal), |refusal, request| {
-        let request = request.and_then(decode).map_err(|status| refusal.take().map(|refusal| refusal.send(status)));
+    let checking = router.clone();
+    let requests = stream::iter([Ok(first)]).chain(rest).scan(Some(refusal), move |refusal, request| {
+        let request = request
+            .and_then(|it| decode(&checking, it))
+            .map_err(|status| refusal.take().map(|refusal| refusal.send(status)));
         std::future::ready(request.ok())
     });
     let answers = node.raft.stream_append(requests).boxed().map(move |answer| {
         let result = match answer.map_err(unavailable)? {
             Ok(matched) => {
+                router.standing.note_leader_heard();
                 replicate_response::Result::Success(replicate_response::Success { matched: matched.map(log_id_to_pb) })
             }
             Err(StreamAppendError::Conflict(at)) if Some(at.index) <= acknowledged => {
-                let loss = damaged("the log lacks entries that it had acknowledged, as an old copy would");
-                return Ok(faults.check(Err(loss))?);
+                let reason = "this member lacks entries that it had acknowledged, as an old copy of its folder would";
+                router.standing.leave(Id(router.folder.identity().cluster_id), reason);
+                return Err(unavailable(reason));
             }
             Err(StreamAppendError::Conflict(at)) => replicate_response::Result::Conflict(log_id_to_pb(at)),
             Err(StreamAppendError::HigherVote(vote)) => replicate_response::Result::HigherVote(vote_to_pb(vote)),

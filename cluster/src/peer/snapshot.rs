@@ -37,7 +37,9 @@ pub async fn send(mut client: Client, start: Start, source: Source) -> Result<Sn
     let read = async move {
         // The end is what makes the receiver install it, so that waits for the check.
         let sent = async {
-            tokio::try_join!(send_files(&parts, start, &checkpoint), check)?;
+            let sending = async { tokio::try_join!(send_files(&parts, start, &checkpoint), check) };
+            checkpoint.recalled.run_until_cancelled(sending).await.transpose()?;
+            checkpoint.check_wanted()?;
             send_part(&parts, Part::End(Blank {})).await
         };
         match sent.await {

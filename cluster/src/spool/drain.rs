@@ -7,7 +7,7 @@ use pombal_proto::archive::{NewRow, RowOutcome};
 use pombal_store::{Store, files::blocking};
 use tokio::time::{sleep, timeout};
 
-use super::{file::count_drained, queue::Spool};
+use super::{damage::count_drained, queue::Spool};
 use crate::{
     error::FaultLatch,
     leader::LeaderClient,
@@ -28,19 +28,21 @@ pub async fn let_others_drain_first(
     node: RaftNode,
     dialler: Arc<Dialler>,
 ) {
-    if spool.bytes() > 0 {
+    if !spool.is_yielding() {
         return;
     }
     // The leader that it remembers may be long gone.
     leader.wait_for_quorum().await;
-    let is_draining =
-        async |(_, address): (u64, String)| dialler.hello(&address).await.is_ok_and(|it| it.spool_bytes > 0);
+    let is_draining = async |(_, address): (u64, String)| {
+        dialler.hello(&address).await.is_ok_and(|it| it.spool_bytes > 0 && !it.is_yielding)
+    };
     let waiting = async {
         while join_all(node.others().into_iter().map(is_draining).collect::<Vec<_>>()).await.contains(&true) {
             sleep(RETRY_PAUSE).await;
         }
     };
     let _ = timeout(DRAIN_PRECEDENCE, waiting).await;
+    spool.stop_yielding();
 }
 
 /// Lets new rows go to the leader again once one answers. Never returns.

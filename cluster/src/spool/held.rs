@@ -25,7 +25,7 @@ use pombal_store::{
 };
 use tokio::sync::watch;
 
-use super::file::{self, read_rows};
+use super::{damage::DamageCheck, file};
 
 /// A file is closed once it has this many bytes. It is read back whole.
 const FILE_BYTES: u64 = 64 << 10;
@@ -38,6 +38,7 @@ pub struct HeldRows {
     /// Held while a file is written or read, so that nothing is added to one that has been read.
     writing: Mutex<()>,
     files: watch::Sender<Files>,
+    damage: DamageCheck,
     faults: FaultReporter,
 }
 
@@ -91,7 +92,12 @@ impl Files {
 }
 
 impl HeldRows {
-    pub(crate) fn open(folder: PathBuf, bytes_max: u64, faults: FaultReporter) -> io::Result<HeldRows> {
+    pub(super) fn open(
+        folder: PathBuf,
+        bytes_max: u64,
+        damage: DamageCheck,
+        faults: FaultReporter,
+    ) -> io::Result<HeldRows> {
         fs::create_dir_all(&folder)?;
         let mut files = Files::default();
         for entry in fs::read_dir(&folder)? {
@@ -103,7 +109,7 @@ impl HeldRows {
                 files.grow(group, number, entry.metadata()?.len(), false);
             }
         }
-        Ok(HeldRows { folder, bytes_max, writing: Mutex::default(), files: watch::Sender::new(files), faults })
+        Ok(HeldRows { folder, bytes_max, writing: Mutex::default(), files: watch::Sender::new(files), damage, faults })
     }
 
     pub fn bytes(&self) -> u64 {
@@ -113,7 +119,7 @@ impl HeldRows {
     /// Returns whether the group had room for it.
     pub async fn hold(self: &Arc<Self>, group: u64, row: NewRow) -> Result<bool, StorageError> {
         self.on_disk(move |held| {
-            let record = file::encode(&row);
+            let record = file::encode(&row, held.damage.mark);
             let number = {
                 let files = held.files.borrow();
                 let own = files.bytes_by_group.get(&group).copied().unwrap_or(0);
@@ -144,7 +150,7 @@ impl HeldRows {
     /// The file's rows. It stays on disk until it is released, so that a restart finds it again.
     pub async fn take(self: &Arc<Self>, file: HeldFile) -> Result<Vec<NewRow>, StorageError> {
         self.on_disk(move |held| {
-            let rows = read_rows(&held.path(file.group, file.number))?;
+            let rows = held.damage.read_rows(&held.path(file.group, file.number))?;
             held.files.send_modify(|files| {
                 if let Some(state) = files.list.get_mut(&(file.group, file.number)) {
                     (state.is_open, state.is_taken) = (false, true);
@@ -211,7 +217,10 @@ mod tests {
     #[tokio::test]
     async fn a_flooded_group_leaves_room_for_others_and_a_restart_loses_no_row() {
         let dir = tempfile::tempdir().unwrap();
-        let open = || Arc::new(HeldRows::open(dir.path().into(), 1_000_000, FaultReporter::default()).unwrap());
+        let damage = DamageCheck { mark: file::Mark::new(b""), folder: dir.path().join("damaged") };
+        let open = || {
+            Arc::new(HeldRows::open(dir.path().into(), 1_000_000, damage.clone(), FaultReporter::default()).unwrap())
+        };
         let held = open();
         let mut flood = 0;
         while held.hold(1, row(flood)).await.unwrap() {

@@ -5,7 +5,10 @@ use std::{
     fs::{self, File},
     io::{self, Write},
     path::{Path, PathBuf},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
 };
 
 use parking_lot::Mutex;
@@ -19,7 +22,11 @@ use tokio::{
     time::timeout,
 };
 
-use super::{file, held::HeldRows};
+use super::{
+    damage::{DamageCheck, RowCount},
+    file::{self, Mark},
+    held::HeldRows,
+};
 use crate::{
     error::Unavailable,
     limits::{COMMIT_TIMEOUT, SPOOL_FILE_BYTES},
@@ -47,8 +54,10 @@ pub struct Spool {
     /// Each row's bytes are counted by its caller, who waits for the answer.
     requests: mpsc::UnboundedSender<Request>,
     files: Arc<Files>,
-    /// The last row timed out. Until a leader is heard of again, the next ones do not wait in memory first.
+    /// The last row timed out, or there is no leader. Until one is heard of again, no row waits in memory.
     is_stalled: watch::Sender<bool>,
+    /// See [`super::let_others_drain_first`].
+    is_yielding: AtomicBool,
 }
 
 /// Writes the rows that a [`Spool`] is given, many with one sync.
@@ -64,16 +73,22 @@ struct Files {
     /// The size of each file, by its number.
     sizes: watch::Sender<BTreeMap<u64, u64>>,
     writing: Mutex<Writing>,
+    damage: DamageCheck,
 }
 
 struct Writing {
     number: u64,
     /// Opened for the first row. A file from before a restart is never added to, since its end may be torn.
-    file: Option<File>,
+    file: Option<(File, RowCount)>,
 }
 
 impl Spool {
-    pub fn open(folder: &Path, bytes_max: u64, faults: FaultReporter) -> io::Result<(Arc<Spool>, SpoolWriter)> {
+    pub fn open(
+        folder: &Path,
+        bytes_max: u64,
+        secret: &[u8],
+        faults: FaultReporter,
+    ) -> io::Result<(Arc<Spool>, SpoolWriter)> {
         fs::create_dir_all(folder)?;
         let mut sizes = BTreeMap::new();
         for entry in fs::read_dir(folder)? {
@@ -84,14 +99,17 @@ impl Spool {
             }
         }
         let writing = Mutex::new(Writing { number: sizes.keys().last().map_or(0, |last| last + 1), file: None });
-        let files = Arc::new(Files { folder: folder.to_owned(), bytes_max, sizes: watch::Sender::new(sizes), writing });
+        let damage = DamageCheck { mark: Mark::new(secret), folder: folder.join("damaged") };
+        let held = Arc::new(HeldRows::open(folder.join("held"), bytes_max / HELD_SHARE, damage.clone(), faults)?);
+        let files =
+            Arc::new(Files { folder: folder.to_owned(), bytes_max, sizes: watch::Sender::new(sizes), writing, damage });
         files.report();
         let (requests, queue) = mpsc::unbounded_channel();
         // Publishers repeat their last messages to a member that has restarted. These must queue behind the first copies.
         let is_stalled = watch::Sender::new(files.bytes() > 0);
-        let held = Arc::new(HeldRows::open(folder.join("held"), bytes_max / HELD_SHARE, faults)?);
+        let is_yielding = AtomicBool::new(files.bytes() == 0);
         let writer = SpoolWriter { requests: queue, files: files.clone() };
-        Ok((Arc::new(Spool { held, requests, files, is_stalled }), writer))
+        Ok((Arc::new(Spool { held, requests, files, is_stalled, is_yielding }), writer))
     }
 
     pub fn bytes(&self) -> u64 {
@@ -100,12 +118,16 @@ impl Spool {
 
     /// Fails only if the member has stopped.
     pub async fn commit_or_keep(&self, writer: &Writer<NewRow>, row: NewRow) -> Result<Appended, Unavailable> {
-        if !*self.is_stalled.borrow()
-            && let Ok(outcome) = timeout(COMMIT_TIMEOUT, writer.write(row.clone())).await
-        {
-            return outcome.map(Appended::Committed);
+        if !*self.is_stalled.borrow() {
+            tokio::select! {
+                biased;
+                outcome = timeout(COMMIT_TIMEOUT, writer.write(row.clone())) => match outcome {
+                    Ok(outcome) => return outcome.map(Appended::Committed),
+                    Err(_) => self.note_no_quorum(),
+                },
+                () = self.stalled() => {}
+            }
         }
-        self.is_stalled.send_replace(true);
         let (answer, answered) = oneshot::channel();
         self.requests.send((row, answer)).map_err(|_| Unavailable)?;
         answered.await.map_err(|_| Unavailable)
@@ -131,6 +153,24 @@ impl Spool {
         let _ = self.is_stalled.subscribe().wait_for(|&is_stalled| is_stalled).await;
     }
 
+    /// The rows that wait in memory go to disk at once, where a crash cannot take them.
+    pub fn note_no_quorum(&self) {
+        self.is_stalled.send_if_modified(|is_stalled| !std::mem::replace(is_stalled, true));
+    }
+
+    pub fn is_yielding(&self) -> bool {
+        self.is_yielding.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn stop_yielding(&self) {
+        self.is_yielding.store(false, Ordering::Relaxed);
+    }
+
+    /// This blocks.
+    pub fn remove_damaged_files(&self) -> io::Result<()> {
+        self.files.damage.remove_kept_files()
+    }
+
     pub(super) fn note_quorum(&self) {
         self.is_stalled.send_replace(false);
     }
@@ -150,12 +190,14 @@ impl Spool {
             *writing = Writing { number: number + 1, file: None };
         }
         drop(writing);
-        file::read_rows(&self.files.folder.join(file::name(number)))
+        self.files.damage.read_rows(&self.files.folder.join(file::name(number)))
     }
 
     /// This blocks.
     pub(super) fn remove_file(&self, number: u64) -> io::Result<()> {
-        fs::remove_file(self.files.folder.join(file::name(number)))?;
+        let path = self.files.folder.join(file::name(number));
+        fs::remove_file(&path)?;
+        RowCount::remove(&path);
         self.files.sizes.send_modify(|sizes| _ = sizes.remove(&number));
         self.files.report();
         Ok(())
@@ -180,7 +222,7 @@ impl Files {
             match room.checked_sub(file::record_bytes(&row) as u64) {
                 Some(left) => {
                     room = left;
-                    bytes.extend(file::encode(&row));
+                    bytes.extend(file::encode(&row, self.damage.mark));
                     answers.push(answer);
                 }
                 None => drop(answer.send(Appended::SpoolFull)),
@@ -190,16 +232,18 @@ impl Files {
             return Ok(());
         }
         let number = writing.number;
-        let file = match &mut writing.file {
-            Some(file) => file,
+        let (file, count) = match &mut writing.file {
+            Some(open) => open,
             closed => {
-                let file = File::create_new(self.folder.join(file::name(number)))?;
+                let path = self.folder.join(file::name(number));
+                let open = (File::create_new(&path)?, RowCount::create(&path)?);
                 sync_folder(&self.folder)?;
-                closed.insert(file)
+                closed.insert(open)
             }
         };
         file.write_all(&bytes)?;
         file.sync_data()?;
+        count.add(answers.len())?;
         let size = file.metadata()?.len();
         self.sizes.send_modify(|sizes| _ = sizes.insert(number, size));
         if size >= SPOOL_FILE_BYTES as u64 {

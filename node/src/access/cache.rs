@@ -12,7 +12,7 @@ use moka::{Expiry, future::Cache};
 use pombal_chain::{At, Gate, Priority, Question, QueueKey, Registry, Unreachable, Until};
 use pombal_proto::{Address, StreamId, keccak256};
 
-use crate::{policy::in_force, single_flight::SingleFlight, streams::Streams};
+use crate::{agreed::AgreedSettings, policy::in_force, single_flight::SingleFlight, streams::Streams};
 
 const PUBLISHER_LIFETIME: Duration = Duration::from_secs(60);
 /// Shorter than the wait before a publisher's no is asked again, so that the second asking reaches the chain.
@@ -64,7 +64,7 @@ pub struct Inquiry {
 pub struct AnswerCache {
     registry: Arc<dyn Registry>,
     streams: Streams,
-    access_ttl: Duration,
+    settings: Option<AgreedSettings>,
     recent: Cache<Digest, Dated<Until>>,
     /// The questions whose last answer was yes.
     accepted: Cache<Digest, ()>,
@@ -85,11 +85,11 @@ impl Inquiry {
 }
 
 impl AnswerCache {
-    pub fn new(registry: Arc<dyn Registry>, streams: Streams, access_ttl: Duration) -> AnswerCache {
+    pub fn new(registry: Arc<dyn Registry>, streams: Streams, settings: Option<AgreedSettings>) -> AnswerCache {
         AnswerCache {
             registry,
             streams,
-            access_ttl,
+            settings,
             recent: Cache::builder().max_capacity(CACHE_ENTRIES_MAX).expire_after(AtItsDate).build(),
             accepted: Cache::new(CACHE_ENTRIES_MAX),
             gates: Cache::builder().max_capacity(CACHE_ENTRIES_MAX).expire_after(AtItsDate).build(),
@@ -138,7 +138,9 @@ impl AnswerCache {
         }
         let is_yes = in_force(until, inquiry.now_seconds);
         let lifetime = match (&question, is_yes) {
-            (Question::Access { .. } | Question::Subscribe { .. }, _) => self.access_ttl,
+            (Question::Access { .. } | Question::Subscribe { .. }, _) => {
+                self.settings.as_ref().map_or(Duration::ZERO, |it| it.rules().access_ttl)
+            }
             (Question::Publish { .. }, _) if self.streams.has_changed_within(&inquiry.stream, LAG_MAX) => {
                 REFUSAL_LIFETIME
             }

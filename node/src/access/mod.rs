@@ -16,6 +16,7 @@ use tokio::time::timeout;
 pub use self::cache::REFUSAL_LIFETIME;
 use self::cache::{AnswerCache, Inquiry, Purpose};
 use crate::{
+    agreed::AgreedSettings,
     clock,
     policy::{
         self, ChainAnswer, erase, in_force,
@@ -63,8 +64,9 @@ impl Authorship {
 }
 
 impl AccessChecker {
-    pub fn new(registry: Arc<dyn Registry>, streams: Streams, access_ttl: Duration) -> AccessChecker {
-        AccessChecker { cache: Arc::new(AnswerCache::new(registry, streams.clone(), access_ttl)), streams }
+    /// Without `settings`, no answer about a reader is kept.
+    pub fn new(registry: Arc<dyn Registry>, streams: Streams, settings: Option<AgreedSettings>) -> AccessChecker {
+        AccessChecker { cache: Arc::new(AnswerCache::new(registry, streams.clone(), settings)), streams }
     }
 
     /// Whether the public may publish there, or the chain has let this publisher do so before.

@@ -13,7 +13,10 @@ use pombal_cluster::{
     worker::{WorkError, Worked, Worker},
 };
 
-use crate::telemetry::Readings;
+use pombal_proto::archive::Trouble;
+
+use super::problems::differing_settings;
+use crate::{telemetry::Readings, usage::held_in_catalog};
 
 pub const INTERVAL: Duration = Duration::from_secs(5);
 pub const SAMPLES_KEPT: usize = 60;
@@ -73,6 +76,12 @@ async fn set_gauges(cluster: &Cluster) {
     metrics::gauge!("pombal_cluster_lag_entries").set(furthest.saturating_sub(applied) as f64);
     metrics::gauge!("pombal_cluster_voters").set(voters().count() as f64);
     metrics::gauge!("pombal_cluster_voters_reachable").set(voters().filter(|it| it.applied.is_some()).count() as f64);
+    let own = status.members.iter().find(|member| member.id == status.member_id);
+    metrics::gauge!("pombal_cluster_is_stalled").set(u8::from(own.is_some_and(|it| it.trouble == Trouble::Stalled)));
+    metrics::gauge!("pombal_cluster_is_merging").set(u8::from(cluster.is_merging()));
+    metrics::gauge!("pombal_settings_differing").set(differing_settings(&status).len() as f64);
+    metrics::gauge!("pombal_erasure_unscrubbed_seconds").set(cluster.unscrubbed_for());
+    metrics::gauge!("pombal_retention_streams_held").set(cluster.with_catalog(held_in_catalog) as f64);
 
     let process = tokio::fs::read_to_string("/proc/self/status").await.unwrap_or_default();
     let resident =

@@ -2,6 +2,7 @@
 
 mod activity;
 mod page;
+mod problems;
 mod report;
 mod state;
 
@@ -12,6 +13,7 @@ use tokio::net::TcpListener;
 
 use self::activity::SampleActivity;
 pub use self::{
+    problems::{Problem, problems},
     report::{MemberReport, Report, WorkerReport, holding_format_back, member_reports, wrong_clocks},
     state::Admin,
 };
@@ -41,7 +43,14 @@ async fn ready(State(admin): State<Arc<Admin>>) -> (StatusCode, String) {
     if admin.stopping.is_cancelled() {
         return (StatusCode::SERVICE_UNAVAILABLE, "stopping\n".into());
     }
+    if admin.cluster.is_merging() {
+        return (StatusCode::SERVICE_UNAVAILABLE, "merging its history into the cluster's\n".into());
+    }
     match (admin.cluster.barrier(READY_TIMEOUT).await, describe_gap(&admin.observations.get())) {
+        // A rolling restart must not take the next member while this one's former self still counts as a voter.
+        (Ok(()), _) if !admin.cluster.is_placed() => {
+            (StatusCode::SERVICE_UNAVAILABLE, "taking its place among the members\n".into())
+        }
         (Ok(()), None) => (StatusCode::OK, "ready\n".into()),
         (Ok(()), Some(gap)) => (StatusCode::OK, format!("ready, but {gap}\n")),
         (Err(_), _) => (StatusCode::SERVICE_UNAVAILABLE, "no quorum, or still catching up\n".into()),

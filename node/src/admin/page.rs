@@ -41,6 +41,7 @@ pub async fn show(State(admin): State<Arc<Admin>>) -> impl IntoResponse {
                     h1 { "Pombal " small { (env!("CARGO_PKG_VERSION")) } }
                     p { "Provider " code { (report.provider) } }
                 }
+                (problems(&report))
                 div.cards { (health(&report, &readings)) }
                 div.cards {
                     (chart("Messages received", &activity.received))
@@ -55,6 +56,19 @@ pub async fn show(State(admin): State<Arc<Admin>>) -> impl IntoResponse {
     ([(header::CONTENT_SECURITY_POLICY, POLICY), (header::CACHE_CONTROL, "no-store")], Html(page.into_string()))
 }
 
+fn problems(report: &Report) -> Markup {
+    html! {
+        @if !report.problems.is_empty() {
+            section.wide {
+                h2 { "Needs attention" }
+                @for problem in &report.problems {
+                    p { span.ill { (problem.detail) } "; " (problem.cure) "." }
+                }
+            }
+        }
+    }
+}
+
 fn card(title: &str, is_well: bool, verdicts: [&str; 2], detail: String) -> Markup {
     html! {
         section {
@@ -65,10 +79,10 @@ fn card(title: &str, is_well: bool, verdicts: [&str; 2], detail: String) -> Mark
     }
 }
 
-fn health(Report { leader, members, streams, overlay, chain, .. }: &Report, readings: &Readings) -> Markup {
+fn health(Report { leader, members, problems, streams, overlay, chain, .. }: &Report, readings: &Readings) -> Markup {
     let answering = members.iter().filter(|member| member.applied.is_some()).count();
     let trouble = if leader.is_some() { "Degraded" } else { "No leader" };
-    let is_whole = leader.is_some() && answering == members.len();
+    let is_whole = leader.is_some() && members.iter().all(MemberReport::is_healthy) && problems.is_empty();
     let is_findable = overlay.connections > 0 && overlay.announced == overlay.partitions;
     let [free, reserve, stored] = ["pombal_disk_free_bytes", "pombal_disk_reserve_bytes", "pombal_stored_bytes"]
         .map(|name| ByteSize(readings.sum(name) as u64));
@@ -113,11 +127,11 @@ fn members(report: &Report) -> Markup {
             h2 { "Members" }
             table {
                 tr { th { "Member" } th { "Address" } th { "Role" } th.number { "Applied" } th.number { "Lag" } th.number { "Spool" } }
-                @for MemberReport { id, address, role, applied, lag, spool_bytes, .. } in &report.members {
+                @for member @ MemberReport { id, address, role, applied, lag, spool_bytes, .. } in &report.members {
                     tr {
                         td { code { (id) } @if *id == report.member_id { small { " this one" } } }
                         td { (address) }
-                        td.ill[applied.is_none()] { (role) }
+                        td.ill[!member.is_healthy()] { (role) }
                         @for number in [applied, lag] { td.number { (or_dash(number.map(|it| it.to_string()))) } }
                         td.number { (or_dash(spool_bytes.map(|bytes| ByteSize(bytes).to_string()))) }
                     }
@@ -146,7 +160,8 @@ fn largest_streams(admin: &Admin) -> Markup {
     let streams: Vec<_> = admin.cluster.with_catalog(|catalog| {
         let mut listings: Vec<_> = catalog.listings().collect();
         listings.sort_by_cached_key(|it| (Reverse(it.totals.unwrap_or_default().bytes), it.stream_id.clone()));
-        let usage = |listing| StreamUsage::of(listing, |id| catalog.is_blocked(id), &admin.retention, &admin.quotas);
+        let rules = admin.settings.rules_in(catalog);
+        let usage = |listing| StreamUsage::of(listing, |id| catalog.is_blocked(id), &rules);
         listings.into_iter().take(STREAMS_SHOWN).map(usage).collect()
     });
     html! {

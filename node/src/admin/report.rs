@@ -1,12 +1,18 @@
 //! What a member says of itself, to `pombal status` and on the status page.
 
 use pombal_cluster::{Catalog, MemberStatus, Role, Status, worker::WorkerStatus};
-use pombal_proto::archive::Observations;
+use pombal_proto::archive::{Observations, Trouble};
 use prost::Message;
 use serde::{Deserialize, Serialize};
 
-use super::Admin;
-use crate::observations::{describe_clock_error, describe_gap};
+use super::{
+    problems::{Problem, problems},
+    state::Admin,
+};
+use crate::{
+    observations::{describe_clock_error, describe_gap},
+    usage::held_in_catalog,
+};
 
 #[derive(Serialize, Deserialize)]
 pub struct Report {
@@ -15,6 +21,7 @@ pub struct Report {
     pub member_id: String,
     pub leader: Option<String>,
     pub members: Vec<MemberReport>,
+    pub problems: Vec<Problem>,
     /// Streams that are assigned to the provider.
     pub streams: usize,
     pub overlay: OverlayReport,
@@ -77,6 +84,7 @@ pub struct ChainReport {
 pub struct MemberReport {
     pub id: String,
     pub address: String,
+    /// `leader`, `follower` or `learner` for a healthy member, and otherwise `unreachable`, `stalled` or `merging`.
     pub role: String,
     pub applied: Option<u64>,
     /// Log entries behind the member that is furthest on.
@@ -85,6 +93,12 @@ pub struct MemberReport {
     pub spool_bytes: Option<u64>,
     /// By how many milliseconds its machine's clock is fast. Zero unless it uses the others' time instead.
     pub clock_error: i64,
+}
+
+impl MemberReport {
+    pub fn is_healthy(&self) -> bool {
+        matches!(self.role.as_str(), "leader" | "follower" | "learner")
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -112,9 +126,11 @@ pub fn holding_format_back(cluster: &Status) -> Vec<String> {
 
 pub fn member_reports(cluster: &Status) -> Vec<MemberReport> {
     let furthest = cluster.members.iter().filter_map(|member| member.applied).max().unwrap_or(0);
-    let report = |&MemberStatus { id, ref address, role, applied, spool_bytes, ref observations, .. }| {
+    let report = |&MemberStatus { id, ref address, role, applied, spool_bytes, ref observations, trouble, .. }| {
         let role = match (applied, role) {
             (None, _) => "unreachable",
+            _ if trouble == Trouble::Merging => "merging",
+            _ if trouble == Trouble::Stalled => "stalled",
             (_, Role::Leader) => "leader",
             (_, Role::Follower) => "follower",
             (_, Role::Learner) => "learner",
@@ -149,6 +165,7 @@ pub async fn gather(admin: &Admin) -> Report {
         member_id: cluster.member_id.to_string(),
         leader: cluster.leader.map(|id| id.to_string()),
         members: member_reports(&cluster),
+        problems: problems(&cluster, admin.cluster.with_catalog(held_in_catalog)),
         streams: admin.streams.all().values().filter(|facts| facts.assigned).count(),
         overlay: OverlayReport {
             connections: overlay.connections,

@@ -10,11 +10,7 @@ use pombal_proto::Address;
 use tokio_util::sync::CancellationToken;
 
 use super::activity::Activity;
-use crate::{
-    observations::OwnObservations,
-    policy::{quota::Quotas, retention::Retention},
-    streams::Streams,
-};
+use crate::{agreed::AgreedSettings, observations::OwnObservations, streams::Streams};
 
 pub struct Admin {
     pub provider: Address,
@@ -24,7 +20,6 @@ pub struct Admin {
     pub observations: OwnObservations,
     pub metrics: PrometheusHandle,
     pub stopping: CancellationToken,
-    pub retention: Retention,
-    pub quotas: Quotas,
+    pub settings: AgreedSettings,
     pub activity: Arc<Mutex<Activity>>,
 }

@@ -49,11 +49,8 @@ use self::{
     request::{Route, Target},
 };
 use crate::{
-    access::AccessChecker,
-    config::{self, Config},
-    facts::OnDemand,
-    observations::OwnObservations,
-    streams::Streams,
+    access::AccessChecker, agreed::AgreedSettings, config::Config, facts::OnDemand, observations::OwnObservations,
+    quota_guard::QuotaGuard, streams::Streams,
 };
 
 /// What the API knows of the chain, and how it asks for more.
@@ -68,8 +65,8 @@ pub struct Api {
     cluster: Cluster,
     chain: ChainView,
     overlay: Overlay,
-    signed_reads: bool,
-    serve_stale: bool,
+    settings: AgreedSettings,
+    quota_guard: QuotaGuard,
     budget: Arc<Budget>,
     last_cache: LastCache,
     cors: CorsLayer,
@@ -84,12 +81,12 @@ struct Capabilities {
 }
 
 impl Api {
-    pub fn new(cluster: Cluster, chain: ChainView, overlay: Overlay, config: &Config) -> Api {
-        let config::Api { signed_reads, serve_stale, .. } = config.api;
+    pub fn new(cluster: Cluster, chain: ChainView, overlay: Overlay, quota_guard: QuotaGuard, config: &Config) -> Api {
+        let settings = AgreedSettings::new(cluster.clone(), config);
         let budget = Arc::new(Budget::new(config.memory.of(Share::Unsent)));
         let last_cache = LastCache::new(config.memory.of(Share::Answers));
         let bodies = Semaphore::new(BODIES_AT_ONCE);
-        Api { cluster, chain, overlay, signed_reads, serve_stale, budget, last_cache, cors: cors::layer(), bodies }
+        Api { cluster, chain, overlay, settings, quota_guard, budget, last_cache, cors: cors::layer(), bodies }
     }
 
     async fn answer(&self, mut request: Request<Incoming>) -> Response {
@@ -147,7 +144,7 @@ impl Api {
     /// Clients act on this list, so it names only what works.
     fn capabilities(&self) -> Capabilities {
         let mut features = vec!["metadata", "storedAt", "purge", "stored"];
-        features.extend(self.signed_reads.then_some("signedReads"));
+        features.extend(self.settings.rules().signed_reads.then_some("signedReads"));
         features.push("lastBefore");
         Capabilities { name: "pombal", version: env!("CARGO_PKG_VERSION"), features }
     }

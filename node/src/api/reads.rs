@@ -141,7 +141,9 @@ impl Api {
             }
         }
         let (reader, known) = match self.look_up(stream, READ_TIMEOUT).await {
-            Err(ApiError::NoQuorum) if self.serve_stale => return self.admit_stale(stream),
+            Err(ApiError::NoQuorum) if self.settings.rules().serve_stale && !self.cluster.is_merging() => {
+                return self.admit_stale(stream);
+            }
             found => found?,
         };
         let Some(known) = known else { return Ok(ReadGrant::Open(reader)) };
@@ -157,7 +159,7 @@ impl Api {
     /// Who is let in, or `None` if anyone is.
     async fn judge(&self, Known { id, facts }: &Known, read: Read<'_>) -> Result<Option<VerifiedRequest>, ApiError> {
         let Read { target, kind, request } = read;
-        let access = match read::access(id.as_str(), facts, self.signed_reads, clock::now_seconds()) {
+        let access = match read::access(id.as_str(), facts, self.settings.rules().signed_reads, clock::now_seconds()) {
             Access::Anyone => return Ok(None),
             Access::Gone => return Err(ApiError::NoSuchStream),
             private => private,

@@ -4,7 +4,7 @@ use axum::response::Response;
 use http::{HeaderMap, header};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use hyper::body::Incoming;
-use pombal_cluster::Position;
+use pombal_cluster::{Position, PurgeRequest, TOMBSTONE_BYTES};
 use pombal_proto::{
     archive::PurgeOutcome,
     limits::PARTITIONS_MAX,
@@ -114,8 +114,16 @@ impl Api {
             .may_erase(&stream.id, &stream.facts, verified.user)
             .await
             .ok_or(ApiError::AccessUnknown)?;
-        let outcomes =
-            self.cluster.purge(verified, &stream.id.part(partition), positions, scope, TARGETS_TIMEOUT).await??;
+        let max_ahead = self.settings.rules().window.max_ahead.as_millis().try_into().unwrap_or(u64::MAX);
+        let request = PurgeRequest {
+            asker: verified,
+            part: stream.id.part(partition),
+            targets: positions,
+            scope,
+            latest: clock::now_millis().saturating_add(max_ahead),
+            has_room: self.quota_guard.admit(&stream.id, positions.len() as u64 * TOMBSTONE_BYTES).is_ok(),
+        };
+        let outcomes = self.cluster.purge(request, TARGETS_TIMEOUT).await??;
         let result = |outcome| match outcome {
             PurgeOutcome::Deleted => "deleted",
             PurgeOutcome::Forbidden => "forbidden",

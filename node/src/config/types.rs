@@ -11,7 +11,7 @@ use pombal_chain::Contracts;
 use pombal_client::BaseUrl;
 use pombal_cluster::{LogKeep, Operator};
 use pombal_overlay::{Endpoint, EntryPoint};
-use pombal_proto::{Address, SigningKey, memory::Memory};
+use pombal_proto::{Address, SigningKey, archive::MemberSettings, memory::Memory};
 use url::Url;
 
 use crate::{
@@ -101,6 +101,31 @@ pub struct Overlay {
 impl Config {
     pub fn real_chain(&self) -> anyhow::Result<Chain> {
         real(self.chain.clone())
+    }
+
+    /// The settings in which members should agree.
+    pub fn declared(&self) -> MemberSettings {
+        let millis = |time: Duration| time.as_millis().try_into().unwrap_or(u64::MAX);
+        let Window { max_ahead, retention } = self.window;
+        let Quotas { stream_bytes, owner_bytes, stream_partitions, owner_partitions } = self.quotas;
+        let chain = self.chain.as_ref().map(|chain| &chain.settings);
+        MemberSettings {
+            default_days: retention.default_days,
+            max_days: retention.max_days,
+            deleted_grace: millis(retention.deleted_grace),
+            max_ahead: millis(max_ahead),
+            stream_bytes,
+            owner_bytes,
+            stream_partitions,
+            owner_partitions,
+            signed_reads: self.api.signed_reads,
+            serve_stale: self.api.serve_stale,
+            access_ttl: millis(self.access_ttl),
+            erase_within: millis(self.erase_within),
+            chain_id: chain.map_or(0, |it| it.chain_id),
+            stream_registry: chain.map(|it| it.stream_registry.0.to_vec().into()).unwrap_or_default(),
+            storage_registry: chain.map(|it| it.storage_registry.0.to_vec().into()).unwrap_or_default(),
+        }
     }
 
     pub fn read_key(&self) -> anyhow::Result<SigningKey> {

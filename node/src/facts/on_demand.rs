@@ -18,7 +18,7 @@ use tokio::{
 };
 
 use super::{FactReader, Reason};
-use crate::{access::CLIENT_TIMEOUT, policy::model::Role, single_flight::SingleFlight};
+use crate::{access::CLIENT_TIMEOUT, agreed::AgreedSettings, policy::model::Role, single_flight::SingleFlight};
 
 /// Older facts are confirmed before a request is answered.
 const CONFIRMATION_AGE_MAX: Duration = Duration::from_secs(60);
@@ -49,7 +49,7 @@ pub enum Undecided {
 
 pub struct OnDemand {
     reader: Arc<FactReader>,
-    access_ttl: Duration,
+    settings: AgreedSettings,
     /// Streams that wait for a confirmation in the background, or are getting one.
     due: Mutex<Due>,
     has_due: Notify,
@@ -71,11 +71,11 @@ fn digest(id: &StreamId) -> [u8; 32] {
 }
 
 impl OnDemand {
-    pub fn new(reader: Arc<FactReader>, access_ttl: Duration) -> OnDemand {
+    pub fn new(reader: Arc<FactReader>, settings: AgreedSettings) -> OnDemand {
         let cache = |lifetime| Cache::builder().max_capacity(CACHE_ENTRIES_MAX).time_to_live(lifetime).build();
         OnDemand {
             reader,
-            access_ttl,
+            settings,
             due: Mutex::default(),
             has_due: Notify::new(),
             confirming: SingleFlight::default(),
@@ -89,7 +89,7 @@ impl OnDemand {
     /// Returns once this member's facts about the stream, or its lack of any, are fit to answer a request by.
     pub async fn before_request(&self, stream: &str) -> Result<(), Undecided> {
         let age = self.reader.time_since_confirmed(stream);
-        if age.is_some_and(|age| age <= self.access_ttl) {
+        if age.is_some_and(|age| age <= self.settings.rules().access_ttl) {
             return Ok(());
         }
         let Ok(id) = stream.parse::<StreamId>() else { return Ok(()) };

@@ -33,6 +33,7 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use self::waiting::{Group, Place, WaitingRoom};
 use crate::{
     access::{AccessChecker, Authorship, REFUSAL_LIFETIME},
+    agreed::AgreedSettings,
     clock,
     config::Config,
     deferred::Deferred,
@@ -66,7 +67,7 @@ pub struct Ingest {
     streams: Streams,
     checker: Arc<AccessChecker>,
     on_demand: Arc<OnDemand>,
-    window: Window,
+    settings: AgreedSettings,
     deferred: Deferred,
     last_turned_up: Mutex<Option<Instant>>,
     quota_guard: QuotaGuard,
@@ -101,11 +102,11 @@ impl Ingest {
     ) -> Ingest {
         Ingest {
             held: cluster.held_rows(),
+            settings: AgreedSettings::new(cluster.clone(), config),
             cluster,
             streams,
             checker,
             on_demand,
-            window: config.window,
             deferred,
             last_turned_up: None.into(),
             quota_guard,
@@ -203,7 +204,9 @@ impl Ingest {
         if !batch.is_empty() {
             let core = self.cores.clone().acquire_owned().await;
             self.tasks.clone().spawn_blocking(move || {
-                let checked = batch.into_iter().filter_map(|(share, message)| Some((self.check(message)?, share)));
+                let window = self.settings.rules().window;
+                let checked =
+                    batch.into_iter().filter_map(|(share, message)| Some((self.check(message, &window)?, share)));
                 // One task wakes the runtime once, and its rows reach the writer together.
                 let admissions: FuturesUnordered<_> =
                     checked.map(|(candidate, share)| self.clone().admit(candidate, share)).collect();
@@ -213,12 +216,12 @@ impl Ingest {
         }
     }
 
-    fn check(&self, received: Received) -> Option<Candidate> {
+    fn check(&self, received: Received, window: &Window) -> Option<Candidate> {
         let Received { part, bytes, arrived_at } = received;
         let checked = Message::parse(bytes).map_err(|_| Refusal::Malformed).and_then(|message| {
-            self.quota_guard.admit(&message)?;
+            self.quota_guard.admit(&message.part.stream, message.bytes.len() as u64)?;
             let facts = self.streams.facts(message.part.stream.as_str());
-            check_locally(message, facts.as_ref(), clock::millis_at(arrived_at), &self.window)
+            check_locally(message, facts.as_ref(), clock::millis_at(arrived_at), window)
         });
         match checked {
             Ok(candidate) if self.cluster.blocking_has_erased(&candidate.to_row(false)) => count("erased"),

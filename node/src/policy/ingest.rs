@@ -10,6 +10,7 @@ use pombal_chain::Gate;
 use pombal_proto::{
     Address, Message,
     archive::{ContentKind, NewRow, RowIndex, StreamFacts},
+    limits::{KEY_ID_BYTES_MAX, TIMESTAMP_MIN},
     signature::{self, Signed},
     wire::{ContentType, Encryption},
 };
@@ -19,10 +20,6 @@ use super::{
     model::{Role, gate_of},
     retention::Retention,
 };
-
-/// September 2001. A digit moved out of a timestamp leaves the signature valid and makes a copy that is older than this,
-/// which no tombstone would catch.
-const TIMESTAMP_MIN: u64 = 1_000_000_000_000;
 
 /// The times between which a message may be dated.
 #[derive(Clone, Copy, Debug)]
@@ -91,11 +88,12 @@ pub fn check_locally(
     }
     let signed = signature::verify(&message).map_err(|_| Refusal::InvalidSignature)?;
     let kind = content.kind();
-    // No client can read such a copy, and it would take the place of the real one: these fields are not signed.
-    let is_known =
-        ContentType::try_from(content.content_type).is_ok() && Encryption::try_from(content.encryption).is_ok();
+    // These fields are not signed, and no client could read such a copy.
+    let is_known = ContentType::try_from(content.content_type).is_ok()
+        && Encryption::try_from(content.encryption).is_ok()
+        && content.key_id.as_ref().is_none_or(|id| id.len() <= KEY_ID_BYTES_MAX);
     // Only encrypted messages carry a next key. In a plain one it is a place to hide the real content, so that a few
-    // digits of the header pass for JSON and replace the real message.
+    // digits of the header pass for JSON.
     let is_decoy = kind == ContentKind::Json && content.next_key.is_some();
     if kind == ContentKind::BrokenJson || !is_known || is_decoy {
         return Err(Refusal::InvalidContent);
@@ -108,7 +106,8 @@ pub fn check_locally(
     {
         return Err(Refusal::Expired);
     }
-    Ok(Candidate { message, signed, kind, arrived_at })
+    let bytes = message.unpadded();
+    Ok(Candidate { message: Message { bytes, ..message }, signed, kind, arrived_at })
 }
 
 impl Candidate {
@@ -135,6 +134,7 @@ impl Candidate {
             publisher: message.publisher.clone(),
             chain_id: message.chain_id.clone(),
             unverified,
+            reading: 0,
         };
         NewRow {
             stream_id: message.part.stream.to_string(),

@@ -9,6 +9,7 @@ pub mod model;
 pub mod quota;
 pub mod read;
 pub mod retention;
+pub mod settings;
 pub mod time;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

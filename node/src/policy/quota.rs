@@ -9,7 +9,7 @@ use super::ingest::Refusal;
 /// At this pressure every new row is refused.
 pub const PRESSURE_MAX: u32 = 16;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Quotas {
     pub stream_bytes: u64,
     pub owner_bytes: u64,
@@ -62,9 +62,14 @@ pub fn reserve(setting: Option<u64>, disk_bytes: u64) -> u64 {
     setting.unwrap_or((disk_bytes / 5).min(2 << 30))
 }
 
-/// Zero while the reserve is untouched, and [`PRESSURE_MAX`] once only a quarter of it is left.
+/// The half of the reserve that no new row may take. Compactions are sized to fit it, even where the reserve is turned off.
+pub fn headroom(setting: Option<u64>, disk_bytes: u64) -> u64 {
+    reserve(setting.filter(|&bytes| bytes > 0), disk_bytes) / 2
+}
+
+/// Zero while the reserve is untouched, and [`PRESSURE_MAX`] once only its [`headroom`] is left.
 pub fn pressure(free_bytes: u64, reserve: u64) -> u32 {
-    let step = (reserve / 4 * 3 / u64::from(PRESSURE_MAX)).max(1);
+    let step = (reserve / 2 / u64::from(PRESSURE_MAX)).max(1);
     reserve.saturating_sub(free_bytes).div_ceil(step).min(PRESSURE_MAX.into()) as u32
 }
 
@@ -101,8 +106,9 @@ mod tests {
 
     #[test]
     fn pressure_rises_as_the_reserve_goes() {
-        assert_eq!([9999, 6400, 6399, 4000, 1600, 0].map(|free| pressure(free, 6400)), [0, 0, 1, 8, 16, 16]);
+        assert_eq!([9999, 6400, 6399, 4800, 3200, 0].map(|free| pressure(free, 6400)), [0, 0, 1, 8, 16, 16]);
         assert_eq!(pressure(0, 0), 0);
         assert_eq!([reserve(None, 1 << 40), reserve(None, 1000), reserve(Some(0), 1000)], [2 << 30, 200, 0]);
+        assert_eq!([None, Some(0), Some(60)].map(|setting| headroom(setting, 1000)), [100, 100, 30]);
     }
 }

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use pombal_proto::archive::CatalogEntry;
+
 use super::model::Role;
 
 const DAY_MILLIS: f64 = 86_400_000.0;
@@ -36,6 +38,20 @@ impl Retention {
     }
 }
 
+pub fn seems_deleted(entry: &CatalogEntry) -> bool {
+    entry.missing_since != 0 || entry.facts.as_ref().is_some_and(|facts| !facts.exists)
+}
+
+/// How many streams that seem deleted are kept until the operator confirms it: all of them, or none. When so many go at
+/// once, a wrong RPC or registry is likelier than that their owners meant it. Give each stream with its number of rows.
+pub fn held_streams<'a>(streams: impl Iterator<Item = (&'a CatalogEntry, u64)>) -> usize {
+    let with_rows = streams.filter(|(_, rows)| *rows > 0);
+    let (all, deleted) =
+        with_rows.fold((0, 0), |(all, deleted), (entry, _)| (all + 1, deleted + usize::from(seems_deleted(entry))));
+    let is_suspect = (deleted >= 2 && deleted * 2 > all) || (deleted >= 20 && deleted * 10 > all);
+    if is_suspect { deleted } else { 0 }
+}
+
 /// "Now", for removing things: a clock that runs ahead, ours or the chain's, cannot wipe history on its own.
 pub fn cautious_now(clock_millis: u64, head_seconds: u64) -> u64 {
     clock_millis.min(head_seconds.saturating_mul(1000))
@@ -44,6 +60,17 @@ pub fn cautious_now(clock_millis: u64, head_seconds: u64) -> u64 {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn many_deletions_at_once_are_held() {
+        let [there, gone] = [0, 1].map(|missing_since| CatalogEntry { missing_since, ..CatalogEntry::default() });
+        for (deleted, all, expected) in [(1, 1, 0), (2, 4, 0), (3, 4, 3), (19, 100, 0), (20, 200, 0), (21, 200, 21)] {
+            let streams = (0..all).map(|number| (if number < deleted { &gone } else { &there }, 5));
+            // Streams without rows count on neither side.
+            let empty = [(&gone, 0), (&there, 0), (&there, 0), (&there, 0)];
+            assert_eq!(held_streams(streams.chain(empty)), expected, "{deleted} of {all}");
+        }
+    }
 
     #[test]
     fn periods() {

@@ -24,11 +24,9 @@ use tokio_util::sync::CancellationToken;
 
 use super::acknowledge::Acknowledger;
 use crate::{
+    agreed::AgreedSettings,
     deferred::Deferred,
-    policy::{
-        listeners::{self, ListenerClaim, Turn},
-        quota::Quotas,
-    },
+    policy::listeners::{self, ListenerClaim, Turn},
     streams::Streams,
 };
 
@@ -54,7 +52,7 @@ pub struct Listener {
     cluster: Cluster,
     overlay: Overlay,
     deferred: Deferred,
-    quotas: Quotas,
+    settings: AgreedSettings,
     leaving: CancellationToken,
     assigned: HashMap<StreamPart, Assigned>,
     version: u64,
@@ -136,7 +134,7 @@ impl Listener {
         overlay: Overlay,
         streams: Streams,
         key: SigningKey,
-        quotas: Quotas,
+        settings: AgreedSettings,
         leaving: CancellationToken,
     ) -> Listener {
         let mut live_peers = cluster.live_peers();
@@ -149,7 +147,7 @@ impl Listener {
             cluster,
             overlay,
             streams,
-            quotas,
+            settings,
             leaving,
             deferred: Deferred::default(),
             assigned: HashMap::new(),
@@ -208,7 +206,7 @@ impl Listener {
             assigned().filter(|(id, _)| !catalog.is_blocked(id)).map(|stream| (age(stream.0), stream)).collect()
         });
         wanted.sort_unstable_by_key(|&(age, (id, _))| (age, id.as_str()));
-        let shares = self.quotas.share_partitions(wanted.into_iter().map(|(_, stream)| stream));
+        let shares = self.settings.rules().quotas.share_partitions(wanted.into_iter().map(|(_, stream)| stream));
         let refused = assigned().map(|(_, count)| count).sum::<u32>() - shares.values().sum::<u32>();
         metrics::gauge!("pombal_quota_partitions_refused").set(refused);
         metrics::gauge!("pombal_streams_assigned").set(assigned().count() as f64);

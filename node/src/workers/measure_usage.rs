@@ -8,7 +8,7 @@ use pombal_cluster::{
 };
 use tokio::time::{Instant, sleep};
 
-use crate::{config::Config, disk, policy::quota, quota_guard::QuotaGuard, streams::Streams};
+use crate::{config::Config, policy::quota, quota_guard::QuotaGuard, streams::Streams};
 
 /// An owner can overshoot their quota, and a flood the reserve, by what arrives in this time.
 const LOOK_INTERVAL: Duration = Duration::from_millis(250);
@@ -54,9 +54,9 @@ impl Worker for MeasureUsage {
         self.measured_at = Some(Instant::now());
         let guard = self.guard.clone();
         let folder = self.data_dir.clone();
-        let (has_new_blocks, space) =
-            tokio::task::spawn_blocking(move || (guard.count(), disk::space(&folder))).await?;
-        if has_new_blocks {
+        let (has_new_limits, space) =
+            tokio::task::spawn_blocking(move || (guard.count(), pombal_cluster::space(&folder))).await?;
+        if has_new_limits {
             self.streams.touch();
         }
         let space = space?;

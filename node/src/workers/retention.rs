@@ -1,7 +1,7 @@
 //! On the leader: expires rows, drops deleted streams, and forgets old nonces.
 //!
 //! Nothing is removed on the strength of the catalog. A stream's period, or its absence, is read from the chain in the
-//! same run, so an outage removes nothing.
+//! same run, so an outage removes nothing. The periods are the longest that any voter is set to.
 
 use std::{sync::Arc, time::Duration};
 
@@ -14,11 +14,10 @@ use pombal_proto::{StreamId, request::AGE_MILLIS_MAX};
 use tokio::time::{sleep, timeout};
 
 use crate::{
+    agreed::AgreedSettings,
     clock,
-    policy::{
-        metadata::Metadata,
-        retention::{Retention, cautious_now},
-    },
+    policy::{metadata::Metadata, retention::cautious_now},
+    usage::held_in_catalog,
 };
 
 /// The longest wait before a new leader's first run, or before a run that fell short is tried again.
@@ -26,6 +25,7 @@ const RETRY_INTERVAL: Duration = Duration::from_secs(60);
 const NONCE_INTERVAL: Duration = Duration::from_secs(60);
 /// Twice the time for which a request is accepted, which leaves room for members' clocks to differ.
 const NONCE_MEMORY_MILLIS: u64 = 2 * AGE_MILLIS_MAX;
+const BARRIER_TIMEOUT: Duration = Duration::from_secs(10);
 /// For one stream. What is left over goes in the next run.
 const STREAM_TIMEOUT: Duration = Duration::from_secs(600);
 
@@ -60,7 +60,7 @@ impl Worker for ForgetNonces {
 pub struct ExpireRows {
     cluster: Cluster,
     registry: Arc<dyn Registry>,
-    retention: Retention,
+    settings: AgreedSettings,
     interval: Duration,
     was_complete: bool,
 }
@@ -88,16 +88,27 @@ impl Worker for ExpireRows {
 }
 
 impl ExpireRows {
-    pub fn new(cluster: Cluster, registry: Arc<dyn Registry>, retention: Retention, interval: Duration) -> ExpireRows {
-        ExpireRows { cluster, registry, retention, interval, was_complete: false }
+    pub fn new(
+        cluster: Cluster,
+        registry: Arc<dyn Registry>,
+        settings: AgreedSettings,
+        interval: Duration,
+    ) -> ExpireRows {
+        ExpireRows { cluster, registry, settings, interval, was_complete: false }
     }
 
     /// One stream's failure does not stop the others, unless the chain as a whole is gone.
     async fn sweep(&self) -> anyhow::Result<()> {
+        self.cluster.barrier(BARRIER_TIMEOUT).await?;
+        self.settings.rules_for_removal()?;
+        let held = self.cluster.with_catalog(held_in_catalog);
+        if held > 0 {
+            tracing::warn!("{held} streams seem deleted at once, so their rows are kept; see `pombal drop-deleted`");
+        }
         let mut head = self.registry.head().await?;
         let mut outcome = Ok(());
         for stream in self.cluster.with_catalog(|catalog| catalog.ids().cloned().collect::<Vec<_>>()) {
-            let attempt = async |head| timeout(STREAM_TIMEOUT, self.sweep_stream(&stream, head)).await?;
+            let attempt = async |head| timeout(STREAM_TIMEOUT, self.sweep_stream(&stream, head, held > 0)).await?;
             if attempt(head).await.is_err() {
                 anyhow::ensure!(self.cluster.is_leader(), "this member no longer leads");
                 head = self.registry.head().await?;
@@ -107,10 +118,12 @@ impl ExpireRows {
         outcome
     }
 
-    async fn sweep_stream(&self, stream: &StreamId, head: Head) -> anyhow::Result<()> {
+    async fn sweep_stream(&self, stream: &StreamId, head: Head, is_holding: bool) -> anyhow::Result<()> {
+        // A run can be long, and a member may have come back with a longer period since it began.
+        let retention = self.settings.rules_for_removal()?.window.retention;
         let entry = self.cluster.with_catalog(|catalog| catalog.entry(stream.as_str()).cloned()).unwrap_or_default();
         let facts = entry.facts.unwrap_or_default();
-        let cutoff = |days| self.retention.cutoff(stream.as_str(), days, now(head));
+        let cutoff = |days| retention.cutoff(stream.as_str(), days, now(head));
         // The catalog spares us the calls for a stream with nothing due. If it knows a later block, our RPC lags.
         let due = if facts.exists { cutoff(facts.storage_days) } else { u64::MAX };
         if !self.cluster.has_older(stream, due).await? {
@@ -128,8 +141,9 @@ impl ExpireRows {
                 let since = clock::now_millis().max(head.timestamp.saturating_mul(1000));
                 self.cluster.note_missing(stream, since).await?;
             }
-            None if self.retention.has_grace_ended(entry.missing_since, now(head)) => {
-                tracing::info!(stream = ?stream.as_str(), "dropping the rows of a deleted stream");
+            // This run may itself have found most of them missing.
+            None if is_holding || self.cluster.with_catalog(held_in_catalog) > 0 => {}
+            None if retention.has_grace_ended(entry.missing_since, now(head)) => {
                 self.cluster.expire(stream, u64::MAX, now(head)).await?;
             }
             None => {}

@@ -1,19 +1,19 @@
-//! Adding a row, or a better copy of one.
+//! Adding a row.
 
 use std::io;
 
+use bytes::Bytes;
 use pombal_proto::archive::{ContentKind, NewRow, RowIndex, RowOutcome, Tombstone, Unverified};
 
 use super::Changes;
 use crate::{
     families::{INDEX, TOMBSTONES, UNVERIFIED},
-    key::{self, Position},
+    key::{self, Position, RowKey},
 };
 
 impl Changes<'_> {
     pub(super) fn append(&mut self, row: NewRow) -> io::Result<RowOutcome> {
-        let (Ok(id), Ok(digest), Some(mut index)) = (row.stream_id.parse(), row.digest[..].try_into(), row.index)
-        else {
+        let (Ok(id), Ok(digest), Some(index)) = (row.stream_id.parse(), row.digest[..].try_into(), row.index) else {
             return Ok(RowOutcome::Invalid);
         };
         if self.database.catalog.read().is_blocked(&id) {
@@ -37,38 +37,64 @@ impl Changes<'_> {
         }
 
         let key = key::row(partition, position, digest);
-        let mut stored = self.get::<RowIndex>(INDEX, &key)?;
-        if let (true, Some(stored), Some(theirs)) = (row.is_imported, &mut stored, index.stored_at)
-            && stored.stored_at.is_none_or(|ours| theirs < ours)
-        {
-            stored.stored_at = Some(theirs);
-            self.put(INDEX, &key, stored);
-            self.add_to_totals(partition, 0, 0);
-        }
-        let outcome = match stored {
+        let index = RowIndex { reading: 0, ..index };
+        match self.get::<RowIndex>(INDEX, &key)? {
             None => {
-                self.add_to_totals(partition, 1, index.message_bytes.into());
-                RowOutcome::Stored
+                self.put_row(key, &index, row.message, None);
+                Ok(RowOutcome::Stored)
             }
-            Some(stored) if replaces(&index, &stored) => {
-                self.add_to_totals(partition, 0, i64::from(index.message_bytes) - i64::from(stored.message_bytes));
-                index.stored_at = stored.stored_at;
-                index.unverified &= stored.unverified;
-                if stored.unverified && !index.unverified {
-                    self.delete(UNVERIFIED, &key);
-                }
-                RowOutcome::Replaced
+            Some(stored) if self.is_first_format() => {
+                Ok(self.add_copy_in_format_1(key, stored, index, row.message, row.is_imported))
             }
-            Some(_) => return Ok(RowOutcome::Duplicate),
-        };
+            Some(_) => self.add_reading(key, index, row.message, row.is_imported),
+        }
+    }
+
+    /// `old` is the row that is at this key now.
+    pub(super) fn put_row(&mut self, key: RowKey, index: &RowIndex, message: Bytes, old: Option<&RowIndex>) {
+        let old_bytes = old.map_or(0, |old| i64::from(old.message_bytes));
+        self.add_to_totals(key::partition_of(&key), old.is_none().into(), i64::from(index.message_bytes) - old_bytes);
         if index.unverified {
             // Other bytes are judged afresh, even if the old ones were undecidable.
             self.put(UNVERIFIED, &key, &Unverified::default());
+        } else if old.is_some_and(|old| old.unverified) {
+            self.delete(UNVERIFIED, &key);
         }
-        self.put(INDEX, &key, &index);
-        self.database.payloads().put(&mut self.batch, &key, &row.message);
-        Ok(outcome)
+        self.put(INDEX, &key, index);
+        self.payloads.insert(key, Some(message));
     }
+
+    /// Only an import may do this.
+    pub(super) fn lower_stored_at(&mut self, key: &RowKey, stored: &mut RowIndex, stored_at: Option<i64>) {
+        if is_earlier(stored_at, stored.stored_at) {
+            stored.stored_at = stored_at;
+            self.put(INDEX, key, stored);
+            self.add_to_totals(key::partition_of(key), 0, 0);
+        }
+    }
+
+    /// Format 1 keeps one copy of each signature.
+    fn add_copy_in_format_1(
+        &mut self,
+        key: RowKey,
+        mut stored: RowIndex,
+        copy: RowIndex,
+        message: Bytes,
+        is_imported: bool,
+    ) -> RowOutcome {
+        self.lower_stored_at(&key, &mut stored, copy.stored_at.filter(|_| is_imported));
+        if !replaces(&copy, &stored) {
+            return RowOutcome::Duplicate;
+        }
+        let index = RowIndex { stored_at: stored.stored_at, unverified: copy.unverified && stored.unverified, ..copy };
+        self.put_row(key, &index, message, Some(&stored));
+        RowOutcome::Replaced
+    }
+}
+
+/// A known time of receipt counts as earlier than an unknown one.
+pub(crate) fn is_earlier(stored_at: Option<i64>, other: Option<i64>) -> bool {
+    stored_at.is_some_and(|time| other.is_none_or(|other| time < other))
 }
 
 /// A relay could hide a message by racing it with a copy whose unsigned fields are flipped: JSON marked as binary or, in

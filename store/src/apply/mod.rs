@@ -5,7 +5,10 @@
 
 mod append;
 mod catalog;
+mod erasure;
+mod members;
 mod nonces;
+mod readings;
 mod removal;
 
 use std::{
@@ -14,21 +17,24 @@ use std::{
     sync::atomic::Ordering,
 };
 
+use bytes::Bytes;
 use pombal_proto::{
     StreamId,
     archive::{
-        Block, CatalogEntry, LogEntry, Outcome, PartitionTotals, Progress, Unverified, command::Kind,
-        log_entry::Payload,
+        Block, CatalogEntry, Declarations, FIRST_FORMAT, Lineage, LogEntry, Outcome, PartitionTotals, Progress,
+        Tombstone, Unverified, command::Kind, log_entry::Payload,
     },
 };
 use prost::Message;
 use rocksdb::{WriteBatch, WriteOptions};
 
+pub(crate) use self::append::is_earlier;
 use crate::{
+    catalog::Growth,
     database::Database,
     error::{check_format, damaged},
-    families::{CATALOG, PROGRESS, TOTALS, UNVERIFIED},
-    key::{self, PartitionKey},
+    families::{CATALOG, DECLARATIONS, LINEAGE, PROGRESS, TOMBSTONES, TOTALS, UNVERIFIED},
+    key::{self, PartitionKey, RowKey},
     limits::ROW_OVERHEAD_BYTES,
     rocks::{decode, to_io},
 };
@@ -71,14 +77,21 @@ pub fn apply(database: &Database, entries: Vec<LogEntry>) -> io::Result<Vec<Outc
 /// A write in the making.
 struct Changes<'a> {
     database: &'a Database,
-    /// What nothing reads back before the commit: messages, and deletions of ranges.
+    /// What nothing reads back before the commit: deletions of ranges.
     batch: WriteBatch,
     /// Everything else, by family and key, so that later commands see what earlier ones did. `None` deletes.
     pending: HashMap<&'static str, BTreeMap<Vec<u8>, Option<Vec<u8>>>>,
+    /// The same for messages.
+    payloads: BTreeMap<RowKey, Option<Bytes>>,
     progress: Progress,
+    /// These two are `None` until they change.
+    lineage: Option<Lineage>,
+    declarations: Option<Declarations>,
     streams: HashMap<StreamId, CatalogEntry>,
-    /// Rows and bytes gained, by partition. They reach the `totals` family at the commit.
-    growth: HashMap<PartitionKey, (i64, i64)>,
+    /// It reaches the `totals` family at the commit.
+    growth: HashMap<PartitionKey, Growth>,
+    /// The rows and bytes that the current entry has taken away.
+    removed: (u64, u64),
     block: Option<Block>,
 }
 
@@ -89,7 +102,11 @@ impl Changes<'_> {
             database,
             batch: WriteBatch::default(),
             pending: HashMap::new(),
+            payloads: BTreeMap::new(),
             progress,
+            lineage: None,
+            declarations: None,
+            removed: (0, 0),
             streams: HashMap::new(),
             growth: HashMap::new(),
             block: None,
@@ -98,15 +115,13 @@ impl Changes<'_> {
 
     fn entry(&mut self, entry: LogEntry) -> io::Result<Outcome> {
         self.progress.applied = entry.id;
+        self.note_epoch(&entry);
         let mut outcome = Outcome { index: self.index(), ..Outcome::default() };
         let command = match entry.payload {
             Some(Payload::Command(command)) => command.kind,
             Some(Payload::Blank(_)) => return Ok(outcome),
             Some(Payload::Membership(membership)) => {
-                let before = self.progress.membership.iter().flat_map(|before| &before.members).map(|member| member.id);
-                self.progress.retired.extend(before.filter(|&id| membership.members.iter().all(|it| it.id != id)));
-                self.progress.membership_id = self.progress.applied;
-                self.progress.membership = Some(membership);
+                self.change_members(membership);
                 return Ok(outcome);
             }
             None => None,
@@ -130,22 +145,26 @@ impl Changes<'_> {
             Kind::ForgetNonces(forget) => outcome.has_more = self.forget_nonces(forget.issued_before)?,
             Kind::Purge(purge) => {
                 outcome.fresh = vec![self.spend(&purge.nonce.clone().unwrap_or_default())?];
-                for target in purge.targets.iter().filter(|_| outcome.fresh[0]).collect::<Vec<_>>() {
-                    outcome.push_targets(self.purge(&purge, target)?);
+                if outcome.fresh[0] {
+                    self.purge(&purge, &mut outcome)?;
                 }
             }
-            Kind::Erase(erase) => {
-                for tombstone in &erase.tombstones {
-                    outcome.push_targets(self.erase(tombstone, erase.unmatched_max)?);
-                }
-            }
+            Kind::Erase(erase) => self.erase(&erase, &mut outcome)?,
+            Kind::Declare(declaration) => self.declare(declaration),
+            Kind::Succeed(succeed) => self.succeed(succeed),
             Kind::Block(block) => self.block(block),
             Kind::Expire(expire) => outcome.has_more = self.expire(&expire)?,
             Kind::Resolve(resolve) => self.resolve(&resolve)?,
             Kind::Judge(judge) => self.judge(judge)?,
             Kind::Verify(_) => {}
         }
+        (outcome.removed_rows, outcome.removed_bytes) = std::mem::take(&mut self.removed);
         Ok(outcome)
+    }
+
+    /// While it is, members of the first release apply the same log, and have to reach the same state.
+    fn is_first_format(&self) -> bool {
+        self.progress.active_format <= FIRST_FORMAT
     }
 
     /// Of the entry that is being applied.
@@ -160,6 +179,15 @@ impl Changes<'_> {
         }
     }
 
+    /// Of a row that is in the index.
+    fn payload(&self, key: &RowKey) -> io::Result<Bytes> {
+        let payload = match self.payloads.get(key) {
+            Some(pending) => pending.clone(),
+            None => self.database.payloads().get(key)?,
+        };
+        payload.ok_or_else(|| damaged("a row is in the index, but its message is missing"))
+    }
+
     fn put(&mut self, family: &'static str, key: &[u8], value: &impl Message) {
         self.pending.entry(family).or_default().insert(key.into(), Some(value.encode_to_vec()));
     }
@@ -172,7 +200,21 @@ impl Changes<'_> {
     /// empty, since they are also the list of partitions that have been used.
     fn add_to_totals(&mut self, partition: PartitionKey, rows: i64, bytes: i64) {
         let growth = self.growth.entry(partition).or_default();
-        *growth = (growth.0 + rows, growth.1 + bytes);
+        growth.rows += rows;
+        growth.bytes += bytes;
+    }
+
+    /// The commands that add or remove tombstones are written alone, so the format cannot have changed meanwhile.
+    fn count_tombstones(&mut self) -> io::Result<()> {
+        for (key, new) in self.pending.get(TOMBSTONES).filter(|_| !self.is_first_format()).into_iter().flatten() {
+            let change =
+                i64::from(new.is_some()) - i64::from(self.database.get::<Tombstone>(TOMBSTONES, key)?.is_some());
+            if change != 0 {
+                let (number, partition) = key::parse_partition(key)?;
+                self.growth.entry(key::partition(number, partition)).or_default().tombstones += change;
+            }
+        }
+        Ok(())
     }
 
     /// For each note of an unverified row that comes (1) or goes (-1): its stream's number, and the note.
@@ -189,11 +231,19 @@ impl Changes<'_> {
     fn commit(&mut self) -> io::Result<()> {
         let database = self.database;
         let mut batch = std::mem::take(&mut self.batch);
-        for (partition, &(rows, bytes)) in &self.growth {
-            let old: PartitionTotals = database.get(TOTALS, partition)?.unwrap_or_default();
-            let rows = old.rows.saturating_add_signed(rows);
-            let bytes = old.bytes.saturating_add_signed(bytes);
-            batch.put_cf(database.family(TOTALS), partition, PartitionTotals { rows, bytes }.encode_to_vec());
+        self.count_tombstones()?;
+        let mut totals = Vec::new();
+        for (partition, growth) in self.growth.drain() {
+            let old: PartitionTotals = database.get(TOTALS, &partition)?.unwrap_or_default();
+            let new = growth.added_to(old);
+            batch.put_cf(database.family(TOTALS), partition, new.encode_to_vec());
+            totals.push((key::parse_partition(&partition)?.0, old, new));
+        }
+        for (key, payload) in std::mem::take(&mut self.payloads) {
+            match payload {
+                Some(message) => database.payloads().put(&mut batch, &key, &message),
+                None => database.payloads().remove(&mut batch, &key),
+            }
         }
         {
             let catalog = database.catalog.read();
@@ -212,6 +262,12 @@ impl Changes<'_> {
                 }
             }
         }
+        if let Some(lineage) = &self.lineage {
+            batch.put(LINEAGE, lineage.encode_to_vec());
+        }
+        if let Some(declarations) = &self.declarations {
+            batch.put(DECLARATIONS, declarations.encode_to_vec());
+        }
         batch.put(PROGRESS, self.progress.encode_to_vec());
         let mut options = WriteOptions::default();
         options.disable_wal(true);
@@ -227,8 +283,13 @@ impl Changes<'_> {
             .into_iter()
             .for_each(|(number, note, change)| catalog.count_unverified(number, note, change));
         catalog.progress = self.progress.clone();
-        for (partition, (rows, bytes)) in self.growth.drain() {
-            catalog.add_to_totals(key::parse_partition(&partition)?.0, rows, bytes);
+        totals.into_iter().for_each(|(number, old, new)| catalog.change_totals(number, old, new));
+        if let Some(lineage) = self.lineage.take() {
+            catalog.lineage = lineage;
+        }
+        catalog.lineage.applied = self.index();
+        if let Some(declarations) = self.declarations.take() {
+            catalog.declarations = declarations;
         }
         match self.block.take() {
             Some(Block { subject, is_blocked: true }) => _ = catalog.blocked.insert(subject),

@@ -1,122 +1,38 @@
-//! The three ways in which a row goes: an erasure, expiry, and the chain's late refusal.
+//! How a row goes, and two of the reasons: expiry, and the chain's late refusal.
 
 use std::io;
 
 use pombal_proto::{
     StreamId,
-    archive::{
-        Blank, Expire, Judge, Purge, PurgeOutcome, Resolve, RowIndex, Ruling, Target, Tombstone, TombstoneRecord,
-        Unverified, purge::Right,
-    },
+    archive::{Blank, Expire, Judge, Resolve, RowIndex, Ruling, Unverified},
 };
 use prost::Message;
 
 use super::Changes;
 use crate::{
     error::damaged,
-    families::{ERASED, INDEX, TOMBSTONES, UNMATCHED, UNVERIFIED},
-    key::{self, PartitionKey, Position, RowKey},
+    families::{ERASED, INDEX, TOMBSTONES, UNVERIFIED},
+    key::{self, PartitionKey, RowKey},
     limits::REMOVALS_PER_COMMAND_MAX,
 };
 
 impl Changes<'_> {
-    fn remove_row(&mut self, key: &RowKey, index: &RowIndex) {
+    pub(super) fn remove_row(&mut self, key: &RowKey, index: &RowIndex) {
+        self.take_out(key, index);
+        self.removed.0 += 1;
+        self.removed.1 += u64::from(index.message_bytes);
+    }
+
+    /// Frees the key, and notes that its bytes have to leave the files.
+    pub(super) fn take_out(&mut self, key: &RowKey, index: &RowIndex) {
         self.delete(INDEX, key);
-        self.database.payloads().remove(&mut self.batch, key);
+        self.payloads.insert(*key, None);
         self.progress.erased_at = self.index();
         self.put(ERASED, &key::erased(key, self.index()), &Blank {});
         if index.unverified {
             self.delete(UNVERIFIED, key);
         }
         self.add_to_totals(key::partition_of(key), -1, -i64::from(index.message_bytes));
-    }
-
-    pub(super) fn purge(&mut self, purge: &Purge, target: &Target) -> io::Result<PurgeOutcome> {
-        let scope = match &purge.right {
-            Some(Right::Everything(_)) => Some(&[][..]),
-            Some(Right::SignedBy(signer)) => Some(&signer[..]).filter(|signer| !signer.is_empty()),
-            None => None,
-        };
-        let position = Position { timestamp: target.timestamp, sequence: target.sequence };
-        self.remove_at(&purge.stream_id, purge.partition, position, scope, Some(purge.unmatched_max))
-    }
-
-    pub(super) fn erase(&mut self, tombstone: &TombstoneRecord, unmatched_max: u32) -> io::Result<PurgeOutcome> {
-        let position = Position { timestamp: tombstone.timestamp, sequence: tombstone.sequence };
-        let unmatched_max = tombstone.is_unmatched.then_some(unmatched_max);
-        self.remove_at(&tombstone.stream_id, tombstone.partition, position, Some(&tombstone.author), unmatched_max)
-    }
-
-    /// `scope` is whose rows go, and is empty for everyone's. Without `unmatched_max` the tombstone is never evicted.
-    fn remove_at(
-        &mut self,
-        stream: &str,
-        partition: u32,
-        position: Position,
-        scope: Option<&[u8]>,
-        unmatched_max: Option<u32>,
-    ) -> io::Result<PurgeOutcome> {
-        let Ok(id) = stream.parse::<StreamId>() else { return Ok(PurgeOutcome::NotFound) };
-        let entry = self.stream(id.clone());
-        let can_return = position.timestamp >= entry.expired_before;
-        let partition = key::partition(entry.number, partition);
-
-        let mut has_erased = false;
-        let mut has_others = false;
-        let (first, last) = key::span(partition, position, position);
-        let database = self.database;
-        for item in database.walk(INDEX, &first, &key::after(&last)) {
-            let key = key::parse(&item?.0)?;
-            // An earlier target of this purge may have taken it.
-            let Some(index) = self.get::<RowIndex>(INDEX, &key)? else { continue };
-            if scope.is_some_and(|author| author.is_empty() || author == index.signer || author == index.publisher) {
-                self.remove_row(&key, &index);
-                has_erased = true;
-            } else {
-                has_others = true;
-            }
-        }
-
-        // Even if nothing matched: the message may still be on its way.
-        let mut had_erased = false;
-        if let Some(signer) = scope.filter(|_| can_return) {
-            let tombstone = key::tombstone(partition, position, signer);
-            let old = self.get::<Tombstone>(TOMBSTONES, &tombstone)?;
-            had_erased = old.is_some_and(|old| old.unmatched_serial.is_none());
-            match unmatched_max.filter(|_| !has_erased && !signer.is_empty()) {
-                None => self.put(TOMBSTONES, &tombstone, &Tombstone::default()),
-                Some(max) if old.is_none() => self.add_unmatched(id, tombstone, max.into())?,
-                Some(_) => {}
-            }
-            self.add_to_totals(partition, 0, 0);
-        }
-        Ok(match (has_erased, has_others && !had_erased) {
-            (true, _) => PurgeOutcome::Deleted,
-            (false, true) => PurgeOutcome::Forbidden,
-            (false, false) => PurgeOutcome::NotFound,
-        })
-    }
-
-    /// Any key can ask to erase what it never wrote, so these are capped for each stream, oldest out first.
-    fn add_unmatched(&mut self, id: StreamId, tombstone: Vec<u8>, max: u64) -> io::Result<()> {
-        let entry = self.stream(id);
-        let number = entry.number;
-        let serial = entry.unmatched_next;
-        entry.unmatched_next += 1;
-        let evicted = entry.unmatched_first..entry.unmatched_next.saturating_sub(max);
-        entry.unmatched_first = evicted.start.max(evicted.end);
-
-        let slot = |serial: u64| [number.to_be_bytes(), serial.to_be_bytes()].concat();
-        self.put(TOMBSTONES, &tombstone, &Tombstone { unmatched_serial: Some(serial) });
-        self.put(UNMATCHED, &slot(serial), &tombstone);
-        for serial in evicted {
-            let Some(oldest) = self.get::<Vec<u8>>(UNMATCHED, &slot(serial))? else { continue };
-            if self.get(TOMBSTONES, &oldest)? == Some(Tombstone { unmatched_serial: Some(serial) }) {
-                self.delete(TOMBSTONES, &oldest);
-            }
-            self.delete(UNMATCHED, &slot(serial));
-        }
-        Ok(())
     }
 
     /// Returns whether there is more.
@@ -138,8 +54,8 @@ impl Changes<'_> {
     fn expire_partition(&mut self, partition: PartitionKey, expire: &Expire, budget: &mut usize) -> io::Result<u64> {
         let database = self.database;
         let end = key::moment(partition, expire.before);
-        let mut rows = 0;
-        let mut bytes = 0;
+        let mut rows = 0i64;
+        let mut bytes = 0i64;
         let mut last = None;
         for item in database.walk(INDEX, &partition, &end).take(*budget) {
             let (key, value) = item?;
@@ -156,6 +72,8 @@ impl Changes<'_> {
             self.batch.delete_range_cf(database.family(INDEX), &partition[..], &end);
             database.payloads().remove_range(&mut self.batch, &partition, &end);
             self.add_to_totals(partition, -rows, -bytes);
+            self.removed.0 += rows.cast_unsigned();
+            self.removed.1 += bytes.cast_unsigned();
             mark = key::timestamp_of(&last)? + 1;
         }
         for item in database.walk(TOMBSTONES, &partition, &end).take(*budget) {
@@ -173,9 +91,9 @@ impl Changes<'_> {
     pub(super) fn judge(&mut self, judge: Judge) -> io::Result<()> {
         for verdict in judge.verdicts {
             let Ok(key) = key::parse(&verdict.key) else { continue };
-            // A copy replaces a row only if their indexes differ, so an equal index means the bytes that were judged.
+            // Copies with equal indexes have one author and one form of signature, and so the same verdict.
             if let Some(index) = self.get(INDEX, &key)?.filter(|index| Some(index) == verdict.judged.as_ref()) {
-                self.settle(&key, index, verdict.ruling());
+                self.settle(&key, index, verdict.ruling())?;
             }
         }
         Ok(())
@@ -185,7 +103,7 @@ impl Changes<'_> {
         for (keys, ruling) in [(&resolve.confirmed, Ruling::Confirmed), (&resolve.refused, Ruling::Refused)] {
             for key in keys.iter().filter_map(|key| key::parse(key).ok()) {
                 if let Some(index) = self.get(INDEX, &key)? {
-                    self.settle(&key, index, ruling);
+                    self.settle(&key, index, ruling)?;
                 }
             }
         }
@@ -193,7 +111,7 @@ impl Changes<'_> {
     }
 
     /// A refused row leaves no tombstone: nobody asked for it to be erased.
-    fn settle(&mut self, key: &RowKey, index: RowIndex, ruling: Ruling) {
+    fn settle(&mut self, key: &RowKey, index: RowIndex, ruling: Ruling) -> io::Result<()> {
         match ruling {
             _ if !index.unverified => {}
             Ruling::Confirmed => {
@@ -201,8 +119,9 @@ impl Changes<'_> {
                 self.delete(UNVERIFIED, key);
                 self.add_to_totals(key::partition_of(key), 0, 0);
             }
-            Ruling::Refused => self.remove_row(key, &index),
+            Ruling::Refused => self.remove_reading(key, &index)?,
             Ruling::Undecidable => self.put(UNVERIFIED, key, &Unverified { is_undecidable: true }),
         }
+        Ok(())
     }
 }

@@ -1,4 +1,6 @@
+mod readings;
 mod removal;
+mod strangers;
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -18,9 +20,17 @@ use tempfile::TempDir;
 
 use crate::{apply::apply, scan::summarize, *};
 
+/// In format 1.
 fn database() -> (TempDir, Arc<Database>) {
     let dir = tempfile::tempdir().unwrap();
-    let database = Arc::new(Database::open(dir.path(), Memory::DEFAULT, FaultReporter::default()).unwrap());
+    let database =
+        Arc::new(Database::open(dir.path(), Memory::DEFAULT, Headroom::default(), FaultReporter::default()).unwrap());
+    (dir, database)
+}
+
+fn newest_database() -> (TempDir, Arc<Database>) {
+    let (dir, database) = database();
+    run(&database, Kind::Open(pb::Open { format: pb::FORMAT }));
     (dir, database)
 }
 
@@ -71,7 +81,7 @@ fn drain(mut scan: Scan) -> Vec<Row> {
 }
 
 #[test]
-fn the_first_copy_fixes_the_receipt_time_and_only_plain_json_replaces_its_bytes() {
+fn in_format_1_the_first_copy_fixes_the_receipt_time_and_only_plain_json_replaces_its_bytes() {
     use {ContentKind::*, RowOutcome::*};
     let (_dir, database) = database();
     let copies = vec![row(5, 100, Opaque, "flipped flags"), row(5, 90, Opaque, "again")];
@@ -88,7 +98,7 @@ fn the_first_copy_fixes_the_receipt_time_and_only_plain_json_replaces_its_bytes(
 }
 
 #[test]
-fn the_last_digit_of_a_message_cannot_take_its_place() {
+fn in_format_1_the_last_digit_of_a_message_cannot_take_its_place() {
     let (_dir, database) = database();
     let cut = |kind, chain_id: &str, content: &'static str| {
         let mut row = row(5, 0, kind, content);

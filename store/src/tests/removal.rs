@@ -7,14 +7,14 @@ use rand::{Rng, SeedableRng, rngs::StdRng};
 use super::*;
 use crate::limits::REMOVALS_PER_COMMAND_MAX;
 
-fn by(signer: u8, timestamp: u64) -> NewRow {
+pub fn by(signer: u8, timestamp: u64) -> NewRow {
     let mut row = row(timestamp, 0, ContentKind::Opaque, "ten bytes.");
     row.digest = vec![signer; 16].into();
     row.index.as_mut().unwrap().signer = vec![signer; 20].into();
     row
 }
 
-fn author(signer: u8) -> Option<Right> {
+pub fn author(signer: u8) -> Option<Right> {
     Some(Right::SignedBy(vec![signer; 20].into()))
 }
 
@@ -22,13 +22,13 @@ fn nonce(digest: u64, issued_at: u64, attempt: u64) -> Nonce {
     Nonce { digest: digest.to_be_bytes().to_vec().into(), issued_at, attempt }
 }
 
-fn purge_command(right: Option<Right>, timestamps: &[u64]) -> Purge {
+pub fn purge_command(right: Option<Right>, timestamps: &[u64]) -> Purge {
     let targets = timestamps.iter().map(|&timestamp| Target { timestamp, sequence: 0 }).collect();
     let nonce = Some(nonce(rand::random(), 0, 0));
-    Purge { stream_id: "a/b".into(), partition: 1, targets, nonce, right, unmatched_max: 2 }
+    Purge { stream_id: "a/b".into(), partition: 1, targets, nonce, right, unmatched_max: 2, ..Purge::default() }
 }
 
-fn purge(database: &Database, right: Option<Right>, timestamps: &[u64]) -> Vec<PurgeOutcome> {
+pub fn purge(database: &Database, right: Option<Right>, timestamps: &[u64]) -> Vec<PurgeOutcome> {
     run(database, Kind::Purge(purge_command(right, timestamps))).targets().collect()
 }
 
@@ -37,7 +37,7 @@ fn expire(database: &Database, before: u64) -> bool {
 }
 
 /// Each row's timestamp and signer. Checks the totals on the way.
-fn held(database: &Arc<Database>) -> Vec<(u64, u8)> {
+pub fn held(database: &Arc<Database>) -> Vec<(u64, u8)> {
     let rows = drain(scan(database, Selection::Last { count: usize::MAX, to: Position::LAST }));
     let summary = summarize(database.clone(), key::partition(1, 1)).unwrap();
     assert_eq!((summary.rows, summary.bytes), (rows.len() as u64, 10 * rows.len() as u64));
@@ -128,6 +128,20 @@ fn expired_rows_give_their_space_back() {
 }
 
 #[test]
+fn a_scrub_whose_compaction_fails_says_so_and_keeps_its_marks() {
+    let (dir, database) = newest_database();
+    append(&database, vec![by(1, 1), by(1, 2)]);
+    database.flush().unwrap();
+    purge(&database, author(1), &[1]);
+    database.begin_scrub(u64::MAX).unwrap();
+    // Whichever number its next file gets, the disk is full for it.
+    let names = (1..500).map(|number| dir.path().join(format!("{number:06}.sst")));
+    names.for_each(|name| drop(std::os::unix::fs::symlink("/dev/full", name)));
+    assert!(database.scrub_step(u64::MAX).is_err());
+    assert!(database.has_unscrubbed().unwrap());
+}
+
+#[test]
 fn a_nonce_is_good_once_until_it_is_forgotten() {
     let (_dir, database) = database();
     let spend = |nonces: &[Nonce]| run(&database, Kind::SpendNonces(SpendNonces { nonces: nonces.into() })).fresh;
@@ -182,7 +196,7 @@ fn unverified_rows_are_confirmed_removed_or_set_aside_and_counted() {
     assert_eq!(database.catalog.read().unverified_total(), expected);
     database.flush().unwrap();
     drop(database);
-    let database = Database::open(dir.path(), Memory::DEFAULT, FaultReporter::default()).unwrap();
+    let database = Database::open(dir.path(), Memory::DEFAULT, Headroom::default(), FaultReporter::default()).unwrap();
     assert_eq!(database.catalog.read().unverified_total(), expected);
     run(&database, Kind::Expire(Expire { stream_id: "a/b".into(), before: 9, now: 9 }));
     assert_eq!(database.catalog.read().unverified().count(), 0);

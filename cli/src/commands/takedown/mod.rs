@@ -1,6 +1,7 @@
-//! `erase` and `recheck`: the operator's ways of removing rows.
+//! `erase`, `recheck` and `drop-deleted`: the operator's ways of removing rows.
 
+mod deleted;
 mod erase;
 mod recheck;
 
-pub use self::{erase::Erase, recheck::Recheck};
+pub use self::{deleted::DropDeleted, erase::Erase, recheck::Recheck};

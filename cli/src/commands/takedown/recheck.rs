@@ -1,6 +1,6 @@
-//! `pombal recheck`. It judges unverified rows by today's chain, where [`crate::jobs::recheck`] goes by their own time.
+//! `pombal recheck`. It judges unverified rows by today's chain, where the members go by their own time.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc};
 
 use anyhow::{anyhow, ensure};
 use clap::Args;
@@ -58,7 +58,7 @@ impl Recheck {
             }
         }
         let contracts = config.real_chain()?.contracts(config.read_key()?.address())?;
-        let checker = AccessChecker::new(Arc::new(contracts), streams, Duration::ZERO);
+        let checker = AccessChecker::new(Arc::new(contracts), streams, None);
 
         let mut counts = pass(&operator, &checker, None).await?;
         if self.apply {

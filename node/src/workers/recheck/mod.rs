@@ -158,7 +158,7 @@ impl Rechecker {
         let hindsight = Hindsight {
             registry: &*self.registry,
             streams: &self.streams,
-            checker: AccessChecker::new(self.registry.clone(), self.streams.clone(), Duration::ZERO),
+            checker: AccessChecker::new(self.registry.clone(), self.streams.clone(), None),
             head,
             times: &self.times,
             changes: &self.changes,

@@ -1,0 +1,74 @@
+//! What needs an operator. `doctor` fails on each of these, and `status` and the status page show them.
+
+use std::time::Duration;
+
+use pombal_cluster::{MemberStatus, Status};
+use pombal_proto::archive::Trouble;
+use serde::{Deserialize, Serialize};
+
+use crate::policy::settings::differences;
+
+/// However short `erasure.within` is, a scrub may take this long without being called late.
+const SCRUB_PATIENCE_MIN: Duration = Duration::from_secs(10);
+
+#[derive(Serialize, Deserialize)]
+pub struct Problem {
+    /// One word for its kind.
+    pub check: String,
+    pub detail: String,
+    pub cure: String,
+}
+
+fn problem(check: &str, detail: String, cure: &str) -> Problem {
+    Problem { check: check.into(), detail, cure: cure.into() }
+}
+
+/// `held_streams` seem deleted, and wait for the operator's word.
+pub fn problems(status: &Status, held_streams: usize) -> Vec<Problem> {
+    let settings = differing_settings(status).into_iter().map(|detail| {
+        problem("settings", detail, "give every member the same value, though all go by the most careful one meanwhile")
+    });
+    let outsiders = status.outsiders.iter().map(|(address, id)| {
+        let detail = format!("{address} is in cluster.peers, but answers for cluster {id}");
+        problem("cluster", detail, "see its log, and check its data_dir")
+    });
+    let held = (held_streams > 0).then(|| {
+        let detail = format!("{held_streams} streams seem deleted at once, so their rows are kept");
+        problem("deletions", detail, "check the [chain] settings and the RPC, or confirm it with `pombal drop-deleted`")
+    });
+    // Without a leader every member stalls, which says nothing about any one of them.
+    let troubled = status.members.iter().filter(|it| status.leader.is_some() || it.trouble == Trouble::Merging);
+    let members = troubled.filter_map(trouble).chain(status.members.iter().filter_map(late_scrub));
+    members.chain(outsiders).chain(settings).chain(held).collect()
+}
+
+pub fn differing_settings(status: &Status) -> Vec<String> {
+    let declared = status.members.iter().filter_map(|it| Some((it.address.as_str(), it.settings.as_ref()?)));
+    differences(&declared.collect::<Vec<_>>())
+}
+
+fn trouble(MemberStatus { address, trouble, .. }: &MemberStatus) -> Option<Problem> {
+    let (state, cure) = match trouble {
+        Trouble::None => return None,
+        Trouble::Stalled => (
+            "answers, but does not keep up with the log",
+            "check that every member can reach its cluster.advertise, and see its log",
+        ),
+        Trouble::Merging => (
+            "is merging its history into the cluster's",
+            "leave it running and keep its data folder, since it may be the only holder of some rows",
+        ),
+    };
+    Some(problem("cluster", format!("{address} {state}"), cure))
+}
+
+/// A scrub begins halfway through `erasure.within`, so at three quarters there is still time to act.
+fn late_scrub(MemberStatus { address, settings, unscrubbed_for, .. }: &MemberStatus) -> Option<Problem> {
+    let within = Duration::from_millis(settings.as_ref()?.erase_within);
+    (*unscrubbed_for > (within / 4 * 3).max(SCRUB_PATIENCE_MIN)).then(|| {
+        let [age, within] = [*unscrubbed_for, within].map(humantime::format_duration);
+        let detail =
+            format!("erased messages have been on the disk of {address} for {age}, and erasure.within is {within}");
+        problem("erasure", detail, "run `pombal compact`, which says what is in the way")
+    })
+}

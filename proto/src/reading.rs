@@ -1,0 +1,111 @@
+//! The several ways to read one signature.
+//!
+//! Streamr signs neither the content type, the encryption fields nor the boundaries between fields. So a relay can turn a
+//! message into others that are just as well signed, and nobody can prove which one was sent. Each is a *reading*. Copies
+//! that differ only in their encoding, or in the form of their signature, are the same reading.
+//!
+//! Replicas use all this while they apply the log, so it is part of format 2.
+
+use bytes::Bytes;
+use prost::Message as _;
+
+use crate::{
+    Message,
+    archive::ContentKind,
+    limits::TIMESTAMP_MIN,
+    signature::has_low_s,
+    wire::{self, Content, ContentType, Encryption, SignatureScheme},
+};
+
+/// The length of the random chain ids that the SDK and Pombo's apps choose.
+const USUAL_CHAIN_ID_BYTES: usize = 20;
+/// Room for a small field that a later release of the SDK may add.
+const UNKNOWN_BYTES_MAX: usize = 64;
+
+/// How unlike the messages of real clients a reading is. The likeliest sorts first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Oddness {
+    /// Things that no real client does.
+    oddities: u8,
+    content: ContentClass,
+    /// Digits can be moved out of a previous reference, but hardly ever into one.
+    lacks_previous: bool,
+}
+
+/// Any content can be marked as binary, and as encrypted under any number of key ids. So the rarer marks come first, and a
+/// relay cannot fill the set with readings that are as likely as a plain original.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum ContentClass {
+    Json,
+    Binary,
+    EncryptedJson,
+    EncryptedBinary,
+}
+
+impl Message {
+    /// With the fields that we know, in the order and the form in which real clients write them.
+    fn to_wire(&self) -> wire::StreamMessage {
+        wire::StreamMessage {
+            id: Some(wire::MessageId {
+                stream_id: self.part.stream.to_string(),
+                partition: self.part.partition.cast_signed(),
+                timestamp: self.timestamp.cast_signed(),
+                sequence: self.sequence.cast_signed(),
+                publisher: self.publisher.clone(),
+                chain_id: self.chain_id.clone(),
+            }),
+            previous: self.previous,
+            signature: self.signature.clone(),
+            scheme: self.scheme.unwrap_or_default().into(),
+            body: Some(self.body.clone()),
+        }
+    }
+
+    /// The received bytes or, if they are padded, the message without the padding.
+    pub fn unpadded(&self) -> Bytes {
+        let bare = self.to_wire();
+        match self.bytes.len() > bare.encoded_len() + UNKNOWN_BYTES_MAX {
+            true => bare.encode_to_vec().into(),
+            false => self.bytes.clone(),
+        }
+    }
+
+    /// Whether a real client would have encoded and signed it in just this way.
+    pub fn is_canonical(&self) -> bool {
+        let is_recoverable = !matches!(self.scheme, Some(SignatureScheme::MlDsa87 | SignatureScheme::P256));
+        (!is_recoverable || has_low_s(&self.signature)) && self.bytes == self.to_wire().encode_to_vec()
+    }
+
+    /// For two messages that have one [digest](crate::signature::Signed::digest).
+    pub fn is_same_reading(&self, other: &Message) -> bool {
+        (&self.publisher, &self.chain_id, self.previous, self.scheme, &self.body)
+            == (&other.publisher, &other.chain_id, other.previous, other.scheme, &other.body)
+    }
+
+    /// `kind` is that of its content, and `signer` the account that signed, if one did.
+    pub fn oddness(&self, kind: ContentKind, signer: &[u8]) -> Oddness {
+        let no_content = Content::default();
+        let content = self.content().unwrap_or(&no_content);
+        let is_encrypted = content.encryption != Encryption::None as i32;
+        let is_json = content.content_type == ContentType::Json as i32;
+        let oddities = [
+            self.chain_id.len() != USUAL_CHAIN_ID_BYTES,
+            self.chain_id.contains(char::is_control),
+            self.previous.is_some_and(|previous| previous.timestamp < TIMESTAMP_MIN.cast_signed()),
+            self.scheme == Some(SignatureScheme::Legacy),
+            self.scheme == Some(SignatureScheme::Erc1271) && self.publisher == signer,
+            kind == ContentKind::BrokenJson,
+            !is_encrypted && (content.key_id.is_some() || content.next_key.is_some()),
+        ];
+        Oddness {
+            oddities: oddities.into_iter().map(u8::from).sum(),
+            content: match (is_encrypted, is_json) {
+                (false, true) => ContentClass::Json,
+                (false, false) => ContentClass::Binary,
+                (true, true) => ContentClass::EncryptedJson,
+                (true, false) => ContentClass::EncryptedBinary,
+            },
+            lacks_previous: self.previous.is_none(),
+        }
+    }
+}

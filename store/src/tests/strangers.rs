@@ -1,0 +1,51 @@
+//! What anyone can make the store do is bounded.
+
+use pombal_proto::archive::{Blank, Purge, PurgeOutcome, purge::Right};
+
+use super::{removal::*, *};
+use crate::limits::{ROWS_EXAMINED_PER_COMMAND_MAX, TOMBSTONE_BYTES};
+
+fn admin() -> Option<Right> {
+    Some(Right::Everything(Blank {}))
+}
+
+#[test]
+fn one_command_looks_at_few_rows_however_crowded_its_targets_are() {
+    let (_dir, database) = newest_database();
+    let crowd = 2 * ROWS_EXAMINED_PER_COMMAND_MAX + 10;
+    let stranger = |number: usize| NewRow { digest: (number as u128).to_le_bytes().to_vec().into(), ..by(1, 5) };
+    append(&database, (0..crowd).map(stranger).collect());
+    assert_eq!(append(&database, vec![by(2, 5)]), [RowOutcome::Stored], "a crowd keeps no honest row out");
+
+    let repeated = run(&database, Kind::Purge(purge_command(author(3), &[5; 100])));
+    assert!(repeated.go_on_at.iter().all(|digest| !digest.is_empty()), "it walked the whole position");
+
+    let mut purge = purge_command(author(1), &[5]);
+    let mut removed = Vec::new();
+    while purge.start_at.first().is_none_or(|digest| !digest.is_empty()) {
+        let outcome = run(&database, Kind::Purge(purge.clone()));
+        removed.push(outcome.removed_rows as usize);
+        purge.start_at = outcome.go_on_at;
+    }
+    assert!(removed.len() == 3 && removed.iter().all(|&rows| rows <= ROWS_EXAMINED_PER_COMMAND_MAX), "{removed:?}");
+    assert_eq!(held(&database), [(5, 2)]);
+}
+
+#[test]
+fn an_admins_unmatched_tombstones_are_capped_counted_and_never_far_ahead() {
+    use RowOutcome::*;
+    let (_dir, database) = newest_database();
+    let used = || database.catalog.read().used_bytes("a/b") / TOMBSTONE_BYTES;
+    purge(&database, admin(), &[1, 2, 3]);
+    assert_eq!(used(), 2);
+    // An author cannot push them out.
+    purge(&database, author(9), &[11, 12, 13]);
+    assert_eq!(used(), 4);
+
+    append(&database, vec![by(1, 101)]);
+    let ahead = Purge { latest: Some(100), ..purge_command(admin(), &[101, 102]) };
+    assert!(run(&database, Kind::Purge(ahead)).targets().eq([PurgeOutcome::Deleted, PurgeOutcome::NotFound]));
+    assert_eq!(used(), 5);
+    let rows = [1, 2, 3, 101, 102].map(|timestamp| by(1, timestamp));
+    assert_eq!(append(&database, rows.into()), [Stored, Erased, Erased, Erased, Stored]);
+}
