@@ -52,6 +52,7 @@ test-long: test-tools ## Run the tests that move gigabytes or wait for minutes
 	$(CARGO) build $(WORKSPACE) --bins --test long
 	$(TESTBED) $(CARGO) test $(WORKSPACE) $(ISOLATED) --test long -- --nocapture --test-threads 1
 	OUTAGE_SECONDS=60 $(TESTBED) $(CARGO) test $(WORKSPACE) $(ISOLATED) --test system -- quorum
+	DISK_MIB=1024 $(TESTBED) $(CARGO) test $(WORKSPACE) $(ISOLATED) --test system -- a_scrub_fits
 
 test-idle-calls: test-tools ## Count an idle provider's RPC calls for an hour; MINUTES sets another time
 	$(CARGO) build $(WORKSPACE) --bins --test idle_calls

@@ -1,10 +1,38 @@
-//! Looking at a member's folder from outside. Files may vanish meanwhile.
+//! A member's folder, from outside. Files may vanish while it is looked at.
 
 use std::{
     fs,
     os::unix::fs::MetadataExt,
     path::{Path, PathBuf},
 };
+
+use crate::{
+    eventually, holds,
+    process::{Process, command},
+};
+
+/// A file system of a fixed size, which outlasts the restarts of the member that uses it.
+pub struct SmallDisk {
+    /// It keeps the mount namespace alive.
+    _keeper: Process,
+}
+
+impl SmallDisk {
+    /// Makes `folder` a link to a new, empty file system.
+    pub async fn create(folder: &Path, bytes: u64) -> SmallDisk {
+        let mount_point = folder.with_extension("disk");
+        fs::create_dir(&mount_point).expect("cannot make the mount point");
+        let mut keep = command("unshare");
+        let script = format!(r#"mount -t tmpfs -o size={bytes} none "$0" && exec sleep infinity"#);
+        keep.args(["--mount", "sh", "-c", &script]).arg(&mount_point);
+        let keeper = Process::spawn(keep, &folder.with_extension("disk.log"));
+        let is_mounted = async || holds!(fs::read_to_string(format!("/proc/{}/comm", keeper.id()))? == "sleep\n");
+        eventually("the disk is mounted", is_mounted).await;
+        let seen_from_here = format!("/proc/{}/root{}", keeper.id(), mount_point.display());
+        std::os::unix::fs::symlink(seen_from_here, folder).expect("cannot link to the disk");
+        SmallDisk { _keeper: keeper }
+    }
+}
 
 /// Sorted.
 pub fn files_under(folder: &Path) -> Vec<PathBuf> {

@@ -4,6 +4,7 @@
 //! through public interfaces only. A step that fails panics, and the testbed then prints the end of every process's
 //! log and keeps its folder.
 
+pub mod altered;
 pub mod browser;
 mod bulk;
 mod ca;
@@ -31,10 +32,10 @@ mod wait;
 pub use crate::http::{Http, Protocol, Reply};
 pub use bulk::{Bulk, Download, random_bytes};
 pub use ca::Ca;
-pub use disk::{disk_bytes, files_holding, files_under};
+pub use disk::{SmallDisk, disk_bytes, files_holding, files_under};
 pub use journal::Journal;
 pub use member::{History, Member, MemberStatus, Status, data_path, stream_path};
-pub use net::{free_port, require_loopback_only};
+pub use net::{free_address, free_port, require_loopback_only};
 pub use provider::{Provider, Transport};
 pub use sdk::{Account, Client, Forgery, Identity, Permission, Published, Sdk, Server, Who};
 pub use testbed::{Folder, Testbed};

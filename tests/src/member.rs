@@ -191,6 +191,26 @@ impl Member {
         std::fs::remove_dir_all(self.data_dir()).expect("cannot remove the data folder");
     }
 
+    /// SIGKILL, and a copy of the data folder for [`Member::put_back_folder`].
+    pub fn copy_folder(&mut self) {
+        self.kill();
+        let copied = Command::new("cp").arg("-a").args([self.data_dir(), self.folder.join("copy")]).status();
+        assert!(copied.expect("cannot run cp").success(), "cannot copy the data folder");
+    }
+
+    /// SIGKILL, and the copy in place of the data folder.
+    pub fn put_back_folder(&mut self) {
+        self.wipe();
+        std::fs::rename(self.folder.join("copy"), self.data_dir()).expect("there is no copy");
+    }
+
+    /// Its address among the members, from its next start. Returns the old one.
+    pub fn move_to(&mut self, address: String) -> String {
+        self.set("POMBAL_CLUSTER__LISTEN", &address);
+        self.set("POMBAL_CLUSTER__ADVERTISE", &address);
+        std::mem::replace(&mut self.cluster_address, address)
+    }
+
     pub fn has_ended(&self) -> bool {
         self.process().has_ended()
     }
@@ -227,6 +247,12 @@ impl Member {
 
     pub async fn wait_until_ready(&self) {
         self.eventually("is ready", async || self.admin("/readyz").await).await;
+    }
+
+    /// Waits until a line of its log has all of these.
+    pub async fn wait_for_log(&self, words: &[&str]) {
+        let has_said = async || crate::holds!(self.log().lines().any(|line| words.iter().all(|it| line.contains(it))));
+        self.eventually(&format!("logs {words:?}"), has_said).await;
     }
 
     /// Without naming any stream, which would make the member look that one up.

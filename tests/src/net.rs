@@ -32,6 +32,10 @@ pub fn free_port() -> u16 {
         .expect("no free port outside the ephemeral range")
 }
 
+pub fn free_address() -> String {
+    format!("127.0.0.1:{}", free_port())
+}
+
 /// An abstract socket is a lock with the same scope as the port, and needs no cleaning up.
 fn claim(port: u16) -> bool {
     SocketAddr::from_abstract_name(format!("pombal-tests-port-{port}"))

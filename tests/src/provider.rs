@@ -4,7 +4,7 @@ use std::{fs, os::unix::fs::PermissionsExt};
 
 use anyhow::{Context, ensure};
 
-use crate::{Account, History, Member, MemberStatus, Status, Testbed, eventually, free_port, rpc_proxy::RpcProxy};
+use crate::{Account, History, Member, MemberStatus, Status, Testbed, eventually, free_address, rpc_proxy::RpcProxy};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Transport {
@@ -64,15 +64,14 @@ impl Provider {
     /// Funds a key and writes the settings, but runs nothing. A provider of one member has no `[cluster]`.
     pub async fn configure(testbed: &Testbed, size: usize, transport: Transport) -> Provider {
         let account = testbed.sdk.new_account().await;
-        let address = || format!("127.0.0.1:{}", free_port());
-        let peers: Vec<_> = (0..size).map(|_| address()).collect();
+        let peers: Vec<_> = (0..size).map(|_| free_address()).collect();
         let configure = |(index, peer): (usize, &String)| {
             let folder = testbed.folder().join(format!("{}-member-{index}", &account.address[..8]));
             fs::create_dir(&folder)?;
             fs::write(folder.join("provider.key"), &account.key)?;
             fs::set_permissions(folder.join("provider.key"), fs::Permissions::from_mode(0o600))?;
 
-            let (api, admin) = (address(), address());
+            let (api, admin) = (free_address(), free_address());
             let (url, tls) = match transport {
                 Transport::Tls => {
                     testbed.ca.issue(&folder)?;
@@ -131,6 +130,11 @@ public_url = "{url}"
             };
             member.eventually(&format!("sees {} healthy voters", voters.len()), is_whole).await;
         }
+    }
+
+    /// Whether any member has logged a line with all of these.
+    pub fn has_logged(&self, words: &[&str]) -> bool {
+        self.running().any(|member| member.log().lines().any(|line| words.iter().all(|it| line.contains(it))))
     }
 
     pub fn address(&self) -> &str {

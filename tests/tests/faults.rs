@@ -3,15 +3,15 @@
 use futures::{StreamExt, stream};
 use pombal_tests::{Testbed, faults::run_seed};
 
-/// Any two consecutive seeds have every kind of fault between them.
-const DEFAULT_SEEDS: &str = "1-2";
+/// Any three consecutive seeds have every kind of fault between them.
+const DEFAULT_SEEDS: &str = "1-3";
 
 #[tokio::test(flavor = "multi_thread")]
 async fn no_schedule_of_faults_breaks_a_promise() {
     let seeds = std::env::var("SEEDS").unwrap_or(DEFAULT_SEEDS.into());
     let (first, last) = seeds.split_once('-').unwrap_or((&seeds, &seeds));
     let [first, last] = [first, last].map(|end| end.trim().parse::<u64>().expect("SEEDS is like 7 or 1-50"));
-    let at_once = std::env::var("AT_ONCE").map_or(2, |count| count.parse().expect("AT_ONCE is a number"));
+    let at_once = std::env::var("AT_ONCE").map_or(3, |count| count.parse().expect("AT_ONCE is a number"));
     assert!(first <= last, "SEEDS names no seed");
 
     let testbed = Testbed::start().await;

@@ -23,6 +23,11 @@ pub struct History {
     pub purges: Vec<Purge>,
     /// While more than one member was lost at once. A message published then may be gone, unless someone saw it.
     pub lossy: Vec<(Time, Time)>,
+    /// While a majority may have forgotten entries, which nothing can tell it. Answers may then be out of date, and a message
+    /// may get a receipt time on each side of the fork. But once the fork is over, nothing that anyone saw may be missing.
+    pub forks: Vec<(Time, Time)>,
+    /// The rows of which a relay's altered copy came first, or alone, when they were last read.
+    pub displaced: BTreeSet<RowId>,
     /// Every member's rows and their `storedAt`, once all is quiet.
     pub replicas: Vec<BTreeMap<RowId, u64>>,
     /// Published by someone who may not. An outage lets them in, but only for a while.
@@ -80,6 +85,8 @@ pub enum Anomaly {
     ReplicasDiffer,
     ServedToSomeoneWhoMayNotRead,
     ForbiddenRowStillServed,
+    /// An altered copy is served in place of the original, or ahead of it.
+    Displaced,
 }
 
 impl History {
@@ -88,7 +95,7 @@ impl History {
         let seen = self.answers.iter().flat_map(|answer| &answer.rows).map(|&(row, _)| row);
         let stored = self.replicas.iter().flat_map(BTreeMap::keys).copied();
         let settled: BTreeSet<RowId> = seen.chain(stored).chain(self.purges.iter().map(|purge| purge.row)).collect();
-        let is_owed = |at: Time| at < time && !self.lossy.iter().any(|&(from, to)| (from..=to).contains(&at));
+        let is_owed = |at: Time| at < time && !overlaps(&self.lossy, at, at);
         self.published.iter().filter(|&(row, &at)| is_owed(at) && !settled.contains(row)).map(|(&row, _)| row).collect()
     }
 
@@ -133,7 +140,8 @@ impl History {
                 report(Anomaly::Phantom, describe(answer));
             }
             let shown: BTreeMap<_, _> = answer.rows.iter().copied().collect();
-            for (row, _) in self.published.range(asked) {
+            let is_in_fork = overlaps(&self.forks, answer.start, answer.end);
+            for (row, _) in self.published.range(asked).filter(|(row, _)| !is_in_fork || shown.contains_key(row)) {
                 sightings.entry(*row).or_default().push((answer, shown.get(row).copied()));
             }
         }
@@ -152,6 +160,11 @@ impl History {
         }
         for row in self.replicas.iter().flat_map(BTreeMap::keys).filter(|row| self.forbidden.contains(row)) {
             report(Anomaly::ForbiddenRowStillServed, format!("row {row:?}"));
+        }
+        for row in self.replicas.iter().take(1).flat_map(BTreeMap::keys).filter(|row| self.displaced.contains(row)) {
+            if self.published.get(row).is_some_and(|&at| !overlaps(&self.lossy, at, at)) {
+                report(Anomaly::Displaced, format!("row {row:?}"));
+            }
         }
         if self.replicas.windows(2).any(|pair| pair[0] != pair[1]) {
             report(
@@ -175,12 +188,25 @@ impl History {
             return Some((anomaly, format!("in {}, but not in {}", describe(first), describe(gap))));
         }
         let erased = missing().map(|answer| answer.end).chain(purges().filter_map(|purge| purge.end)).min();
-        if let Some((erased, late)) = erased.and_then(|at| Some((at, with(true).find(|answer| answer.start > at)?))) {
+        let mut current = with(true).filter(|answer| !overlaps(&self.forks, answer.start, answer.end));
+        if let Some((erased, late)) = erased.and_then(|at| Some((at, current.find(|answer| answer.start > at)?))) {
             return Some((Anomaly::Resurrected, format!("erased by {erased:.3?}, but in {}", describe(late))));
         }
-        let stored_ats: BTreeSet<u64> = sightings.iter().filter_map(|(_, shown)| shown.flatten()).collect();
+        let published = self.published[&row];
+        let is_settled = |answer: &Answer| {
+            !self.forks.iter().any(|&(from, to)| (from..=to).contains(&published) && answer.start <= to)
+        };
+        let stored_ats: BTreeSet<u64> = sightings
+            .iter()
+            .filter(|(answer, _)| is_settled(answer))
+            .filter_map(|(_, shown)| shown.flatten())
+            .collect();
         (stored_ats.len() > 1).then(|| (Anomaly::TwoStoredAts, format!("{stored_ats:?}")))
     }
+}
+
+fn overlaps(periods: &[(Time, Time)], start: Time, end: Time) -> bool {
+    periods.iter().any(|&(from, to)| start <= to && end >= from)
 }
 
 fn describe(Answer { member, start, end, .. }: &Answer) -> String {
@@ -235,6 +261,38 @@ mod tests {
         assert_eq!(anomalies(&[(0, 0, Some(5))], None, kept), [Phantom]);
         assert_eq!(anomalies(&[], None, gone), [Dropped]);
         assert_eq!(anomalies(&[], None, [Some(5), None]), [ReplicasDiffer]);
+    }
+
+    #[test]
+    fn a_fork_excuses_old_answers_while_it_lasts_and_no_loss_after_it() {
+        let time = Time::from_secs;
+        let answer = |(start, stored_at): (u64, Option<u64>)| {
+            let rows = Vec::from_iter(stored_at.map(|stored_at| (ROW, Some(stored_at))));
+            Answer { member: 0, start: time(start), end: time(start), span: (ROW, ROW), rows }
+        };
+        let anomalies = |reads: &[(u64, Option<u64>)], is_purged: bool, last: Option<u64>| {
+            let history = History {
+                published: [(ROW, time(1))].into(),
+                answers: reads.iter().copied().map(answer).collect(),
+                purges: Vec::from_iter(is_purged.then_some(Purge { row: ROW, start: time(3), end: Some(time(3)) })),
+                forks: vec![(time(0), time(10))],
+                replicas: vec![BTreeMap::from_iter(last.map(|it| (ROW, it)))],
+                ..History::default()
+            };
+            Vec::from_iter(history.check().into_keys())
+        };
+        assert_eq!(anomalies(&[(2, Some(5)), (4, None), (6, Some(6))], false, Some(5)), []);
+        assert_eq!(anomalies(&[(2, Some(5)), (4, Some(5))], true, None), []);
+        assert_eq!(anomalies(&[(2, Some(5))], false, None), [Lost]);
+        assert_eq!(anomalies(&[(2, Some(5))], true, Some(5)), [Resurrected]);
+        assert_eq!(anomalies(&[(11, Some(6))], false, Some(5)), [TwoStoredAts]);
+    }
+
+    #[test]
+    fn an_altered_copy_may_not_end_up_ahead_of_its_original() {
+        let (published, replicas) = ([(ROW, Time::ZERO)].into(), vec![[(ROW, 5)].into()]);
+        let history = History { published, replicas, displaced: [ROW].into(), ..History::default() };
+        assert_eq!(Vec::from_iter(history.check().into_keys()), [Displaced]);
     }
 
     #[test]

@@ -16,7 +16,7 @@ use super::{
     workload::{Guarded, Workload},
 };
 use crate::{
-    Account, Member, Provider, Testbed, eventually, files_under, holds,
+    Account, Member, Provider, Testbed, eventually, files_under, free_address, holds,
     pombo::{Channel, Kind, Mode, Role},
     rpc_proxy::{Fault, Manners, OverLimit, RpcProxy},
 };
@@ -29,7 +29,11 @@ pub async fn run_seed(testbed: &Testbed, seed: u64) -> Result<String, String> {
     let mut rng = StdRng::seed_from_u64(seed);
     let manners = Manners::draw(&mut rng);
     let (site, publisher) = Site::build_with(testbed, HOSTS, manners.clone(), seed).await;
-    let Site { mut provider, network, machines, rpc } = site;
+    let Site { mut provider, mut network, machines, rpc } = site;
+    let other_addresses = [(); HOSTS].map(|()| free_address());
+    for (host, address) in other_addresses.iter().enumerate() {
+        network.route(address, Some(host)).await;
+    }
     provider.set("POMBAL_CHAIN__GRAPH_URL", &rpc.graph_url);
     provider.set("POMBAL_CHAIN__MAX_HEAD_AGE", "60s");
     // So that snapshots and scrubs happen all the time.
@@ -47,7 +51,7 @@ pub async fn run_seed(testbed: &Testbed, seed: u64) -> Result<String, String> {
     let world =
         World { testbed, owner: &owner, network: &network, machines: &machines, rpc: &rpc, workload: &workload };
     let diary = format!("seed {seed}, provider {}, {manners:?}\n", &provider.address()[..8]);
-    let mut run = Run { provider, world, voters: vec![0, 1, 2], workload: &workload, rng, diary };
+    let mut run = Run { provider, world, voters: vec![0, 1, 2], other_addresses, workload: &workload, rng, diary };
     let outcome = AssertUnwindSafe(run.go(&episodes)).catch_unwind().await;
 
     let history = workload.history.take();
@@ -93,6 +97,8 @@ struct Run<'a> {
     provider: Provider,
     world: World<'a>,
     voters: Vec<usize>,
+    /// Where each host's member can move to.
+    other_addresses: [String; HOSTS],
     workload: &'a Workload,
     rng: StdRng,
     diary: String,
@@ -148,10 +154,18 @@ impl Run<'_> {
                 if number == 0 {
                     self.world.make_a_stream_private().await;
                 }
-                let is_lossy = matches!(episode.strike, Strike::Blackout | Strike::KillTwo);
                 self.suffer(episode).await;
                 let calm_again = self.settle().await;
-                workload.history.borrow_mut().lossy.extend(is_lossy.then_some((calm_since, workload.now())));
+                workload
+                    .history
+                    .borrow_mut()
+                    .lossy
+                    .extend(episode.strike.is_lossy().then_some((calm_since, calm_again)));
+                workload
+                    .history
+                    .borrow_mut()
+                    .forks
+                    .extend(episode.strike.can_fork().then_some((calm_since, calm_again)));
                 self.wait_for_messages(calm_again).await;
                 calm_since = calm_again;
             }
@@ -279,6 +293,25 @@ impl Run<'_> {
             }
             Strike::FlipBit => return self.flip_bit(victim, episode.lengths[0]).await,
             Strike::Replace => return self.replace(victim).await,
+            Strike::OldFolder => {
+                self.member(victim).copy_folder();
+                self.member(victim).spawn();
+                last().await;
+                return self.member(victim).put_back_folder();
+            }
+            Strike::Fork => return self.fork(victim, other, episode.lengths[0]).await,
+            Strike::Recover => {
+                self.member(victim).kill();
+                last().await;
+                self.provider.kill();
+                self.member(victim)
+                    .run("member", &["recover", "--yes"])
+                    .await
+                    .unwrap_or_else(|error| panic!("{error:#}"));
+                return;
+            }
+            Strike::Move => self.move_member(victim),
+            Strike::MoveAll => self.voters.clone().into_iter().for_each(|voter| self.move_member(voter)),
             Strike::Maintenance => {
                 let address = self.member(victim).cluster_address.clone();
                 self.insist(other, "member", &["transfer-leader", &address]).await;
@@ -286,6 +319,24 @@ impl Run<'_> {
             }
         }
         last().await;
+    }
+
+    fn move_member(&mut self, host: usize) {
+        self.member(host).kill();
+        let address = self.other_addresses[host].clone();
+        self.other_addresses[host] = self.member(host).move_to(address);
+    }
+
+    /// The third voter is the only one to keep what is committed while `absent` is down.
+    async fn fork(&mut self, victim: usize, absent: usize, length: Duration) {
+        self.member(victim).copy_folder();
+        self.member(victim).spawn();
+        self.member(absent).kill();
+        sleep(length + Duration::from_secs(2)).await;
+        self.provider.kill();
+        self.member(victim).put_back_folder();
+        [victim, absent].into_iter().for_each(|host| self.member(host).spawn());
+        sleep(length).await;
     }
 
     /// Something else is amiss meanwhile, so a command may well be refused at first.

@@ -24,6 +24,29 @@ pub enum Strike {
     Replace,
     /// The leadership moves, and `pombal compact` runs.
     Maintenance,
+    /// The victim comes back with a copy of its folder from a while ago.
+    OldFolder,
+    /// The same, and it forms a majority with a member that was down meanwhile. The only holder of the rest comes last.
+    Fork,
+    /// `pombal member recover` on a victim that is behind. The others start with their folders as they were.
+    Recover,
+    /// The victim comes back at another address.
+    Move,
+    /// Every member does, at once.
+    MoveAll,
+}
+
+impl Strike {
+    /// Whether several members are down at once, or a disk goes back in time, so that a message may find no listener or
+    /// be lost before anyone has seen it.
+    pub fn is_lossy(self) -> bool {
+        matches!(self, Strike::Blackout | Strike::KillTwo | Strike::MoveAll) || self.can_fork()
+    }
+
+    /// Whether a majority may forget what was committed, until the member that remembers it is back.
+    pub fn can_fork(self) -> bool {
+        matches!(self, Strike::OldFolder | Strike::Fork | Strike::Recover)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -53,7 +76,7 @@ pub struct Episode {
     pub lengths: [Duration; 2],
 }
 
-/// Consecutive seeds take consecutive kinds, so that any two have every kind between them. The rest is random.
+/// Consecutive seeds take consecutive kinds, so that any three have every kind between them. The rest is random.
 fn deal<T: Copy>(kinds: &[T], seed: u64, rng: &mut StdRng) -> Vec<T> {
     let start = (seed % kinds.len() as u64) as usize * EPISODES;
     let mut hand: Vec<T> = kinds.iter().copied().cycle().skip(start).take(EPISODES).collect();
@@ -68,14 +91,19 @@ pub fn episodes(seed: u64, rng: &mut StdRng) -> Vec<Episode> {
         Blackout,
         Wipe,
         Freeze,
-        Maintenance,
-        FullDisk,
+        Recover,
+        Move,
         Strike::Nothing,
         PowerCut,
         FlipBit,
-        Restart,
+        Fork,
         KillTwo,
         Replace,
+        Maintenance,
+        FullDisk,
+        Restart,
+        OldFolder,
+        MoveAll,
     ];
     let ambiences =
         [Isolation, Delay, SlowDisk, OneWayCalls, SkewedClock, SplitPair, RpcOutage, OneWayBytes, Ambience::Nothing];

@@ -1,4 +1,4 @@
-//! Publishers, readers, purgers and strangers that run throughout, and write down what they saw.
+//! Publishers, readers, purgers, relays and strangers that run throughout, and write down what they saw.
 
 use std::{
     cell::RefCell,
@@ -9,15 +9,19 @@ use std::{
 use anyhow::ensure;
 use futures::future::join_all;
 use http::StatusCode;
-use pombal_proto::SigningKey;
-use rand::{Rng, SeedableRng, rngs::StdRng, seq::IndexedRandom};
+use pombal_proto::{SigningKey, wire::ContentType};
+use rand::{
+    Rng, SeedableRng,
+    rngs::StdRng,
+    seq::{IndexedRandom, SliceRandom},
+};
 use serde::Deserialize;
 use serde_json::json;
 use tokio::time::{sleep, timeout};
 
 use super::checker::{Answer, Attempt, History, Purge, RowId, Time};
 use crate::{
-    Member, Protocol, Reply, data_path,
+    Member, Protocol, Reply, altered, data_path,
     pombo::{Channel, Role},
     publisher::{Note, Publisher},
     signed::throwaway_key,
@@ -109,7 +113,17 @@ impl Workload {
         self.rng.borrow_mut().fill(&mut padding[..]);
         let content = json!({ "dated": timestamp, "padding": hex::encode(padding) });
         let note = Note { timestamp, ..Note::json(stream, *number, content) };
-        self.publisher.send_now(stream, *number, note.sign(author));
+        let original = note.sign(author);
+        let altered = match self.pick(16) {
+            0 => Some(altered::padded(&original, 1000)),
+            1 => Some(altered::high_s_twin(&original)),
+            2 => Some(altered::with_first_byte_moved(&original, ContentType::Binary)),
+            3 => Some(altered::with_key_id(&original, "another")),
+            _ => None,
+        };
+        let mut copies = Vec::from_iter([original].into_iter().chain(altered));
+        copies.shuffle(&mut *self.rng.borrow_mut());
+        copies.into_iter().for_each(|copy| _ = self.publisher.send_now(stream, *number, copy));
     }
 
     async fn publish_forever(&self) {
@@ -175,10 +189,23 @@ impl Workload {
         let path = data_path(stream, *number, &format!("{query}&format={format}"));
         let reply = self.call(self.members[member].get(Protocol::Http1, &path)).await?;
         let rows: Vec<Row> = reply.json().expect("a whole 200 does not parse");
-        for Row { timestamp, content, .. } in &rows {
-            assert!(content.as_ref().is_none_or(|it| it["dated"] == *timestamp), "row {timestamp} has {content:?}");
-        }
-        Some(rows.iter().map(|row| ((index, row.timestamp), row.stored_at)).collect())
+        // The readings of one message count as one row.
+        let merge = |readings: &[Row]| {
+            let Row { timestamp, stored_at, content } = &readings[0];
+            assert!(readings.iter().all(|it| it.stored_at == *stored_at), "row {timestamp} has several storedAts");
+            // An altered copy's content is written in hex.
+            let displaced = &mut self.history.borrow_mut().displaced;
+            match content {
+                Some(serde_json::Value::String(_)) => _ = displaced.insert((index, *timestamp)),
+                Some(original) => {
+                    assert_eq!(original["dated"], *timestamp);
+                    displaced.remove(&(index, *timestamp));
+                }
+                None => {}
+            }
+            ((index, *timestamp), *stored_at)
+        };
+        Some(rows.chunk_by(|one, other| one.timestamp == other.timestamp).map(merge).collect())
     }
 
     async fn read_forever(&self, member: usize) {

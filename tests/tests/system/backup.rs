@@ -4,12 +4,82 @@ use std::{cell::Cell, fs, process::Stdio, time::Duration};
 
 use anyhow::ensure;
 use pombal_tests::{
-    History, Journal, Protocol, Provider, Testbed, Transport, data_path, faults::flip_bit, files_under,
-    publisher::Publisher,
+    History, Journal, Member, Protocol, Provider, Testbed, Transport, data_path, faults::flip_bit, files_holding,
+    files_under, publisher::Publisher,
 };
 
 fn prefix(history: &History, count: usize) -> History {
     History { messages: history.messages[..count].to_vec(), stored_at: history.stored_at[..count].to_vec() }
+}
+
+async fn backup_names(member: &Member, dir: &str) -> Vec<String> {
+    let report = member.report("backup", &[dir, "--check"]).await;
+    report["backups"].as_array().unwrap().iter().map(|it| it["name"].as_str().unwrap().to_owned()).collect()
+}
+
+#[tokio::test]
+async fn a_restore_applies_every_later_erasure_and_block_that_it_can_find() {
+    let testbed = Testbed::start().await;
+    let mut provider = Provider::launch(&testbed, 1, Transport::Plain).await;
+    let mut journal = Journal::assign(&testbed, &provider, Publisher::start(&testbed).await).await;
+    journal.add(&provider, 5, 1000).await;
+    journal.publisher.stop().await;
+    let [dir, export, survivor] =
+        ["backups", "erasures", "survivor"].map(|name| format!("{}/{name}", testbed.folder().display()));
+    let member = &mut provider.members[0];
+    let first = member.report("backup", &[&dir]).await["name"].as_str().unwrap().to_owned();
+
+    // Each of the three sources is the first to know of one purge and one block.
+    let owners = ["1", "2", "3"].map(|digit| format!("0x{}", digit.repeat(40)));
+    let take_down = async |member: &Member, number: usize| {
+        let purged = member.purge(&journal.key, &journal.stream, 0, &[journal.rows[number].0.target()]).await;
+        assert_eq!(purged.unwrap().results(), ["deleted"]);
+        member.run("block", &[&owners[number], "--yes"]).await.unwrap();
+    };
+    take_down(member, 0).await;
+    let second = member.report("backup", &[&dir]).await;
+    take_down(member, 1).await;
+    member.run("export", &["--tombstones-only", &export]).await.unwrap();
+    take_down(member, 2).await;
+    member.kill();
+    fs::rename(member.data_dir(), &survivor).unwrap();
+
+    let missing = member.refusal("restore", &[&dir, "--erasures", &format!("{export}-typo")]).await;
+    assert!(missing.contains("erasures-typo") && !member.data_dir().exists(), "{missing}");
+    let sources = [vec![], vec!["--erasures", &export], vec!["--erasures", &export, "--erasures", &survivor]];
+    for (known, extra) in (1..).zip(sources) {
+        let output = member.output("restore", &[&[&*dir, "--backup", &first], &extra[..]].concat()).await.unwrap();
+        let [printed, said] = [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
+        assert!(
+            printed.contains(&format!("Erased {known} of the backup's rows, and applied {known} later")),
+            "{printed}{said}"
+        );
+        if extra.is_empty() {
+            let to_the_second = second["name"].as_str().unwrap()[..17].to_owned();
+            assert!(said.replace(':', "").contains(&format!("known until {to_the_second}")), "{said}");
+        }
+        member.spawn();
+        let served = member.eventually("serves", async || member.history(&journal.stream, 0).await).await.messages;
+        assert!(served.iter().eq(journal.rows[known..].iter().map(|(_, message)| message)));
+        assert_eq!(member.report("streams", &[]).await["blocked"], serde_json::json!(owners[..known]));
+        member.run("compact", &[]).await.unwrap();
+        assert_eq!(files_holding(&member.data_dir(), &journal.rows[0].0.content[..48]).len(), 0);
+        member.wipe();
+    }
+
+    // A cluster that is founded empty gets the blocks from an import, and keeps the earlier backups only for a while.
+    provider.start().await;
+    let member = &provider.members[0];
+    assert!(member.refusal("import", &[&export]).await.contains(&format!("blocks {}, {}", owners[0], owners[1])));
+    member.run("import", &[&export, "--yes"]).await.unwrap();
+    assert_eq!(member.report("streams", &[]).await["blocked"], serde_json::json!(owners[..2]));
+    let said = member.output("backup", &[&dir, "--keep", "1"]).await.unwrap().stderr;
+    assert!(String::from_utf8(said).unwrap().contains("backups of another cluster"));
+    assert_eq!(backup_names(member, &dir).await.len(), 3);
+    assert!(member.refusal("restore", &[&dir]).await.contains("--backup"));
+    member.run("backup", &[&dir, "--keep", "1", "--keep-other", "1ms"]).await.unwrap();
+    assert_eq!(backup_names(member, &dir).await.len(), 1);
+    assert_eq!(files_holding(dir.as_ref(), &journal.rows[0].0.content[..48]).len(), 0);
 }
 
 #[tokio::test]
@@ -85,12 +155,10 @@ async fn a_backup_taken_under_load_outlives_every_disk() {
     assert_eq!(provider.members[0].history(&stream, 0).await.unwrap().messages[0], journal.rows[1].1);
     provider.members[0].run("verify", &[]).await.unwrap();
 
-    // The new cluster's backups push out only each other, and a restore no longer guesses.
-    for _ in 0..2 {
-        provider.members[0].run("backup", &[dir, "--keep", "1"]).await.unwrap();
-    }
-    assert_eq!(provider.members[0].report("backup", &[dir, "--check"]).await["backups"].as_array().unwrap().len(), 3);
-    assert!(provider.members[0].refusal("restore", &[dir]).await.contains("--backup"));
+    // The restored cluster goes on with its predecessor's series of backups.
+    provider.members[0].run("backup", &[dir, "--keep", "2"]).await.unwrap();
+    let names = backup_names(&provider.members[0], dir).await;
+    assert!(names.len() == 2 && names[0] == second["name"], "{names:?}");
     // Nothing is removed while a backup's list of files cannot be read, and the run says so.
     fs::write(folder.join("torn.backup"), "").unwrap();
     let held = files_under(&folder);

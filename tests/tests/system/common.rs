@@ -2,16 +2,12 @@
 
 use bytes::Bytes;
 use http::StatusCode;
-use pombal_proto::{Address, SigningKey, wire::StreamMessage};
+use pombal_proto::SigningKey;
 use pombal_tests::{Client, Member, Published};
-use prost::Message;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 pub const EVERY_ROW: &str = "from?fromTimestamp=0&format=metadata";
-
-/// The order of secp256k1, as its high and low halves.
-const ORDER: (u128, u128) = (0xffffffff_ffffffff_ffffffff_fffffffe, 0xbaaedce6_af48a03b_bfd25e8c_d0364141);
 
 pub fn bytes_of<'a>(messages: impl IntoIterator<Item = &'a Published>) -> Vec<Bytes> {
     messages.into_iter().map(Published::bytes).collect()
@@ -56,25 +52,13 @@ pub async fn complaints(member: &Member) -> Vec<(String, String)> {
     checks.iter().filter(|it| it["level"] != "ok").map(text).collect()
 }
 
-/// Panics unless the change shows in the bytes.
-pub fn reencode(message: &Bytes, change: impl FnOnce(&mut StreamMessage)) -> Bytes {
-    let mut decoded = StreamMessage::decode(message.clone()).unwrap();
-    change(&mut decoded);
-    let encoded = Bytes::from(decoded.encode_to_vec());
-    assert_ne!(encoded, message);
-    encoded
-}
-
-/// The same message with the other signature that recovers to its signer: `n − s`, and the other `v`.
-pub fn high_s_twin(message: &Bytes) -> Bytes {
-    reencode(message, |message| {
-        let signature = &message.signature;
-        let half = |start: usize| u128::from_be_bytes(signature[start..start + 16].try_into().unwrap());
-        let (low, borrow) = ORDER.1.overflowing_sub(half(48));
-        let high = ORDER.0 - half(32) - u128::from(borrow);
-        let v = if signature[64] == 27 { 28 } else { 27 };
-        let twin = [&signature[..32], &high.to_be_bytes(), &low.to_be_bytes(), &[v]].concat();
-        assert_eq!(Address::recover(&[1; 32], &twin), Address::recover(&[1; 32], signature));
-        message.signature = twin.into();
-    })
+/// Waits until `pombal doctor` fails, with all of these words in one check.
+pub async fn wait_for_failure(member: &Member, words: &[&str]) {
+    let has_failed = async || {
+        let output = member.output("doctor", &[]).await?;
+        let printed = String::from_utf8(output.stdout)?;
+        let is_it = |line: &str| line.starts_with("FAIL") && words.iter().all(|word| line.contains(word));
+        pombal_tests::holds!(output.status.code() == Some(1) && printed.lines().any(is_it), "{printed}")
+    };
+    member.eventually(&format!("fails doctor with {words:?}"), has_failed).await;
 }

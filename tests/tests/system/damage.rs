@@ -2,14 +2,15 @@
 
 use std::{
     fs::{self, File},
-    path::{Path, PathBuf},
+    io::Write,
+    path::PathBuf,
 };
 
 use pombal_proto::keccak256;
 use pombal_tests::{
     Bulk, Journal, Member, Protocol, Provider, Testbed, Transport,
     faults::{Site, flip_bit},
-    files_under,
+    files_under, holds,
     publisher::Publisher,
 };
 
@@ -35,10 +36,6 @@ fn empty_but_for_the_spool(member: &Member) {
             fs::remove_dir_all(&entry).or_else(|_| fs::remove_file(&entry)).unwrap();
         }
     }
-}
-
-fn copy(from: &Path, to: &Path) {
-    assert!(std::process::Command::new("cp").arg("-a").args([from, to]).status().unwrap().success());
 }
 
 /// Clients accept a body that ends early as the whole history, so only a broken transfer tells them of a failure.
@@ -99,29 +96,21 @@ async fn a_leader_with_a_damaged_table_stops_rather_than_send_it_in_a_snapshot()
 }
 
 #[tokio::test]
-async fn a_damaged_cut_or_outdated_log_and_a_full_disk_each_stop_that_member_alone() {
+async fn a_damaged_or_cut_log_and_a_full_disk_each_stop_that_member_alone() {
     let testbed = Testbed::start().await;
     let (Site { mut provider, machines, network: _network, rpc: _rpc }, publisher) = Site::build(&testbed, 3).await;
     let mut journal = Journal::assign(&testbed, &provider, publisher).await;
     provider.start().await;
     let victim = (provider.leader().await + 1) % 3;
-    let (folder, spare) = (provider.members[victim].data_dir(), testbed.folder().join("copy"));
-    provider.members[victim].kill();
-    copy(&folder, &spare);
-    provider.start().await;
     journal.add(&provider, 10, 1000).await;
 
-    let outdate = |member: &Member| {
-        fs::remove_dir_all(member.data_dir()).unwrap();
-        fs::rename(&spare, member.data_dir()).unwrap();
-    };
     let flip = |member: &Member| flip_bit(&largest(member, "log", "log"), 0.5);
     // To RocksDB alone, this looks like a write that never finished.
     let cut = |member: &Member| {
         let file = File::options().write(true).open(largest(member, "log", "log")).unwrap();
         file.set_len(file.metadata().unwrap().len() / 2).unwrap();
     };
-    for damage in [&outdate as &dyn Fn(&Member), &flip, &cut] {
+    for damage in [&flip as &dyn Fn(&Member), &cut] {
         let member = &mut provider.members[victim];
         member.kill();
         damage(member);
@@ -144,4 +133,54 @@ async fn a_damaged_cut_or_outdated_log_and_a_full_disk_each_stop_that_member_alo
     provider.start().await;
     journal.add(&provider, 1, 1000).await;
     provider.members[0].run("verify", &[]).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_damaged_spool_file_loses_only_what_is_damaged_counts_it_and_is_kept_aside() {
+    let testbed = Testbed::start().await;
+    let mut provider = Provider::launch(&testbed, 3, Transport::Plain).await;
+    let mut journal = Journal::assign(&testbed, &provider, Publisher::start(&testbed).await).await;
+    journal.add(&provider, 1, 100).await;
+    let stream = journal.stream.clone();
+
+    let flip_first_length = |file: &PathBuf| flip_bit(file, 0.0);
+    let blank_first_record =
+        |file: &PathBuf| File::options().write(true).open(file).unwrap().write_all(&[0; 100]).unwrap();
+    let cut_in_half = |file: &PathBuf| {
+        let file = File::options().write(true).open(file).unwrap();
+        file.set_len(file.metadata().unwrap().len() / 2).unwrap();
+    };
+    let mut rows = 1;
+    for (round, (damage, lost)) in
+        [(&flip_first_length as &dyn Fn(&PathBuf), 0), (&blank_first_record, 1), (&cut_in_half, 250)]
+            .into_iter()
+            .enumerate()
+    {
+        journal.publisher.join(&stream, 0, 2).await;
+        provider.members[1..].iter_mut().for_each(Member::kill);
+        let survivor = &provider.members[0];
+        let listens_alone = async || {
+            holds!(survivor.status().await?.overlay.announced == 2 && journal.publisher.neighbours(&stream, 0) == 1)
+        };
+        survivor.eventually("listens alone", listens_alone).await;
+        // Until then a message could also reach its log.
+        let has_noticed = async || holds!(survivor.status().await?.members[0].role == "stalled");
+        survivor.eventually("has noticed that the quorum is gone", has_noticed).await;
+        for _ in 0..500 {
+            journal.publisher.publish(&journal.note(100), &journal.key).await;
+        }
+        provider.wait_for_outcome("spooled", 500).await;
+        // It would send its last messages again.
+        std::mem::replace(&mut journal.publisher, Publisher::start(&testbed).await).stop().await;
+        provider.kill();
+        damage(&largest(&provider.members[0], "spool/0", "spool"));
+
+        provider.start().await;
+        provider.wait_for_voters(&[0, 1, 2]).await;
+        rows += 500 - lost;
+        assert_eq!(provider.agreed_history(&stream, 0, rows).await.messages.len(), rows);
+        assert_eq!(provider.counted("pombal_spool_drained_total", "damaged").await.unwrap(), lost as u64);
+        assert!(provider.has_logged(&["is damaged, and is kept as", &format!("lost={lost} ")]));
+        assert_eq!(files_under(&provider.members[0].data_dir().join("spool/damaged")).len(), round + 1);
+    }
 }

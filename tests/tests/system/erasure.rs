@@ -8,14 +8,14 @@ use pombal_proto::{
     wire::{ContentType, StreamMessage, stream_message::Body},
 };
 use pombal_tests::{
-    Member, Permission, Protocol, Provider, Server, Testbed, Transport, Who, eventually,
+    Member, Permission, Protocol, Provider, Server, Testbed, Transport, Who,
+    altered::{high_s_twin, reencode},
+    eventually,
     publisher::{Note, Publisher, now},
     signed::throwaway_key,
     stream_path,
 };
 use serde_json::{Value, json};
-
-use crate::common::{high_s_twin, reencode};
 
 /// Partition 0 of a stream that anyone may read and write.
 struct Room {

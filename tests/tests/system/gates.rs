@@ -7,13 +7,15 @@ use bytes::Bytes;
 use futures::future::join_all;
 use pombal_proto::SigningKey;
 use pombal_tests::{
-    Provider, Testbed, Transport, eventually,
+    Provider, Testbed, Transport,
+    altered::high_s_twin,
+    eventually,
     pombo::{Channel, Kind, Mode, Role, SUBSCRIPTION},
     publisher::{Note, Publisher},
 };
 use serde_json::json;
 
-use crate::common::{high_s_twin, may_read};
+use crate::common::may_read;
 
 /// Five seconds of cache, and two to spare.
 const ACCESS_DELAY_MAX: Duration = Duration::from_secs(7);

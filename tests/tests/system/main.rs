@@ -2,6 +2,7 @@
 //!
 //! One test binary, because each takes long to link.
 
+mod addresses;
 mod admission;
 mod assignment;
 mod backup;
@@ -23,12 +24,15 @@ mod metered_rpc;
 mod missing_logs;
 mod nonces;
 mod observability;
+mod old_folders;
 mod openapi;
 mod outage;
 mod quorum;
 mod quotas;
 mod reading;
+mod readings;
 mod retention;
 mod rights;
 mod scrubbing;
+mod settings;
 mod takedown;

@@ -1,7 +1,7 @@
 //! Growing, shrinking, and coming back from lost disks.
 
 use anyhow::ensure;
-use pombal_tests::{Journal, Member, Provider, Testbed, Transport, publisher::Publisher};
+use pombal_tests::{Journal, Member, Provider, Status, TIMEOUT, Testbed, Transport, publisher::Publisher};
 use serde_json::Value;
 
 async fn refusal(member: &Member, args: &[&str]) -> String {
@@ -119,4 +119,21 @@ async fn wiped_members_never_found_a_second_cluster_and_recover_brings_the_histo
     assert_eq!(provider.agreed_history(&journal.stream, 0, 3).await, before);
     journal.add(&provider, 3, 100).await;
     provider.members[0].run("verify", &[]).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_wiped_member_is_ready_only_once_it_has_replaced_its_former_self() {
+    let testbed = Testbed::start().await;
+    let mut provider = Provider::launch(&testbed, 3, Transport::Plain).await;
+    // As a rolling restart does, it goes on the moment that a member is ready.
+    for member in &mut provider.members {
+        member.wipe();
+        member.spawn();
+        let is_ready = async { while member.admin("/readyz").await.is_err() {} };
+        tokio::time::timeout(TIMEOUT, is_ready).await.unwrap();
+        let status: Status = serde_json::from_slice(&member.admin("/status").await.unwrap()).unwrap();
+        assert!(status.members.len() == 3 && status.members.iter().all(|it| it.role != "learner"), "{status:?}");
+        assert!(status.members.iter().any(|it| it.id == status.member_id), "{status:?}");
+        member.run("verify", &[]).await.unwrap();
+    }
 }

@@ -75,7 +75,7 @@ async fn what_a_lone_survivor_received_appears_later_with_its_arrival_time() {
 async fn stale_reads_are_opt_in_marked_and_public_only_and_a_stop_spools_what_is_pending() {
     let testbed = Testbed::start().await;
     let mut provider = Provider::configure(&testbed, 3, Transport::Tls).await;
-    provider.members[0].set("POMBAL_API__SERVE_STALE", "true");
+    provider.set("POMBAL_API__SERVE_STALE", "true");
     provider.register(&provider.urls()).await;
     provider.start().await;
     let (account, owner) = testbed.sdk.user(Server::None).await;
@@ -112,6 +112,7 @@ async fn stale_reads_are_opt_in_marked_and_public_only_and_a_stop_spools_what_is
     })
     .await;
     provider.members[0].stop().await;
+    provider.members[1].set("POMBAL_API__SERVE_STALE", "false");
     provider.members[1].spawn();
     provider.members[1].eventually("is up", async || provider.members[1].admin("/healthz").await).await;
     assert_eq!(read(&provider, 1).await.status, StatusCode::SERVICE_UNAVAILABLE);

@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use anyhow::ensure;
 use pombal_tests::{
-    Journal, Provider, Server, Testbed, Transport, eventually, holds,
+    Journal, Provider, Server, SmallDisk, Testbed, Transport, eventually, holds,
     publisher::{DAY, Note, Publisher, now},
+    signed::throwaway_key,
 };
 use serde_json::json;
 
@@ -58,11 +59,7 @@ async fn a_flood_stops_at_the_reserve_of_the_smallest_disk_and_all_else_goes_on(
     ] {
         provider.set(&format!("POMBAL_{variable}"), value);
     }
-    let small = &mut provider.members[2];
-    std::fs::create_dir(small.data_dir()).unwrap();
-    let mount = r#"mount -t tmpfs -o size=224M none "$0" && exec "$@""#;
-    small.entrance =
-        ["unshare", "--mount", "sh", "-c", mount, small.data_dir().to_str().unwrap()].map(String::from).into();
+    let _disk = SmallDisk::create(&provider.members[2].data_dir(), 224 << 20).await;
     provider.register(&provider.urls()).await;
     provider.start().await;
     let mut chat = Journal::assign(&testbed, &provider, Publisher::start(&testbed).await).await;
@@ -96,4 +93,60 @@ async fn a_flood_stops_at_the_reserve_of_the_smallest_disk_and_all_else_goes_on(
         holds!(provider.members[2].history(&flood, 0).await?.messages.contains(&message))
     };
     eventually("the stream is stored again", is_stored).await;
+}
+
+#[tokio::test]
+async fn purges_that_match_nothing_are_no_way_round_a_quota_or_a_block() {
+    let testbed = Testbed::start().await;
+    let provider =
+        Provider::launch_with(&testbed, 1, Transport::Plain, &[("POMBAL_QUOTA__STREAM_BYTES", "35KB")]).await;
+    let mut journal = Journal::assign(&testbed, &provider, Publisher::start(&testbed).await).await;
+    journal.add(&provider, 1, 100).await;
+    let (member, stream, start) = (&provider.members[0], &journal.stream, now());
+    let tombstones_after_purging = async |from: u64, requests: u64| {
+        for first in (0..requests).map(|request| from + 100 * request) {
+            let targets = Vec::from_iter((first..first + 100).map(|timestamp| (timestamp, 0)));
+            assert_eq!(member.purge(&journal.key, stream, 0, &targets).await.unwrap().results(), ["not_found"; 100]);
+        }
+        let said = String::from_utf8(member.output("export", &["--tombstones-only"]).await.unwrap().stderr).unwrap();
+        said.split(' ').nth(4).unwrap().parse::<u32>().unwrap()
+    };
+    assert_eq!(tombstones_after_purging(start + 365 * DAY, 1).await, 0);
+    assert_eq!(tombstones_after_purging(start - DAY, 1).await, 100);
+    member.run("block", &[stream, "--yes"]).await.unwrap();
+    assert_eq!(tombstones_after_purging(start - 2 * DAY, 3).await, 100);
+    member.run("unblock", &[stream]).await.unwrap();
+    assert_eq!(tombstones_after_purging(start - 3 * DAY, 10).await, 300);
+
+    // They have left no room for this, but a row can still be erased.
+    journal.publisher.publish(&journal.note(5000), &journal.key).await;
+    provider.wait_for_outcome("over_quota", 1).await;
+    let repeated = [journal.rows[0].0.target(); 2];
+    assert_eq!(member.purge(&journal.key, stream, 0, &repeated).await.unwrap().results(), ["deleted", "not_found"]);
+    assert!(provider.has_logged(&["purged rows for a client", stream, "rows=1"]));
+}
+
+#[tokio::test]
+async fn a_position_that_strangers_have_crowded_is_still_purged_whole() {
+    const CROWD: usize = 4500;
+    let testbed = Testbed::start().await;
+    let provider = Provider::launch(&testbed, 1, Transport::Plain).await;
+    let (owner, publisher) = (testbed.sdk.new_account().await, Publisher::start(&testbed).await);
+    let streams = owner.create_open_streams(&testbed, "open", 1, 1).await;
+    owner.assign(&testbed, &streams, &provider).await;
+    let (stream, member, [stranger, author, nobody]) =
+        (&streams[0], &provider.members[0], [(); 3].map(|()| throwaway_key()));
+    let note = Note::json(stream, 0, json!(1));
+    for count in 1..=CROWD {
+        publisher.publish(&note, if count % 1500 == 0 { &author } else { &stranger }).await;
+        if count % 500 == 0 {
+            provider.wait_for_outcome("stored", count as u64).await;
+        }
+    }
+    for (key, result, left) in
+        [(&nobody, "forbidden", CROWD), (&author, "deleted", CROWD - 3), (&owner.signing_key(), "deleted", 0)]
+    {
+        assert_eq!(member.purge(key, stream, 0, &[note.target(); 100]).await.unwrap().results()[0], result);
+        assert_eq!(member.history(stream, 0).await.unwrap().messages.len(), left);
+    }
 }

@@ -12,6 +12,8 @@ use pombal_tests::{
 };
 use serde_json::{Value, json};
 
+use crate::common::wait_for_failure;
+
 /// How near to the limit rows are dated, on both sides of it. Longer than a test takes.
 const MARGIN: u64 = 600_000;
 
@@ -211,4 +213,43 @@ async fn deleted_stream_is_not_found_and_is_dropped_only_after_the_grace_period(
     world.create_again("/doomed-1").await;
     world.assert_rows(&doomed, 0, &[]).await;
     world.assert_rows(&revived, 0, &survivors).await;
+    assert!(world.provider.has_logged(&["dropped the rows of a deleted stream", &doomed, "rows=1"]));
+}
+
+#[tokio::test]
+async fn when_most_streams_seem_deleted_their_rows_stay_until_the_operator_confirms() {
+    let testbed = Testbed::start().await;
+    let mut world = World::start(&testbed).await;
+    let paths = ["/one-1", "/two-1", "/three-1", "/four-1"];
+    let mut streams = Vec::new();
+    for path in paths {
+        let stream = world.stream(path, None).await;
+        streams.push((world.fill(&stream, 0, &[DAY, 0]).await, stream));
+    }
+    for (_, stream) in &streams[..3] {
+        world.account.delete_stream(&testbed, stream).await;
+        world.wait_until_not_found(stream).await;
+    }
+    world.wait_for_a_run().await;
+    world.provider.kill();
+    world.provider.set(GRACE, "0s");
+    world.provider.start().await;
+    testbed.sdk.mine(5).await;
+    world.wait_for_a_run().await;
+
+    let member = &world.provider.members[0];
+    let rows = async || {
+        let listed = member.report("streams", &[]).await;
+        listed["streams"].as_array().unwrap().iter().map(|it| it["rows"].as_u64().unwrap()).sum::<u64>()
+    };
+    wait_for_failure(member, &["3 streams seem deleted", "drop-deleted"]).await;
+    member.wait_for_gauge("pombal_retention_streams_held", 3.0).await;
+    assert!(member.refusal("drop-deleted", &[]).await.contains("--yes"));
+    assert_eq!(rows().await, 8);
+
+    assert!(member.run("drop-deleted", &["--yes"]).await.unwrap().contains("Dropped 6 rows of 3 streams"));
+    assert_eq!(rows().await, 2);
+    world.assert_rows(&streams[3].1, 0, &streams[3].0).await;
+    member.wait_for_gauge("pombal_retention_streams_held", 0.0).await;
+    assert!(world.provider.has_logged(&["dropped the rows of a deleted stream", &streams[0].1, "rows=2"]));
 }

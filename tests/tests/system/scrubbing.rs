@@ -1,12 +1,18 @@
 //! An erased message leaves every file.
 
-use std::path::PathBuf;
+use std::{fs, path::PathBuf, process::Stdio, time::Duration};
 
 use anyhow::ensure;
 use pombal_tests::{
-    Journal, Member, Protocol, Provider, Testbed, Transport, data_path, eventually, files_holding,
-    publisher::{Note, Publisher},
+    Journal, Member, Protocol, Provider, SmallDisk, TIMEOUT, Testbed, Transport, data_path, eventually, files_holding,
+    files_under, holds,
+    publisher::{DAY, Note, Publisher, now},
+    random_bytes,
 };
+
+use crate::common::wait_for_failure;
+
+const CHUNK_BYTES: usize = 240 << 10;
 
 /// RocksDB breaks its log into blocks, so one piece of the content might straddle two.
 fn files_with(member: &Member, note: &Note) -> Vec<PathBuf> {
@@ -104,4 +110,103 @@ async fn erasure_within_alone_clears_every_member_including_one_that_was_down() 
     provider.wait_for_outcome("erased", 2).await;
     assert_eq!(leftovers(&provider.members, &erased), [""; 0].map(PathBuf::from));
     journal.add(&provider, 1, 1000).await;
+}
+
+/// Leaves this much free, with a file in the data folder.
+fn fill_disk(member: &Member, free_bytes: u64) {
+    let filler = member.data_dir().join("filler");
+    let _ = fs::remove_file(&filler);
+    let space = rustix::fs::statvfs(member.data_dir()).unwrap();
+    fs::write(filler, vec![1; (space.f_bavail * space.f_frsize).saturating_sub(free_bytes) as usize]).unwrap();
+}
+
+/// `make test-long` makes the disk a GiB.
+#[tokio::test]
+async fn a_scrub_fits_the_reserve_of_a_full_disk_and_one_that_cannot_is_reported() {
+    let disk_bytes = std::env::var("DISK_MIB").map_or(256, |size| size.parse::<u64>().unwrap()) << 20;
+    let testbed = Testbed::start().await;
+    let mut provider = Provider::configure(&testbed, 1, Transport::Plain).await;
+    // Otherwise the log and its write buffers would take much of the disk, and a scrub would make room by purging it.
+    provider.set("POMBAL_STORAGE__LOG_KEEP", "2MiB");
+    provider.set("POMBAL_MEMORY__LIMIT", "256MiB");
+    let _disk = SmallDisk::create(&provider.members[0].data_dir(), disk_bytes).await;
+    provider.register(&provider.urls()).await;
+    provider.start().await;
+    let journal = Journal::assign(&testbed, &provider, Publisher::start(&testbed).await).await;
+    let (stream, member, marker) = (&journal.stream, &provider.members[0], random_bytes(48));
+    let marked_step = disk_bytes / CHUNK_BYTES as u64 / 28;
+    let (mut marked, mut plain, mut refused) = (Vec::new(), Vec::new(), 0);
+    // A refusal may come from files that are about to go, so the disk is full once there have been many.
+    for number in 0.. {
+        let is_marked = number % marked_step == 0;
+        let content = [if is_marked { &marker[..] } else { &[] }, &random_bytes(CHUNK_BYTES)].concat();
+        // Out of order, so that the files overlap.
+        let timestamp = now() - rand::random_range(0..100 * DAY);
+        journal.publisher.publish(&Note { timestamp, ..Note::binary(stream, 0, content.into()) }, &journal.key).await;
+        let counts =
+            async || [provider.outcomes("stored").await.unwrap(), provider.outcomes("disk_reserve").await.unwrap()];
+        let is_settled = async { while counts().await.iter().sum::<u64>() <= number {} };
+        tokio::time::timeout(TIMEOUT, is_settled).await.unwrap();
+        match counts().await[1] {
+            100 => break,
+            same if same == refused => if is_marked { &mut marked } else { &mut plain }.push((timestamp, 0)),
+            more => {
+                refused = more;
+                tokio::time::sleep(Duration::from_millis(30)).await;
+            }
+        }
+    }
+    assert!((plain.len() * CHUNK_BYTES) as u64 > disk_bytes / 2, "only {} rows fit", plain.len());
+
+    // Smaller streams may go on until only half of the reserve is left.
+    let half_the_reserve = member.gauge("pombal_disk_reserve_bytes").await.unwrap() as u64 / 2;
+    fill_disk(member, half_the_reserve);
+    assert_eq!(member.purge(&journal.key, stream, 0, &marked).await.unwrap().results(), vec!["deleted"; marked.len()]);
+    assert!(files_holding(&member.data_dir(), &marker).len() > 10, "the rows are not scattered");
+    member.run("compact", &[]).await.unwrap();
+    assert!(files_holding(&member.data_dir(), &marker).is_empty() && !member.has_ended());
+
+    // Someone else fills the disk. The member stays up, says so, and scrubs as soon as there is room.
+    provider.members[0].stop().await;
+    provider.set("POMBAL_ERASURE__WITHIN", "4s");
+    // Its steps grow with the reserve, so there can be too little room for one and still enough for the log.
+    provider.set("POMBAL_DISK__RESERVE", &(disk_bytes / 2).to_string());
+    provider.start().await;
+    let member = &provider.members[0];
+    fill_disk(member, half_the_reserve / 2);
+    member.purge(&journal.key, stream, 0, &plain[..1]).await.unwrap().results();
+    let output = member.output("compact", &[]).await.unwrap();
+    let said = String::from_utf8(output.stdout).unwrap();
+    assert!(!output.status.success() && said.contains("of free disk space"), "{said}");
+    wait_for_failure(member, &["erased messages have been on the disk", "erasure.within is 4s"]).await;
+    let age = async || member.gauge("pombal_erasure_unscrubbed_seconds").await;
+    member.eventually("exports the age", async || holds!(age().await? > 4.0)).await;
+    fill_disk(member, u64::MAX);
+    member.wait_for_gauge("pombal_erasure_unscrubbed_seconds", 0.0).await;
+}
+
+#[tokio::test]
+async fn a_backup_that_has_stalled_does_not_keep_erased_messages_on_the_disk() {
+    let testbed = Testbed::start().await;
+    let provider = Provider::launch_with(&testbed, 1, Transport::Plain, &[("POMBAL_ERASURE__WITHIN", "4s")]).await;
+    let mut journal = Journal::assign(&testbed, &provider, Publisher::start(&testbed).await).await;
+    for _ in 0..4 {
+        journal.add(&provider, 50, CHUNK_BYTES).await;
+    }
+    let (member, erased) = (&provider.members[0], &journal.rows[0].0);
+    let backup = member.pombal("backup").arg(testbed.folder().join("backups")).stderr(Stdio::piped()).spawn().unwrap();
+    let signal = |signal| rustix::process::kill_process(rustix::process::Pid::from_child(&backup), signal).unwrap();
+    let scratch = member.data_dir().join("scratch");
+    while files_under(&scratch).is_empty() {
+        tokio::task::yield_now().await;
+    }
+    signal(rustix::process::Signal::STOP);
+
+    member.purge(&journal.key, &journal.stream, 0, &[erased.target()]).await.unwrap().results();
+    assert!(files_with(member, erased).iter().any(|file| file.starts_with(&scratch)));
+    member.wait_for_log(&["took erased messages off the disk"]).await;
+    assert_eq!(files_with(member, erased), [""; 0].map(PathBuf::from));
+    signal(rustix::process::Signal::CONT);
+    let ended = tokio::task::spawn_blocking(move || backup.wait_with_output()).await.unwrap().unwrap();
+    assert!(!ended.status.success());
 }

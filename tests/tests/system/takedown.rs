@@ -28,6 +28,7 @@ async fn rows_publishers_and_streams_are_erased_for_good_and_a_block_keeps_new_o
     assert!(asked.contains("erases 2 rows") && asked.contains("--yes") && left().await.len() == 4, "{asked}");
     member.run("erase", &[stream, "--publisher", &bob.address().to_string(), "--yes"]).await.unwrap();
     assert_eq!(left().await, sent[..2]);
+    assert!(provider.has_logged(&["erased rows for the operator", stream, "rows=2"]));
     member.run("erase", &[stream, "--at", &notes[0].timestamp.to_string(), "--yes"]).await.unwrap();
     assert_eq!(left().await, sent[1..2]);
     member.run("erase", &[stream, "--yes"]).await.unwrap();
@@ -50,6 +51,9 @@ async fn rows_publishers_and_streams_are_erased_for_good_and_a_block_keeps_new_o
         is_listening(false).await;
         member.run("unblock", &[&subject]).await.unwrap();
         is_listening(true).await;
+        for words in ["blocked a stream or owner", "lifted a block"] {
+            assert!(provider.has_logged(&[words, &subject.to_lowercase()]));
+        }
     }
     assert!(member.refusal("unblock", &[stream]).await.contains("is not blocked"));
     let again = publisher.publish(&Note::json(stream, 0, json!("again")), &alice).await;
@@ -79,5 +83,6 @@ async fn recheck_judges_what_the_members_could_not_and_changes_nothing_unasked()
     assert!(provider.members[0].refusal("recheck", &["--apply", "--yes"]).await.contains("no answer on 2 rows"));
     assert_eq!(operator.report("recheck", &["--apply", "--yes"]).await["streams"], counts);
     journal.assert_served(&provider).await;
+    assert!(provider.has_logged(&["removed unverified rows", "rows=1"]));
     assert_eq!(operator.report("recheck", &[]).await["streams"], json!([]));
 }
