@@ -240,3 +240,77 @@ tests:
             exp_annotations:
               summary: "ill serves rows that the chain can no longer judge"
               runbook_url: docs/runbooks.md#rows-stay-unverified
+  - interval: 1m
+    input_series:
+      - { series: 'pombal_cluster_is_stalled{job="pombal", instance="well"}', values: 0+0x300 }
+      - { series: 'pombal_cluster_is_stalled{job="pombal", instance="ill"}', values: 1+0x300 }
+    alert_rule_test:
+      - alertname: PombalMemberStalled
+        eval_time: 5h
+        exp_alerts:
+          - exp_labels: { job: pombal, instance: ill, severity: warning }
+            exp_annotations:
+              summary: "ill does not keep up with the log"
+              runbook_url: docs/runbooks.md#a-member-hangs-or-is-cut-off
+  - interval: 1m
+    input_series:
+      - { series: 'pombal_cluster_is_merging{job="pombal", instance="well"}', values: 0+0x300 }
+      - { series: 'pombal_cluster_is_merging{job="pombal", instance="ill"}', values: 1+0x300 }
+    alert_rule_test:
+      - alertname: PombalMemberMerging
+        eval_time: 5h
+        exp_alerts:
+          - exp_labels: { job: pombal, instance: ill, severity: warning }
+            exp_annotations:
+              summary: "ill has a history that is not the cluster's, and is merging it"
+              runbook_url: docs/runbooks.md#a-member-is-merging
+  - interval: 1m
+    input_series:
+      - { series: 'pombal_settings_differing{job="pombal", instance="well"}', values: 0+0x300 }
+      - { series: 'pombal_settings_differing{job="pombal", instance="ill"}', values: 1+0x300 }
+    alert_rule_test:
+      - alertname: PombalSettingsDiffer
+        eval_time: 5h
+        exp_alerts:
+          - exp_labels: { job: pombal, instance: ill, severity: warning }
+            exp_annotations:
+              summary: "ill finds that members differ in settings that delete, drop or open something"
+              runbook_url: docs/runbooks.md#settings-differ
+  - interval: 1m
+    input_series:
+      - { series: 'pombal_retention_streams_held{job="pombal", instance="well"}', values: 0+0x300 }
+      - { series: 'pombal_retention_streams_held{job="pombal", instance="ill"}', values: 3+0x300 }
+    alert_rule_test:
+      - alertname: PombalManyStreamsDeleted
+        eval_time: 5h
+        exp_alerts:
+          - exp_labels: { job: pombal, instance: ill, severity: warning }
+            exp_annotations:
+              summary: "ill keeps streams that seem deleted, because so many do"
+              runbook_url: docs/runbooks.md#many-streams-seem-deleted
+  - interval: 1m
+    input_series:
+      - { series: 'pombal_erasure_within_seconds{job="pombal", instance="well"}', values: 86400+0x300 }
+      - { series: 'pombal_erasure_within_seconds{job="pombal", instance="ill"}', values: 86400+0x300 }
+      - { series: 'pombal_erasure_unscrubbed_seconds{job="pombal", instance="well"}', values: 30000+60x300 }
+      - { series: 'pombal_erasure_unscrubbed_seconds{job="pombal", instance="ill"}', values: 50000+60x300 }
+    alert_rule_test:
+      - alertname: PombalErasureOverdue
+        eval_time: 5h
+        exp_alerts:
+          - exp_labels: { job: pombal, instance: ill, severity: critical }
+            exp_annotations:
+              summary: "ill may not get erased messages off its disk within erasure.within"
+              runbook_url: docs/runbooks.md#an-erasure-is-overdue
+  - interval: 1m
+    input_series:
+      - { series: 'pombal_spool_drained_total{job="pombal", instance="well", outcome="damaged"}', values: 5+0x300 }
+      - { series: 'pombal_spool_drained_total{job="pombal", instance="ill", outcome="damaged"}', values: 0+1x300 }
+    alert_rule_test:
+      - alertname: PombalSpoolDamaged
+        eval_time: 5h
+        exp_alerts:
+          - exp_labels: { job: pombal, instance: ill, outcome: damaged, severity: warning }
+            exp_annotations:
+              summary: "ill has lost messages to a damaged spool file"
+              runbook_url: docs/runbooks.md#a-data-folder-is-damaged
