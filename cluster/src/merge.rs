@@ -183,7 +183,8 @@ impl MergeHistory {
         let Merging { folder, latch, .. } = &self.parts;
         let marked = folder.clone();
         blocking(move || marked.mark_merged()).await.inspect_err(|error| latch.fail(error))?;
-        tracing::info!(self.added_rows, self.erased_rows, "merged what this member knew into the cluster");
+        let (added_rows, erased_rows) = (self.added_rows, self.erased_rows);
+        tracing::info!(added_rows, erased_rows, "merged what this member knew into the cluster");
         latch.raise(Fault::Merged(folder.path.clone()));
         Ok(Worked::Done)
     }

@@ -39,7 +39,7 @@ impl Removal {
             }
             Removal::Block(Block { subject, .. }) => tracing::info!(?subject, "lifted a block"),
             Removal::Erase { first_stream, streams, tombstones } => {
-                tracing::info!(stream = ?first_stream, streams, tombstones, rows, bytes, "erased rows for the operator")
+                tracing::info!(stream = ?first_stream, streams, tombstones, rows, bytes, "erased rows for the operator or a merge")
             }
             // Anyone can ask for a purge, and must not be able to fill the log with it.
             _ if rows == 0 => {}

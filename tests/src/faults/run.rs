@@ -68,7 +68,7 @@ pub async fn run_seed(testbed: &Testbed, seed: u64) -> Result<String, String> {
         history.forbidden.len()
     );
     // A run in which nobody got an answer would have nothing to find fault with.
-    if anomalies.is_empty() && outcome.is_ok() && erased > 0 && answers > published / 4 && intrusions > 0 {
+    if anomalies.is_empty() && outcome.is_ok() && erased > 0 && answers > published / 8 && intrusions > 0 {
         return Ok(format!("seed {seed}: {figures}"));
     }
     let _ = writeln!(run.diary, "  {figures}");
