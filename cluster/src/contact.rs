@@ -10,7 +10,10 @@ use std::{
 };
 
 use futures::future::join_all;
-use pombal_proto::archive::{HelloResponse, ReadIndexRequest, Trouble};
+use pombal_proto::{
+    Kinship,
+    archive::{HelloResponse, ReadIndexRequest, Trouble},
+};
 use tokio::time::{Instant, Interval};
 use tonic::{Code, Status};
 
@@ -136,7 +139,8 @@ impl ContactPeers {
             clock: hello.clock.map(|clock| (clock, at.into_std())),
             observations: hello.observations.clone(),
             settings: hello.declarations.iter().find(|it| it.member_id == id).and_then(|it| it.settings.clone()),
-            disk_pressure: hello.disk_pressure,
+            // One that is merging takes no rows, and is about to empty its folder.
+            disk_pressure: if hello.trouble() == Trouble::Merging { 0 } else { hello.disk_pressure },
         };
         // One that is merging can only spool, so no partition is left to it.
         let serving = self.heard.iter().filter(|(_, heard)| heard.hello.trouble() != Trouble::Merging);
@@ -174,23 +178,28 @@ impl ContactPeers {
         }
     }
 
-    /// Only a leader with a majority says so. Without one, nobody can tell which side of a fork is the cluster.
-    async fn has_forked_from_leader(&self) -> bool {
+    /// Only a leader with a majority can say, since without one nobody knows which side of a fork is the cluster. It may
+    /// be a member that this one has never heard of.
+    async fn compare_with_leader(&self, answers: &Answers) -> Kinship {
         let Contacts { node, dialler, router, .. } = &self.parts;
         if node.standing.has_heard_leader_within(LEADER_SILENCE_MAX) {
-            return false;
+            return Kinship::Unknown;
         }
-        for (&id, _) in self.heard.iter().filter(|(id, heard)| heard.hello.leader == **id) {
-            let Some(Ok(mut client)) = node.address_of(id).map(|at| dialler.client(&at, Traffic::Control)) else {
+        let cluster_id = router.folder.identity().cluster_id;
+        for (address, (answer, _)) in answers {
+            let Ok(HelloResponse { identity: Some(identity), leader, .. }) = answer else { continue };
+            if (identity.cluster_id, identity.member_id) != (cluster_id, *leader) {
                 continue;
-            };
-            let answer =
-                within(CONTROL_CALL_TIMEOUT, client.read_index(ReadIndexRequest { route: router.with_all_epochs(id) }));
-            if answer.await.is_err_and(|status| status.code() == Code::Aborted) {
-                return true;
+            }
+            let Ok(mut client) = dialler.client(address, Traffic::Control) else { continue };
+            let request = ReadIndexRequest { route: router.with_all_epochs(*leader) };
+            match within(CONTROL_CALL_TIMEOUT, client.read_index(request)).await {
+                Ok(_) => return Kinship::Same,
+                Err(status) if status.code() == Code::Aborted => return Kinship::Forked,
+                Err(_) => {}
             }
         }
-        false
+        Kinship::Unknown
     }
 
     async fn check_belonging(&self, answers: &Answers) {
@@ -201,29 +210,34 @@ impl ContactPeers {
         let identity = router.folder.identity();
         let predecessors = router.store.progress(|progress| progress.predecessors.clone());
         let hellos: Vec<_> = answers.values().filter_map(|(answer, _)| answer.as_ref().ok()).collect();
-        match succession::judge(&identity, &predecessors, listed_peers.len(), &hellos) {
+        let voters = node.membership().membership().voter_ids().count();
+        match succession::judge(&identity, &predecessors, voters, listed_peers.len(), &hellos) {
             Verdict::MergeInto(successor) => {
                 return node
                     .standing
                     .leave(successor, "this member's cluster has been replaced by a recovery or a restore");
             }
-            // A member that is at work is not stopped by what has become of its list of peers.
-            Verdict::Foreign(theirs) if !node.standing.is_placed() => {
+            Verdict::Foreign(theirs) => {
                 let (folder, ours) = (router.folder.path.clone(), Id(identity.cluster_id));
                 return latch.raise(Fault::OtherCluster { folder, ours, theirs });
             }
-            Verdict::Foreign(_) | Verdict::Stay => {}
+            Verdict::Stay => {}
         }
         let has_removed_us = |hello: &&HelloResponse| {
             hello.identity.as_ref().is_some_and(|it| it.cluster_id == identity.cluster_id)
                 && hello.retired.contains(&node.id)
         };
-        if self.has_forked_from_leader().await {
-            let reason =
-                "this member has committed entries that its leader lacks, as after an old data folder was put back";
-            node.standing.leave(Id(identity.cluster_id), reason);
-        } else if hellos.iter().any(has_removed_us) {
-            latch.raise(Fault::Removed(router.folder.path.clone()));
+        match self.compare_with_leader(answers).await {
+            Kinship::Forked => {
+                let reason =
+                    "this member has committed entries that its leader lacks, as after an old data folder was put back";
+                node.standing.leave(Id(identity.cluster_id), reason);
+            }
+            // Its operator is told to empty the folder, so it must be sure to hold nothing that the cluster lacks.
+            Kinship::Same if hellos.iter().any(has_removed_us) => {
+                latch.raise(Fault::Removed(router.folder.path.clone()))
+            }
+            Kinship::Same | Kinship::Unknown => {}
         }
     }
 }

@@ -71,7 +71,8 @@ impl Folder {
             Some(identity) => identity,
             None => {
                 let provider = Bytes::copy_from_slice(&provider.0);
-                let identity = Identity { format: FIRST_FORMAT, provider, member_id: Id::random().0, cluster_id: 0 };
+                let identity =
+                    Identity { format: FIRST_FORMAT, provider, member_id: Id::random().0, ..Identity::default() };
                 write_identity(path, &identity).map_err(failed)?;
                 identity
             }
@@ -93,6 +94,14 @@ impl Folder {
 
     pub fn set_cluster_id(&self, id: Id) -> io::Result<()> {
         self.change_identity(|identity| identity.cluster_id = id.0)
+    }
+
+    /// Like [`Folder::set_cluster_id`], but it remembers the id so far.
+    pub fn replace_cluster_id(&self, id: Id) -> io::Result<()> {
+        self.change_identity(|identity| {
+            let former = Id::known(std::mem::replace(&mut identity.cluster_id, id.0));
+            identity.former_cluster_ids.extend(former.map(|id| id.0));
+        })
     }
 
     /// From then on, a release that does not know `format` refuses the folder before it opens anything in it.

@@ -69,12 +69,23 @@ pub struct MergeHistory {
     blocks: Vec<String>,
     leader: Option<(String, pb::Route)>,
     added_rows: usize,
+    /// Those of a stream that is blocked in the cluster, or has expired further there.
+    refused_rows: usize,
     erased_rows: u64,
 }
 
 impl MergeHistory {
     pub fn new(parts: Merging) -> MergeHistory {
-        MergeHistory { parts, steps: None, dump: None, blocks: Vec::new(), leader: None, added_rows: 0, erased_rows: 0 }
+        MergeHistory {
+            parts,
+            steps: None,
+            dump: None,
+            blocks: Vec::new(),
+            leader: None,
+            added_rows: 0,
+            refused_rows: 0,
+            erased_rows: 0,
+        }
     }
 
     /// Erasures first, since the cluster is serving those rows meanwhile.
@@ -92,10 +103,14 @@ impl MergeHistory {
             return Ok(leader);
         }
         let Merging { listed_peers, node, dialler, .. } = &self.parts;
-        let Id(cluster_id) = node.standing.left().await;
+        let Id(destination) = node.standing.left().await;
         let ask = async |address: String| {
             let hello = dialler.hello(&address).await.ok()?;
-            hello.identity.filter(|identity| identity.cluster_id == cluster_id)?;
+            // The destination may itself have been recovered since.
+            let cluster_id = hello.identity?.cluster_id;
+            if cluster_id != destination && !hello.predecessors.contains(&destination) {
+                return None;
+            }
             let leader = hello.membership?.members.into_iter().find(|member| member.id == hello.leader)?;
             let route = pb::Route { format: hello.active_format, cluster_id, member_id: leader.id, lineage: None };
             Some((leader.address, route)).filter(|_| leader.id != node.id)
@@ -104,7 +119,8 @@ impl MergeHistory {
         let leaders: Vec<_> = join_all(addresses.map(ask).collect::<Vec<_>>()).await.into_iter().flatten().collect();
         // Members can disagree for a while, so each try may follow another.
         let chosen = leaders.get(rand::random_range(0..leaders.len().max(1))).cloned();
-        Ok(chosen.ok_or_else(|| format!("cluster {} has no leader; start a majority of its voters", Id(cluster_id)))?)
+        Ok(chosen
+            .ok_or_else(|| format!("cluster {} has no leader; start a majority of its voters", Id(destination)))?)
     }
 
     /// Returns the steps that come before the others.
@@ -172,6 +188,8 @@ impl MergeHistory {
         let outcome = within(BULK_CALL_TIMEOUT, client.propose(request)).await.map_err(|status| cause(&status))?;
         self.leader = Some((address, route));
         self.added_rows += outcome.rows().filter(|row| *row == RowOutcome::Stored).count();
+        self.refused_rows +=
+            outcome.rows().filter(|row| matches!(row, RowOutcome::Blocked | RowOutcome::Expired)).count();
         self.erased_rows += outcome.removed_rows;
         let Kind::Erase(erase) = kind else { return Ok(Vec::new()) };
         Ok(Vec::from_iter(tombstones::remainder(erase, outcome).map(|rest| Step::Commit(Kind::Erase(rest)))))
@@ -183,8 +201,8 @@ impl MergeHistory {
         let Merging { folder, latch, .. } = &self.parts;
         let marked = folder.clone();
         blocking(move || marked.mark_merged()).await.inspect_err(|error| latch.fail(error))?;
-        let (added_rows, erased_rows) = (self.added_rows, self.erased_rows);
-        tracing::info!(added_rows, erased_rows, "merged what this member knew into the cluster");
+        let MergeHistory { added_rows, refused_rows, erased_rows, .. } = *self;
+        tracing::info!(added_rows, refused_rows, erased_rows, "merged what this member knew into the cluster");
         latch.raise(Fault::Merged(folder.path.clone()));
         Ok(Worked::Done)
     }

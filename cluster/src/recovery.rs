@@ -25,8 +25,7 @@ pub async fn recover(data_dir: &Path, provider: Address, address: String) -> Res
     }
     let storage =
         Storage::open(data_dir, provider, Memory::MIN, Headroom::default(), &FaultLatch::new(data_dir)).await?;
-    let predecessors = Vec::from_iter(storage.folder.cluster_id().map(|id| id.0));
-    found_cluster(storage, address, predecessors)
+    found_cluster(storage, address, Vec::new())
         .await
         .map_err(|error| Fault::at_start(data_dir, &error))?
         .ok_or_else(incomplete)
@@ -44,7 +43,8 @@ pub async fn found_cluster(storage: Storage, address: String, predecessors: Vec<
     let cluster_id = Id::random();
     let member_id = folder.identity().member_id;
     let identity = folder.clone();
-    blocking(move || identity.set_cluster_id(cluster_id)).await?;
+    blocking(move || identity.replace_cluster_id(cluster_id)).await?;
+    let predecessors = [predecessors, folder.identity().former_cluster_ids].concat();
 
     // Uncommitted entries too: some may have been committed without this member's hearing of it.
     storage.apply_log(u64::MAX).await?;

@@ -22,7 +22,7 @@ use pombal_store::{
 use crate::{
     erasure_sources::{ErasureSource, Known},
     error::{FaultLatch, OperatorError},
-    folder::{RESTORING, is_unused},
+    folder::{RESTORING, is_unused, read_identity},
     id::Id,
     recovery::found_cluster,
     storage::Storage,
@@ -97,7 +97,13 @@ impl Restore {
                 Err(cause) => restore.damaged.push(cause.to_string()),
             }
         }
-        paths.iter().try_for_each(|path| restore.add(ErasureSource::Path(path.clone())))?;
+        for path in paths {
+            restore.add(ErasureSource::Path(path.clone()))?;
+            // So that the other members of that folder's cluster merge into the new one.
+            restore
+                .predecessors
+                .extend(read_identity(path, provider).ok().flatten().map(|it| it.cluster_id).filter(|&id| id != 0));
+        }
         Ok(restore)
     }
 

@@ -2,6 +2,7 @@
 //!
 //! A recovery or a restore makes a new cluster, and notes its predecessors. A member of one of those may know rows and
 //! erasures that the new cluster lacks, so it merges into it, even if enough are left to form a majority of their own.
+//! Where several members have each been recovered, the clusters merge into the one with most peers, or else the highest id.
 
 use pombal_proto::archive::{HelloResponse, Identity};
 
@@ -20,8 +21,9 @@ pub fn cluster_of(hello: &HelloResponse) -> Option<Id> {
     Id::known(hello.identity.as_ref().filter(|_| hello.has_log)?.cluster_id)
 }
 
-/// `listed` is the number of `cluster.peers`, and `hellos` are the answers of all who were asked.
-pub fn judge(own: &Identity, predecessors: &[u64], listed: usize, hellos: &[&HelloResponse]) -> Verdict {
+/// `voters` is their number in this member's cluster, `listed` is the number of `cluster.peers`, and
+/// `hellos` are the answers of all who were asked.
+pub fn judge(own: &Identity, predecessors: &[u64], voters: usize, listed: usize, hellos: &[&HelloResponse]) -> Verdict {
     let is_ours = |id: &u64| *id == own.cluster_id || predecessors.contains(id);
     let of_provider =
         hellos.iter().filter(|hello| hello.identity.as_ref().is_some_and(|it| it.provider == own.provider));
@@ -32,7 +34,11 @@ pub fn judge(own: &Identity, predecessors: &[u64], listed: usize, hellos: &[&Hel
     match others.clone().find(|(id, _)| others.clone().filter(|(other, _)| other == id).count() * 2 > listed) {
         Some((id, hello)) if hello.predecessors.iter().any(is_ours) => Verdict::MergeInto(id),
         Some((id, _)) => Verdict::Foreign(id),
-        None => Verdict::Stay,
+        None if voters * 2 > listed => Verdict::Stay,
+        None => {
+            let siblings = others.filter(|(_, hello)| hello.predecessors.iter().any(is_ours)).map(|(id, _)| id);
+            siblings.max().filter(|id| id.0 > own.cluster_id).map_or(Verdict::Stay, Verdict::MergeInto)
+        }
     }
 }
 
@@ -47,11 +53,12 @@ fn a_member_merges_into_its_successor_and_never_into_its_predecessor_or_a_strang
             predecessors: predecessors.into(),
             ..HelloResponse::default()
         });
-        judge(&identity(2), &[1], 3, &hellos.each_ref())
+        judge(&identity(2), &[1], 1 + peers.iter().filter(|peer| peer.0 == 2).count(), 3, &hellos.each_ref())
     };
     assert_eq!(verdict([(2, &[1]), (3, &[1, 2])]), Verdict::MergeInto(Id(3)));
     assert_eq!(verdict([(1, &[]), (1, &[])]), Verdict::Stay);
-    assert_eq!(verdict([(4, &[1]), (0, &[])]), Verdict::Stay);
+    assert_eq!(verdict([(4, &[1]), (5, &[1])]), Verdict::MergeInto(Id(5)));
+    assert_eq!(verdict([(4, &[1]), (2, &[1])]), Verdict::Stay);
     assert_eq!(verdict([(4, &[1]), (4, &[1])]), Verdict::MergeInto(Id(4)));
     assert_eq!(verdict([(9, &[]), (2, &[1])]), Verdict::Stay);
     assert_eq!(verdict([(9, &[]), (9, &[])]), Verdict::Foreign(Id(9)));

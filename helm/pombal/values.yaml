@@ -102,6 +102,8 @@ backup:
   enabled: false
   schedule: "17 3 * * *"
   keep: 7
+  # How long the backups of an earlier, unrelated cluster stay in the claim.
+  keepOther: 30d
   # Required if enabled. A claim on other disks than the members'.
   existingClaim: ""
 
@@ -110,6 +112,8 @@ restore:
   enabled: false
   # Which one, if not the newest. Required if the claim has backups of several clusters.
   backup: ""
+  # Claims with the data folders of former members. The erasures and blocks that they know are applied.
+  erasureClaims: []
 
 # Stops the members, and runs `pombal member recover` on this one's volume, after the loss of most others.
 recover:

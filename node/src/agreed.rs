@@ -9,7 +9,10 @@ use pombal_proto::archive::MemberSettings;
 
 use crate::{
     config::Config,
-    policy::settings::{Rules, differences, is_same_chain},
+    policy::{
+        quota::agreed_reserve,
+        settings::{Rules, differences, is_same_chain},
+    },
 };
 
 const CHAIN_CHECK_INTERVAL: Duration = Duration::from_millis(500);
@@ -18,6 +21,8 @@ const CHAIN_CHECK_INTERVAL: Duration = Duration::from_millis(500);
 pub struct AgreedSettings {
     cluster: Cluster,
     own: Arc<MemberSettings>,
+    /// The length of `cluster.peers`.
+    listed_voters: usize,
 }
 
 /// For a command, which runs outside the members.
@@ -27,9 +32,21 @@ pub fn rules_of_cluster(config: &Config, status: &Status) -> Rules {
     Rules::most_careful(&declared.next().cloned().unwrap_or_else(|| config.declared()), declared)
 }
 
+/// For a command that removes rows on the word of the chain that its own settings name.
+pub fn ensure_cluster_chain(config: &Config, status: &Status) -> anyhow::Result<()> {
+    let own = config.declared();
+    match status.members.iter().find(|it| it.settings.as_ref().is_some_and(|theirs| !is_same_chain(&own, theirs))) {
+        Some(member) => {
+            bail!("nothing was changed, since {} is set to another chain or registry; correct [chain]", member.address)
+        }
+        None => Ok(()),
+    }
+}
+
 impl AgreedSettings {
     pub fn new(cluster: Cluster, config: &Config) -> AgreedSettings {
-        AgreedSettings { cluster, own: Arc::new(config.declared()) }
+        let listed_voters = config.cluster.as_ref().map_or(0, |cluster| cluster.peers.len());
+        AgreedSettings { cluster, own: Arc::new(config.declared()), listed_voters }
     }
 
     /// As of this replica, so a read that has passed its barrier is judged by the current ones.
@@ -37,10 +54,24 @@ impl AgreedSettings {
         self.cluster.with_catalog(|catalog| self.rules_in(catalog))
     }
 
+    /// After a recovery or a restore, the old members' settings stand in for the listed peers that have yet to vote.
+    fn others<'a>(&self, catalog: &'a Catalog) -> impl Iterator<Item = &'a MemberSettings> + use<'a> {
+        let own_id = self.cluster.member_id().0;
+        let is_short = catalog.voters_settings().count() < self.listed_voters;
+        let declared =
+            catalog.voters_settings().filter(move |(id, _)| *id != own_id).filter_map(|(_, settings)| settings);
+        declared.chain(catalog.inherited_settings().iter().filter(move |_| is_short))
+    }
+
+    /// The free space that this member keeps on a disk of this size.
+    pub fn disk_reserve(&self, disk_bytes: u64) -> u64 {
+        let others = |catalog: &Catalog| self.others(catalog).map(|it| it.disk_reserve).collect::<Vec<_>>();
+        agreed_reserve(self.own.disk_reserve, &self.cluster.with_catalog(others), disk_bytes)
+    }
+
     pub fn rules_in(&self, catalog: &Catalog) -> Rules {
         let own_id = self.cluster.member_id().0;
-        let others = catalog.voters_settings().filter(|(id, _)| *id != own_id).filter_map(|(_, settings)| settings);
-        let rules = Rules::most_careful(&self.own, others);
+        let rules = Rules::most_careful(&self.own, self.others(catalog));
         // An operator who turns this on during an outage cannot have it recorded, nor set on the members that are gone.
         let is_recorded = || {
             let own = catalog.declarations().iter().find(|it| it.member_id == own_id);
@@ -60,15 +91,23 @@ impl AgreedSettings {
         })
     }
 
-    /// Fails if a majority of the voters are running on another chain. To this member, every stream would seem deleted.
+    /// Fails if most voters are set to another chain, and one of those is running. To this member, every stream would seem
+    /// deleted.
     pub async fn check_chain(&self) -> anyhow::Result<()> {
         let _ = self.cluster.live_peers().wait_for(Option::is_some).await;
-        let voters: Vec<_> = self.cluster.with_catalog(|catalog| catalog.voters_settings().map(|(id, _)| id).collect());
-        let reports = self.cluster.peer_reports().into_iter().filter(|report| voters.contains(&report.id.0));
-        let elsewhere: Vec<_> =
-            reports.filter_map(|it| it.settings).filter(|it| !is_same_chain(&self.own, it)).collect();
-        if elsewhere.len() * 2 > voters.len() {
-            let MemberSettings { chain_id, stream_registry, storage_registry, .. } = elsewhere[0].clone();
+        let reports = self.cluster.peer_reports();
+        let running =
+            |id: u64| reports.iter().find(|report| report.id.0 == id).and_then(|report| report.settings.as_ref());
+        let (voters, elsewhere) = self.cluster.with_catalog(|catalog| {
+            let others = catalog.voters_settings().filter(|(id, _)| *id != self.cluster.member_id().0);
+            let newest = others.filter_map(|(id, recorded)| Some((id, running(id).or(recorded)?.clone())));
+            let elsewhere: Vec<_> = newest.filter(|(_, settings)| !is_same_chain(&self.own, settings)).collect();
+            (catalog.voters_settings().count(), elsewhere)
+        });
+        if let Some((_, theirs)) =
+            elsewhere.iter().find(|(id, _)| running(*id).is_some() && elsewhere.len() * 2 > voters)
+        {
+            let MemberSettings { chain_id, stream_registry, storage_registry, .. } = theirs.clone();
             let theirs = MemberSettings { chain_id, stream_registry, storage_registry, ..(*self.own).clone() };
             let found = differences(&[("this member", &self.own), ("most voters", &theirs)]).join(", and ");
             bail!("{found}; correct this member's [chain], or stop all members to change it on all");

@@ -11,6 +11,7 @@ use prost::Message as _;
 
 use crate::{
     Message,
+    account::keccak256,
     archive::ContentKind,
     limits::TIMESTAMP_MIN,
     signature::has_low_s,
@@ -38,8 +39,8 @@ pub struct Oddness {
 enum ContentClass {
     Json,
     Binary,
-    EncryptedJson,
-    EncryptedBinary,
+    /// Whatever its type, which nobody without the key can check.
+    Encrypted,
 }
 
 impl Message {
@@ -76,6 +77,13 @@ impl Message {
         (!is_recoverable || has_low_s(&self.signature)) && self.bytes == self.to_wire().encode_to_vec()
     }
 
+    /// Zero if it names no key.
+    pub fn keys_hash(&self) -> u64 {
+        let Some(Content { key_id: key_id @ Some(_), next_key, .. }) = self.content() else { return 0 };
+        let keys = Content { key_id: key_id.clone(), next_key: next_key.clone(), ..Content::default() };
+        keccak256(&keys.encode_to_vec()).first_chunk().copied().map_or(0, u64::from_be_bytes)
+    }
+
     /// For two messages that have one [digest](crate::signature::Signed::digest).
     pub fn is_same_reading(&self, other: &Message) -> bool {
         (&self.publisher, &self.chain_id, self.previous, self.scheme, &self.body)
@@ -102,8 +110,7 @@ impl Message {
             content: match (is_encrypted, is_json) {
                 (false, true) => ContentClass::Json,
                 (false, false) => ContentClass::Binary,
-                (true, true) => ContentClass::EncryptedJson,
-                (true, false) => ContentClass::EncryptedBinary,
+                (true, _) => ContentClass::Encrypted,
             },
             lacks_previous: self.previous.is_none(),
         }

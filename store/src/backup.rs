@@ -68,6 +68,13 @@ pub struct KeepPolicy {
     pub others_for: Duration,
 }
 
+/// The names of the provider's backups from an earlier, unrelated cluster.
+#[derive(Default)]
+pub struct OtherBackups {
+    pub kept: Vec<String>,
+    pub removed: Vec<String>,
+}
+
 /// An empty block is the end.
 pub fn read_block(file: &mut File) -> io::Result<Vec<u8>> {
     let mut block = Vec::with_capacity(BLOCK_BYTES as usize);
@@ -273,14 +280,13 @@ impl BackupDir {
         write().map_err(|cause| self.failed(cause))
     }
 
-    /// Removes the backups that `keep` does not cover, and the files that none needs. Returns the names of the other
-    /// clusters' backups that stay.
-    pub fn prune(&self, keep: KeepPolicy, latest: &str) -> Result<Vec<String>, BackupError> {
+    /// Removes the backups that `keep` does not cover, and the files that none needs. Another provider's always stay.
+    pub fn prune(&self, keep: KeepPolicy, latest: &str) -> Result<OtherBackups, BackupError> {
         let mut names = self.names()?;
         let newest = self.manifest(latest)?;
         let keeps_others =
             Duration::from_millis(newest.taken_at.saturating_sub(first_taken_at(&newest))) < keep.others_for;
-        let mut others = Vec::new();
+        let mut others = OtherBackups::default();
         // Whatever the clock has named the others.
         names.sort_by_key(|name| name == latest);
         let mut old = Vec::new();
@@ -294,10 +300,14 @@ impl BackupDir {
             let is_ours =
                 manifest.cluster_id == newest.cluster_id || newest.predecessors.contains(&manifest.cluster_id);
             kept += usize::from(is_ours);
-            if (is_ours && kept > keep.count) || (!is_ours && !keeps_others) {
+            let is_earlier_cluster =
+                !is_ours && manifest.provider == newest.provider && manifest.taken_at < first_taken_at(&newest);
+            if is_earlier_cluster {
+                if keeps_others { &mut others.kept } else { &mut others.removed }.push(name.clone());
+            }
+            if (is_ours && kept > keep.count) || (is_earlier_cluster && !keeps_others) {
                 old.push(name);
             } else {
-                others.extend((!is_ours).then(|| name.clone()));
                 needed.extend(manifest.files.iter().map(|file| self.file_path(file)));
             }
         }

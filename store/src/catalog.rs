@@ -104,6 +104,11 @@ impl Catalog {
         &self.declarations.members
     }
 
+    /// The members' settings in the cluster that this one was recovered or restored from, until it has as many voters.
+    pub fn inherited_settings(&self) -> &[MemberSettings] {
+        &self.declarations.inherited
+    }
+
     /// Each voter's id, and its settings if it has declared them.
     pub fn voters_settings(&self) -> impl Iterator<Item = (u64, Option<&MemberSettings>)> {
         let voters = self.progress.membership.iter().flat_map(|it| &it.voter_sets).flat_map(|set| &set.ids);

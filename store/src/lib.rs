@@ -45,7 +45,7 @@ mod view;
 
 pub use self::{
     apply::command_weight,
-    backup::{BackupDir, BackupError, KeepPolicy, describe_file, read_block},
+    backup::{BackupDir, BackupError, KeepPolicy, OtherBackups, describe_file, read_block},
     catalog::{Catalog, UnverifiedCount},
     checkpoint::{Checkpoint, Outstanding},
     database::Database,

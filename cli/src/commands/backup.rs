@@ -71,7 +71,11 @@ impl Backup {
         let BackupReport { manifest, bytes_copied } =
             operator.back_up(&backups, &name, config.read_key()?.address(), clock::millis(now)).await?;
         let keep = KeepPolicy { count: self.keep.get(), others_for: self.keep_other.into() };
-        if let Some(newest) = block_in_place(|| backups.prune(keep, &name))?.iter().max() {
+        let others = block_in_place(|| backups.prune(keep, &name))?;
+        if !others.removed.is_empty() {
+            remark(format!("Removed the backups of an earlier cluster: {}.", others.removed.join(", ")));
+        }
+        if let Some(newest) = others.kept.iter().max() {
             remark(format!(
                 "The folder has backups of another cluster, the newest being {newest}. They are removed {} after this \
                  cluster's first backup here.",

@@ -79,48 +79,6 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} has lost messages to a damaged spool file"
           runbook_url: docs/runbooks.md#a-data-folder-is-damaged
-      - alert: PombalMemberStalled
-        expr: pombal_cluster_is_stalled == 1
-        for: 5m
-        labels: { severity: warning }
-        annotations:
-          summary: "{{ $labels.instance }} does not keep up with the log"
-          runbook_url: docs/runbooks.md#a-member-hangs-or-is-cut-off
-      - alert: PombalMemberMerging
-        expr: pombal_cluster_is_merging == 1
-        for: 1m
-        labels: { severity: warning }
-        annotations:
-          summary: "{{ $labels.instance }} has a history that is not the cluster's, and is merging it"
-          runbook_url: docs/runbooks.md#a-member-is-merging
-      - alert: PombalSettingsDiffer
-        expr: pombal_settings_differing > 0
-        for: 30m
-        labels: { severity: warning }
-        annotations:
-          summary: "{{ $labels.instance }} finds that members differ in settings that delete, drop or open something"
-          runbook_url: docs/runbooks.md#settings-differ
-      - alert: PombalManyStreamsDeleted
-        expr: pombal_retention_streams_held > 0
-        for: 5m
-        labels: { severity: warning }
-        annotations:
-          summary: "{{ $labels.instance }} keeps streams that seem deleted, because so many do"
-          runbook_url: docs/runbooks.md#many-streams-seem-deleted
-      - alert: PombalErasureOverdue
-        expr: pombal_erasure_unscrubbed_seconds > 0.75 * pombal_erasure_within_seconds
-        for: 1m
-        labels: { severity: critical }
-        annotations:
-          summary: "{{ $labels.instance }} may not get erased messages off its disk within erasure.within"
-          runbook_url: docs/runbooks.md#an-erasure-is-overdue
-      - alert: PombalSpoolDamaged
-        expr: increase(pombal_spool_drained_total{outcome="damaged"}[1h]) > 0
-        for: 0m
-        labels: { severity: warning }
-        annotations:
-          summary: "{{ $labels.instance }} has lost messages to a damaged spool file"
-          runbook_url: docs/runbooks.md#a-data-folder-is-damaged
       - alert: PombalSpooling
         expr: pombal_spool_bytes > 0
         for: 10m

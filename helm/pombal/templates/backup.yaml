@@ -20,7 +20,7 @@ spec:
           {{- include "pombal.pod" . | nindent 10 }}
           restartPolicy: Never
           containers:
-            - args: [backup, /backups, --keep, "{{ .Values.backup.keep }}"]
+            - args: [backup, /backups, --keep, "{{ .Values.backup.keep }}"{{ with .Values.backup.keepOther }}, --keep-other, {{ quote . }}{{ end }}]
               {{- include "pombal.tool" . | nindent 14 }}
                 - { name: backups, mountPath: /backups }
           volumes:

@@ -29,14 +29,29 @@ spec:
       {{- include "pombal.pod" . | nindent 6 }}
       restartPolicy: Never
       containers:
-        - args: [restore, /backups{{ with .Values.restore.backup }}, --backup, {{ quote . }}{{ end }}]
+        - args:
+            - restore
+            - /backups
+            {{- with .Values.restore.backup }}
+            - {{ printf "--backup=%s" . | quote }}
+            {{- end }}
+            {{- range $number, $claim := .Values.restore.erasureClaims }}
+            - --erasures=/former/{{ $number }}/data
+            {{- end }}
           {{- include "pombal.tool" . | nindent 10 }}
             - { name: data, mountPath: /var/lib/pombal }
             - { name: backups, mountPath: /backups, readOnly: true }
+            {{- range $number, $claim := .Values.restore.erasureClaims }}
+            - { name: former-{{ $number }}, mountPath: /former/{{ $number }}, readOnly: true }
+            {{- end }}
       volumes:
         {{- include "pombal.volumes" . | nindent 8 }}
         - name: data
           persistentVolumeClaim: { claimName: data-{{ $name }}-0 }
         - name: backups
           persistentVolumeClaim: { claimName: {{ .Values.backup.existingClaim | quote }} }
+        {{- range $number, $claim := .Values.restore.erasureClaims }}
+        - name: former-{{ $number }}
+          persistentVolumeClaim: { claimName: {{ quote $claim }} }
+        {{- end }}
 {{- end }}

@@ -15,7 +15,7 @@ use pombal_cluster::{
 
 use pombal_proto::archive::Trouble;
 
-use super::problems::differing_settings;
+use super::problems::{differing_settings, erase_within};
 use crate::{telemetry::Readings, usage::held_in_catalog};
 
 pub const INTERVAL: Duration = Duration::from_secs(5);
@@ -81,6 +81,7 @@ async fn set_gauges(cluster: &Cluster) {
     metrics::gauge!("pombal_cluster_is_merging").set(u8::from(cluster.is_merging()));
     metrics::gauge!("pombal_settings_differing").set(differing_settings(&status).len() as f64);
     metrics::gauge!("pombal_erasure_unscrubbed_seconds").set(cluster.unscrubbed_for());
+    erase_within(&status).inspect(|&within| metrics::gauge!("pombal_erasure_within_seconds").set(within));
     metrics::gauge!("pombal_retention_streams_held").set(cluster.with_catalog(held_in_catalog) as f64);
 
     let process = tokio::fs::read_to_string("/proc/self/status").await.unwrap_or_default();

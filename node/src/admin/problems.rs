@@ -38,13 +38,20 @@ pub fn problems(status: &Status, held_streams: usize) -> Vec<Problem> {
     });
     // Without a leader every member stalls, which says nothing about any one of them.
     let troubled = status.members.iter().filter(|it| status.leader.is_some() || it.trouble == Trouble::Merging);
-    let members = troubled.filter_map(trouble).chain(status.members.iter().filter_map(late_scrub));
+    let members = troubled
+        .filter_map(trouble)
+        .chain(status.members.iter().filter_map(|it| late_scrub(it, erase_within(status)?)));
     members.chain(outsiders).chain(settings).chain(held).collect()
 }
 
 pub fn differing_settings(status: &Status) -> Vec<String> {
     let declared = status.members.iter().filter_map(|it| Some((it.address.as_str(), it.settings.as_ref()?)));
     differences(&declared.collect::<Vec<_>>())
+}
+
+/// The shortest that a member is set to.
+pub fn erase_within(status: &Status) -> Option<Duration> {
+    status.members.iter().filter_map(|it| Some(Duration::from_millis(it.settings.as_ref()?.erase_within))).min()
 }
 
 fn trouble(MemberStatus { address, trouble, .. }: &MemberStatus) -> Option<Problem> {
@@ -63,8 +70,7 @@ fn trouble(MemberStatus { address, trouble, .. }: &MemberStatus) -> Option<Probl
 }
 
 /// A scrub begins halfway through `erasure.within`, so at three quarters there is still time to act.
-fn late_scrub(MemberStatus { address, settings, unscrubbed_for, .. }: &MemberStatus) -> Option<Problem> {
-    let within = Duration::from_millis(settings.as_ref()?.erase_within);
+fn late_scrub(MemberStatus { address, unscrubbed_for, .. }: &MemberStatus, within: Duration) -> Option<Problem> {
     (*unscrubbed_for > (within / 4 * 3).max(SCRUB_PATIENCE_MIN)).then(|| {
         let [age, within] = [*unscrubbed_for, within].map(humantime::format_duration);
         let detail =

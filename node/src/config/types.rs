@@ -122,6 +122,7 @@ impl Config {
             serve_stale: self.api.serve_stale,
             access_ttl: millis(self.access_ttl),
             erase_within: millis(self.erase_within),
+            disk_reserve: self.disk_reserve,
             chain_id: chain.map_or(0, |it| it.chain_id),
             stream_registry: chain.map(|it| it.stream_registry.0.to_vec().into()).unwrap_or_default(),
             storage_registry: chain.map(|it| it.storage_registry.0.to_vec().into()).unwrap_or_default(),

@@ -134,7 +134,9 @@ impl Candidate {
             publisher: message.publisher.clone(),
             chain_id: message.chain_id.clone(),
             unverified,
+            keys_hash: message.keys_hash(),
             reading: 0,
+            is_later_reading: false,
         };
         NewRow {
             stream_id: message.part.stream.to_string(),

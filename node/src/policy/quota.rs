@@ -62,6 +62,13 @@ pub fn reserve(setting: Option<u64>, disk_bytes: u64) -> u64 {
     setting.unwrap_or((disk_bytes / 5).min(2 << 30))
 }
 
+/// The member with the least room decides for all, so one reserve that is set far too high would drop every message. It
+/// is held to the largest that another voter's setting gives.
+pub fn agreed_reserve(own: Option<u64>, others: &[Option<u64>], disk_bytes: u64) -> u64 {
+    let largest = others.iter().map(|&setting| reserve(setting, disk_bytes)).max();
+    reserve(own, disk_bytes).min(largest.unwrap_or(u64::MAX))
+}
+
 /// The half of the reserve that no new row may take. Compactions are sized to fit it, even where the reserve is turned off.
 pub fn headroom(setting: Option<u64>, disk_bytes: u64) -> u64 {
     reserve(setting.filter(|&bytes| bytes > 0), disk_bytes) / 2
@@ -110,5 +117,7 @@ mod tests {
         assert_eq!(pressure(0, 0), 0);
         assert_eq!([reserve(None, 1 << 40), reserve(None, 1000), reserve(Some(0), 1000)], [2 << 30, 200, 0]);
         assert_eq!([None, Some(0), Some(60)].map(|setting| headroom(setting, 1000)), [100, 100, 30]);
+        let others = [&[][..], &[None, Some(50)], &[Some(900)]];
+        assert_eq!(others.map(|others| agreed_reserve(Some(800), others, 1000)), [800, 200, 800]);
     }
 }

@@ -75,7 +75,7 @@ pub fn is_same_chain(one: &MemberSettings, other: &MemberSettings) -> bool {
 }
 
 /// Each setting's name, and its value in words.
-fn describe(settings: &MemberSettings) -> [(&'static str, String); 15] {
+fn describe(settings: &MemberSettings) -> [(&'static str, String); 16] {
     let time = |millis| humantime::format_duration(Duration::from_millis(millis)).to_string();
     let size =
         |bytes| if bytes == u64::MAX { "unlimited".to_owned() } else { format!("{} ({bytes} bytes)", ByteSize(bytes)) };
@@ -90,6 +90,7 @@ fn describe(settings: &MemberSettings) -> [(&'static str, String); 15] {
         ("quota.owner_bytes", size(settings.owner_bytes)),
         ("quota.stream_partitions", count(settings.stream_partitions)),
         ("quota.owner_partitions", count(settings.owner_partitions)),
+        ("disk.reserve", settings.disk_reserve.map_or("the default".to_owned(), size)),
         ("api.signed_reads", settings.signed_reads.to_string()),
         ("api.serve_stale", settings.serve_stale.to_string()),
         ("chain.access_ttl", time(settings.access_ttl)),
@@ -138,6 +139,7 @@ mod tests {
             serve_stale: !flag,
             access_ttl: 100 - large,
             erase_within: 100 - large,
+            disk_reserve: Some(large),
             chain_id: large,
             stream_registry: vec![number as u8].into(),
             storage_registry: vec![number as u8].into(),

@@ -42,7 +42,7 @@ const METRICS: &[(&str, Kind, &str)] = &[
     ("disk_size_bytes", Gauge, "The size of the data folder's disk"),
     ("erasure_scrubs_total", Counter, "Times that erased messages were taken off the disk"),
     ("erasure_unscrubbed_seconds", Gauge, "The age of the oldest erasure whose bytes may still be on this member's disk"),
-    ("erasure_within_seconds", LateGauge, "The setting erasure.within"),
+    ("erasure_within_seconds", LateGauge, "The shortest erasure.within among the members"),
     ("ingest_messages_total", CounterBy("outcome", "stored stored_unverified duplicate spooled spool_full waiting_full over_quota disk_reserve"), "Messages that this member received"),
     ("ingest_seconds", Histogram, "Time from the arrival of a message until it is committed or spooled"),
     ("ingest_waiting_bytes", GaugeBy("place", "memory disk"), "Messages that wait for the chain's answer about their publisher"),

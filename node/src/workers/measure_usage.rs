@@ -8,7 +8,7 @@ use pombal_cluster::{
 };
 use tokio::time::{Instant, sleep};
 
-use crate::{config::Config, policy::quota, quota_guard::QuotaGuard, streams::Streams};
+use crate::{agreed::AgreedSettings, config::Config, policy::quota, quota_guard::QuotaGuard, streams::Streams};
 
 /// An owner can overshoot their quota, and a flood the reserve, by what arrives in this time.
 const LOOK_INTERVAL: Duration = Duration::from_millis(250);
@@ -20,7 +20,7 @@ pub struct MeasureUsage {
     guard: QuotaGuard,
     streams: Streams,
     data_dir: PathBuf,
-    reserve: Option<u64>,
+    settings: AgreedSettings,
     measured_at: Option<Instant>,
     was_in_reserve: bool,
 }
@@ -28,11 +28,11 @@ pub struct MeasureUsage {
 impl MeasureUsage {
     pub fn new(cluster: Cluster, guard: QuotaGuard, streams: Streams, config: &Config) -> MeasureUsage {
         MeasureUsage {
+            settings: AgreedSettings::new(cluster.clone(), config),
             cluster,
             guard,
             streams,
             data_dir: config.data_dir.clone(),
-            reserve: config.disk_reserve,
             measured_at: None,
             was_in_reserve: false,
         }
@@ -60,7 +60,7 @@ impl Worker for MeasureUsage {
             self.streams.touch();
         }
         let space = space?;
-        let reserve = quota::reserve(self.reserve, space.size);
+        let reserve = self.settings.disk_reserve(space.size);
         let pressure = quota::pressure(space.free, reserve);
         self.cluster.set_disk_pressure(pressure);
         match (std::mem::replace(&mut self.was_in_reserve, pressure > 0), pressure > 0) {

@@ -37,7 +37,8 @@ impl Changes<'_> {
         }
 
         let key = key::row(partition, position, digest);
-        let index = RowIndex { reading: 0, ..index };
+        let keys_hash = if self.is_first_format() { 0 } else { index.keys_hash };
+        let index = RowIndex { reading: 0, is_later_reading: false, keys_hash, ..index };
         match self.get::<RowIndex>(INDEX, &key)? {
             None => {
                 self.put_row(key, &index, row.message, None);

@@ -22,7 +22,12 @@ impl Changes<'_> {
         let before = self.progress.membership.iter().flat_map(|before| &before.members).map(|member| member.id);
         self.progress.retired.extend(before.filter(|&id| !is_member(id)));
         if !self.is_first_format() {
-            self.declarations().members.retain(|declaration| is_member(declaration.member_id));
+            let voters = membership.voter_sets.iter().map(|voters| voters.ids.len()).min().unwrap_or(0);
+            let Declarations { members, inherited } = self.declarations();
+            members.retain(|declaration| is_member(declaration.member_id));
+            if voters >= inherited.len() {
+                inherited.clear();
+            }
         }
         self.progress.membership_id = self.progress.applied;
         self.progress.membership = Some(membership);
@@ -43,6 +48,13 @@ impl Changes<'_> {
         self.progress.predecessors.extend(succeed.cluster_ids);
         self.progress.predecessors.sort_unstable();
         self.progress.predecessors.dedup();
+        if !self.is_first_format() {
+            let Declarations { members, inherited } = self.declarations();
+            // A cluster that has yet to get its members back passes on what it has inherited.
+            if inherited.is_empty() {
+                *inherited = members.iter().filter_map(|declaration| declaration.settings.clone()).collect();
+            }
+        }
     }
 
     fn declarations(&mut self) -> &mut Declarations {

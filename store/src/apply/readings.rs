@@ -83,21 +83,28 @@ impl Changes<'_> {
             );
         }
         let stored_at = stored.first().map_or(index.stored_at, |reading| reading.index.stored_at);
-        let copy = Copy::new(RowIndex { stored_at, ..index }, message);
+        let mut copy = Copy::new(RowIndex { stored_at, is_later_reading: true, ..index }, message);
 
         if let Some(place) = stored.iter().position(|reading| reading.is_same_reading(&copy)) {
             if !copy.is_better_than(&stored[place]) {
                 return Ok(RowOutcome::Duplicate);
             }
+            copy.index.is_later_reading = stored[place].index.is_later_reading;
             self.put_reading(first, place, copy, &stored);
             return Ok(RowOutcome::Replaced);
         }
         // Of two that are equally likely, the earlier stays ahead.
         let place = stored.iter().take_while(|reading| reading.oddness() <= copy.oddness()).count();
-        if place == READINGS_MAX {
-            return Ok(RowOutcome::Duplicate);
+        let mut readings = stored.clone();
+        readings.insert(place, copy);
+        if readings.len() > READINGS_MAX {
+            // The first to arrive stays however odd it is, so a relay can do nothing without winning a race.
+            match readings.iter().rposition(|reading| reading.index.is_later_reading) {
+                Some(least_likely) if least_likely > place => drop(readings.remove(least_likely)),
+                _ => return Ok(RowOutcome::Duplicate),
+            }
         }
-        for (place, reading) in (place..READINGS_MAX).zip([copy].into_iter().chain(stored[place..].iter().cloned())) {
+        for (place, reading) in readings.into_iter().enumerate().skip(place) {
             self.put_reading(first, place, reading, &stored);
         }
         Ok(RowOutcome::Stored)

@@ -66,3 +66,21 @@ fn the_original_comes_first_wherever_it_arrives_among_altered_copies() {
         prop_assert!(append(&database, copies).iter().all(|outcome| *outcome == RowOutcome::Erased));
     });
 }
+
+#[test]
+fn the_first_to_arrive_is_never_pushed_out_however_many_likelier_copies_follow() {
+    let encrypted = |key: u8, content_type: ContentType| wire::Content {
+        encryption: Encryption::Aes as i32,
+        key_id: Some(key.to_string()),
+        content_type: content_type as i32,
+        ..binary()
+    };
+    for original in [copy(CHAIN_ID, encrypted(0, ContentType::Binary), 0), copy("an odd chain id", binary(), 0)] {
+        let (_dir, database) = newest_database();
+        append(&database, vec![original.clone()]);
+        append(&database, (1..9).map(|key| copy(CHAIN_ID, encrypted(key, ContentType::Json), 0)).collect());
+        append(&database, vec![copy(CHAIN_ID, binary(), 0)]);
+        let rows = drain(scan(&database, Selection::Last { count: 99, to: Position::LAST }));
+        assert!(rows.len() == READINGS_MAX && rows.iter().any(|row| row.message == original.message));
+    }
+}

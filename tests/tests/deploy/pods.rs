@@ -244,8 +244,10 @@ async fn the_rendered_pods_form_a_cluster_pass_their_probes_and_come_back_from_a
     eventually("it has stopped", async || holds!(kubelet.probe(0, "livenessProbe").await.is_err())).await;
     assert!(helm_test().await.is_err());
 
-    (0..MEMBERS).for_each(|host| fs::remove_dir_all(kubelet.folder.join(format!("data-pombal-{host}"))).unwrap());
-    let restoring = render(&[&values, &json!({ "restore": { "enabled": true } })]).await.unwrap();
+    // Member 2's claim is left, and is merged in later.
+    (0..2).for_each(|host| fs::remove_dir_all(kubelet.folder.join(format!("data-pombal-{host}"))).unwrap());
+    let restore = json!({ "restore": { "enabled": true, "erasureClaims": ["data-pombal-2"] } });
+    let restoring = render(&[&values, &restore]).await.unwrap();
     run(kubelet.container(
         &find(&restoring, "Job", "pombal-restore")["spec"]["template"]["spec"],
         "restore",
@@ -259,5 +261,5 @@ async fn the_rendered_pods_form_a_cluster_pass_their_probes_and_come_back_from_a
     run(kubelet.container(recover, "recover", NODE, None)).await.unwrap();
     let _members = kubelet.start_members();
     kubelet.wait_for_probes().await;
-    assert_eq!(read_everywhere().await.unwrap(), before);
+    assert_eq!(eventually("every member serves again", read_everywhere).await, before);
 }

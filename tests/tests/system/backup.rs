@@ -46,6 +46,14 @@ async fn a_restore_applies_every_later_erasure_and_block_that_it_can_find() {
 
     let missing = member.refusal("restore", &[&dir, "--erasures", &format!("{export}-typo")]).await;
     assert!(missing.contains("erasures-typo") && !member.data_dir().exists(), "{missing}");
+    let restore = member.pombal("restore");
+    let words: Vec<_> =
+        restore.get_args().skip_while(|word| *word != "--").skip(1).map(|word| word.to_str().unwrap()).collect();
+    let on_a_terminal = format!("echo no | script -qec '{} {dir}' /dev/null", words.join(" "));
+    let shown = std::process::Command::new("sh").args(["-c", &on_a_terminal]).output().unwrap().stdout;
+    let shown = String::from_utf8(shown).unwrap();
+    assert!(shown.contains("known until") && shown.contains("to go ahead") && !member.data_dir().exists(), "{shown}");
+
     let sources = [vec![], vec!["--erasures", &export], vec!["--erasures", &export, "--erasures", &survivor]];
     for (known, extra) in (1..).zip(sources) {
         let output = member.output("restore", &[&[&*dir, "--backup", &first], &extra[..]].concat()).await.unwrap();

@@ -98,3 +98,22 @@ async fn a_follower_whose_folder_has_gone_back_in_time_rejoins_by_itself() {
     journal.add(&provider, 1, 100).await;
     provider.members[follower].run("verify", &[]).await.unwrap();
 }
+
+#[tokio::test]
+async fn members_that_have_each_been_recovered_end_up_as_one_cluster() {
+    let testbed = Testbed::start().await;
+    let mut provider = Provider::launch(&testbed, 3, Transport::Plain).await;
+    let mut journal = Journal::assign(&testbed, &provider, Publisher::start(&testbed).await).await;
+    journal.add(&provider, 2, 100).await;
+    provider.members[2].kill();
+    commit_much(&provider, &mut journal).await;
+
+    provider.kill();
+    for member in &provider.members {
+        member.run("member", &["recover", "--yes"]).await.unwrap();
+    }
+    provider.start().await;
+    provider.wait_for_voters(&[0, 1, 2]).await;
+    journal.add(&provider, 1, 100).await;
+    provider.members[0].run("verify", &[]).await.unwrap();
+}

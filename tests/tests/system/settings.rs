@@ -5,6 +5,7 @@ use pombal_tests::{
     Journal, Protocol, Provider, Testbed, Transport, data_path, eventually, holds,
     publisher::{DAY, Note, Publisher, now},
 };
+use serde_json::Value;
 
 use crate::common::{complaints, wait_for_failure};
 
@@ -26,6 +27,7 @@ async fn where_members_differ_the_most_careful_value_holds_and_doctor_names_them
         ("ingest.max_ahead", "1s"),
         ("quota.stream_bytes", "1KiB"),
         ("quota.owner_bytes", "1KiB"),
+        ("disk.reserve", "900TiB"),
         ("api.signed_reads", "false"),
         ("api.serve_stale", "true"),
         ("chain.access_ttl", "1h"),
@@ -58,7 +60,7 @@ async fn where_members_differ_the_most_careful_value_holds_and_doctor_names_them
     journal.assert_served(&provider).await;
     wait_for_two_retention_runs(&provider).await;
     journal.assert_served(&provider).await;
-    for outcome in ["expired", "over_quota", "dated_ahead"] {
+    for outcome in ["expired", "over_quota", "disk_reserve", "dated_ahead"] {
         assert_eq!(provider.outcomes(outcome).await.unwrap(), 0, "{outcome}");
     }
 
@@ -74,6 +76,15 @@ async fn where_members_differ_the_most_careful_value_holds_and_doctor_names_them
     provider.members[0].kill();
     assert_eq!(status(&provider, &journal.stream).await, StatusCode::SERVICE_UNAVAILABLE);
 
+    // Nor does it get its way as the only voter of a recovered cluster.
+    provider.kill();
+    provider.members[2].run("member", &["recover", "--yes"]).await.unwrap();
+    provider.members[2].spawn();
+    provider.members[2].wait_until_ready().await;
+    wait_for_two_retention_runs(&provider).await;
+    journal.assert_served(&provider).await;
+    assert_eq!(status(&provider, &private).await, StatusCode::UNAUTHORIZED);
+
     // Once all agree, the shorter period holds.
     provider.kill();
     provider.set("POMBAL_RETENTION__DEFAULT_DAYS", "180");
@@ -88,6 +99,17 @@ async fn where_members_differ_the_most_careful_value_holds_and_doctor_names_them
 async fn a_member_that_is_set_to_another_registry_does_not_run_beside_the_others() {
     let testbed = Testbed::start().await;
     let mut provider = Provider::launch(&testbed, 3, Transport::Plain).await;
+    // Not even while one of them is down.
+    for member in &provider.members {
+        let has_declared = async || {
+            let workers = member.report("status", &[]).await["workers"].take();
+            let is_it = |it: &Value| it["name"] == "declare settings" && it["last_success_seconds_ago"].is_u64();
+            holds!(workers.as_array().unwrap().iter().any(is_it))
+        };
+        member.eventually("has declared its settings", has_declared).await;
+    }
+    provider.members[2].wait_until_ready().await;
+    provider.members[0].kill();
     let member = &mut provider.members[2];
     member.kill();
     // Another contract, since an address without code is refused anyway.

@@ -6,6 +6,7 @@ use clap::Args;
 use futures::{StreamExt, TryStreamExt, stream};
 use pombal_chain::{Priority, Registry};
 use pombal_node::{
+    agreed::ensure_cluster_chain,
     clock,
     config::Config,
     policy::retention::{cautious_now, seems_deleted},
@@ -27,6 +28,7 @@ pub struct DropDeleted {
 impl DropDeleted {
     pub async fn run(self, config: Config) -> anyhow::Result<()> {
         let operator = config.operator()?;
+        ensure_cluster_chain(&config, &operator.status().await?)?;
         let mut streams = operator.inventory().await?.streams;
         streams.retain(|it| it.totals.unwrap_or_default().rows > 0 && it.entry.as_ref().is_some_and(seems_deleted));
         if streams.is_empty() {

@@ -8,6 +8,7 @@ use futures::{StreamExt, stream};
 use pombal_cluster::Operator;
 use pombal_node::{
     access::{AccessChecker, Authorship},
+    agreed::ensure_cluster_chain,
     config::Config,
     policy::ingest::Verdict,
     streams::Streams,
@@ -51,6 +52,7 @@ type Counts = BTreeMap<String, Count>;
 impl Recheck {
     pub async fn run(self, config: Config) -> anyhow::Result<()> {
         let operator = config.operator()?;
+        ensure_cluster_chain(&config, &operator.status().await?)?;
         let streams = Streams::default();
         for listing in operator.inventory().await?.streams {
             if let (Ok(id), Some(facts)) = (listing.stream_id.parse(), listing.entry.and_then(|entry| entry.facts)) {
