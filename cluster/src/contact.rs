@@ -167,9 +167,8 @@ impl ContactPeers {
             }
             false => {
                 let is_still = self.behind_since.is_some_and(|(_, since)| since.elapsed() > STANDSTILL_MAX);
-                let is_cut_off = !node.standing.has_heard_leader_within(2 * LEADER_SILENCE_MAX);
                 let leader = leader.and_then(|id| self.heard.get(&id));
-                (is_still || is_cut_off, leader.is_some_and(|it| it.hello.trouble() == Trouble::None))
+                (is_still, leader.is_some_and(|it| it.hello.trouble() == Trouble::None))
             }
         };
         node.standing.set_stalled(is_stalled);

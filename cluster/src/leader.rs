@@ -137,6 +137,9 @@ impl LeaderClient {
     pub async fn read_index_as_leader(&self) -> Result<u64, Unavailable> {
         let confirmed =
             tokio::time::timeout(CONTROL_CALL_TIMEOUT, self.node.raft.get_read_log_id(ReadPolicy::ReadIndex));
-        Ok(confirmed.await.map_err(|_| Unavailable)?.map_err(|_| Unavailable)?.0.index())
+        let index = confirmed.await.map_err(|_| Unavailable)?.map_err(|_| Unavailable)?.0.index();
+        // A majority has just answered, so a member that is ready never shows as stalled.
+        self.node.standing.set_stalled(false);
+        Ok(index)
     }
 }

@@ -11,11 +11,15 @@ use tokio::sync::watch;
 
 use crate::id::Id;
 
+/// Eight heartbeats.
+const CUT_OFF_AFTER: Duration = Duration::from_secs(2);
+
 #[derive(Default)]
 pub struct Standing {
     /// The cluster into which this member has to merge what it knows. Once set, it stays.
     destination: watch::Sender<Option<Id>>,
     is_placed: AtomicBool,
+    /// It leads no majority, or applies nothing although others are further on.
     is_stalled: AtomicBool,
     leader_heard_at: Mutex<Option<Instant>>,
 }
@@ -52,8 +56,9 @@ impl Standing {
         self.is_stalled.store(is_stalled, Ordering::Relaxed);
     }
 
-    pub fn trouble(&self) -> Trouble {
-        match (self.has_left(), self.is_stalled.load(Ordering::Relaxed)) {
+    pub fn trouble(&self, is_leader: bool) -> Trouble {
+        let is_cut_off = !is_leader && !self.has_heard_leader_within(CUT_OFF_AFTER);
+        match (self.has_left(), is_cut_off || self.is_stalled.load(Ordering::Relaxed)) {
             (true, _) => Trouble::Merging,
             (false, true) => Trouble::Stalled,
             (false, false) => Trouble::None,

@@ -220,6 +220,10 @@ impl Member {
         std::fs::read_to_string(self.folder.with_extension("log")).expect("cannot read the log")
     }
 
+    pub fn clear_log(&self) {
+        std::fs::write(self.folder.with_extension("log"), "").expect("cannot clear the log");
+    }
+
     /// Waits until it stops by itself with exit code 1, and returns the last line that it wrote.
     pub async fn last_words(&mut self) -> String {
         let status = self.process.take().expect("the member is not running").exit_status().await;
@@ -253,6 +257,16 @@ impl Member {
     pub async fn wait_for_log(&self, words: &[&str]) {
         let has_said = async || crate::holds!(self.log().lines().any(|line| words.iter().all(|it| line.contains(it))));
         self.eventually(&format!("logs {words:?}"), has_said).await;
+    }
+
+    /// For a member whose shared settings are new to the cluster.
+    pub async fn wait_for_declaration(&self) {
+        let has_declared = async || {
+            let status: serde_json::Value = serde_json::from_slice(&self.admin("/status").await?)?;
+            let mut workers = status["workers"].as_array().context("it lists no workers")?.iter();
+            crate::holds!(workers.any(|it| it["name"] == "declare settings" && it["last_success_seconds_ago"].is_u64()))
+        };
+        self.eventually("has declared its settings", has_declared).await;
     }
 
     /// Without naming any stream, which would make the member look that one up.

@@ -9,24 +9,29 @@ use pombal_tests::{
 use serde_json::json;
 
 const ROWS: usize = 6000;
+const DAYS: &str = "POMBAL_RETENTION__DEFAULT_DAYS";
 const FLAKY: Manners =
     Manners { truncates: 0.3, breaks: 0.1, stalls: 0.02, lacks_metadata: false, wants_signatures: false };
 
 #[tokio::test(flavor = "multi_thread")]
 async fn an_import_outlasts_a_flaky_source_and_its_own_death() {
     let testbed = Testbed::start().await;
-    let mut provider = Provider::launch(&testbed, 3, Transport::Tls).await;
+    let mut provider = Provider::launch_with(&testbed, 3, Transport::Tls, &[(DAYS, "50")]).await;
     let mut migration = Migration::prepare(&testbed, &provider, ROWS).await;
     let (stream, url) = (migration.stream.clone(), migration.old.url.clone());
     let state = testbed.folder().join("state.json");
     let from = ["--from", &url, "--state", state.to_str().unwrap()];
-    migration.purge_ahead(&provider.members[0], 1500).await;
 
+    // It goes by the running members' settings, and not by its own.
+    provider.set(DAYS, "180");
+    assert!(provider.members[1].refusal("import", &from).await.contains("--drop-expired"));
+    provider.kill();
+    provider.start().await;
+    migration.purge_ahead(&provider.members[0], 1500).await;
     migration.old.behave(Manners { wants_signatures: true, ..Manners::default() });
     assert!(provider.members[0].refusal("import", &from).await.contains("signed reads off"));
     migration.old.behave(Manners::default());
-    provider.members[1].set("POMBAL_RETENTION__DEFAULT_DAYS", "50");
-    assert!(provider.members[1].refusal("import", &from).await.contains("--drop-expired"));
+    provider.members[0].wait_for_declaration().await;
     let dry_run = provider.members[0].output("import", &[&from[..], &["--dry-run"]].concat()).await.unwrap();
     assert!(String::from_utf8(dry_run.stdout).unwrap().contains(&format!("{} rows to import", ROWS - 1)));
     assert!(String::from_utf8(dry_run.stderr).unwrap().contains(": invalid_signature"));

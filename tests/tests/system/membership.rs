@@ -8,14 +8,6 @@ async fn refusal(member: &Member, args: &[&str]) -> String {
     member.refusal("member", args).await
 }
 
-async fn wait_for_log(member: &Member, words: &str) {
-    let has_said = async || {
-        ensure!(member.log().lines().rev().take(3).any(|line| line.contains(words)), "it has not");
-        Ok(())
-    };
-    member.eventually(&format!("says {words:?}"), has_said).await;
-}
-
 #[tokio::test]
 async fn a_provider_grows_from_one_member_to_five_and_shrinks_back() {
     let testbed = Testbed::start().await;
@@ -98,13 +90,14 @@ async fn wiped_members_never_found_a_second_cluster_and_recover_brings_the_histo
     provider.kill();
     for wiped in &mut provider.members[..2] {
         wiped.wipe();
+        wiped.clear_log();
         wiped.spawn();
     }
-    wait_for_log(&provider.members[0], &format!("{} does not answer", provider.members[2].cluster_address)).await;
+    provider.members[0].wait_for_log(&[&format!("{} does not answer", provider.members[2].cluster_address)]).await;
     assert_eq!(provider.members[0].status().await.unwrap().cluster_id, None);
     provider.members[2].spawn();
     for wiped in &provider.members[..2] {
-        wait_for_log(wiped, "pombal member recover").await;
+        wiped.wait_for_log(&["pombal member recover"]).await;
         assert_eq!(wiped.status().await.unwrap().cluster_id, cluster_id);
         assert!(wiped.admin("/readyz").await.is_err());
     }

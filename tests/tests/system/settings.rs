@@ -5,7 +5,6 @@ use pombal_tests::{
     Journal, Protocol, Provider, Testbed, Transport, data_path, eventually, holds,
     publisher::{DAY, Note, Publisher, now},
 };
-use serde_json::Value;
 
 use crate::common::{complaints, wait_for_failure};
 
@@ -101,12 +100,7 @@ async fn a_member_that_is_set_to_another_registry_does_not_run_beside_the_others
     let mut provider = Provider::launch(&testbed, 3, Transport::Plain).await;
     // Not even while one of them is down.
     for member in &provider.members {
-        let has_declared = async || {
-            let workers = member.report("status", &[]).await["workers"].take();
-            let is_it = |it: &Value| it["name"] == "declare settings" && it["last_success_seconds_ago"].is_u64();
-            holds!(workers.as_array().unwrap().iter().any(is_it))
-        };
-        member.eventually("has declared its settings", has_declared).await;
+        member.wait_for_declaration().await;
     }
     provider.members[2].wait_until_ready().await;
     provider.members[0].kill();
