@@ -41,7 +41,7 @@ test: test-tools ## Run the unit and system tests; ARGS picks some
 	$(CARGO) build $(WORKSPACE) --all-targets
 	$(TESTBED) $(CARGO) test $(WORKSPACE) $(ISOLATED) --no-fail-fast $(ARGS)
 
-test-deploy: test-tools ## Run the chart, HAProxy's file, the alerts and the install guide against the real programs
+test-deploy: test-tools ## Run the chart, the proxies' settings, the alerts and the install guide against the real programs
 	$(CARGO) build $(WORKSPACE) --bins --test deploy
 	$(TESTBED) scripts/with-tools deploy $(CARGO) test $(WORKSPACE) $(ISOLATED) --test deploy $(ARGS)
 	scripts/with-tools deploy cargo deny --locked check bans licenses sources

@@ -9,7 +9,7 @@ COPY . .
 RUN make build && mkdir /empty
 
 # The C and C++ runtimes and the CA certificates, and no shell.
-FROM gcr.io/distroless/cc-debian12:nonroot
+FROM gcr.io/distroless/cc-debian13:nonroot
 COPY --from=build /source/target/release/pombal /usr/local/bin/pombal
 COPY --from=build --chown=65532:65532 /empty /var/lib/pombal
 USER 65532:65532

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use pombal_proto::{
-    Message, StreamPart,
+    Address, Message, StreamPart,
     archive::{CatalogUpdate, NewRow, Nonce, RowOutcome, command::Kind},
 };
 use pombal_store::{Catalog, Reader, StorageError, Store, files::blocking};
@@ -39,6 +39,7 @@ pub struct Cluster(pub(crate) Arc<Parts>);
 
 /// What the handle's own methods use. No part is given this.
 pub(crate) struct Parts {
+    pub provider: Address,
     pub node: RaftNode,
     pub log: Log,
     pub store: Arc<Store>,
@@ -163,6 +164,10 @@ impl Cluster {
         status::gather(&self.0.dialler, self.0.hello.hello()).await
     }
 
+    pub fn provider(&self) -> Address {
+        self.0.provider
+    }
+
     pub fn member_id(&self) -> Id {
         Id(self.0.node.id)
     }
@@ -195,6 +200,13 @@ impl Cluster {
     /// The other members that answer. `None` for the first second or so.
     pub fn live_peers(&self) -> watch::Receiver<Option<Vec<LivePeer>>> {
         self.0.presence.live_peers()
+    }
+
+    /// Whether a majority of the voters answer, this member included.
+    pub fn reaches_majority(&self) -> bool {
+        let membership = self.0.node.membership();
+        let answers = |&id: &u64| id == self.0.node.id || self.0.presence.is_live(id);
+        2 * membership.voter_ids().filter(answers).count() > membership.voter_ids().count()
     }
 
     /// By what this member alone can see: a lack of quorum is no ill health, since a restart would not cure it.

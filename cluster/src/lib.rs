@@ -36,6 +36,7 @@ mod hello;
 mod id;
 mod leader;
 mod limits;
+pub mod listener;
 mod log;
 mod membership;
 mod merge;

@@ -231,6 +231,7 @@ impl Cluster {
         tasks.close();
 
         Ok(Cluster(Arc::new(Parts {
+            provider,
             node,
             log,
             store,

@@ -169,6 +169,20 @@ tests:
               runbook_url: docs/runbooks.md#a-certificate-is-about-to-expire
   - interval: 1m
     input_series:
+      - { series: 'pombal_tls_certificate_missing{job="pombal", instance="well"}', values: 1 1 0+0x20 }
+      - { series: 'pombal_tls_certificate_missing{job="pombal", instance="ill"}', values: 1+0x22 }
+    alert_rule_test:
+      - alertname: PombalNoCertificate
+        eval_time: 1m
+      - alertname: PombalNoCertificate
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: { job: pombal, instance: ill, severity: critical }
+            exp_annotations:
+              summary: "ill has no certificate, so nobody can read or publish there"
+              runbook_url: docs/runbooks.md#a-member-has-no-certificate
+  - interval: 1m
+    input_series:
       - { series: 'up{job="pombal", instance="gone"}', values: 1+0x10 stale }
     alert_rule_test:
       - alertname: PombalGone

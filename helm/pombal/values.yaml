@@ -11,11 +11,19 @@ key:
   existingSecret: ""
   entry: provider.key
 
+# A Secret for cluster.secret_file. Without it, the members' mutual TLS is derived from the provider's key.
+# Members with different secrets cannot reach each other, so set this when you install.
+clusterSecret:
+  existingSecret: ""
+  entry: cluster.secret
+
 image:
   # Build it from deploy/Dockerfile, and push it where your cluster can pull it.
   repository: pombal
   # The chart's appVersion, if empty.
   tag: ""
+  # Like sha256:0123…. It pins the image, whatever the tag points at.
+  digest: ""
   pullPolicy: IfNotPresent
   pullSecrets: []
 
@@ -28,6 +36,9 @@ settings:
 
 # For settings that are secrets, such as POMBAL_CHAIN__RPC_URLS or POMBAL_CHAIN__GRAPH_URL with an API key.
 extraEnv: []
+# For every pod, as for a file that settings.overlay.ca_file names.
+extraVolumes: []
+extraVolumeMounts: []
 
 expose:
   # ingress or gateway: TLS ends there. loadBalancer: one address for each member, which ends TLS itself.
@@ -36,6 +47,13 @@ expose:
   annotations: {}
   ingressClassName: ""
   gatewayParentRefs: []
+  # Makes a ClientTrafficPolicy for each of gatewayParentRefs, which keeps %2F in paths. Envoy Gateway needs it.
+  envoyGateway: false
+  # More names for the ready members, such as the URLs of a node that this provider replaces.
+  extraHosts: []
+
+# Of every Service. SingleStack suits a load balancer that cannot have both IPv4 and IPv6.
+ipFamilyPolicy: PreferDualStack
 
 tls:
   # A Secret of type kubernetes.io/tls, for the domain and every member's name.
@@ -69,6 +87,17 @@ affinity: {}
 priorityClassName: ""
 podAnnotations: {}
 podLabels: {}
+# On every object and pod.
+commonLabels: {}
+
+# The chart makes one if create is true or there are annotations. Otherwise pods use the named one, or the default.
+serviceAccount:
+  create: false
+  name: ""
+  annotations: {}
+
+# An upgrade that would restart a member while another is unready is refused, unless this is true.
+restartWhileUnready: false
 
 # Set runAsUser, runAsGroup and fsGroup to null where the platform assigns them.
 podSecurityContext:

@@ -27,6 +27,7 @@ pub mod facts;
 mod ingest;
 pub mod observations;
 pub mod policy;
+mod ports;
 mod quota_guard;
 mod server;
 mod single_flight;
@@ -39,7 +40,4 @@ mod workers;
 
 #[cfg(fuzzing)]
 pub use self::api::fuzzing;
-pub use self::{
-    server::{Server, bind},
-    workers::acknowledge::lone_message,
-};
+pub use self::{ports::bind, server::Server, workers::acknowledge::lone_message};

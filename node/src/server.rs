@@ -1,14 +1,14 @@
 //! One running member: starts its parts, and stops them in an order that loses nothing.
 
-use std::{io, net::SocketAddr, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context, anyhow};
 use metrics_exporter_prometheus::PrometheusHandle;
 use pombal_chain::Registry;
-use pombal_cluster::{Cluster, Fault, Headroom, Peering, Settings};
+use pombal_cluster::{Cluster, Fault, Headroom, Peering, Settings, listener};
 use pombal_overlay::{NodeId, Overlay};
-use pombal_proto::SigningKey;
-use tokio::{net::TcpListener, task::JoinSet, time::timeout};
+use pombal_proto::{SigningKey, memory::Share};
+use tokio::{task::JoinSet, time::timeout};
 use tokio_util::{sync::CancellationToken, task::AbortOnDropHandle};
 
 use crate::{
@@ -21,6 +21,7 @@ use crate::{
     ingest::Ingest,
     observations::OwnObservations,
     policy::quota,
+    ports::{bind, connections_max},
     quota_guard::QuotaGuard,
     streams::Streams,
     tls,
@@ -53,17 +54,6 @@ pub struct Server {
     background: JoinSet<()>,
 }
 
-pub async fn bind(setting: &str, address: SocketAddr) -> anyhow::Result<TcpListener> {
-    TcpListener::bind(address).await.map_err(|error| {
-        let cure = match error.kind() {
-            io::ErrorKind::AddrInUse => "stop what is using that port, or change",
-            io::ErrorKind::PermissionDenied => "grant CAP_NET_BIND_SERVICE, or use a port above 1023 in",
-            _ => "give an address of this machine in",
-        };
-        anyhow!("cannot listen on {address}: {error}; {cure} {setting}")
-    })
-}
-
 async fn headroom(config: &Config) -> anyhow::Result<Headroom> {
     let folder = config.data_dir.clone();
     // If the folder is unusable, opening it gives the better message.
@@ -83,11 +73,11 @@ impl Server {
         let secret = config.read_cluster_secret(&key)?;
         let (server_tls, certificate_worker) = tls::server(config)?.unzip();
         let client_tls = Arc::new(config.overlay.tls()?);
-        let api_listener = bind("api.listen", config.api.listen).await?;
-        let admin_listener = bind("admin.listen", config.admin_listen).await?;
+        let api_listener = bind("api.listen", config.api.listen)?;
+        let admin_listener = bind("admin.listen", config.admin_listen)?;
         let peering = match &config.cluster {
             Some(cluster) => Some(Peering {
-                listener: bind("cluster.listen", cluster.listen).await?,
+                listener: bind("cluster.listen", cluster.listen)?,
                 advertise: cluster.advertise.clone(),
                 peers: cluster.peers.clone(),
             }),
@@ -122,6 +112,7 @@ impl Server {
             entry_points: config.overlay.entry_points.clone(),
             serve_as_entry_point: false,
             tls: client_tls,
+            sockets_max: connections_max(),
             memory,
         });
         let workers = cluster.workers();
@@ -185,6 +176,7 @@ impl Server {
         };
         let chain = api::ChainView { streams: streams.clone(), checker, on_demand, observations: observations.clone() };
         let api = Arc::new(Api::new(cluster.clone(), chain, overlay.clone(), quota_guard, config));
+        let api_listener = listener::Listener::new(api_listener, "api", connections_max(), memory.of(Share::Requests));
         let api = api::server::serve(api_listener, server_tls.map(Into::into), api, closing.clone());
         let admin = Admin {
             provider,
@@ -196,6 +188,7 @@ impl Server {
             stopping: leaving.clone(),
             settings: settings.clone(),
             activity: Default::default(),
+            has_been_ready: Default::default(),
         };
         background.spawn(admin::serve(admin_listener, admin));
 

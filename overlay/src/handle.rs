@@ -15,6 +15,7 @@ use bytes::Bytes;
 use parking_lot::Mutex;
 use pombal_proto::{
     StreamPart,
+    connection_budget::ConnectionBudget,
     memory::{Memory, Share},
 };
 use tokio::{
@@ -41,7 +42,11 @@ use crate::{
     address::{Endpoint, EntryPoint, NodeId},
     inbox::{self, Inbox, InboxSender},
     limits::{CONNECT_TIMEOUT, SHUTDOWN_TIMEOUT},
-    net::{dial::Dialler, socket},
+    net::{
+        buffers::{Buffers, Metered},
+        dial::Dialler,
+        socket,
+    },
     peer::{Dial, Identity, Now, Peer, Priority, PublishError, SocketId, Status},
 };
 
@@ -59,6 +64,8 @@ pub struct Config {
     /// For dialling `wss`. It must offer no ALPN protocol but HTTP/1.1.
     pub tls: Arc<rustls::ClientConfig>,
     pub memory: Memory,
+    /// How many file descriptors the peer may use. `memory` may allow fewer sockets.
+    pub sockets_max: usize,
 }
 
 /// A running peer. Dropping the last clone stops it without notifying other nodes, as a crash would.
@@ -72,6 +79,7 @@ struct Shared {
     peer: Mutex<Peer>,
     inbox: InboxSender,
     dialler: Dialler,
+    buffer_budget: ConnectionBudget,
     /// Tells the timer task of a deadline earlier than the one it sleeps for.
     earlier_deadline: Notify,
     runtime: runtime::Handle,
@@ -87,14 +95,17 @@ impl Overlay {
     ///
     /// Outside a tokio runtime.
     pub fn start(config: Config) -> (Overlay, Inbox) {
-        let Config { node_id, endpoint, entry_points, serve_as_entry_point, tls, memory } = config;
+        let Config { node_id, endpoint, entry_points, serve_as_entry_point, tls, memory, sockets_max } = config;
         if !serve_as_entry_point && entry_points.iter().all(|entry_point| entry_point.node_id == node_id) {
             warn!("the overlay has no entry point, so no publisher will find this node");
         }
         let identity = Identity { node_id, endpoint: endpoint.clone(), entry_points, serve_as_entry_point };
         let (sender, inbox) = inbox::channel(memory.of(Share::Inbox));
+        let mut peer = Peer::new(identity, memory, rand::random(), now());
+        peer.limit_sockets(sockets_max);
         let shared = Arc::new(Shared {
-            peer: Mutex::new(Peer::new(identity, memory, rand::random(), now())),
+            peer: Mutex::new(peer),
+            buffer_budget: ConnectionBudget::new(usize::MAX, memory.of(Share::Frames)),
             inbox: sender,
             dialler: Dialler::new(tls),
             earlier_deadline: Notify::new(),
@@ -110,7 +121,8 @@ impl Overlay {
     /// Serves one inbound connection until it ends. The HTTP server has already answered 101; `query` is the URL's
     /// query string.
     pub async fn accept<S: AsyncRead + AsyncWrite + Unpin + Send + 'static>(&self, upgraded: S, query: Option<&str>) {
-        let socket = WebSocketStream::from_raw_socket(upgraded, Role::Server, Some(socket::config())).await;
+        let stream = Metered { stream: upgraded, buffers: self.shared.new_buffers() };
+        let socket = WebSocketStream::from_raw_socket(stream, Role::Server, Some(socket::config())).await;
         let serving = self.shared.stop.run_until_cancelled(self.shared.serve(socket, query));
         self.shared.sockets.track_future(serving).await;
     }
@@ -162,7 +174,7 @@ impl Overlay {
         self.shared.with_peer(|peer| peer.publish(part, message))
     }
 
-    /// Like [`Overlay::publish`], but the message also goes to every new neighbour in the next ten seconds, however
+    /// Like [`Overlay::publish`], but the message also goes to every new neighbour in the next 30 seconds, however
     /// many neighbours already have it.
     pub fn publish_retained(&self, part: &StreamPart, message: Bytes) -> Result<(), PublishError> {
         self.shared.with_peer(|peer| peer.publish_retained(part, message))
@@ -222,6 +234,10 @@ impl Shared {
         result
     }
 
+    fn new_buffers(&self) -> Buffers {
+        Buffers::new(self.buffer_budget.clone())
+    }
+
     fn spawn_socket(&self, task: impl Future<Output = ()> + Send + 'static) {
         self.sockets.spawn_on(self.stop.clone().run_until_cancelled_owned(task), &self.runtime);
     }
@@ -258,7 +274,7 @@ impl Shared {
     async fn dial(self: Arc<Self>, Dial { socket, outbox, endpoint, is_entry_point }: Dial) {
         let attached = SocketGuard { shared: self.clone(), socket };
         let dialled = tokio::select! {
-            dialled = self.dialler.dial(&endpoint, is_entry_point) => dialled,
+            dialled = self.dialler.dial(&endpoint, is_entry_point, self.new_buffers()) => dialled,
             () = outbox.closed() => return,
         };
         match dialled {
@@ -279,13 +295,14 @@ impl Shared {
             query = request.uri().query().map(str::to_owned);
             Ok(response)
         };
+        let stream = Metered { stream, buffers: self.new_buffers() };
         let upgrading = accept_hdr_async_with_config(stream, note_query, Some(socket::config()));
         if let Ok(Ok(socket)) = timeout(CONNECT_TIMEOUT, upgrading).await {
             self.serve(socket, query.as_deref()).await;
         }
     }
 
-    async fn serve<S>(self: &Arc<Self>, websocket: WebSocketStream<S>, query: Option<&str>)
+    async fn serve<S>(self: &Arc<Self>, websocket: WebSocketStream<Metered<S>>, query: Option<&str>)
     where
         S: AsyncRead + AsyncWrite + Unpin,
     {
@@ -303,7 +320,7 @@ struct SocketGuard {
 }
 
 impl socket::Receiver for SocketGuard {
-    async fn receive(&mut self, frame: Bytes) {
+    async fn receive(&mut self, frame: Bytes) -> bool {
         let SocketGuard { shared, socket } = self;
         // The message is queued under the lock, so that the inbox has the same order as the duplicate check.
         let queued = shared.with_peer(|peer| peer.handle_frame(*socket, frame).map(|new| shared.inbox.push(new)));
@@ -313,6 +330,7 @@ impl socket::Receiver for SocketGuard {
             shared.inbox.wait_for_room().await;
             shared.with_peer(|peer| peer.set_paused(*socket, false));
         }
+        queued.is_some()
     }
 }
 

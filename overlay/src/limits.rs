@@ -8,10 +8,10 @@ pub use pombal_proto::limits::FRAME_BYTES_MAX;
 
 // Connections.
 
-pub const SOCKETS_MAX: usize = 4096;
-/// Links that we are opening at one time. This many sockets are also refused to inbound connections, so that we can
-/// always dial.
-pub const PENDING_LINKS_MAX: usize = 256;
+/// What a socket with TLS costs while it carries only small frames. With the default memory, that allows 4,096.
+pub const SOCKET_BYTES: usize = 24 << 10;
+/// One socket in this many is kept for dialling. As many links may be opening at one time.
+pub const DIALLING_SHARE: usize = 16;
 /// Bytes of frames that may wait for one link to open.
 pub const PENDING_LINK_BYTES_MAX: usize = 256 << 10;
 pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -139,6 +139,8 @@ pub const REFERRALS_MAX: u8 = 3;
 
 pub const SEEN_MESSAGES_MAX: usize = 200_000;
 pub const REPLAY_TTL: Duration = Duration::from_secs(10);
+/// For an acknowledgement, which the SDK waits this long for.
+pub const RETAINED_TTL: Duration = Duration::from_secs(30);
 pub const REPLAY_MESSAGES_MAX: usize = 150;
 pub const REPLAY_COPIES: usize = 2;
 

@@ -14,6 +14,7 @@ use std::{
 use bytes::Bytes;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
+use tokio_util::sync::CancellationToken;
 
 use crate::limits::{FRAME_BYTES_MAX, ITEM_OVERHEAD_BYTES, OUTBOX_BYTES_MAX, OUTBOX_BYTES_RESERVED};
 
@@ -36,6 +37,7 @@ pub enum Outgoing {
 pub struct Outbox {
     queue: Mutex<Queue>,
     changed: Notify,
+    aborted: CancellationToken,
     /// Shared by all the outboxes of a peer.
     total_bytes: Arc<AtomicUsize>,
     total_bytes_max: usize,
@@ -50,7 +52,13 @@ struct Queue {
 
 impl Outbox {
     pub fn new(total_bytes: Arc<AtomicUsize>, total_bytes_max: usize) -> Outbox {
-        Outbox { queue: Mutex::default(), changed: Notify::new(), total_bytes, total_bytes_max }
+        Outbox {
+            queue: Mutex::default(),
+            changed: Notify::new(),
+            aborted: CancellationToken::new(),
+            total_bytes,
+            total_bytes_max,
+        }
     }
 
     /// Returns whether the frame was queued. An oversized frame is refused, because it would make the other node close
@@ -79,6 +87,20 @@ impl Outbox {
     pub fn close(&self, close: Close) {
         self.queue.lock().close.get_or_insert(close);
         self.changed.notify_one();
+    }
+
+    /// Drops the socket at once, with whatever is queued.
+    pub fn abort(&self) {
+        self.close(Close::Normal);
+        self.aborted.cancel();
+    }
+
+    pub fn is_aborted(&self) -> bool {
+        self.aborted.is_cancelled()
+    }
+
+    pub async fn aborted(&self) {
+        self.aborted.cancelled().await;
     }
 
     pub fn pop(&self) -> Option<Outgoing> {

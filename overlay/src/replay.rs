@@ -1,9 +1,8 @@
 //! One partition's recent messages, kept for neighbours that connect after they were sent.
 //!
 //! A node often has a message before it has neighbours to send it to, and the network has no retransmission. This
-//! buffer covers that gap. A message stays for ten seconds at most. An ordinary message is dropped sooner, once two
-//! neighbours have it or 150 newer ones are buffered. A *retained* message goes to every new neighbour until it
-//! expires.
+//! buffer covers that gap. An ordinary message stays for ten seconds at most. It is dropped sooner, once two neighbours
+//! have it or 150 messages are buffered. A *retained* message goes to every new neighbour for 30 seconds.
 //!
 //! All buffers share one byte budget. A message that does not fit is not kept.
 
@@ -13,9 +12,10 @@ use bytes::Bytes;
 
 use crate::{
     address::NodeId,
-    limits::{ITEM_OVERHEAD_BYTES, REPLAY_COPIES, REPLAY_MESSAGES_MAX, REPLAY_TTL},
+    limits::{ITEM_OVERHEAD_BYTES, REPLAY_COPIES, REPLAY_MESSAGES_MAX, REPLAY_TTL, RETAINED_TTL},
 };
 
+/// In order of expiry.
 #[derive(Default)]
 pub struct ReplayBuffer(VecDeque<BufferedMessage>);
 
@@ -53,8 +53,11 @@ impl ReplayBuffer {
             return false;
         }
         self.expire(budget, now);
-        if recipients.is_some() && self.0.len() >= REPLAY_MESSAGES_MAX {
-            self.drop_oldest(budget);
+        if recipients.is_some()
+            && self.0.len() >= REPLAY_MESSAGES_MAX
+            && let Some(oldest) = self.0.iter().position(|message| message.recipients.is_some())
+        {
+            budget.bytes -= self.0.remove(oldest).map_or(0, |message| cost(&message.frame));
         }
         // Other nodes' messages may fill only half the budget. The rest is for our own, of which no other copy exists.
         let bytes_max = if sender.is_some() { budget.bytes_max / 2 } else { budget.bytes_max };
@@ -62,7 +65,11 @@ impl ReplayBuffer {
             return false;
         }
         budget.bytes += cost(&frame);
-        self.0.push_back(BufferedMessage { frame, sender, recipients, expires: now + REPLAY_TTL });
+        let expires = now + if recipients.is_some() { REPLAY_TTL } else { RETAINED_TTL };
+        self.0.insert(
+            self.0.partition_point(|it| it.expires <= expires),
+            BufferedMessage { frame, sender, recipients, expires },
+        );
         true
     }
 
@@ -145,7 +152,11 @@ mod tests {
         let [a, b, c] = [(); 3].map(|()| NodeId::random());
         assert!(replay.keep(&mut budget, "m".into(), None, None, now));
         assert_eq!([a, b, c, a].map(|to| offered(&mut replay, &mut budget, to, now).len()), [1; 4]);
-        assert!(offered(&mut replay, &mut budget, a, now + REPLAY_TTL).is_empty());
+        for _ in 0..2 * REPLAY_MESSAGES_MAX {
+            replay.keep(&mut budget, "another node's".into(), Some(b), Some(Vec::new()), now);
+        }
+        assert_eq!(offered(&mut replay, &mut budget, a, now + std::time::Duration::from_secs(29)), ["m"]);
+        assert!(offered(&mut replay, &mut budget, a, now + RETAINED_TTL).is_empty());
     }
 
     #[test]

@@ -96,6 +96,7 @@ fn config(address: &EntryPoint, entry_point: &EntryPoint, roots: RootCertStore) 
         endpoint: address.endpoint.clone(),
         entry_points: vec![entry_point.clone()],
         serve_as_entry_point: address == entry_point,
+        sockets_max: usize::MAX,
         memory: Default::default(),
         tls: Arc::new(tls.with_root_certificates(roots).with_no_client_auth()),
     }

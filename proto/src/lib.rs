@@ -11,6 +11,7 @@
 
 mod account;
 mod chain_search;
+pub mod connection_budget;
 mod draft;
 pub mod export;
 pub mod frame;

@@ -10,6 +10,12 @@ pub struct Memory(usize);
 pub enum Share {
     /// Messages that the overlay has received and ingest has not taken.
     Inbox,
+    /// What each overlay socket costs while it carries only small frames.
+    Sockets,
+    /// The buffers of overlay sockets that carry large frames, unfinished ones included.
+    Frames,
+    /// Clients' connections and their requests, unfinished ones included.
+    Requests,
     /// Frames that wait for overlay sockets.
     Outboxes,
     /// Messages kept for neighbours that link later.
@@ -36,16 +42,16 @@ pub enum Share {
 }
 
 impl Share {
-    /// They come to 55, which leaves room for code, stacks and tables even if all are full at once.
+    /// They come to 61. The rest is for code, stacks and tables.
     const fn sixty_fourths(self) -> usize {
         match self {
             Share::Window | Share::Memtable => 1,
             Share::Inbox | Share::Replay | Share::Ingest | Share::Waiting | Share::Pending | Share::Uncommitted => 2,
+            Share::HeldEntries => 2,
             Share::Answers => 3,
-            Share::HeldEntries => 4,
-            Share::BlockCache => 6,
-            Share::Outboxes => 8,
-            Share::Unsent => 12,
+            Share::Frames | Share::Requests | Share::Outboxes => 4,
+            Share::BlockCache | Share::Sockets => 6,
+            Share::Unsent => 10,
         }
     }
 }
@@ -83,3 +89,4 @@ impl Default for Memory {
 }
 
 const _: () = assert!(Memory::MIN.of(Share::Waiting) >= 4 * FRAME_BYTES_MAX);
+const _: () = assert!(Memory::MIN.of(Share::Frames) >= 12 * FRAME_BYTES_MAX);

@@ -140,7 +140,10 @@ async fn send(
             tokio::spawn(connection);
             let uri = std::mem::take(request.uri_mut()).into_parts();
             *request.uri_mut() = Uri::from(uri.path_and_query.context("the URL has no path")?);
-            request.headers_mut().insert(HOST, uri.authority.context("the URL has no host")?.as_str().parse()?);
+            request
+                .headers_mut()
+                .entry(HOST)
+                .or_insert(uri.authority.context("the URL has no host")?.as_str().parse()?);
             Ok(sender.send_request(request).await?)
         }
         Protocol::Http2 => {

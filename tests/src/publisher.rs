@@ -64,6 +64,7 @@ impl Publisher {
             node_id: NodeId::random(),
             endpoint: Endpoint { host: "127.0.0.1".to_owned(), port, tls: false },
             serve_as_entry_point: entry_points.is_empty(),
+            sockets_max: usize::MAX,
             entry_points,
             memory: Default::default(),
             tls: Arc::new(testbed.ca.client_config()),

@@ -145,8 +145,7 @@ impl Init {
             !url.is_https() || self.has_tls_choice(),
             "an https URL needs a certificate; pass --acme-email, --tls-cert with --tls-key, or --behind-proxy"
         );
-        let default_listen =
-            if self.behind_proxy { "127.0.0.1:8080".into() } else { format!("0.0.0.0:{}", url.port()) };
+        let default_listen = if self.behind_proxy { "127.0.0.1:8080".into() } else { format!("[::]:{}", url.port()) };
         let mut pairs: Vec<(&str, Value)> = vec![
             ("data_dir", "data".into()),
             ("provider.key_file", "provider.key".into()),
@@ -162,7 +161,7 @@ impl Init {
             pairs.extend(path.map(|path| (key, path.to_string_lossy().as_ref().into())));
         }
         if let Some(advertise) = &self.advertise {
-            let listen = format!("0.0.0.0:{}", advertise.rsplit_once(':').map_or("7400", |(_, port)| port));
+            let listen = format!("[::]:{}", advertise.rsplit_once(':').map_or("7400", |(_, port)| port));
             pairs.extend([("cluster.listen", listen.into()), ("cluster.advertise", advertise.as_str().into())]);
             pairs.push(("cluster.peers", self.peers.clone().into()));
         }

@@ -46,7 +46,11 @@ enum Command {
     /// Register the provider on-chain, or change its URLs; sends only the transactions that are still needed
     Register(register::Register),
     /// Run one member
-    Serve,
+    Serve {
+        /// If the member has been removed from its cluster, idle instead of exiting, so that no supervisor restarts it
+        #[arg(long, env = "POMBAL_IDLE_WHEN_REMOVED")]
+        idle_when_removed: bool,
+    },
     /// Check the key, disk, RPC, clock, registration, DNS, certificate, overlay and cluster; exits with 1 on a failure
     Doctor(Output),
     /// Show the members and their lag, as a running member sees them
@@ -124,7 +128,9 @@ pub fn run() -> anyhow::Result<()> {
         Command::Verify(Output { json }) => block_on(cluster::verify(Config::load(&config)?, json)),
         Command::Read(read) => block_on(read.run(&config)),
         Command::Purge(purge) => block_on(purge.run(&config)),
-        Command::Serve => block_on(serve::serve(Config::load(&config)?)).or_else(serve::start_again_if_merged),
+        Command::Serve { idle_when_removed } => {
+            block_on(serve::serve(Config::load(&config)?, idle_when_removed)).or_else(serve::start_again_if_merged)
+        }
         Command::Dev { dir } => block_on(serve::dev(&dir)),
     }
 }

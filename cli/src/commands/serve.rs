@@ -3,7 +3,7 @@
 use std::{env, os::unix::process::CommandExt, path::Path, process::Command, sync::Arc};
 
 use pombal_cluster::Fault;
-use pombal_node::{Server, config::Config, telemetry};
+use pombal_node::{Server, admin, bind, config::Config, telemetry};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
@@ -12,7 +12,7 @@ pub async fn dev(dir: &Path) -> anyhow::Result<()> {
     crate::dev::run(dir, telemetry::start("warn", &Default::default(), "")?, prepare_daemon()?).await
 }
 
-pub async fn serve(config: Config) -> anyhow::Result<()> {
+pub async fn serve(config: Config, idle_when_removed: bool) -> anyhow::Result<()> {
     let stop = prepare_daemon()?;
     let metrics = telemetry::start("info", &config.telemetry, config.api.public_url.as_str())?;
     let key = config.read_key()?;
@@ -28,6 +28,11 @@ pub async fn serve(config: Config) -> anyhow::Result<()> {
     match server.run_until(stop.cancelled()).await {
         // It must not start again after it has been told to stop.
         Err(error) if stop.is_cancelled() && has_merged(&error) => Ok(()),
+        Err(error) if idle_when_removed && matches!(error.downcast_ref(), Some(Fault::Removed(_))) => {
+            tracing::error!("idle until stopped: {error:#}");
+            stop.run_until_cancelled(admin::serve_as_removed(bind("admin.listen", config.admin_listen)?)).await;
+            Ok(())
+        }
         outcome => outcome,
     }
 }

@@ -45,12 +45,13 @@ pub async fn run(dir: &Path, metrics: PrometheusHandle, stop: CancellationToken)
 
     let entry_point = configs[0].overlay.entry_points[0].clone();
     let setting = format!("overlay.entry_points in {dir:?}, or use another --dir");
-    let listener = bind(&setting, (Ipv4Addr::LOCALHOST, entry_point.endpoint.port).into()).await?;
+    let listener = bind(&setting, (Ipv4Addr::LOCALHOST, entry_point.endpoint.port).into())?;
     let (publisher, inbox) = Overlay::start(pombal_overlay::Config {
         node_id: entry_point.node_id,
         endpoint: entry_point.endpoint.clone(),
         entry_points: vec![entry_point],
         serve_as_entry_point: true,
+        sockets_max: usize::MAX,
         memory: configs[0].memory,
         tls: Arc::new(configs[0].overlay.tls()?),
     });

@@ -1,5 +1,6 @@
 //! The RPC URLs, the clock, and the provider's registration.
 
+use futures::future::join_all;
 use pombal_chain::{
     Contracts, Registry, Settings, assignments_stream,
     probe::{self, Limits, Measurements, ProbeFailure, RpcProbe},
@@ -9,7 +10,10 @@ use pombal_client::BaseUrl;
 use pombal_node::config::Config;
 use pombal_proto::Address;
 
-use super::finding::{Finding, Level, fail, failure, ok, warn};
+use super::{
+    finding::{Finding, Level, fail, failure, ok, warn},
+    history,
+};
 
 /// With a lower cap, following the head takes several times the calls.
 const LOG_RANGE_MIN: u64 = 100;
@@ -129,7 +133,8 @@ async fn registration(config: &Config, contracts: &Contracts, provider: Address)
     let own = [Some(&config.api.public_url), config.api.shared_url.as_ref()];
     let is_own =
         |url: &String| own.iter().flatten().map(|own| BaseUrl::as_str(own)).any(|own| own == url.trim_end_matches('/'));
-    let registered = match register::registered_urls(contracts, provider).await? {
+    let urls = register::registered_urls(contracts, provider).await?;
+    let registered = match &urls {
         None => fail("registration", format!("provider {provider} is not registered"), CURE),
         Some(urls) if urls.iter().any(is_own) => ok("registration", format!("at {}", urls.join(", "))),
         Some(urls) => {
@@ -144,5 +149,7 @@ async fn registration(config: &Config, contracts: &Contracts, provider: Address)
         Some(StepKind::OpenStream) => fail("assignments", format!("the public may not subscribe to {stream}"), CURE),
         _ => ok("assignments", format!("the stream {stream} exists and is public")),
     };
-    Ok(vec![registered, assignments])
+    let cure = "mend the member or proxy behind it, or run `pombal register` without it";
+    let reads = urls.iter().flatten().map(|url| history::read_through("history", url, provider, config, cure));
+    Ok([registered, assignments].into_iter().chain(join_all(reads).await).collect())
 }

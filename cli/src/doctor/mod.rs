@@ -2,6 +2,7 @@
 
 mod chain;
 mod finding;
+mod history;
 mod machine;
 mod members;
 mod network;

@@ -2,11 +2,9 @@
 
 use std::time::Duration;
 
-use anyhow::{Context, bail, ensure};
+use anyhow::{Context, bail};
 use futures::future::join_all;
-use http::StatusCode;
 use pombal_client::BaseUrl;
-use pombal_client::http_client;
 use pombal_node::{
     certificates, clock,
     config::{Certificate, Config},
@@ -22,7 +20,10 @@ use tokio::{
 use tokio_rustls::TlsConnector;
 use tokio_tungstenite::tungstenite;
 
-use super::finding::{Finding, Level, fail, failure, ok, warn};
+use super::{
+    finding::{Finding, Level, fail, failure, ok, warn},
+    history,
+};
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 const EXPIRY_DAYS_MIN: i64 = 14;
@@ -54,8 +55,11 @@ pub async fn examine(config: &Config) -> Vec<Finding> {
             fail("overlay", format!("the overlay address {address} is unreachable: {cause}"), cure)
         }
     });
-    if let Some(url) = &config.api.shared_url {
-        findings.push(shared_url(config, url).await);
+    if let Some(url) = &config.api.shared_url
+        && let Ok(key) = config.read_key()
+    {
+        let cure = "check the load balancer, its certificate, and the members' /readyz";
+        findings.push(history::read_through("shared url", url.as_str(), key.address(), config, cure).await);
     }
     let level = if entry_points.iter().any(|visit| visit.failure.is_none()) { Level::Warn } else { Level::Fail };
     findings.extend(config.overlay.entry_points.iter().zip(entry_points).map(|(it, visit)| match visit.failure {
@@ -99,22 +103,6 @@ fn certificate(config: &Config, own: &Visit) -> Option<Finding> {
     let days = (certificates::expiry(&leaf?)? - clock::now_seconds().cast_signed()) / 86_400;
     let detail = format!("good for {host}, for {days} more days");
     Some(if days < EXPIRY_DAYS_MIN { warn("certificate", detail, "renew it") } else { ok("certificate", detail) })
-}
-
-async fn shared_url(config: &Config, url: &BaseUrl) -> Finding {
-    let ask = async {
-        let answer = http_client(config.overlay.tls()?)?.get(format!("{}/capabilities", url.as_str())).send();
-        let status = timeout(TIMEOUT, answer).await.context("no answer in time")??.status();
-        ensure!(status == StatusCode::OK, "it answers {status}");
-        Ok(())
-    };
-    match ask.await {
-        Ok(()) => ok("shared url", format!("{} answers", url.as_str())),
-        Err(error) => {
-            let detail = format!("{} fails: {}", url.as_str(), error.root_cause());
-            fail("shared url", detail, "check the load balancer, its certificate, and the members' /readyz")
-        }
-    }
 }
 
 async fn visit(endpoint: &Endpoint, connector: &TlsConnector) -> Visit {

@@ -31,7 +31,7 @@ fn it_writes_a_private_key_and_never_over_one() {
     succeeded(init(dir, &FLAGS).output().unwrap());
     let key = read("provider.key");
     assert_eq!(dir.join("provider.key").metadata().unwrap().permissions().mode() & 0o777, 0o600);
-    assert!(read("pombal.toml").contains(r#"listen = "0.0.0.0:443""#));
+    assert!(read("pombal.toml").contains(r#"listen = "[::]:443""#));
     assert!(refusal(&mut init(dir, &FLAGS)).contains("exists already"));
 
     fs::remove_file(dir.join("pombal.toml")).unwrap();

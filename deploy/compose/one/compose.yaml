@@ -5,8 +5,8 @@ services:
     image: pombal:0.1.0
     build: { context: ../../.., dockerfile: deploy/Dockerfile }
     environment:
-      POMBAL_API__LISTEN: 0.0.0.0:8443
-      POMBAL_ADMIN__LISTEN: 0.0.0.0:7401
+      POMBAL_API__LISTEN: "[::]:8443"
+      POMBAL_ADMIN__LISTEN: "[::]:7401"
     ports: ["443:8443", "127.0.0.1:7401:7401"]
     # The settings, the key and the data.
     volumes: ["pombal:/var/lib/pombal"]
@@ -20,3 +20,5 @@ services:
     restart: unless-stopped
 volumes:
   pombal:
+networks:
+  default: { enable_ipv6: "${IPV6:-false}" }

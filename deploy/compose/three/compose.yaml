@@ -16,6 +16,7 @@ x-member: &member
 
 x-environment: &environment
   POMBAL_CONFIG: /etc/pombal/pombal.toml
+  POMBAL_IDLE_WHEN_REMOVED: "true"
   POMBAL_API__SHARED_URL: https://${DOMAIN:?set DOMAIN to the provider's host name}
 
 services:
@@ -46,7 +47,7 @@ services:
     volumes: ["c:/var/lib/pombal"]
   haproxy:
     image: haproxy:3.0-alpine
-    environment: { DOMAIN: "${DOMAIN}" }
+    environment: { DOMAIN: "${DOMAIN}", LISTEN: "${IPV6:+::}:8443" }
     ports: ["443:8443"]
     volumes: ["./haproxy.cfg:/usr/local/etc/haproxy/haproxy.cfg:ro"]
     secrets: [site.pem]
@@ -60,3 +61,5 @@ secrets:
   provider.key: { file: provider.key }
   site.pem: { file: site.pem }
 volumes: { a: {}, b: {}, c: {} }
+networks:
+  default: { enable_ipv6: "${IPV6:-false}" }

@@ -170,6 +170,13 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} leads, and cannot finish a retention run"
           runbook_url: docs/runbooks.md#the-chain-is-unreachable
+      - alert: PombalNoCertificate
+        expr: pombal_tls_certificate_missing == 1
+        for: 10m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} has no certificate, so nobody can read or publish there"
+          runbook_url: docs/runbooks.md#a-member-has-no-certificate
       - alert: PombalCertificateExpires
         expr: pombal_tls_certificate_expiry_timestamp_seconds - time() < 14 * 86400
         for: 1h

@@ -14,10 +14,13 @@ app.kubernetes.io/component: member
 {{- end }}
 
 {{- define "pombal.labels" -}}
-{{ include "pombal.release" . }}
-app.kubernetes.io/version: {{ .Chart.AppVersion | quote }}
-app.kubernetes.io/managed-by: {{ .Release.Service }}
-helm.sh/chart: {{ .Chart.Name }}-{{ .Chart.Version }}
+{{- $own := dict "app.kubernetes.io/version" .Chart.AppVersion "app.kubernetes.io/managed-by" .Release.Service "helm.sh/chart" (printf "%s-%s" .Chart.Name .Chart.Version) -}}
+{{ merge (include "pombal.release" . | fromYaml) $own (.Values.commonLabels | default dict) | toYaml }}
+{{- end }}
+
+{{/* Takes the chart and a component's name. Without the versions, which would restart pods that have not changed. */}}
+{{- define "pombal.podLabels" -}}
+{{ merge (include "pombal.release" (first .) | fromYaml) (dict "app.kubernetes.io/component" (last .)) ((first .).Values.commonLabels | default dict) | toYaml }}
 {{- end }}
 
 {{/* What follows a pod's name in its cluster.advertise. */}}
@@ -25,13 +28,31 @@ helm.sh/chart: {{ .Chart.Name }}-{{ .Chart.Version }}
 {{ include "pombal.name" . }}-peers.{{ .Release.Namespace }}.svc.{{ .Values.clusterDomain }}:7400
 {{- end }}
 
-{{/* Each public host name, with the Service behind it. */}}
+{{/* Each public Service, with the host names that lead to it. The first is its own. */}}
 {{- define "pombal.routes" -}}
 {{- $name := include "pombal.name" . }}
-{{ .Values.domain }}: {{ $name }}
+{{ quote $name }}: {{ prepend (.Values.expose.extraHosts | default list) .Values.domain | uniq | toJson }}
 {{- range until (int .Values.replicas) }}
-{{ $name }}-{{ . }}.{{ $.Values.domain }}: {{ $name }}-{{ . }}
+{{ $name }}-{{ . }}: [{{ $name }}-{{ . }}.{{ $.Values.domain }}]
 {{- end }}
+{{- end }}
+
+{{/* Every public host name, as JSON. */}}
+{{- define "pombal.hosts" -}}
+{{- $all := list }}
+{{- range include "pombal.routes" . | fromYaml }}
+{{- $all = concat $all . }}
+{{- end }}
+{{- $all | sortAlpha | toJson }}
+{{- end }}
+
+{{- define "pombal.makesServiceAccount" -}}
+{{ if or (.Values.serviceAccount).create (.Values.serviceAccount).annotations }}true{{ end }}
+{{- end }}
+
+{{/* Empty for the namespace's default one. */}}
+{{- define "pombal.serviceAccount" -}}
+{{ (.Values.serviceAccount).name | default (ternary (include "pombal.name" .) "" (not (empty (include "pombal.makesServiceAccount" .)))) }}
 {{- end }}
 
 {{- define "pombal.endsTls" -}}
@@ -57,13 +78,16 @@ helm.sh/chart: {{ .Chart.Name }}-{{ .Chart.Version }}
 {{- define "pombal.settings" -}}
 data_dir = "/var/lib/pombal/data"
 provider.key_file = "/etc/pombal/key/provider.key"
-admin.listen = "0.0.0.0:7401"
-cluster.listen = "0.0.0.0:7400"
-api.listen = "0.0.0.0:8080"
+admin.listen = "[::]:7401"
+cluster.listen = "[::]:7400"
+api.listen = "[::]:8080"
 api.shared_url = "https://{{ .Values.domain }}"
 {{- if include "pombal.endsTls" . }}
 api.tls_cert = "/etc/pombal/tls/tls.crt"
 api.tls_key = "/etc/pombal/tls/tls.key"
+{{- end }}
+{{- if (.Values.clusterSecret).existingSecret }}
+cluster.secret_file = "/etc/pombal/cluster/cluster.secret"
 {{- end }}
 {{- range $section, $keys := .Values.settings }}
 {{- range $key, $value := $keys }}
@@ -75,6 +99,9 @@ api.tls_key = "/etc/pombal/tls/tls.key"
 {{/* What every pod has. It meets the restricted profile. */}}
 {{- define "pombal.pod" -}}
 automountServiceAccountToken: false
+{{- with include "pombal.serviceAccount" . }}
+serviceAccountName: {{ quote . }}
+{{- end }}
 enableServiceLinks: false
 securityContext:
   runAsNonRoot: true
@@ -96,8 +123,18 @@ tolerations: {{ toJson .Values.tolerations }}
     secretName: {{ .Values.key.existingSecret | quote }}
     defaultMode: 288 # 0440
     items: [{ key: {{ .Values.key.entry | quote }}, path: provider.key }]
+{{- if (.Values.clusterSecret).existingSecret }}
+- name: cluster-secret
+  secret:
+    secretName: {{ (.Values.clusterSecret).existingSecret | quote }}
+    defaultMode: 288
+    items: [{ key: {{ (.Values.clusterSecret).entry | default "cluster.secret" | quote }}, path: cluster.secret }]
+{{- end }}
 - name: tmp
   emptyDir: {}
+{{- range .Values.extraVolumes }}
+- {{ toJson . }}
+{{- end }}
 {{- end }}
 
 {{/* Takes the chart and a member's pod name. It ends in the list of mounts, so that more can follow. */}}
@@ -105,7 +142,7 @@ tolerations: {{ toJson .Values.tolerations }}
 {{- $ := first . }}
 {{- $pod := last . -}}
 name: pombal
-image: "{{ $.Values.image.repository }}:{{ $.Values.image.tag | default $.Chart.AppVersion }}"
+image: "{{ $.Values.image.repository }}:{{ $.Values.image.tag | default $.Chart.AppVersion }}{{ with $.Values.image.digest }}@{{ . }}{{ end }}"
 imagePullPolicy: {{ $.Values.image.pullPolicy }}
 securityContext:
   allowPrivilegeEscalation: false
@@ -120,13 +157,21 @@ env:
     value: https://{{ $pod }}.{{ $.Values.domain }}
   - name: POMBAL_CLUSTER__ADVERTISE
     value: {{ $pod }}.{{ include "pombal.peerSuffix" $ }}
+  - name: POMBAL_IDLE_WHEN_REMOVED
+    value: "true"
   {{- with $.Values.extraEnv }}
   {{- toYaml . | nindent 2 }}
   {{- end }}
 volumeMounts:
   - { name: settings, mountPath: /etc/pombal/settings, readOnly: true }
   - { name: key, mountPath: /etc/pombal/key, readOnly: true }
+  {{- if ($.Values.clusterSecret).existingSecret }}
+  - { name: cluster-secret, mountPath: /etc/pombal/cluster, readOnly: true }
+  {{- end }}
   - { name: tmp, mountPath: /tmp }
+  {{- range $.Values.extraVolumeMounts }}
+  - {{ toJson . }}
+  {{- end }}
 {{- end }}
 
 {{/* The container of a command that acts on the cluster from outside, with member 0's settings. */}}

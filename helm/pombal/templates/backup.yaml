@@ -14,8 +14,7 @@ spec:
       template:
         metadata:
           labels:
-            {{- include "pombal.release" . | nindent 12 }}
-            app.kubernetes.io/component: backup
+            {{- include "pombal.podLabels" (list . "backup") | nindent 12 }}
         spec:
           {{- include "pombal.pod" . | nindent 10 }}
           restartPolicy: Never

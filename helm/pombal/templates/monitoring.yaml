@@ -5,10 +5,7 @@ kind: ServiceMonitor
 metadata:
   name: {{ include "pombal.name" . }}
   labels:
-    {{- include "pombal.labels" . | nindent 4 }}
-    {{- with .Values.monitoring.labels }}
-    {{- toYaml . | nindent 4 }}
-    {{- end }}
+    {{- merge (deepCopy .Values.monitoring.labels) (include "pombal.labels" . | fromYaml) | toYaml | nindent 4 }}
 spec:
   # Makes the job "pombal", as the alerts expect.
   jobLabel: app.kubernetes.io/name
@@ -25,10 +22,7 @@ kind: PrometheusRule
 metadata:
   name: {{ include "pombal.name" . }}
   labels:
-    {{- include "pombal.labels" . | nindent 4 }}
-    {{- with .Values.monitoring.labels }}
-    {{- toYaml . | nindent 4 }}
-    {{- end }}
+    {{- merge (deepCopy .Values.monitoring.labels) (include "pombal.labels" . | fromYaml) | toYaml | nindent 4 }}
 spec:
   {{- .Files.Get "files/alerts.yaml" | replace "docs/runbooks.md" (printf "%s/runbooks.md" .Values.monitoring.docsUrl) | nindent 2 }}
 {{- end }}

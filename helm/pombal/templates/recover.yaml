@@ -10,8 +10,7 @@ spec:
   template:
     metadata:
       labels:
-        {{- include "pombal.release" . | nindent 8 }}
-        app.kubernetes.io/component: recover
+        {{- include "pombal.podLabels" (list . "recover") | nindent 8 }}
     spec:
       {{- include "pombal.pod" . | nindent 6 }}
       # It is refused until the member has stopped.

@@ -23,8 +23,7 @@ spec:
   template:
     metadata:
       labels:
-        {{- include "pombal.release" . | nindent 8 }}
-        app.kubernetes.io/component: restore
+        {{- include "pombal.podLabels" (list . "restore") | nindent 8 }}
     spec:
       {{- include "pombal.pod" . | nindent 6 }}
       restartPolicy: Never

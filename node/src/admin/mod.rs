@@ -6,9 +6,20 @@ mod problems;
 mod report;
 mod state;
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    io,
+    net::SocketAddr,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
-use axum::{Json, Router, extract::State, http::StatusCode, routing::get};
+use axum::{
+    Json, Router,
+    extract::{RawQuery, State},
+    http::StatusCode,
+    routing::get,
+};
+use pombal_cluster::listener::{Connection, Listener};
 use tokio::net::TcpListener;
 
 use self::activity::SampleActivity;
@@ -21,6 +32,30 @@ use crate::observations::describe_gap;
 
 /// Under the one second that Kubernetes gives a probe by default.
 const READY_TIMEOUT: Duration = Duration::from_millis(900);
+/// Beyond this, the oldest makes way.
+const CONNECTIONS_MAX: usize = 64;
+
+struct AdminListener(Listener);
+
+impl AdminListener {
+    fn new(listener: TcpListener) -> AdminListener {
+        AdminListener(Listener::new(listener, "admin", CONNECTIONS_MAX, usize::MAX))
+    }
+}
+
+impl axum::serve::Listener for AdminListener {
+    type Io = Connection;
+    /// Callers' addresses are never looked at.
+    type Addr = Option<SocketAddr>;
+
+    async fn accept(&mut self) -> (Connection, Self::Addr) {
+        (self.0.accept().await, None)
+    }
+
+    fn local_addr(&self) -> io::Result<Self::Addr> {
+        self.0.socket().local_addr().map(Some)
+    }
+}
 
 pub async fn serve(listener: TcpListener, admin: Admin) {
     let admin = Arc::new(admin);
@@ -33,13 +68,32 @@ pub async fn serve(listener: TcpListener, admin: Admin) {
         .with_state(admin.clone());
     let sampler = SampleActivity::new(admin.cluster.clone(), admin.metrics.clone(), admin.activity.clone());
     tokio::select! {
-        _ = axum::serve(listener, router) => {}
+        _ = axum::serve(AdminListener::new(listener), router) => {}
         () = admin.cluster.workers().run(sampler) => {}
     }
 }
 
+/// The admin port of a member that has been removed from its cluster: alive, so that nothing restarts it, and never ready.
+pub async fn serve_as_removed(listener: TcpListener) {
+    let router = Router::new()
+        .route("/healthz", get(async || "ok\n"))
+        .fallback(async || (StatusCode::SERVICE_UNAVAILABLE, "this member has been removed from its cluster\n"));
+    let _ = axum::serve(AdminListener::new(listener), router).await;
+}
+
+async fn ready(State(admin): State<Arc<Admin>>, RawQuery(query): RawQuery) -> (StatusCode, String) {
+    let answer = readiness(&admin, query.as_deref() == Some("stale=ok")).await;
+    admin.has_been_ready.fetch_or(answer.0 == StatusCode::OK, Relaxed);
+    answer
+}
+
+/// A new process that has never reached the others does not count, or a rolling update would carry on past it.
+fn serves_stale(admin: &Admin) -> bool {
+    admin.settings.rules().serve_stale && admin.has_been_ready.load(Relaxed) && !admin.cluster.reaches_majority()
+}
+
 /// A gap in the search leaves a member ready: every member has the same gap, and the known streams are served well.
-async fn ready(State(admin): State<Arc<Admin>>) -> (StatusCode, String) {
+async fn readiness(admin: &Admin, is_stale_enough: bool) -> (StatusCode, String) {
     if admin.stopping.is_cancelled() {
         return (StatusCode::SERVICE_UNAVAILABLE, "stopping\n".into());
     }
@@ -53,6 +107,9 @@ async fn ready(State(admin): State<Arc<Admin>>) -> (StatusCode, String) {
         }
         (Ok(()), None) => (StatusCode::OK, "ready\n".into()),
         (Ok(()), Some(gap)) => (StatusCode::OK, format!("ready, but {gap}\n")),
+        (Err(_), _) if is_stale_enough && serves_stale(admin) => {
+            (StatusCode::OK, "no quorum, but serving stale answers\n".into())
+        }
         (Err(_), _) => (StatusCode::SERVICE_UNAVAILABLE, "no quorum, or still catching up\n".into()),
     }
 }

@@ -1,6 +1,6 @@
 //! What the admin port looks at.
 
-use std::sync::Arc;
+use std::sync::{Arc, atomic::AtomicBool};
 
 use metrics_exporter_prometheus::PrometheusHandle;
 use parking_lot::Mutex;
@@ -22,4 +22,5 @@ pub struct Admin {
     pub stopping: CancellationToken,
     pub settings: AgreedSettings,
     pub activity: Arc<Mutex<Activity>>,
+    pub has_been_ready: AtomicBool,
 }

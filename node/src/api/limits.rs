@@ -13,8 +13,14 @@ pub const DISCARD_TIMEOUT: Duration = Duration::from_secs(1);
 /// A larger `count` is cut to this, as clients expect.
 pub const LAST_COUNT_MAX: usize = 10_000;
 
-/// Browsers and Streamr peers together.
-pub const CONNECTIONS_MAX: usize = 8192;
+/// The most that a connection's buffers hold, however much it sends: a head, and the bodies that nobody has read yet.
+pub const CONNECTION_BUFFER_BYTES_MAX: usize = 2 * HEADER_BUFFER_BYTES + 2 * BODY_BYTES_MAX as usize;
+/// What a request costs while it is being answered, beyond its URL and headers.
+pub const REQUEST_OVERHEAD_BYTES: usize = 8 << 10;
+/// How long a connection outranks newcomers after its last progress, while a request or a response is under way.
+pub const BUSY_CONNECTION_WANTED_FOR: Duration = Duration::from_secs(30);
+/// The same between requests. It is short, since closing such a connection fails nothing.
+pub const IDLE_CONNECTION_WANTED_FOR: Duration = Duration::from_secs(5);
 pub const STREAMS_PER_CONNECTION_MAX: u32 = 128;
 pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 /// Longer than a Pombo client lets a paused download stand.
@@ -40,3 +46,5 @@ pub const BODY_TIMEOUT: Duration = Duration::from_secs(10);
 pub const COMPRESSORS_MAX: usize = 32;
 /// `purge` and `stored` requests under way, each with a body.
 pub const BODIES_AT_ONCE: usize = 1024;
+
+const _: () = assert!(TARGETS_TIMEOUT.as_secs() < BUSY_CONNECTION_WANTED_FOR.as_secs());

@@ -177,9 +177,7 @@ async fn discard(body: Incoming) {
 }
 
 fn check_size(request: &Request<Incoming>) -> Result<(), ApiError> {
-    let url_bytes = request.uri().path_and_query().map_or(0, |url| url.as_str().len());
-    let header_bytes: usize = request.headers().iter().map(|(name, value)| name.as_str().len() + value.len()).sum();
-    if url_bytes + header_bytes > HEADER_BYTES_MAX {
+    if request::head_bytes(request) > HEADER_BYTES_MAX {
         return Err(ApiError::HeadersTooLarge);
     }
     // A body of undeclared length is held to the limit as it is read.

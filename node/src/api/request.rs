@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 
+use http::Request;
 use percent_encoding::percent_decode_str;
 use pombal_cluster::{Filter, Position, Selection};
 
@@ -38,35 +39,46 @@ impl Target {
     }
 }
 
+/// The size of the URL and the headers together.
+pub fn head_bytes<B>(request: &Request<B>) -> usize {
+    let url_bytes = request.uri().path_and_query().map_or(0, |url| url.as_str().len());
+    let header_bytes: usize = request.headers().iter().map(|(name, value)| name.as_str().len() + value.len()).sum();
+    url_bytes + header_bytes
+}
+
+/// Clients write the slashes in a stream's id as `%2F`, but some proxies decode them. So a path is read from its end, and
+/// all that lies between `streams` and the route's own segments is the id.
 pub fn route(path: &str) -> Result<Route, ApiError> {
     let path = path.trim_start_matches('/');
-    let segments: Vec<&str> = path.strip_suffix('/').unwrap_or(path).splitn(7, '/').collect();
+    let segments: Vec<&str> = path.strip_suffix('/').unwrap_or(path).split('/').collect();
     let is = |segment: &str, name: &str| segment.eq_ignore_ascii_case(name);
-    let (stream, section, partition, rest) = match segments[..] {
+    let (stream, section, partition, kind) = match segments[..] {
         [only] if is(only, "capabilities") => return Ok(Route::Capabilities),
-        [streams, stream, section, partitions, partition, ref rest @ ..]
-            if is(streams, "streams") && is(partitions, "partitions") && !segments.contains(&"") =>
-        {
-            (stream, section, partition, rest)
+        [_, ref stream @ .., data, partitions, partition, kind] if is(data, "data") && is(partitions, "partitions") => {
+            (stream.join("/"), data, partition, Some(kind))
+        }
+        [_, ref stream @ .., section, partitions, partition] if is(partitions, "partitions") => {
+            (stream.join("/"), section, partition, None)
         }
         _ => return Err(ApiError::NoSuchRoute),
     };
+    if !is(segments[0], "streams") || stream.is_empty() || partition.is_empty() || kind == Some("") {
+        return Err(ApiError::NoSuchRoute);
+    }
     let target = |complaint: &str, parse: fn(&str) -> Option<i64>| {
-        let stream = decode_segment(stream)?;
+        let stream = decode_segment(&stream)?;
         let text = decode_segment(partition)?;
         let partition = parse(&text).ok_or_else(|| bad(format!("{complaint}: {text}")))?;
         Ok(Target { stream, partition })
     };
     let complaint = r#"Path parameter "partition" not a number"#;
-    match rest {
-        [kind] if is(section, "data") => {
-            Ok(Route::History { target: target(complaint, parse_int)?, kind: decode_segment(kind)? })
-        }
-        [] if is(section, "metadata") => target(complaint, parse_int).map(Route::Summary),
-        [] if is(section, "storage") => {
+    match kind {
+        Some(kind) => Ok(Route::History { target: target(complaint, parse_int)?, kind: decode_segment(kind)? }),
+        None if is(section, "metadata") => target(complaint, parse_int).map(Route::Summary),
+        None if is(section, "storage") => {
             target("Partition is not a number", |text| text.parse().ok()).map(Route::Storage)
         }
-        _ => Err(ApiError::NoSuchRoute),
+        None => Err(ApiError::NoSuchRoute),
     }
 }
 
@@ -205,7 +217,10 @@ mod tests {
         assert_eq!(route("/Capabilities/"), Ok(Route::Capabilities));
         for path in [
             "/",
-            "/streams/0xab/a/data/partitions/0/last",
+            "/stream/a/data/partitions/0/last",
+            "/streams/data/partitions/0/last",
+            "/streams/a/data/partitions//last",
+            "/streams/a/data/partitions/0/last/more",
             "/streams//data/partitions/0/last",
             "/streams/a/data/partitions/0",
         ] {
@@ -268,6 +283,9 @@ mod tests {
         (number(), number())
     }
 
+    /// With the words of the routes, which a stream's owner is free to use.
+    const ID_SEGMENTS: &[&str] = &["a", "0", "", "data", "metadata", "storage", "partitions", "last", "streams"];
+
     const NOISE: &[&str] =
         &["/", "%", "%2F", "%c3", "é", "+", "&", "=", "-", "0x", "9", " ", "count", "fromTimestamp=", "\0", "#"];
 
@@ -289,6 +307,15 @@ mod tests {
                 Selection::Last { count, .. } => count > 0,
             };
             prop_assert_eq!(is_selected, (from..=to).contains(&row));
+        }
+
+        #[test]
+        fn a_proxy_that_decodes_slashes_changes_no_route(
+            segments in vec(select(ID_SEGMENTS), 1..6),
+            end in select(&["data/partitions/1/last", "metadata/partitions/1", "storage/partitions/1"][..]),
+        ) {
+            let [decoded, sent] = ["/", "%2F"].map(|slash| format!("/streams/0xab{slash}{}/{end}", segments.join(slash)));
+            prop_assert_eq!(route(&decoded), Ok(route(&sent).unwrap()));
         }
 
         #[test]

@@ -1,6 +1,6 @@
 //! Accepts connections, and speaks TLS, HTTP/1.1 and HTTP/2 on them. Clients' addresses are never looked at.
 
-use std::{convert::Infallible, pin::pin, sync::Arc, time::Duration};
+use std::{convert::Infallible, pin::pin, sync::Arc};
 
 use http::Version;
 use hyper::service::service_fn;
@@ -8,35 +8,26 @@ use hyper_util::{
     rt::{TokioExecutor, TokioIo, TokioTimer},
     server::conn::auto::Builder,
 };
+use pombal_cluster::listener::Listener;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
-    net::TcpListener,
-    sync::Semaphore,
-    time::{sleep, timeout},
+    time::timeout,
 };
 use tokio_rustls::TlsAcceptor;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use super::{
     Api,
-    limits::{CONNECTION_AGE_MAX, CONNECTIONS_MAX, HANDSHAKE_TIMEOUT, HEADER_BUFFER_BYTES, STREAMS_PER_CONNECTION_MAX},
+    limits::{BODY_BYTES_MAX, CONNECTION_AGE_MAX, HANDSHAKE_TIMEOUT, HEADER_BUFFER_BYTES, STREAMS_PER_CONNECTION_MAX},
+    request::head_bytes,
     socket::{ConnectionState, Socket},
 };
 
 /// Serves until `stop`, and returns when the responses under way have been sent.
-pub async fn serve(listener: TcpListener, tls: Option<TlsAcceptor>, api: Arc<Api>, stop: CancellationToken) {
-    let places = Arc::new(Semaphore::new(CONNECTIONS_MAX));
+pub async fn serve(listener: Listener, tls: Option<TlsAcceptor>, api: Arc<Api>, stop: CancellationToken) {
     let connections = TaskTracker::new();
-    let accept = async || (places.clone().acquire_owned().await, listener.accept().await);
-    while let Some((Ok(place), accepted)) = stop.run_until_cancelled(accept()).await {
-        let (socket, state) = match accepted {
-            Ok((stream, _)) => Socket::new(stream, place),
-            Err(cause) => {
-                tracing::warn!("cannot accept a connection: {cause}");
-                sleep(Duration::from_millis(500)).await;
-                continue;
-            }
-        };
+    while let Some(connection) = stop.run_until_cancelled(listener.accept()).await {
+        let (socket, state) = Socket::new(connection);
         let tls = tls.clone();
         let api = api.clone();
         let stop = stop.clone();
@@ -62,23 +53,30 @@ where
     builder.http1().timer(TokioTimer::new()).max_buf_size(HEADER_BUFFER_BYTES);
     builder.http2().timer(TokioTimer::new()).max_concurrent_streams(STREAMS_PER_CONNECTION_MAX);
     builder.http2().max_header_list_size(HEADER_BUFFER_BYTES as u32);
+    // Bodies that nobody has read yet wait in this window.
+    builder.http2().initial_connection_window_size(2 * BODY_BYTES_MAX as u32);
     let service = service_fn(|mut request: http::Request<_>| {
         request.extensions_mut().insert(state.clone());
         if request.version() == Version::HTTP_10 {
             state.reset_unless_completed();
         }
         let api = api.clone();
-        async move { Ok::<_, Infallible>(api.answer(request).await) }
+        let under_way = state.begin_request(head_bytes(&request));
+        async move {
+            let response = api.answer(request).await;
+            drop(under_way);
+            Ok::<_, Infallible>(response)
+        }
     });
-    let stalled = || state.stalled(|| api.budget.is_scarce());
+    let must_be_cut = || state.must_be_cut(|| api.budget.is_scarce());
     let mut connection = pin!(builder.serve_connection_with_upgrades(TokioIo::new(stream), service));
     tokio::select! {
         _ = &mut connection => return,
-        () = stalled() => return,
+        () = must_be_cut() => return,
         _ = timeout(CONNECTION_AGE_MAX, stop.cancelled()) => connection.as_mut().graceful_shutdown(),
     }
     tokio::select! {
         _ = connection => {}
-        _ = timeout(CONNECTION_AGE_MAX, stalled()) => {}
+        _ = timeout(CONNECTION_AGE_MAX, must_be_cut()) => {}
     }
 }

@@ -1,5 +1,7 @@
 //! Hands Streamr peers, which share the API's port, to the overlay.
 
+use std::sync::Arc;
+
 use axum::response::{IntoResponse, Response};
 use http::{Request, StatusCode, header};
 use hyper::body::Incoming;
@@ -7,7 +9,10 @@ use hyper_util::rt::TokioIo;
 use pombal_overlay::Overlay;
 use tokio_tungstenite::tungstenite::handshake::derive_accept_key;
 
-use super::error::{ApiError, bad};
+use super::{
+    error::{ApiError, bad},
+    socket::ConnectionState,
+};
 
 pub fn is_wanted(request: &Request<Incoming>) -> bool {
     request
@@ -24,8 +29,10 @@ pub fn accept(request: Request<Incoming>, overlay: Overlay) -> Result<Response, 
     };
     let proof = [(header::SEC_WEBSOCKET_ACCEPT, derive_accept_key(key.as_bytes()))];
     let query = request.uri().query().map(str::to_owned);
+    let connection = request.extensions().get::<Arc<ConnectionState>>().cloned();
     tokio::spawn(async move {
         if let Ok(upgraded) = hyper::upgrade::on(request).await {
+            connection.inspect(|connection| connection.leave_budget());
             overlay.accept(TokioIo::new(upgraded), query.as_deref()).await;
         }
     });

@@ -20,7 +20,7 @@ use crate::text::is_blank;
 pub const KEYS: &[(&str, &str)] = &[
     ("data_dir", r#""data""#),
     ("provider.key_file", r#""provider.key""#),
-    ("api.listen", r#""0.0.0.0:443""#),
+    ("api.listen", r#""[::]:443""#),
     ("api.public_url", r#""https://a.example.org""#),
     ("api.shared_url", r#""https://store.example.org""#),
     ("api.tls_cert", r#""cert.pem""#),
@@ -29,7 +29,7 @@ pub const KEYS: &[(&str, &str)] = &[
     ("api.serve_stale", "false"),
     ("api.acme_email", r#""ops@example.org""#),
     ("api.acme_directory", r#""https://acme-v02.api.letsencrypt.org/directory""#),
-    ("cluster.listen", r#""0.0.0.0:7400""#),
+    ("cluster.listen", r#""[::]:7400""#),
     ("cluster.advertise", r#""a.internal:7400""#),
     ("cluster.peers", r#"["a.internal:7400", "b.internal:7400", "c.internal:7400"]"#),
     ("cluster.secret_file", r#""cluster.secret""#),

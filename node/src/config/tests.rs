@@ -165,3 +165,17 @@ fn the_manual_lists_every_setting() {
         assert!(manual.contains(&format!("`{key}`")), "{key}");
     }
 }
+
+#[test]
+fn the_chart_takes_every_setting_that_it_does_not_set_itself_and_no_other() {
+    let schema: serde_json::Value = include_str!("../../../helm/pombal/values.schema.json").parse().unwrap();
+    let mut taken = std::collections::BTreeSet::new();
+    for (section, rules) in schema["properties"]["settings"]["properties"].as_object().unwrap() {
+        let names = rules["propertyNames"]["enum"].as_array().unwrap();
+        taken.extend(names.iter().map(|name| format!("{section}.{}", name.as_str().unwrap())));
+    }
+    let charts_own =
+        "data_dir provider. admin. cluster. api.listen api.public_url api.shared_url api.tls_ api.acme_email";
+    let known = super::source::KEYS.iter().map(|(key, _)| key.to_string());
+    assert_eq!(taken, known.filter(|key| !charts_own.split(' ').any(|own| key.starts_with(own))).collect());
+}

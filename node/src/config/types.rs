@@ -1,7 +1,7 @@
 //! The settings as the rest of the program sees them, and the keys and handles that they name.
 
 use std::{
-    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+    net::{Ipv4Addr, SocketAddr},
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -148,8 +148,8 @@ impl Config {
     /// Where this machine reaches the admin port.
     pub fn admin_address(&self) -> SocketAddr {
         match self.admin_listen {
-            SocketAddr::V4(address) if address.ip().is_unspecified() => (Ipv4Addr::LOCALHOST, address.port()).into(),
-            SocketAddr::V6(address) if address.ip().is_unspecified() => (Ipv6Addr::LOCALHOST, address.port()).into(),
+            // `[::]` takes IPv4 too, and a machine without IPv6 has no `::1`.
+            address if address.ip().is_unspecified() => (Ipv4Addr::LOCALHOST, address.port()).into(),
             address => address,
         }
     }

@@ -23,7 +23,7 @@ use futures::{FutureExt, StreamExt, future::Fuse, poll, stream::FuturesUnordered
 use parking_lot::Mutex;
 use pombal_cluster::{Appended, Catalog, Cluster, HeldFile, HeldRows};
 use pombal_overlay::{Inbox, Received};
-use pombal_proto::{Message, archive::RowOutcome, memory::Share};
+use pombal_proto::{Message, StreamId, archive::RowOutcome, memory::Share};
 use tokio::{
     sync::{OwnedSemaphorePermit, Semaphore},
     time::{sleep, timeout},
@@ -68,6 +68,7 @@ pub struct Ingest {
     checker: Arc<AccessChecker>,
     on_demand: Arc<OnDemand>,
     settings: AgreedSettings,
+    assignments_stream: StreamId,
     deferred: Deferred,
     last_turned_up: Mutex<Option<Instant>>,
     quota_guard: QuotaGuard,
@@ -103,6 +104,7 @@ impl Ingest {
         Ingest {
             held: cluster.held_rows(),
             settings: AgreedSettings::new(cluster.clone(), config),
+            assignments_stream: pombal_chain::assignments_stream(cluster.provider()),
             cluster,
             streams,
             checker,
@@ -226,6 +228,8 @@ impl Ingest {
         match checked {
             Ok(candidate) if self.cluster.blocking_has_erased(&candidate.to_row(false)) => count("erased"),
             Ok(candidate) => return Some(candidate),
+            // The members hear each other acknowledge assignments there.
+            Err(Refusal::NotAssigned) if part.stream == self.assignments_stream => {}
             Err(refusal) => refuse(&part, refusal),
         }
         None

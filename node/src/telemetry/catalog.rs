@@ -37,6 +37,7 @@ const METRICS: &[(&str, Kind, &str)] = &[
     ("cluster_snapshots_received_total", Counter, "Snapshots installed"),
     ("cluster_voters", Gauge, "Members that vote"),
     ("cluster_voters_reachable", Gauge, "Voters that answer this member, itself included"),
+    ("connections_evicted_total", CounterBy("kind", "api admin cluster overlay"), "Connections that were closed to make way for others"),
     ("disk_free_bytes", Gauge, "Free space on the data folder's disk"),
     ("disk_reserve_bytes", Gauge, "The free space below which new rows are refused"),
     ("disk_size_bytes", Gauge, "The size of the data folder's disk"),
@@ -77,6 +78,7 @@ const METRICS: &[(&str, Kind, &str)] = &[
     ("stored_rows", Gauge, "Stored messages"),
     ("streams_assigned", Gauge, "Streams that are assigned to the provider"),
     ("tls_certificate_expiry_timestamp_seconds", LateGauge, "When the API's certificate expires; absent without one"),
+    ("tls_certificate_missing", Gauge, "1 while the member waits for its first certificate from ACME"),
     ("unverified_rows", GaugeBy("state", "waiting undecidable"), "Rows that were stored while the chain was unreachable"),
 ];
 

@@ -34,7 +34,7 @@ pub fn load(files: &TlsFiles) -> anyhow::Result<CertifiedKey> {
     let key = PrivateKeyDer::from_pem_slice(&read_pem("api.tls_key", &files.key)?)
         .map_err(|_| anyhow!("{:?} holds no private key; set api.tls_key to an unencrypted PEM file", files.key))?;
     CertifiedKey::from_der(chain, key, &provider())
-        .map_err(|error| anyhow!("api.tls_cert and api.tls_key cannot be used ({error}); give a matching pair"))
+        .map_err(|error| anyhow!("api.tls_cert and api.tls_key cannot be used ({error}); give a matching pair, with the member's own certificate first"))
 }
 
 pub struct ReloadCertificate {

@@ -23,13 +23,19 @@ use tokio_rustls::{TlsConnector, client::TlsStream};
 use tokio_tungstenite::{WebSocketStream, client_async_with_config, tungstenite};
 use tokio_util::either::Either;
 
-use crate::{address::Endpoint, net::socket};
+use crate::{
+    address::Endpoint,
+    net::{
+        buffers::{Buffers, Metered},
+        socket,
+    },
+};
 
 /// The delay between attempts on a host's addresses, so that one which drops packets does not use up the whole timeout.
 const ATTEMPT_STAGGER: Duration = Duration::from_millis(250);
 const ATTEMPTS_MAX: usize = 4;
 
-pub type Dialled = WebSocketStream<Either<TcpStream, TlsStream<TcpStream>>>;
+pub type Dialled = WebSocketStream<Metered<Either<TcpStream, TlsStream<TcpStream>>>>;
 
 #[derive(Debug, thiserror::Error)]
 pub enum DialError {
@@ -90,7 +96,12 @@ impl Dialler {
         Ok(addresses)
     }
 
-    pub async fn dial(&self, endpoint: &Endpoint, is_entry_point: bool) -> Result<Dialled, DialError> {
+    pub async fn dial(
+        &self,
+        endpoint: &Endpoint,
+        is_entry_point: bool,
+        buffers: Buffers,
+    ) -> Result<Dialled, DialError> {
         let addresses = if is_entry_point {
             self.allow_scope_of(endpoint).await?
         } else {
@@ -107,7 +118,9 @@ impl Dialler {
         } else {
             Either::Left(tcp)
         };
-        Ok(client_async_with_config(format!("{endpoint}/"), stream, Some(socket::config())).await?.0)
+        Ok(client_async_with_config(format!("{endpoint}/"), Metered { stream, buffers }, Some(socket::config()))
+            .await?
+            .0)
     }
 }
 
@@ -133,6 +146,7 @@ async fn connect(addresses: Vec<SocketAddr>) -> Result<TcpStream, DialError> {
 
 #[cfg(test)]
 mod tests {
+    use pombal_proto::connection_budget::ConnectionBudget;
     use tokio::net::TcpListener;
 
     use super::*;
@@ -163,12 +177,13 @@ mod tests {
             .with_no_client_auth();
         let dialler = Dialler::new(Arc::new(tls));
         let at = |host: &str| Endpoint { host: host.into(), port, tls: false };
+        let buffers = || Buffers::new(ConnectionBudget::new(usize::MAX, usize::MAX));
 
         for host in ["127.0.0.1", "localhost"] {
-            assert!(matches!(dialler.dial(&at(host), false).await, Err(DialError::Forbidden)), "{host}");
+            assert!(matches!(dialler.dial(&at(host), false, buffers()).await, Err(DialError::Forbidden)), "{host}");
         }
         dialler.allow_scope_of(&at("127.0.0.1")).await.unwrap();
-        assert!(dialler.dial(&at("127.0.0.1"), false).await.is_ok());
+        assert!(dialler.dial(&at("127.0.0.1"), false, buffers()).await.is_ok());
     }
 
     #[expect(deprecated, reason = "ring has no post-quantum key exchange")]

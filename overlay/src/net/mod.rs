@@ -1,4 +1,5 @@
 //! Sockets. Nothing here looks inside a frame.
 
+pub mod buffers;
 pub mod dial;
 pub mod socket;

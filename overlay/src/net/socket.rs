@@ -22,6 +22,7 @@ use tokio_tungstenite::{
 
 use crate::{
     limits::{CLOSE_TIMEOUT, FRAME_BYTES_MAX, PING_PERIOD, READ_TIMEOUT, WRITE_TIMEOUT},
+    net::buffers::{Buffers, Metered},
     outbox::{Close, Outbox, Outgoing},
 };
 
@@ -36,8 +37,8 @@ pub fn config() -> WebSocketConfig {
 
 /// Takes the frames of one socket. It is dropped as soon as no more can come.
 pub trait Receiver: Send {
-    /// The socket is not read until this returns.
-    fn receive(&mut self, frame: Bytes) -> impl Future<Output = ()> + Send;
+    /// Returns whether the frame held a new stream message. The socket is not read until then.
+    fn receive(&mut self, frame: Bytes) -> impl Future<Output = bool> + Send;
 }
 
 enum WriteOutcome {
@@ -46,10 +47,26 @@ enum WriteOutcome {
     TimedOut,
 }
 
-pub async fn run<S: AsyncRead + AsyncWrite + Unpin>(socket: WebSocketStream<S>, outbox: &Outbox, to: impl Receiver) {
+pub async fn run<S>(socket: WebSocketStream<Metered<S>>, outbox: &Outbox, to: impl Receiver)
+where
+    S: AsyncRead + AsyncWrite + Unpin,
+{
+    let buffers = socket.get_ref().buffers.clone();
+    // An evicted socket gets no closing handshake, since that would keep its memory and its descriptor for seconds.
+    tokio::select! {
+        () = exchange(socket, outbox, to, &buffers) => {}
+        () = buffers.evicted() => {}
+        () = outbox.aborted() => {}
+    }
+}
+
+async fn exchange<S>(socket: WebSocketStream<S>, outbox: &Outbox, to: impl Receiver, buffers: &Buffers)
+where
+    S: AsyncRead + AsyncWrite + Unpin,
+{
     let (sink, stream) = socket.split();
-    let mut reading = pin!(read(stream, to, READ_TIMEOUT));
-    let mut writing = pin!(write(sink, outbox, PING_PERIOD));
+    let mut reading = pin!(read(stream, to, buffers, READ_TIMEOUT));
+    let mut writing = pin!(write(sink, outbox, buffers, PING_PERIOD));
     tokio::select! {
         close = &mut reading => {
             outbox.close(close);
@@ -67,14 +84,22 @@ pub async fn run<S: AsyncRead + AsyncWrite + Unpin>(socket: WebSocketStream<S>, 
 async fn read(
     mut stream: impl Stream<Item = Result<Message, Error>> + Unpin,
     mut to: impl Receiver,
+    buffers: &Buffers,
     read_timeout: Duration,
 ) -> Close {
     loop {
         match timeout(read_timeout, stream.next()).await {
-            Ok(Some(Ok(Message::Binary(frame)))) => to.receive(frame).await,
+            Ok(Some(Ok(Message::Binary(frame)))) => {
+                let bytes = frame.len();
+                buffers.note_frame();
+                if to.receive(frame).await {
+                    buffers.note_stream_message(bytes);
+                }
+            }
+            Ok(Some(Ok(Message::Ping(data) | Message::Pong(data)))) => buffers.note_control_frame(data.len()),
             Ok(Some(Err(Error::Capacity(_)))) => return Close::FrameTooLarge,
             Ok(Some(Ok(Message::Close(_)) | Err(_)) | None) | Err(_) => return Close::Normal,
-            Ok(Some(Ok(_))) => {}
+            Ok(Some(Ok(_))) => buffers.note_frame(),
         }
         // One read from the kernel can hold hundreds of frames.
         tokio::task::coop::consume_budget().await;
@@ -84,13 +109,17 @@ async fn read(
 async fn write(
     mut sink: impl Sink<Message, Error = Error> + Unpin,
     outbox: &Outbox,
+    buffers: &Buffers,
     ping_period: Duration,
 ) -> WriteOutcome {
     let mut next_ping = Instant::now() + ping_period;
     loop {
         let step = async {
             match outbox.pop() {
-                Some(Outgoing::Frame(frame)) => sink.feed(Message::Binary(frame)).await?,
+                Some(Outgoing::Frame(frame)) => {
+                    buffers.note_written(frame.len());
+                    sink.feed(Message::Binary(frame)).await?;
+                }
                 Some(Outgoing::Close(close)) => {
                     let frame = CloseFrame { code: (close as u16).into(), reason: "".into() };
                     // This fails if the peer closed first, and the flush then sends our half of that exchange.
@@ -128,17 +157,23 @@ mod tests {
     use std::sync::Arc;
 
     use futures::{channel::mpsc, stream};
+    use pombal_proto::connection_budget::ConnectionBudget;
 
     use super::*;
 
     const TICK: Duration = Duration::from_millis(10);
 
+    fn buffers() -> Buffers {
+        Buffers::new(ConnectionBudget::new(usize::MAX, usize::MAX))
+    }
+
     struct SlowReceiver<'a>(&'a mut Vec<Bytes>);
 
     impl Receiver for SlowReceiver<'_> {
-        async fn receive(&mut self, frame: Bytes) {
+        async fn receive(&mut self, frame: Bytes) -> bool {
             tokio::time::sleep(3 * TICK).await;
             self.0.push(frame);
+            false
         }
     }
 
@@ -146,7 +181,7 @@ mod tests {
     async fn the_read_timeout_closes_a_silent_socket_but_excludes_time_spent_in_the_receiver() {
         let frames = stream::iter(["a", "b"].map(Message::binary)).map(Ok).chain(stream::pending());
         let mut received = Vec::new();
-        assert_eq!(read(frames, SlowReceiver(&mut received), TICK).await, Close::Normal);
+        assert_eq!(read(frames, SlowReceiver(&mut received), &buffers(), TICK).await, Close::Normal);
         assert_eq!(received, ["a", "b"]);
     }
 
@@ -154,8 +189,9 @@ mod tests {
     async fn an_idle_socket_is_pinged_again_and_again() {
         let (sink, sent) = mpsc::unbounded();
         let outbox = Outbox::new(Arc::default(), usize::MAX);
+        let buffers = buffers();
         tokio::select! {
-            _ = write(sink.sink_map_err(|_| Error::ConnectionClosed), &outbox, TICK) => panic!("the writer ended"),
+            _ = write(sink.sink_map_err(|_| Error::ConnectionClosed), &outbox, &buffers, TICK) => panic!("the writer ended"),
             sent = sent.take(3).collect::<Vec<_>>() => assert!(sent.iter().all(Message::is_ping)),
         }
     }

@@ -7,7 +7,7 @@
 //! keep the same connection. The waiting frames go to that one.
 //!
 //! A busy stock node closes idle connections unless they are *locked*, so we lock the links that the DHT needs. We
-//! close idle links ourselves only when we are near the limit on sockets.
+//! close links ourselves only when we are near the limit on sockets, and never a neighbour's.
 //!
 //! The handshake authenticates nobody, so any node can claim any id. The one safeguard is for entry points: an inbound
 //! connection never replaces a link that we dialled to one.
@@ -27,10 +27,7 @@ use super::state::{Dial, Link, Peer, PendingLink, Role, Socket, SocketId, StoreH
 use crate::{
     address::{Contact, NodeId},
     inbox::Received,
-    limits::{
-        CLOSE_TIMEOUT, CONNECT_TIMEOUT, NEIGHBORHOOD_SIZE, PENDING_LINKS_MAX, REDIAL_DELAY, SOCKETS_MAX,
-        UNREACHABLE_NODES_MAX,
-    },
+    limits::{CLOSE_TIMEOUT, CONNECT_TIMEOUT, NEIGHBORHOOD_SIZE, REDIAL_DELAY, UNREACHABLE_NODES_MAX},
     outbox::{Close, Outbox},
     rpc::{self, Body, PROTOCOL_VERSION, Request, ServeResult, count_ignored, service},
 };
@@ -58,16 +55,11 @@ impl Peer {
 
     /// A WebSocket was accepted, with this `action` in its URL. `None` if it is to be dropped.
     pub fn handle_inbound(&mut self, action: Option<&str>) -> Option<(SocketId, Arc<Outbox>)> {
-        // Evict a link well before the limit, because a socket counts until it has closed. Otherwise idle connections
-        // could lock publishers out.
-        if self.links.sockets.len() >= SOCKETS_MAX - 2 * PENDING_LINKS_MAX
-            && let Some(evicted) = self.links.eviction_candidate(|node| self.is_entry_point(node))
-        {
-            let notice = DisconnectNotice { mode: DisconnectMode::Idle.into() };
-            self.notify(evicted, service::CONNECTIONS, "gracefulDisconnect", notice.pack());
-            self.unlink(evicted);
+        // Well before the limit, because a socket counts until it has closed.
+        if self.links.free_sockets() <= 2 * self.links.pending_max() {
+            self.make_room();
         }
-        if self.stopped || self.links.sockets.len() >= SOCKETS_MAX - PENDING_LINKS_MAX {
+        if self.stopped || self.links.free_sockets() <= self.links.pending_max() {
             metrics::counter!("pombal_overlay_connections_refused_total").increment(1);
             return None;
         }
@@ -80,6 +72,56 @@ impl Peer {
         let (socket, outbox) = self.links.add_socket(role);
         self.set_role(socket, role, Some(self.now + timeout));
         Some((socket, outbox))
+    }
+
+    /// Closes the socket that has done least, so that no crowd can lock publishers out.
+    fn make_room(&mut self) {
+        // While silent sockets are few, they are probably honest handshakes on their way.
+        let silent: Vec<SocketId> = self.links.silent_sockets().collect();
+        if silent.len() > self.links.pending_max()
+            && let Some(&oldest) = silent.iter().min()
+        {
+            self.close_socket(oldest);
+            self.abort_socket(oldest);
+        } else if let Some(node) = self.eviction_candidate() {
+            self.evict(node);
+        }
+    }
+
+    fn eviction_candidate(&self) -> Option<NodeId> {
+        let kept = self.links_for_routing();
+        self.links.eviction_candidate(|node| kept.contains(&node), self.now)
+    }
+
+    fn evict(&mut self, node: NodeId) {
+        let Some(socket) = self.links.get(node).map(|link| link.socket) else { return };
+        self.unlink(node);
+        self.abort_socket(socket);
+    }
+
+    fn abort_socket(&mut self, socket: SocketId) {
+        self.links.sockets.get(&socket).inspect(|socket| socket.outbox.abort());
+        metrics::counter!("pombal_connections_evicted_total", "kind" => "overlay").increment(1);
+    }
+
+    /// The links through which the network reaches us: our nearest nodes, and the entry points.
+    fn links_for_routing(&self) -> Vec<NodeId> {
+        self.links.by_distance(self.me.id).take(NEIGHBORHOOD_SIZE).chain(self.linked_entry_points()).collect()
+    }
+
+    /// Like [`Peer::ensure_link`], but leaves room, so that holders are not dialled only to make way again. Near the limit,
+    /// the link takes the place of one that nothing needs.
+    pub(super) fn ensure_holder_link(&mut self, contact: &Contact) -> bool {
+        if self.links.free_sockets() > 3 * self.links.pending_max() || self.links.is_open_or_pending(contact.id) {
+            return self.ensure_link(contact);
+        }
+        let is_unneeded = |node: &NodeId| self.links.get(*node).is_some_and(|link| link.needed_at.is_none());
+        let Some(unneeded) = self.eviction_candidate().filter(is_unneeded) else { return false };
+        let is_opening = self.ensure_link(contact);
+        if is_opening {
+            self.evict(unneeded);
+        }
+        is_opening
     }
 
     /// Returns the stream message in the frame, if it has one that is new to us.
@@ -130,12 +172,12 @@ impl Peer {
     /// Starts to open a link if there is none and the limits allow it. Returns whether a link is now open or pending.
     pub(super) fn ensure_link(&mut self, contact: &Contact) -> bool {
         let node = contact.id;
-        if self.links.get(node).is_some() || self.links.pending.contains_key(&node) {
+        if self.links.is_open_or_pending(node) {
             return true;
         }
         // Entry points are dialled only by `entry_points`, at their configured address and with their own backoff.
         let is_excluded = self.stopped || node == self.me.id || self.is_entry_point(node);
-        let is_at_limit = self.links.pending.len() >= PENDING_LINKS_MAX || self.links.sockets.len() >= SOCKETS_MAX;
+        let is_at_limit = self.links.pending.len() >= self.links.pending_max() || self.links.free_sockets() == 0;
         if is_excluded || is_at_limit || self.links.unreachable_until.get(&node).is_some_and(|&until| until > self.now)
         {
             return false;
@@ -146,7 +188,7 @@ impl Peer {
 
     /// Dials the node, or asks it to dial us. Does nothing if that is done or under way.
     pub(super) fn open_link(&mut self, contact: &Contact, is_entry_point: bool) {
-        if self.links.get(contact.id).is_some() || self.links.pending.contains_key(&contact.id) {
+        if self.links.is_open_or_pending(contact.id) {
             return;
         }
         let socket = contact.endpoint.clone().map(|endpoint| {
@@ -214,8 +256,7 @@ impl Peer {
     }
 
     pub(super) fn unlock_unneeded(&mut self) {
-        let kept: Vec<NodeId> =
-            self.links.by_distance(self.me.id).take(NEIGHBORHOOD_SIZE).chain(self.linked_entry_points()).collect();
+        let kept = self.links_for_routing();
         for node in self.links.release_unneeded(|node| kept.contains(&node), self.now) {
             self.notify(node, service::CONNECTIONS, "unlockRequest", UnlockRequest { name: LOCK_NAME.into() }.pack());
         }

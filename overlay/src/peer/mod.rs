@@ -68,7 +68,7 @@ pub use self::{
 use crate::{
     address::{Contact, NodeId},
     dedup::DuplicateFilter,
-    limits::{DISCOVERY_PERIOD, SEEN_MESSAGES_MAX, SWEEP_PERIOD, WITHDRAWALS_AT_SHUTDOWN_MAX},
+    limits::{DISCOVERY_PERIOD, SEEN_MESSAGES_MAX, SOCKET_BYTES, SWEEP_PERIOD, WITHDRAWALS_AT_SHUTDOWN_MAX},
     maps::HashMap,
     replay::ReplayBudget,
     store::Store,
@@ -101,7 +101,7 @@ impl Peer {
             rng: StdRng::from_seed(seed),
             stopped: false,
             timers: Timers::new(),
-            links: Links::new(memory.of(Share::Outboxes)),
+            links: Links::new(memory.of(Share::Sockets) / SOCKET_BYTES, memory.of(Share::Outboxes)),
             calls: HashMap::default(),
             router: Router::new(),
             store: Store::new(memory.of(Share::HeldEntries)),
@@ -122,6 +122,11 @@ impl Peer {
         peer.timers.set(peer.now + SWEEP_PERIOD, Timer::Sweep);
         peer.timers.set(peer.now + DISCOVERY_PERIOD, Timer::Discovery);
         peer
+    }
+
+    /// Lowers the limit that follows from the memory setting.
+    pub fn limit_sockets(&mut self, sockets_max: usize) {
+        self.links.sockets_max = self.links.sockets_max.min(sockets_max);
     }
 
     pub fn id(&self) -> NodeId {

@@ -101,7 +101,7 @@ impl Peer {
             |it: &&Contact| partition.announcement.is_better_holder(it.id.short_distance(partition.key), wanted);
         let unlinked = nearest.iter().take(wanted).filter(is_better).filter(|it| self.links.get(it.id).is_none());
         let better: Vec<&Contact> = unlinked.collect();
-        let found_nearer = better.into_iter().filter(|contact| self.ensure_link(contact)).count() > 0;
+        let found_nearer = better.into_iter().filter(|contact| self.ensure_holder_link(contact)).count() > 0;
         // Anyone can overwrite or delete our entry.
         let is_listed = lists_us || self.links.count() == 0;
         let outcome = if !is_complete {

@@ -31,6 +31,12 @@ pub async fn render(values: &[&Value]) -> anyhow::Result<Vec<Value>> {
     Ok(serde_norway::Deserializer::from_str(&text).map(Value::deserialize).collect::<Result<_, _>>()?)
 }
 
+/// The values that are shipped for one kind of proxy.
+pub fn example(name: &str) -> Value {
+    let text = std::fs::read_to_string(shipped(&format!("helm/pombal/examples/{name}.yaml"))).unwrap();
+    serde_norway::from_str(&text).unwrap()
+}
+
 pub fn find<'a>(objects: &'a [Value], kind: &str, name: &str) -> &'a Value {
     let found = objects.iter().find(|it| it["kind"] == kind && it["metadata"]["name"] == name);
     found.unwrap_or_else(|| panic!("there is no {kind} {name}"))
@@ -47,6 +53,9 @@ async fn the_schema_refuses_bad_values() {
         (json!({ "persistence": { "size": "large" } }), "size"),
         (json!({ "settings": { "chain": { "network": "mainnet" } } }), "network"),
         (json!({ "settings": { "api": { "listen": "0.0.0.0:1" } } }), "listen"),
+        (json!({ "settings": { "retention": { "max_day": 9 } } }), "max_day"),
+        (json!({ "expose": { "extraHosts": ["https://old.example.net"] } }), "extraHosts"),
+        (json!({ "image": { "digest": "latest" } }), "digest"),
         (json!({ "settings": { "cluster": { "peers": [] } } }), "cluster"),
         (json!({ "expose": { "kind": "gateway" } }), "gatewayParentRefs"),
         (json!({ "expose": { "kind": "loadBalancer" } }), "tls"),
@@ -69,4 +78,64 @@ async fn only_a_change_of_settings_restarts_the_members_and_only_the_shared_addr
     let objects = render(&[]).await.unwrap();
     let routes_unready = |name| find(&objects, "Service", name)["spec"]["publishNotReadyAddresses"] == true;
     assert_eq!(["pombal", "pombal-peers", "pombal-0", "pombal-2"].map(routes_unready), [false, true, true, true]);
+}
+
+#[tokio::test]
+async fn the_example_values_keep_paths_as_they_are() {
+    let envoy = render(&[&example("envoy-gateway")]).await.unwrap();
+    let policy = &find(&envoy, "ClientTrafficPolicy", "storage-pombal-0")["spec"];
+    assert_eq!(policy["path"], json!({ "escapedSlashesAction": "KeepUnchanged" }));
+    let listener =
+        json!({ "group": "gateway.networking.k8s.io", "kind": "Gateway", "name": "public", "sectionName": "https" });
+    assert_eq!(policy["targetRefs"], json!([listener]));
+
+    let nginx = render(&[&example("ingress-nginx")]).await.unwrap();
+    let ingress = find(&nginx, "Ingress", "pombal");
+    assert_eq!(ingress["spec"]["ingressClassName"], "nginx");
+    assert!(!ingress.to_string().contains("rewrite"));
+}
+
+#[tokio::test]
+async fn common_values_reach_every_object_and_every_pod() {
+    let digest = format!("sha256:{}", "a".repeat(64));
+    let values = json!({
+        "commonLabels": { "owner": "storage" }, "serviceAccount": { "annotations": { "example.org/role": "store" } },
+        "image": { "digest": digest }, "extraVolumes": [{ "name": "roots", "emptyDir": {} }],
+        "extraVolumeMounts": [{ "name": "roots", "mountPath": "/etc/roots" }],
+        "backup": { "enabled": true, "existingClaim": "backups" }, "recover": { "enabled": true },
+        "monitoring": { "serviceMonitor": true, "alerts": true, "dashboard": true },
+    });
+    let objects = render(&[&values]).await.unwrap();
+    assert_eq!(find(&objects, "ServiceAccount", "pombal")["metadata"]["annotations"]["example.org/role"], "store");
+    objects.iter().for_each(|object| assert_eq!(object["metadata"]["labels"]["owner"], "storage", "{object}"));
+    for pod in [
+        &find(&objects, "StatefulSet", "pombal")["spec"]["template"],
+        &find(&objects, "CronJob", "pombal-backup")["spec"]["jobTemplate"]["spec"]["template"],
+        &find(&objects, "Job", "pombal-recover")["spec"]["template"],
+        find(&objects, "Pod", "pombal-test"),
+    ] {
+        let container = &pod["spec"]["containers"][0];
+        assert_eq!(pod["metadata"]["labels"]["owner"], "storage");
+        assert_eq!(pod["spec"]["serviceAccountName"], "pombal");
+        assert!(container["image"].as_str().unwrap().ends_with(&format!("@{digest}")));
+        assert!(pod["spec"]["volumes"].as_array().unwrap().contains(&values["extraVolumes"][0]));
+        assert!(container["volumeMounts"].as_array().unwrap().contains(&values["extraVolumeMounts"][0]));
+    }
+}
+
+/// `helm upgrade --reuse-values` passes the old chart's values, without the defaults that are new.
+#[tokio::test]
+async fn values_that_an_earlier_chart_lacked_may_be_absent() {
+    let absent = json!({
+        "clusterSecret": null, "serviceAccount": null, "commonLabels": null, "ipFamilyPolicy": null, "extraVolumes": null,
+        "extraVolumeMounts": null, "restartWhileUnready": null, "image": { "digest": null },
+        "expose": { "extraHosts": null, "envoyGateway": null },
+    });
+    for kind in ["ingress", "gateway"] {
+        let values = json!({
+            "expose": { "kind": kind, "gatewayParentRefs": [{ "name": "edge" }] },
+            "backup": { "enabled": true, "existingClaim": "backups" },
+        });
+        assert_eq!(render(&[&values, &absent]).await.unwrap(), render(&[&values]).await.unwrap());
+    }
 }

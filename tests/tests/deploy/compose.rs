@@ -18,16 +18,21 @@ const DOMAIN: &str = "a.example.org";
 #[tokio::test]
 async fn the_compose_files_are_valid() {
     for name in ["one", "three"] {
-        let mut compose = line("docker-compose config --quiet");
-        compose.current_dir(shipped("deploy/compose").join(name)).env("DOMAIN", DOMAIN);
-        run(compose).await.unwrap();
+        for ipv6 in ["", "true"] {
+            let mut compose = line("docker-compose config");
+            compose.current_dir(shipped("deploy/compose").join(name)).env("DOMAIN", DOMAIN).env("IPV6", ipv6);
+            let config = run(compose).await.unwrap();
+            assert_eq!(config.contains("enable_ipv6: true"), ipv6 == "true", "{config}");
+            assert_eq!(config.contains(":::8443"), ipv6 == "true" && name == "three", "{config}");
+        }
     }
 }
 
 #[tokio::test]
 async fn behind_haproxy_a_rolling_restart_fails_no_read_and_an_outage_is_a_503_that_browsers_can_see() {
     let testbed = Testbed::start().await;
-    let mut provider = Provider::launch(&testbed, 3, Transport::Plain).await;
+    let mut provider =
+        Provider::launch_with(&testbed, 3, Transport::Plain, &[("POMBAL_API__SERVE_STALE", "true")]).await;
     let mut journal = Journal::assign(&testbed, &provider, Publisher::start(&testbed).await).await;
     journal.add(&provider, 3, 100).await;
 
@@ -96,6 +101,13 @@ async fn behind_haproxy_a_rolling_restart_fails_no_read_and_an_outage_is_a_503_t
     provider.members[2].kill();
     let (dead, alive) = tokio::join!(upgrade("a."), upgrade("b."));
     assert!(dead.starts_with("HTTP/1.1 503") && alive.starts_with("HTTP/1.1 101"), "{dead}{alive}");
+
+    let is_stale =
+        async || holds!(ask(Protocol::Http1, Method::GET, &last).await?.headers.contains_key("pombal-stale"));
+    // By then HAProxy has seen that no member is ready, since a stale answer takes longer than its checks.
+    for _ in 0..3 {
+        eventually("stale answers reach the shared name", is_stale).await;
+    }
 
     provider.kill();
     for protocol in Protocol::BOTH {

@@ -1,9 +1,9 @@
 //! The guide's commands for one machine, word for word. The environment puts the testbed's chain in place of Polygon
 //! and Pebble in place of Let's Encrypt, and a hosts file stands for the DNS record.
 
-use std::{fs, path::Path, process::Command};
+use std::{fs, path::Path, process::Command, time::Duration};
 
-use pombal_tests::{Protocol, Server, Testbed, eventually, free_port, holds, process::Process};
+use pombal_tests::{Protocol, Provider, Server, Testbed, Transport, eventually, free_port, holds, process::Process};
 use serde_json::{Value, json};
 
 use crate::{binary, line, run, shipped};
@@ -22,13 +22,14 @@ fn with_hosts(folder: &Path, rest: &str) -> Command {
     ))
 }
 
-/// Returns it with its directory's URL. Its root is added to `trusted.pem`.
-async fn start_pebble(testbed: &Testbed) -> (Process, String) {
+/// Returns it with its directory's URL. Its root is added to `trusted.pem`. It validates names at `tls_port`.
+async fn start_pebble(testbed: &Testbed, tls_port: u16) -> (Process, String) {
     let (folder, [port, management]) = (testbed.folder(), [free_port(), free_port()]);
+    fs::write(folder.join("hosts"), "127.0.0.1 localhost store.example.org\n").unwrap();
     testbed.ca.issue(folder).unwrap();
     let settings = json!({ "pebble": {
         "listenAddress": format!("127.0.0.1:{port}"), "managementListenAddress": format!("127.0.0.1:{management}"),
-        "certificate": folder.join("cert.pem"), "privateKey": folder.join("key.pem"), "httpPort": 80, "tlsPort": 443,
+        "certificate": folder.join("cert.pem"), "privateKey": folder.join("key.pem"), "httpPort": 80, "tlsPort": tls_port,
     } });
     fs::write(folder.join("pebble.json"), settings.to_string()).unwrap();
     let mut pebble = with_hosts(folder, &format!("pebble -config {}/pebble.json", folder.display()));
@@ -45,8 +46,7 @@ async fn the_guide_ends_with_a_stored_message_read_back_under_a_certificate_from
     let testbed = Testbed::start().await;
     let (folder, home) = (testbed.folder(), testbed.folder().join("home"));
     fs::create_dir(&home).unwrap();
-    fs::write(folder.join("hosts"), "127.0.0.1 localhost store.example.org\n").unwrap();
-    let (pebble, directory) = start_pebble(&testbed).await;
+    let (pebble, directory) = start_pebble(&testbed, 443).await;
     let shell = |step: &str| {
         let mut shell = with_hosts(folder, "sh -ec");
         let path = format!("{}:{}", Path::new(&binary()).parent().unwrap().display(), std::env::var("PATH").unwrap());
@@ -93,4 +93,35 @@ async fn the_guide_ends_with_a_stored_message_read_back_under_a_certificate_from
     eventually("the member has stopped", async || holds!(run(shell("pombal status")).await.is_err())).await;
     let _member = Process::spawn(shell(serve), &folder.join("member.log"));
     eventually("the message is read back again", is_read_back).await;
+}
+
+#[tokio::test]
+async fn a_member_whose_name_does_not_reach_it_yet_waits_says_so_and_gets_its_certificate_later() {
+    let testbed = Testbed::start().await;
+    let validated_port = free_port();
+    let (_pebble, directory) = start_pebble(&testbed, validated_port).await;
+    let mut provider = Provider::configure(&testbed, 1, Transport::Plain).await;
+    provider.set("POMBAL_API__PUBLIC_URL", "https://store.example.org");
+    provider.set("POMBAL_API__ACME_EMAIL", "ops@example.org");
+    provider.set("POMBAL_API__ACME_DIRECTORY", &directory);
+    provider.set("SSL_CERT_FILE", testbed.folder().join("trusted.pem").to_str().unwrap());
+    provider.start().await;
+    let member = &provider.members[0];
+    member.wait_for_log(&["cannot get a certificate, and trying again in 1m"]).await;
+    assert_eq!(member.gauge("pombal_tls_certificate_missing").await.unwrap(), 1.0);
+
+    // From now on the name reaches the member.
+    let listener = tokio::net::TcpListener::bind(("127.0.0.1", validated_port)).await.unwrap();
+    let address = member.url.trim_start_matches("http://").to_owned();
+    tokio::spawn(async move {
+        while let Ok((mut caller, _)) = listener.accept().await {
+            let mut member = tokio::net::TcpStream::connect(&address).await.unwrap();
+            tokio::spawn(async move { tokio::io::copy_bidirectional(&mut caller, &mut member).await });
+        }
+    });
+    let orders = || fs::read_to_string(testbed.folder().join("pebble.log")).unwrap().matches("Added order").count();
+    tokio::time::sleep(Duration::from_secs(30)).await;
+    assert_eq!(orders(), 1);
+    member.wait_for_gauge("pombal_tls_certificate_missing", 0.0).await;
+    assert_eq!(orders(), 2);
 }

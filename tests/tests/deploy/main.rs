@@ -4,8 +4,10 @@ mod api_server;
 mod chart;
 mod compose;
 mod install_guide;
+mod kubernetes;
 mod monitoring;
 mod pods;
+mod proxies;
 
 use std::{
     path::{Path, PathBuf},

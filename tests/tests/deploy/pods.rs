@@ -195,8 +195,9 @@ async fn the_rendered_pods_form_a_cluster_pass_their_probes_and_come_back_from_a
     let testbed = Testbed::start().await;
     let provider = Provider::configure(&testbed, 1, Transport::Plain).await;
     let (folder, publisher) = (testbed.folder().join("kubelet"), Publisher::start_as_entry_point(&testbed).await);
-    ["provider", "site"].iter().for_each(|secret| fs::create_dir_all(folder.join(secret)).unwrap());
+    ["provider", "site", "peers"].iter().for_each(|secret| fs::create_dir_all(folder.join(secret)).unwrap());
     fs::write(folder.join("provider/provider.key"), &provider.account.key).unwrap();
+    fs::write(folder.join("peers/cluster.secret"), "s".repeat(32)).unwrap();
     testbed.ca.issue_for(&folder, &["*.store.example.org"]).unwrap();
     for (from, to) in [("cert.pem", "site/tls.crt"), ("key.pem", "site/tls.key")] {
         fs::rename(folder.join(from), folder.join(to)).unwrap();
@@ -208,7 +209,7 @@ async fn the_rendered_pods_form_a_cluster_pass_their_probes_and_come_back_from_a
     settings["storage"] = json!({ "spool_max": 1_000_000_000 });
     let values = json!({
         "settings": settings, "expose": { "kind": "loadBalancer" }, "tls": { "existingSecret": "site" },
-        "backup": { "enabled": true, "existingClaim": "backups" },
+        "backup": { "enabled": true, "existingClaim": "backups" }, "clusterSecret": { "existingSecret": "peers" },
     });
     let mut network = Network::create(MEMBERS + 1, testbed.folder()).await;
     network.route(&testbed.rpc_url, None).await;

@@ -97,6 +97,7 @@ impl Scene {
             endpoint: address.endpoint.clone(),
             entry_points: vec![self.entry_point.clone()],
             serve_as_entry_point: *address == self.entry_point,
+            sockets_max: usize::MAX,
             memory: Default::default(),
             tls: Arc::new(self.ca.client_config()),
         }

@@ -71,3 +71,37 @@ async fn a_voter_that_answers_but_gets_no_entries_is_never_shown_as_healthy() {
     let is_well = async || holds!(str::from_utf8(&other.admin("/").await?)?.contains("Healthy"));
     other.eventually("is healthy again", is_well).await;
 }
+
+#[tokio::test]
+async fn members_made_by_init_meet_over_ipv6_and_answer_over_both_families() {
+    let testbed = Testbed::start().await;
+    let mut provider = Provider::configure(&testbed, 3, Transport::Plain).await;
+    let over_ipv6 = |address: &str| address.replace("127.0.0.1", "[::1]");
+    let peers: Vec<_> = provider.members.iter().map(|member| over_ipv6(&member.cluster_address)).collect();
+    let mut settings = Vec::new();
+    for (section, keys) in testbed.settings().parse::<toml::Table>().unwrap() {
+        settings.extend(keys.as_table().unwrap().iter().map(|(key, value)| format!("--set={section}.{key}={value}")));
+    }
+    let over_ipv4 = provider.members[0].remote();
+    for (member, peer) in provider.members.iter_mut().zip(&peers) {
+        member.url = over_ipv6(&member.url);
+        member.cluster_address = peer.clone();
+        std::fs::remove_file(member.settings_file()).unwrap();
+        let flags = format!(
+            "--network custom --url {} --advertise {peer} --peers {} --set admin.listen={}",
+            member.url,
+            peers.join(","),
+            member.admin_url.replace("http://127.0.0.1", "[::]"),
+        );
+        let more = settings.iter().map(String::as_str).chain(["--set=overlay.allow_plain_public=true"]);
+        member.run("init", &flags.split(' ').chain(more).collect::<Vec<_>>()).await.unwrap();
+    }
+    provider.register(&[&over_ipv4.url]).await;
+    provider.start().await;
+    provider.wait_for_voters(&[0, 1, 2]).await;
+    let mut journal = Journal::assign(&testbed, &provider, Publisher::start(&testbed).await).await;
+    journal.add(&provider, 2, 100).await;
+    assert_eq!(over_ipv4.history(&journal.stream, 0).await.unwrap().messages.len(), 2);
+    provider.members[1].run("verify", &[]).await.unwrap();
+    provider.members[1].status().await.unwrap();
+}

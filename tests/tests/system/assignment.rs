@@ -132,6 +132,10 @@ async fn twenty_streams_assigned_in_one_block_are_all_acknowledged() {
         Ok(())
     })
     .await;
+    let heard_from_each_other =
+        async || pombal_tests::holds!(provider.counted("pombal_overlay_messages_total", "new").await? > 0);
+    eventually("the members hear each other's acknowledgements", heard_from_each_other).await;
+    assert_eq!(provider.outcomes("not_assigned").await.unwrap(), 0);
 }
 
 #[tokio::test]

@@ -8,7 +8,7 @@ use pombal_tests::{
 };
 use serde_json::json;
 
-use crate::common::complaints;
+use crate::common::{complaints, wait_for_failure};
 
 async fn assert_names(member: &Member, check: &str, words: &str) {
     let found = complaints(member).await;
@@ -50,6 +50,15 @@ async fn doctor_names_each_fault_and_nothing_when_all_is_well() {
         member.set(&format!("POMBAL_{variable}"), value);
         assert_names(&member, check, words).await;
     }
+    // A registered URL at which nothing answers, and one at which something else does.
+    for (url, words) in
+        [(format!("http://{closed}"), "refused"), (member.admin_url.clone(), "take for an empty history")]
+    {
+        provider.register(&[&member.url, &url]).await;
+        wait_for_failure(&provider.members[0], &["history", &url, words]).await;
+    }
+    provider.register(&[&member.url]).await;
+
     let mut skewed = member.remote();
     let machine = Machine::install(&mut skewed, testbed.folder());
     for (seconds, words) in [(120, "ahead of"), (-120, "behind")] {

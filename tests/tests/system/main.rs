@@ -11,6 +11,7 @@ mod client;
 mod clocks;
 mod common;
 mod crashes;
+mod crowds;
 mod damage;
 mod doctor;
 mod erasure;

@@ -71,6 +71,15 @@ async fn a_provider_grows_from_one_member_to_five_and_shrinks_back() {
         }
         assert!(provider.members[gone].last_words().await.contains("has been removed"));
     }
+    // Under a supervisor, which would start it again and again if it exited.
+    let removed = &mut provider.members[1];
+    removed.set("POMBAL_IDLE_WHEN_REMOVED", "true");
+    removed.spawn();
+    removed.wait_for_log(&["idle until stopped", "has been removed"]).await;
+    removed.eventually("is alive", async || removed.admin("/healthz").await).await;
+    assert!(removed.admin("/readyz").await.unwrap_err().to_string().contains("has been removed"));
+    removed.stop().await;
+
     provider.wait_for_voters(&[0]).await;
     assert!(refusal(&provider.members[0], &["remove", &addresses[0]]).await.contains("last voter"));
     journal.add(&provider, 2, 100).await;

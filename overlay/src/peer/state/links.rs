@@ -15,8 +15,8 @@ use super::ids::PartitionName;
 use crate::{
     address::{Contact, Endpoint, NodeId},
     limits::{
-        HOLDER_BACKOFF, HOLDER_RESPONSE_TIMEOUT, ITEM_OVERHEAD_BYTES, LOCK_IDLE_TIMEOUT, NEAREST_NODES,
-        PENDING_LINK_BYTES_MAX, STORES_PER_HOLDER_MAX,
+        CONNECT_TIMEOUT, DIALLING_SHARE, HOLDER_BACKOFF, HOLDER_RESPONSE_TIMEOUT, ITEM_OVERHEAD_BYTES,
+        LOCK_IDLE_TIMEOUT, NEAREST_NODES, PENDING_LINK_BYTES_MAX, STORES_PER_HOLDER_MAX,
     },
     maps::{HashMap, HashSet},
     outbox::Outbox,
@@ -45,6 +45,7 @@ pub struct Links {
     table: RoutingTable,
     pub unreachable_until: HashMap<NodeId, Instant>,
     pub dials: Vec<Dial>,
+    pub sockets_max: usize,
     sockets_made: u64,
     queued_bytes: Arc<AtomicUsize>,
     queued_bytes_max: usize,
@@ -112,8 +113,18 @@ impl StoreHealth {
 }
 
 impl Links {
-    pub fn new(queued_bytes_max: usize) -> Links {
-        Links { queued_bytes_max, ..Links::default() }
+    pub fn new(sockets_max: usize, queued_bytes_max: usize) -> Links {
+        Links { sockets_max, queued_bytes_max, ..Links::default() }
+    }
+
+    /// How many links may be opening at one time. The limits on sockets lie this far apart.
+    pub fn pending_max(&self) -> usize {
+        self.sockets_max.div_ceil(DIALLING_SHARE)
+    }
+
+    /// How many more sockets there may be.
+    pub fn free_sockets(&self) -> usize {
+        self.sockets_max.saturating_sub(self.sockets.len())
     }
 
     pub fn count(&self) -> usize {
@@ -126,6 +137,10 @@ impl Links {
 
     pub fn get_mut(&mut self, node: NodeId) -> Option<&mut Link> {
         self.open.get_mut(&node)
+    }
+
+    pub fn is_open_or_pending(&self, node: NodeId) -> bool {
+        self.open.contains_key(&node) || self.pending.contains_key(&node)
     }
 
     pub fn table(&self) -> &RoutingTable {
@@ -186,12 +201,22 @@ impl Links {
         }
     }
 
-    /// The best link to close, among those that no partition and no DHT job needs. Unlocked links go first, and then
-    /// the oldest.
-    pub fn eviction_candidate(&self, is_kept: impl Fn(NodeId) -> bool) -> Option<NodeId> {
-        let unused =
-            self.open.iter().filter(|(id, it)| it.partitions.is_empty() && it.needed_at.is_none() && !is_kept(**id));
-        unused.min_by_key(|(_, link)| (link.is_locked, link.since)).map(|(&id, _)| id)
+    /// The best link to close, among those that no partition needs. A link that has only just opened goes last, since its
+    /// node may be about to join one. Before it go the links that the DHT needs, and before those the locked ones.
+    pub fn eviction_candidate(&self, is_kept: impl Fn(NodeId) -> bool, now: Instant) -> Option<NodeId> {
+        let unused = || self.open.iter().filter(|(id, it)| it.partitions.is_empty() && !is_kept(**id));
+        let is_new = |link: &Link| link.needed_at.is_none() && now < link.since + CONNECT_TIMEOUT;
+        // Many new links that do nothing are a crowd, which must not displace the holders.
+        let spares_new = unused().filter(|(_, link)| is_new(link)).count() <= self.pending_max();
+        let worth = |link: &Link| (spares_new && is_new(link), link.needed_at, link.is_locked, link.since);
+        unused().min_by_key(|(_, link)| worth(link)).map(|(&id, _)| id)
+    }
+
+    /// The sockets that are not links and that we are not dialling: callers that have sent no handshake, probes, and
+    /// sockets that are slow to close.
+    pub fn silent_sockets(&self) -> impl Iterator<Item = SocketId> {
+        let is_silent = |socket: &Socket| !matches!(socket.role, Role::Linked(_) | Role::Dialled(_));
+        self.sockets.iter().filter(move |(_, it)| is_silent(it) && !it.outbox.is_aborted()).map(|(&id, _)| id)
     }
 
     /// Marks the links that have not been needed for `LOCK_IDLE_TIMEOUT` as unneeded, and returns their nodes.

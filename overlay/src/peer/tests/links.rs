@@ -2,15 +2,18 @@
 
 use std::time::Duration;
 
-use pombal_proto::overlay::dht::{
-    ExternalFetchRequest, HandshakeError, HandshakeRequest, PingRequest, PingResponse, Rpc, RpcError,
-    envelope::Body as Content,
+use pombal_proto::overlay::{
+    delivery::NeighborRequest,
+    dht::{
+        ExternalFetchRequest, HandshakeError, HandshakeRequest, PingRequest, PingResponse, Rpc, RpcError,
+        envelope::Body as Content,
+    },
 };
 
 use super::harness::*;
 use crate::{
     address::EntryPoint,
-    limits::{CONNECT_TIMEOUT, PENDING_LINKS_MAX, REDIAL_DELAY, SOCKETS_MAX},
+    limits::{CONNECT_TIMEOUT, NEIGHBORHOOD_SIZE, REDIAL_DELAY},
     peer::handshake::keeps_own_connection,
     rpc::{Body, service},
 };
@@ -91,10 +94,70 @@ fn a_node_that_cannot_be_reached_is_left_alone_for_a_while() {
 fn silent_callers_are_limited_and_timed_out_and_leave_room_for_dialling() {
     let mut peer = standalone_peer(1);
     let silent: Vec<_> = std::iter::from_fn(|| peer.handle_inbound(None)).collect();
-    assert_eq!(silent.len(), SOCKETS_MAX - PENDING_LINKS_MAX);
+    assert_eq!(silent.len(), 4096 - 256);
     assert!(peer.ensure_link(&contact(2)));
     wait(&mut peer, CONNECT_TIMEOUT);
     assert!(silent.into_iter().all(|(socket, outbox)| Remote { socket, outbox }.is_closed()));
+}
+
+#[test]
+fn a_crowd_of_silent_callers_makes_way_for_a_publisher_and_costs_no_link() {
+    let mut peer = standalone_peer(1);
+    peer.limit_sockets(64);
+    let links: Vec<_> = (2..20).map(|byte| Remote::connect(&mut peer, byte)).collect();
+    let mut silent = Vec::new();
+    for action in [None, Some("connectivityProbe")].into_iter().flat_map(|action| [action; 500]) {
+        let (socket, outbox) = peer.handle_inbound(action).expect("a caller was refused");
+        silent.push(Remote { socket, outbox });
+        silent.extract_if(.., |remote| remote.is_closed()).for_each(|remote| peer.handle_closed(remote.socket));
+    }
+    assert!(!Remote::connect(&mut peer, 20).is_closed());
+    assert!(links.iter().all(|link| !link.is_closed()));
+}
+
+#[test]
+fn links_to_holders_are_capped_and_make_way_for_publishers() {
+    let mut peer = standalone_peer(1);
+    peer.limit_sockets(64);
+    let mut holders = Vec::new();
+    for byte in 2..100 {
+        if peer.ensure_holder_link(&contact(byte)) {
+            holders.push(Remote::accept_dial(&mut peer, byte, None));
+            peer.lock_link(id(byte));
+        }
+    }
+    assert_eq!(holders.len(), 64 - 3 * 4);
+    wait(&mut peer, CONNECT_TIMEOUT);
+
+    let mut publishers = Vec::new();
+    for byte in 100..148 {
+        let publisher = Remote::connect(&mut peer, byte);
+        publisher.call(&mut peer, &delivery(), "handshake", NeighborRequest::default());
+        publishers.push(publisher);
+        holders.extract_if(.., |remote| remote.is_closed()).for_each(|remote| peer.handle_closed(remote.socket));
+    }
+    assert_eq!(peer.neighbor_count(&part(0)), publishers.len());
+    assert_eq!(holders.len(), NEIGHBORHOOD_SIZE);
+}
+
+#[test]
+fn idle_links_make_way_for_holders_and_a_crowd_of_new_ones_displaces_none() {
+    let mut peer = standalone_peer(1);
+    peer.limit_sockets(64);
+    let mut idle: Vec<_> = (2..56).map(|byte| Remote::connect(&mut peer, byte)).collect();
+    wait(&mut peer, CONNECT_TIMEOUT);
+    let mut holders = Vec::new();
+    for byte in 60..=255 {
+        if byte < 80 {
+            assert!(peer.ensure_holder_link(&contact(byte)));
+            holders.push(Remote::accept_dial(&mut peer, byte, None));
+            peer.lock_link(id(byte));
+        } else {
+            idle.push(Remote::connect(&mut peer, byte));
+        }
+        idle.extract_if(.., |remote| remote.is_closed()).for_each(|remote| peer.handle_closed(remote.socket));
+    }
+    assert!(holders.iter().all(|holder| !holder.is_closed()));
 }
 
 #[test]
