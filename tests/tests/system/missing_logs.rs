@@ -191,6 +191,8 @@ async fn a_thousand_old_assignments_and_a_new_one_come_through_the_worst_rpc() {
     let mut provider = Provider::behind(&testbed, 3, &rpc).await;
     provider.set_as_on_polygon(&rpc);
     let (owner, client) = testbed.sdk.user(Server::Own).await;
+    // Later the entry point is busy with a thousand partitions, and a starting client gives it only a second.
+    client.connect().await;
     let streams = owner.create_open_streams(&testbed, "old", 1000, 1).await;
     owner.assign(&testbed, &streams[..990], &provider).await;
     testbed.sdk.mine(400).await;

@@ -142,7 +142,7 @@ fn links_to_holders_are_capped_and_make_way_for_publishers() {
 
 #[test]
 fn idle_links_make_way_for_holders_and_a_crowd_of_new_ones_displaces_none() {
-    let mut peer = standalone_peer(1);
+    let mut peer = peer_with(1, Vec::new(), false);
     peer.limit_sockets(64);
     let mut idle: Vec<_> = (2..56).map(|byte| Remote::connect(&mut peer, byte)).collect();
     wait(&mut peer, CONNECT_TIMEOUT);
