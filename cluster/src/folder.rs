@@ -34,6 +34,7 @@ pub const LOG: &str = "log";
 pub const SPOOL: &str = "spool";
 pub const OPERATOR: &str = "operator";
 pub const RESTORING: &str = "restoring";
+pub const KNOWN_NODES: &str = "known-nodes";
 const MERGED: &str = "merged";
 const ACME: &str = "acme";
 
@@ -166,8 +167,10 @@ fn check_identity(path: &Path, bytes: &[u8], ours: Address) -> Result<Identity, 
 /// True also for a fresh volume, and for what a first start leaves if it is killed at once.
 pub fn is_unused(path: &Path) -> io::Result<bool> {
     for entry in fs::read_dir(path)? {
-        if !matches!(entry?.file_name().to_str(), Some("lost+found" | "lock" | "identity.new" | SPOOL | ACME | MERGED))
-        {
+        if !matches!(
+            entry?.file_name().to_str(),
+            Some("lost+found" | "lock" | "identity.new" | SPOOL | ACME | KNOWN_NODES | MERGED)
+        ) {
             return Ok(false);
         }
     }

@@ -72,6 +72,7 @@ pub use self::{
     cluster::Cluster,
     commands::Replayed,
     error::{Fault, OperatorError, Unavailable},
+    folder::KNOWN_NODES,
     id::Id,
     limits::CATALOG_UPDATE_STREAMS_MAX,
     operator::{BackupReport, ByMember, Digest, Inventory, Operator, Pages},

@@ -28,6 +28,7 @@ use crate::{
     workers::{
         agree_on_time::{CompareClocks, LatestChainTime, ReadChainTime},
         follow_chain::{self, Follower},
+        known_nodes::SaveKnownNodes,
         listen::{self, Listener},
         measure_usage::MeasureUsage,
         recheck::RecheckRows,
@@ -121,6 +122,7 @@ impl Server {
         let closing = CancellationToken::new();
         let observations = OwnObservations::new(cluster.clone());
         let mut background = JoinSet::new();
+        background.spawn(workers.run(SaveKnownNodes::load(overlay.clone(), &config.data_dir).await));
 
         let reader = Arc::new(FactReader::new(registry.clone(), streams.clone()));
         let poll_interval = config.chain.as_ref().map_or(POLL_INTERVAL, |chain| chain.poll_interval);

@@ -4,10 +4,14 @@ use std::{fmt, net::Ipv6Addr, str::FromStr};
 
 use bytes::Bytes;
 use pombal_proto::overlay::dht::{Address, PeerDescriptor, PeerKind};
+use rand::Rng;
 use sha1::{Digest, Sha1};
 use url::{Host, Url};
 
 use crate::limits::HOST_BYTES_MAX;
+
+/// A stock node derives this much of its id from its IP address.
+const HOST_PREFIX_BYTES: usize = 13;
 
 /// A point of the network's id space: a node's id, or a key. Nodes choose their own, so it proves nothing.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -49,6 +53,23 @@ impl NodeId {
     pub(crate) fn short_distance(self, other: NodeId) -> u64 {
         let [a, b, c, d, e, .., x, y, z] = self.distance(other);
         u64::from_be_bytes([a, b, c, d, e, x, y, z])
+    }
+
+    /// Whether the two are behind one IP address. Stock nodes keep distances as floating-point numbers, so to them such
+    /// nodes are equally far from every key: they *tie*.
+    pub(crate) fn ties_with(self, other: NodeId) -> bool {
+        self.0[..HOST_PREFIX_BYTES] == other.0[..HOST_PREFIX_BYTES]
+    }
+
+    /// The same for two results of [`NodeId::short_distance`] to one key.
+    pub(crate) fn distances_tie(a: u64, b: u64) -> bool {
+        a >> 24 == b >> 24
+    }
+
+    /// A random id that ties with this one.
+    pub fn random_tie(mut self, rng: &mut impl Rng) -> NodeId {
+        rng.fill(&mut self.0[HOST_PREFIX_BYTES..]);
+        self
     }
 
     /// The length of the prefix that the two have in common.
@@ -159,7 +180,7 @@ impl fmt::Display for Endpoint {
     }
 }
 
-/// A node through which we enter the network.
+/// A node through which we can enter the network.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct EntryPoint {
     pub node_id: NodeId,

@@ -77,6 +77,7 @@ pub struct Overlay {
 
 struct Shared {
     peer: Mutex<Peer>,
+    endpoint: Endpoint,
     inbox: InboxSender,
     dialler: Dialler,
     buffer_budget: ConnectionBudget,
@@ -106,6 +107,7 @@ impl Overlay {
         let shared = Arc::new(Shared {
             peer: Mutex::new(peer),
             buffer_budget: ConnectionBudget::new(usize::MAX, memory.of(Share::Frames)),
+            endpoint: endpoint.clone(),
             inbox: sender,
             dialler: Dialler::new(tls),
             earlier_deadline: Notify::new(),
@@ -180,10 +182,24 @@ impl Overlay {
         self.shared.with_peer(|peer| peer.publish_retained(part, message))
     }
 
-    /// Sets the ids of the other servers in our cluster. They become our neighbours only in partitions that also have a
-    /// node from outside the cluster.
-    pub fn set_cluster_peers(&self, cluster_peers: impl Iterator<Item = NodeId>) {
+    /// Sets the ids and addresses of the other servers in our cluster. They become our neighbours only in partitions that
+    /// also have a node from outside the cluster. We dial them if we have no other way into the network.
+    pub fn set_cluster_peers(&self, cluster_peers: impl Iterator<Item = (NodeId, Option<Endpoint>)>) {
         self.shared.peer.lock().set_cluster_peers(cluster_peers.collect());
+    }
+
+    /// A few nodes that we have dialled, to be given to [`Overlay::add_known_nodes`] after a restart.
+    pub fn known_nodes(&self) -> Vec<EntryPoint> {
+        self.shared.peer.lock().known_nodes()
+    }
+
+    /// They are dialled only while no entry point answers.
+    pub fn add_known_nodes(&self, nodes: Vec<EntryPoint>) {
+        self.shared.peer.lock().add_known_nodes(nodes);
+    }
+
+    pub fn endpoint(&self) -> &Endpoint {
+        &self.shared.endpoint
     }
 
     pub fn neighbor_count(&self, part: &StreamPart) -> usize {

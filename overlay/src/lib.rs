@@ -35,8 +35,10 @@
 //! | cluster peer | Another server of our own Pombal cluster |
 //! | entry | A DHT record that lists one member under one partition's key |
 //! | holder | A node that stores an entry. The holders are the nodes nearest to the key, by XOR distance |
+//! | tie | Nodes behind one IP address tie: to a stock node, they are equally near to every key |
 //! | announcement | Storing our entry for a partition at its holders |
 //! | survey | A lookup of a joined partition's member list |
+//! | sample | The same, made for us by an entry point, to check that publishers find us |
 //!
 //! # What it leaves out
 //!

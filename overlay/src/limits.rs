@@ -21,6 +21,10 @@ pub const REDIAL_DELAY: Duration = Duration::from_secs(3);
 pub const UNREACHABLE_NODES_MAX: usize = 4096;
 pub const HOST_BYTES_MAX: usize = 253;
 
+/// When a linked node dials us again, its old link has this long to show that it is alive. A link that is younger than
+/// this is taken to be.
+pub const DUPLICATE_PROBE_TIMEOUT: Duration = Duration::from_millis(1500);
+
 pub const PING_PERIOD: Duration = Duration::from_secs(10);
 /// A socket is closed when nothing arrives on it for this long, not even a pong.
 pub const READ_TIMEOUT: Duration = Duration::from_secs(30);
@@ -99,6 +103,15 @@ pub const REFRESH_PERIOD: Duration = Duration::from_secs(42);
 /// Above this many partitions, each entry has fewer holders than the network's usual five.
 pub const MANY_PARTITIONS: usize = 1000;
 pub const HOLDERS_WHEN_MANY: usize = 3;
+/// With the nodes that tie with a holder.
+pub const HOLDERS_MAX: usize = 32;
+/// How long we wait for one answer while we look for a key's nearest nodes.
+pub const LOCATE_CALL_TIMEOUT: Duration = Duration::from_secs(2);
+/// After this long, or this many calls, the entry is stored at the nearest nodes found so far.
+pub const LOCATE_TIMEOUT: Duration = Duration::from_secs(4);
+pub const LOCATE_CALLS_MAX: usize = 16;
+/// A holder is asked about the nodes around it at most this often.
+pub const EXPLORE_PERIOD: Duration = Duration::from_secs(30);
 /// After this many holders are lost or displaced by nearer nodes, an entry is stored again before its refresh is due.
 pub const HOLDER_CHANGES_MAX: u8 = 2;
 /// A holder is skipped while this many of our store requests to it are unanswered.
@@ -112,11 +125,34 @@ pub const CONCURRENT_SURVEYS_MAX: usize = 32;
 pub const SURVEY_PERIOD: Duration = Duration::from_secs(30);
 /// With many idle partitions, one of them is surveyed in each such interval.
 pub const IDLE_SURVEY_INTERVAL: Duration = Duration::from_millis(200);
+/// A stock member's entry is missing for a moment each minute, so one survey of a new partition is not enough.
+pub const RECHECKS_AFTER_JOIN: u8 = 2;
+/// After the last sign of a member that is not our neighbour.
+pub const RECHECKS_AFTER_MEMBER: u8 = 3;
+pub const RECHECK_DELAY_MIN: Duration = Duration::from_secs(2);
+/// The delay doubles up to this, which is less than a publisher keeps a message.
+pub const RECHECK_DELAY_STEADY: Duration = Duration::from_secs(8);
+/// After this many rechecks in a row, the member has outlasted an entry and is probably out of reach. The delay then
+/// doubles again.
+pub const STEADY_RECHECKS_MAX: u8 = 10;
 pub const ANNOUNCE_RETRY_MIN: Duration = Duration::from_millis(500);
 /// How long a join waits for listed members that do not answer. Dead ones stay listed for a minute.
 pub const JOIN_TIMEOUT: Duration = Duration::from_millis(750);
 /// Entries withdrawn at shutdown. The others expire, as there is no time for thousands of lookups.
 pub const WITHDRAWALS_AT_SHUTDOWN_MAX: usize = 512;
+
+// Sampling.
+
+/// Entry points serve the whole network, so we ask little of them.
+pub const SAMPLE_PERIOD: Duration = Duration::from_secs(3);
+pub const SAMPLE_PERIOD_AFTER_MISS: Duration = Duration::from_secs(1);
+/// A stock node gives its own lookup ten seconds, and then answers with what it has. That says nothing about our entry.
+pub const SAMPLE_TIMEOUT: Duration = Duration::from_secs(8);
+pub const SAMPLES_KEPT: usize = 50;
+/// With more misses than this among the kept samples, publishers cannot find us.
+pub const SAMPLE_MISSES_MAX: usize = 10;
+/// With this few, they can again. The gap keeps other members from taking over and handing back in turn.
+pub const SAMPLE_MISSES_RECOVERED: usize = 3;
 
 // Partitions.
 
@@ -148,5 +184,6 @@ pub const REPLAY_COPIES: usize = 2;
 const _: () = assert!(REFRESH_PERIOD.as_secs() * 6 / 5 + STORE_TIMEOUT.as_secs() < ENTRY_TTL.as_secs());
 // All the entries of a key must fit an answer that another Pombal peer will read.
 const _: () = assert!(ENTRIES_PER_KEY_MAX * (ENTRY_BYTES_MAX + ITEM_OVERHEAD_BYTES) < CONTROL_BYTES_MAX / 2);
+const _: () = assert!(RECHECK_DELAY_STEADY.as_millis() * 6 / 5 < REPLAY_TTL.as_millis());
 const _: () = assert!(2 * PING_PERIOD.as_secs() < READ_TIMEOUT.as_secs());
 const _: () = assert!(FRAME_BYTES_MAX < OUTBOX_BYTES_MAX && PENDING_LINK_BYTES_MAX < OUTBOX_BYTES_MAX);

@@ -7,6 +7,7 @@ use bytes::Bytes;
 use pombal_overlay::{Endpoint, EntryPoint, NodeId};
 use pombal_proto::{StreamPart, wire};
 use prost::Message;
+use rustix::process::Signal;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
@@ -42,12 +43,23 @@ impl Stock {
         self.start(|| describe(address)).await
     }
 
+    /// For a node behind a relay, which has the node's address and forwards to `port`.
+    pub async fn start_behind(&self, address: &EntryPoint, port: u16) -> usize {
+        let mut peer = describe(address);
+        peer["listensOn"] = port.into();
+        self.start(|| peer.clone()).await
+    }
+
     pub async fn start_with_server(&self) -> usize {
         self.start(|| describe(&new_address())).await
     }
 
     pub async fn start_serverless(&self) -> usize {
         self.start(|| json!({ "nodeId": NodeId::random().to_string() })).await
+    }
+
+    pub async fn start_serverless_as(&self, id: NodeId) -> usize {
+        self.start(|| json!({ "nodeId": id.to_string() })).await
     }
 
     /// An SDK client without a server, which can publish in `stream`.
@@ -82,6 +94,11 @@ impl Stock {
 
     pub async fn ping(&self, node: usize, peer: &EntryPoint) -> bool {
         self.call("ping", json!({ "node": node, "peer": describe(peer) })).await
+    }
+
+    /// `Signal::STOP` leaves its sockets open and silent, as a lost network does.
+    pub fn signal(&self, signal: Signal) {
+        self.driver.process.signal(signal);
     }
 
     pub fn processor_time(&self) -> Duration {

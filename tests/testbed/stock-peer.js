@@ -32,9 +32,9 @@ const dht = (node) => /** @type {import('@streamr/dht').DhtNode} */ (nodes[node]
 
 /** The arguments of each are spelled out by its caller. @type {Record<string, (args: any) => Promise<unknown>>} */
 const operations = {
-    /** @param {{ peer: Peer, entryPoint: Peer }} args */
+    /** @param {{ peer: Peer & { listensOn?: number }, entryPoint: Peer }} args */
     async start({ peer, entryPoint }) {
-        const port = peer.websocket?.port
+        const port = peer.listensOn ?? peer.websocket?.port
         const stack = new NetworkStack({
             layer0: {
                 entryPoints: [descriptor(entryPoint)],
@@ -99,6 +99,19 @@ const operations = {
     async listed({ node, part }) {
         const entries = await dht(node).fetchDataFromDht(streamPartIdToDataKey(part))
         return entries.flatMap(({ data, deleted }) => (data && !deleted ? hex(PeerDescriptor.fromBinary(data.value).nodeId) : []))
+    },
+
+    /** The creators of the entries that the node itself holds. Nothing public tells. */
+    async held({ node, part }) {
+        /** @type {Iterable<import('@streamr/dht').DataEntry>} */
+        const entries = Reflect.get(dht(node), 'localDataStore').values(streamPartIdToDataKey(part))
+        return Array.from(entries, (entry) => hex(entry.creator))
+    },
+
+    /** The node's contacts in the partition's own table, from which it picks neighbours. */
+    async contacts({ node, part }) {
+        const { discoveryLayerNode } = Reflect.get(nodes[node].stack.getContentDeliveryManager(), 'streamParts').get(part)
+        return discoveryLayerNode.getNeighbors().map((/** @type {PeerDescriptor} */ peer) => hex(peer.nodeId))
     },
 
     /** Lists the node in a partition without joining it, and returns the holders. */

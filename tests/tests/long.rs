@@ -1,4 +1,4 @@
-//! Promises that take gigabytes to check. `make test-long` runs them.
+//! Promises that take gigabytes or minutes to check. `make test-long` runs them.
 
 use std::{
     cell::Cell,
@@ -14,8 +14,10 @@ use pombal_tests::{
     migration::Migration,
     old_node::Manners,
     publisher::{DAY, Note, Publisher, now},
+    stock::Stock,
     stream_path,
 };
+use rustix::process::Signal;
 use serde_json::{Value, json};
 use tokio::time::{interval, sleep};
 
@@ -312,4 +314,39 @@ async fn a_million_rows_import_in_half_a_gigabyte_though_the_import_is_killed_ha
     assert!(counts["present"].as_u64().unwrap() < ROWS as u64 / 5, "it started over");
     assert_eq!(migration.assert_arrived(&provider.members[2], true).await, ROWS - migration.left_out.len());
     member.run("verify", &[]).await.unwrap();
+}
+
+#[tokio::test]
+async fn a_publisher_that_came_first_and_was_cut_off_while_we_started_is_stored() {
+    const PARTITIONS: usize = 5000;
+    let testbed = Testbed::start().await;
+    let mut provider = Provider::configure(&testbed, 1, Transport::Plain).await;
+    provider.set("POMBAL_QUOTA__OWNER_PARTITIONS", &PARTITIONS.to_string());
+    provider.register(&provider.urls()).await;
+    let owner = testbed.sdk.new_account().await;
+    let streams = owner.create_open_streams(&testbed, "idle", PARTITIONS / 100, 100).await;
+    owner.assign(&testbed, &streams, &provider).await;
+
+    let stock = Stock::spawn(testbed.folder(), &testbed.ca.file, testbed.entry_point());
+    let node = stock.start_serverless().await;
+    let parts = streams.iter().step_by(10).map(|stream| stream.parse::<pombal_proto::StreamId>().unwrap().part(0));
+    let parts: Vec<_> = parts.collect();
+    for part in &parts {
+        stock.ask::<()>("join", node, part).await;
+    }
+    sleep(Duration::from_secs(70)).await;
+
+    stock.signal(Signal::STOP);
+    provider.start().await;
+    let member = &provider.members[0];
+    member.wait_for_gauge("pombal_overlay_partitions", PARTITIONS as f64).await;
+    member.wait_for_gauge("pombal_overlay_partitions_joining", 0.0).await;
+    sleep(Duration::from_secs(15)).await;
+    stock.signal(Signal::CONT);
+    for part in &parts {
+        stock.broadcast(node, &Note::json(part.stream.as_str(), 0, json!({})).sign(&owner.signing_key())).await;
+    }
+    for part in &parts {
+        member.wait_for_rows(part.stream.as_str(), 0, 1).await;
+    }
 }

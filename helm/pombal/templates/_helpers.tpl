@@ -189,3 +189,8 @@ resources: { requests: { storage: {{ .Values.persistence.size }} } }
 storageClassName: {{ . | quote }}
 {{- end }}
 {{- end }}
+
+{{/* Traefik skips unready pods even under publishNotReadyAddresses, unless it goes through the Service's own address. */}}
+{{- define "pombal.toUnreadyPods" -}}
+traefik.ingress.kubernetes.io/service.nativelb: "true"
+{{- end }}

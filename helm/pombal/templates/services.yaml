@@ -27,6 +27,9 @@ metadata:
   {{- if include "pombal.endsTls" $ }}
   annotations:
     {{- merge (dict "external-dns.alpha.kubernetes.io/hostname" (first $hosts)) $.Values.expose.annotations | toYaml | nindent 4 }}
+  {{- else if ne $service $name }}
+  annotations:
+    {{- include "pombal.toUnreadyPods" $ | nindent 4 }}
   {{- end }}
 spec:
   type: {{ if include "pombal.endsTls" $ }}LoadBalancer{{ else }}ClusterIP{{ end }}
@@ -50,6 +53,8 @@ metadata:
   name: {{ $name }}-any
   labels:
     {{- include "pombal.labels" . | nindent 4 }}
+  annotations:
+    {{- include "pombal.toUnreadyPods" . | nindent 4 }}
 spec:
   ipFamilyPolicy: {{ .Values.ipFamilyPolicy | default "PreferDualStack" }}
   publishNotReadyAddresses: true

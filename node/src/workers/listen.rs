@@ -16,7 +16,7 @@ use pombal_cluster::{
     Cluster, LivePeer,
     worker::{WorkError, Worked, Worker, ticks},
 };
-use pombal_overlay::{NodeId, Overlay};
+use pombal_overlay::{Endpoint, NodeId, Overlay};
 use pombal_proto::{SigningKey, StreamId, StreamPart, archive::Duty};
 use prost::Message;
 use tokio::{sync::watch, time::Interval};
@@ -44,6 +44,7 @@ struct Assigned {
 struct Peer {
     claim: ListenerClaim,
     node_id: Option<NodeId>,
+    endpoint: Option<Endpoint>,
     /// The newest version of our assignments that it has been seen to share.
     agreed: u64,
 }
@@ -140,7 +141,11 @@ impl Listener {
         let mut live_peers = cluster.live_peers();
         live_peers.mark_changed();
         let mut listener = Listener {
-            duty: Duty { node_id: overlay.node_id().as_bytes().to_vec().into(), ..Duty::default() },
+            duty: Duty {
+                node_id: overlay.node_id().as_bytes().to_vec().into(),
+                endpoint: overlay.endpoint().to_string(),
+                ..Duty::default()
+            },
             acknowledger: Arc::new(Acknowledger::new(overlay.clone(), key)),
             stream_changes: streams.subscribe(),
             live_peers,
@@ -215,15 +220,21 @@ impl Listener {
 
     fn note_peers(&mut self, live_peers: &[LivePeer]) {
         let peer = |live: &LivePeer| {
-            let Duty { node_id, roster, assignments, .. } = duty_of(live);
+            let Duty { node_id, roster, assignments, endpoint, .. } = duty_of(live);
             let node_id = <[u8; 20]>::try_from(&node_id[..]).ok().map(NodeId::from);
             // A member that has restarted has a new node id, and may have forgotten recent assignments.
             let before = self.peers.iter().find(|it| (it.claim.member, it.node_id) == (live.id.0, node_id));
             let agreed = if assignments == self.digest { self.version } else { before.map_or(0, |it| it.agreed) };
-            Peer { claim: ListenerClaim { member: live.id.0, roster }, node_id, agreed }
+            Peer {
+                claim: ListenerClaim { member: live.id.0, roster },
+                node_id,
+                endpoint: endpoint.parse().ok(),
+                agreed,
+            }
         };
         self.peers = live_peers.iter().map(peer).collect();
-        self.overlay.set_cluster_peers(self.peers.iter().filter_map(|peer| peer.node_id));
+        self.overlay
+            .set_cluster_peers(self.peers.iter().filter_map(|peer| Some((peer.node_id?, peer.endpoint.clone()))));
     }
 
     async fn share_out(&mut self) {
@@ -258,8 +269,8 @@ impl Listener {
     fn publish_claim(&mut self) {
         let overlay = self.overlay.status();
         self.duty.is_leaving = self.leaving.is_cancelled();
-        // Publishers cannot find a member whose entries have lapsed, however well the other members reach it.
-        if self.duty.is_leaving || overlay.lapsed * 10 > overlay.partitions {
+        // Publishers cannot find a member whose entries have lapsed or are misplaced, however well the other members reach it.
+        if self.duty.is_leaving || overlay.lapsed * 10 > overlay.partitions || overlay.is_unfindable {
             self.duty.roster.clear();
         } else if overlay.joining == 0 {
             let claiming = self.peers.iter().filter(|peer| !peer.claim.roster.is_empty());

@@ -3,6 +3,7 @@
 pub mod acknowledge;
 pub mod agree_on_time;
 pub mod follow_chain;
+pub mod known_nodes;
 pub mod listen;
 pub mod measure_usage;
 pub mod recheck;

@@ -1,18 +1,18 @@
 //! Keeps our entry on each partition's member list, so that publishers can find us.
 //!
 //! An entry expires after a minute, so each partition is announced again about every 42 seconds. One attempt is a
-//! *round*: it sends the entry directly to the linked nodes nearest to the partition's key. Only so many rounds run at
-//! once, and the others wait in a priority queue. A round frees its slot when the first holder confirms, so a slow
-//! holder delays nothing. A failed round is retried with backoff.
+//! *round*: it sends the entry directly to the linked nodes nearest to the partition's key, and to all that tie with
+//! them. Only so many rounds run at once, and the others wait in a priority queue. A round frees its slot when the first
+//! holder confirms, so a slow holder delays nothing. A failed round is retried with backoff.
 //!
 //! Each partition remembers its holders. It is announced early in three cases:
 //!
 //! - Two holders have been lost, or displaced by nearer nodes.
-//! - A new link is nearer to the key than every holder, so that lookups now end there.
+//! - A new link is nearer to the key than every holder or ties with the nearest, so that lookups may now end there.
 //! - A change leaves fewer than two holders.
 //!
-//! A round makes no lookup, which keeps thousands of partitions cheap. The price is that it can miss a nearer node to
-//! which we have no link. `survey` finds such nodes and links to them.
+//! While the entry is stored, a round makes no lookup, which keeps thousands of partitions cheap. The price is that it can
+//! miss a nearer node to which we have no link. `explore` and `survey` find such nodes and link to them.
 
 use pombal_proto::overlay::dht::StoreRequest;
 
@@ -58,12 +58,13 @@ impl Peer {
                 true => announcement.is_better_holder(distance, wanted),
                 false => announcement.holders.contains(&distance),
             };
-            if !is_affected || announcement.queue_key.is_some() {
+            if !is_affected || announcement.queue_key.is_some() || announcement.is_locating {
                 continue;
             }
             announcement.holders.retain(|&holder| holder != distance);
             announcement.holder_changes = announcement.holder_changes.saturating_add(1);
-            let lookups_end_there = is_linked && announcement.holders.first().is_some_and(|&first| distance < first);
+            let is_as_near = |&first: &u64| distance < first || NodeId::distances_tie(distance, first);
+            let lookups_end_there = is_linked && announcement.holders.first().is_some_and(is_as_near);
             if lookups_end_there
                 || announcement.holder_changes >= HOLDER_CHANGES_MAX
                 || announcement.holders.len() < usize::from(HOLDER_CHANGES_MAX)
@@ -74,9 +75,9 @@ impl Peer {
         self.start_rounds();
     }
 
-    fn start_rounds(&mut self) {
+    pub(super) fn start_rounds(&mut self) {
         while self.can_reach_network()
-            && self.announcer.rounds.len() < CONCURRENT_ANNOUNCEMENTS_MAX
+            && self.announcer.running() < CONCURRENT_ANNOUNCEMENTS_MAX
             && let Some(name) = self.announcer.queue.pop()
         {
             self.start_round(name);
@@ -84,17 +85,27 @@ impl Peer {
     }
 
     fn start_round(&mut self, name: PartitionName) {
-        let wanted = self.holders_wanted();
         let Some(partition) = self.partitions.get_mut(&name) else { return };
-        let key = partition.key;
-        let announcement = &mut partition.announcement;
-        // Pending links count too, so that a node which a lookup has just found gets the entry.
-        let holders = self.links.choose_holders(key, wanted, self.now);
+        let (key, announcement) = (partition.key, &mut partition.announcement);
         self.announcer.rounds_started += 1;
         let id = RoundId(self.announcer.rounds_started);
         self.timers.cancel(announcement.timer.take());
         announcement.queue_key = None;
         announcement.round = Some(id);
+        announcement.is_locating = !announcement.is_live(self.now);
+        if announcement.is_locating { self.locate(id, name, key) } else { self.store_entry(id, name) }
+    }
+
+    /// Does nothing if the partition has been left, or has a newer round.
+    pub(super) fn store_entry(&mut self, id: RoundId, name: PartitionName) {
+        let wanted = self.holders_wanted();
+        let Some(partition) = self.partitions.get_mut(&name).filter(|it| it.announcement.round == Some(id)) else {
+            return;
+        };
+        let (key, announcement) = (partition.key, &mut partition.announcement);
+        // Pending links count too, so that a node which has just been found gets the entry.
+        let holders = self.links.choose_holders(key, wanted, self.now);
+        announcement.is_locating = false;
         announcement.holder_changes = 0;
         announcement.holders = holders.iter().map(|holder| holder.short_distance(key)).collect();
 
@@ -116,6 +127,7 @@ impl Peer {
             self.lock_link(holder);
             self.links.note_store_sent(holder, self.now);
             self.call(holder, service::LAYER_0, "storeData", body.clone(), STORE_TIMEOUT, CallPurpose::Store(id));
+            self.explore_around(holder, key);
         }
     }
 

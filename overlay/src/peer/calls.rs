@@ -8,7 +8,7 @@
 
 use std::time::Duration;
 
-use pombal_proto::overlay::dht::{Any, Rpc, StoreResponse, envelope};
+use pombal_proto::overlay::dht::{Any, PingResponse, Rpc, StoreResponse, envelope};
 
 use super::state::{Call, CallId, CallPurpose, Peer, Timer};
 use crate::{
@@ -90,6 +90,10 @@ impl Peer {
         match purpose {
             CallPurpose::Discovery(target) => self.closest_peers_answered(to, target, read(reply)),
             CallPurpose::Route(retry) => self.route_answered(retry, read(reply)),
+            CallPurpose::Probe(duplicate) => self.probe_answered(*duplicate, read::<PingResponse>(reply).is_some()),
+            CallPurpose::Locate(round) => self.locate_answered(round, to, read(reply)),
+            CallPurpose::Explore(key) => self.link_to_holders(key, read(reply).unwrap_or_default()),
+            CallPurpose::Sample(name) => self.sample_answered(&name, read(reply)),
             CallPurpose::Store(round) => self.store_answered(round, to, read::<StoreResponse>(reply).is_some()),
             CallPurpose::Handshake(name, reason) => self.neighbor_request_answered(&name, to, reason, read(reply)),
             CallPurpose::Update(name) => self.update_answered(&name, to, read(reply)),

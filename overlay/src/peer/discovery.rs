@@ -6,12 +6,14 @@
 //! Once a period, we ask for the nodes closest to our own id and to a random id. We link to those in the answers that
 //! the table lacks, and ask them the same. The number of such calls in a period is limited.
 
+use std::time::Duration;
+
 use pombal_proto::overlay::dht::{ClosestPeersRequest, ClosestPeersResponse};
 use rand::Rng;
 
 use super::state::{CallPurpose, Peer, Timer};
 use crate::{
-    address::{Contact, NodeId},
+    address::{Contact, EntryPoint, NodeId},
     limits::{
         CALL_TIMEOUT, DISCOVERY_CALLS_MAX, DISCOVERY_PERIOD, KNOWN_NODES_MAX, LINKS_PER_BUCKET, NEIGHBORHOOD_SIZE,
     },
@@ -22,7 +24,12 @@ impl Peer {
     /// Whether announcements and surveys can run. An entry point can run them without links, because it holds the
     /// entries itself.
     pub(super) fn can_reach_network(&self) -> bool {
-        !self.stopped && (self.links.count() > 0 || self.serves_as_entry_point)
+        !self.stopped && (!self.is_isolated() || self.serves_as_entry_point)
+    }
+
+    /// Links within our cluster do not count, since no publisher finds entries that only the cluster holds.
+    pub(super) fn is_isolated(&self) -> bool {
+        self.links.count() <= self.cluster_peers.iter().filter(|&&peer| self.links.get(peer).is_some()).count()
     }
 
     pub(super) fn discover_nodes(&mut self) {
@@ -57,16 +64,19 @@ impl Peer {
     /// The request also adds us to the node's routing table.
     fn request_closest_peers(&mut self, node: NodeId, target: NodeId) {
         if self.discovery.asked.len() < DISCOVERY_CALLS_MAX && self.discovery.asked.insert((node, target)) {
-            let request = ClosestPeersRequest { node_id: target.to_wire(), request_id: self.random_id() };
-            self.call(
-                node,
-                service::LAYER_0,
-                "getClosestPeers",
-                request.pack(),
-                CALL_TIMEOUT,
-                CallPurpose::Discovery(target),
-            );
+            self.call_for_closest_peers(node, target, CALL_TIMEOUT, CallPurpose::Discovery(target));
         }
+    }
+
+    pub(super) fn call_for_closest_peers(
+        &mut self,
+        node: NodeId,
+        target: NodeId,
+        timeout: Duration,
+        purpose: CallPurpose,
+    ) {
+        let request = ClosestPeersRequest { node_id: target.to_wire(), request_id: self.random_id() };
+        self.call(node, service::LAYER_0, "getClosestPeers", request.pack(), timeout, purpose);
     }
 
     pub(super) fn closest_peers_answered(
@@ -96,15 +106,44 @@ impl Peer {
         known_nodes.push_back(contact.clone());
     }
 
-    /// With no link left, dials a few of the nodes that we dialled before. The entry points are retried separately, but
-    /// may be down too.
+    /// The nodes through which a later run could enter the network. Those that have been linked longest come first,
+    /// since they are the likeliest to stay.
+    pub fn known_nodes(&self) -> Vec<EntryPoint> {
+        let mut links: Vec<_> = self.links.by_distance(self.me.id).filter_map(|node| self.links.get(node)).collect();
+        links.retain(|link| link.we_dialled);
+        links.sort_by_key(|link| link.since);
+        let is_dialled = |node| self.links.get(node).is_some_and(|link| link.we_dialled);
+        let earlier = self.discovery.known_nodes.iter().rev().filter(|contact| !is_dialled(contact.id));
+        let contacts = links.into_iter().map(|link| &link.contact).chain(earlier);
+        let outside = contacts.filter(|contact| !self.cluster_peers.contains(&contact.id));
+        let addresses = outside.filter_map(|it| Some(EntryPoint { node_id: it.id, endpoint: it.endpoint.clone()? }));
+        addresses.take(KNOWN_NODES_MAX).collect()
+    }
+
+    /// Takes what [`Peer::known_nodes`] returned in an earlier run.
+    pub fn add_known_nodes(&mut self, nodes: Vec<EntryPoint>) {
+        for EntryPoint { node_id, endpoint } in nodes.into_iter().rev() {
+            self.remember_node(&Contact::new(node_id, Some(endpoint)));
+        }
+    }
+
+    /// With no link to the network, dials a few of the nodes that we dialled before, and asks the cluster's other servers
+    /// for theirs. The entry points are retried separately, but may be down too.
     pub(super) fn rejoin_if_isolated(&mut self) {
-        if self.links.count() == 0 {
-            let count = self.discovery.known_nodes.len().min(NEIGHBORHOOD_SIZE);
-            self.discovery.known_nodes.rotate_right(count);
-            for contact in self.discovery.known_nodes.iter().take(count).cloned().collect::<Vec<_>>() {
-                self.ensure_link(&contact);
+        if !self.is_isolated() {
+            return;
+        }
+        let count = self.discovery.known_nodes.len().min(NEIGHBORHOOD_SIZE);
+        self.discovery.known_nodes.rotate_right(count);
+        for contact in self.discovery.known_nodes.iter().take(count).cloned().collect::<Vec<_>>() {
+            self.ensure_link(&contact);
+        }
+        for contact in self.discovery.cluster_contacts.clone() {
+            // A new link does this by itself.
+            if self.links.get(contact.id).is_some() {
+                self.bootstrap_from(contact.id);
             }
+            self.ensure_link(&contact);
         }
     }
 }

@@ -1,13 +1,14 @@
 //! Opens and closes links. There is at most one link to each node, whichever side dialled and however often.
 //!
-//! To reach a node, we dial it. If it has no server, we route it a request to dial us. Frames for the node wait in a
-//! pending link meanwhile. Every pending link ends within `CONNECT_TIMEOUT`, either as a link or in `node_lost`.
+//! To reach a node, we dial it. If it has no server, or its server cannot be reached, we route it a request to dial us.
+//! Frames for the node wait in a pending link meanwhile. Every pending link ends within `CONNECT_TIMEOUT`, either as a
+//! link or in `node_lost`.
 //!
 //! Two nodes may dial each other at the same time. Both then apply the same tie-break, a hash of the two ids, and so
-//! keep the same connection. The waiting frames go to that one.
+//! keep the same connection. The waiting frames go to that one. A node may also dial again because its connection
+//! has died unnoticed, as when a phone changes network. So before we refuse it, we ping it on the old link.
 //!
-//! A busy stock node closes idle connections unless they are *locked*, so we lock the links that the DHT needs. We
-//! close links ourselves only when we are near the limit on sockets, and never a neighbour's.
+//! A busy stock node closes idle connections unless they are *locked*, so we lock the links that the DHT needs.
 //!
 //! The handshake authenticates nobody, so any node can claim any id. The one safeguard is for entry points: an inbound
 //! connection never replaces a link that we dialled to one.
@@ -18,16 +19,16 @@ use bytes::Bytes;
 use md5::{Digest, Md5};
 use pombal_proto::overlay::dht::{
     ConnectivityResponse, DialBackRequest, DisconnectMode, DisconnectNotice, Envelope, HandshakeError,
-    HandshakeRequest, HandshakeResponse, LockRequest, LockResponse, RpcError, UnlockRequest, envelope,
+    HandshakeRequest, HandshakeResponse, LockRequest, LockResponse, PingRequest, RpcError, UnlockRequest, envelope,
 };
 use prost::Message;
 use tracing::debug;
 
-use super::state::{Dial, Link, Peer, PendingLink, Role, Socket, SocketId, StoreHealth, Timer};
+use super::state::{CallPurpose, Dial, Duplicate, Link, Peer, PendingLink, Role, Socket, SocketId, StoreHealth, Timer};
 use crate::{
     address::{Contact, NodeId},
     inbox::Received,
-    limits::{CLOSE_TIMEOUT, CONNECT_TIMEOUT, NEIGHBORHOOD_SIZE, REDIAL_DELAY, UNREACHABLE_NODES_MAX},
+    limits::{CLOSE_TIMEOUT, CONNECT_TIMEOUT, DUPLICATE_PROBE_TIMEOUT, REDIAL_DELAY, UNREACHABLE_NODES_MAX},
     outbox::{Close, Outbox},
     rpc::{self, Body, PROTOCOL_VERSION, Request, ServeResult, count_ignored, service},
 };
@@ -72,56 +73,6 @@ impl Peer {
         let (socket, outbox) = self.links.add_socket(role);
         self.set_role(socket, role, Some(self.now + timeout));
         Some((socket, outbox))
-    }
-
-    /// Closes the socket that has done least, so that no crowd can lock publishers out.
-    fn make_room(&mut self) {
-        // While silent sockets are few, they are probably honest handshakes on their way.
-        let silent: Vec<SocketId> = self.links.silent_sockets().collect();
-        if silent.len() > self.links.pending_max()
-            && let Some(&oldest) = silent.iter().min()
-        {
-            self.close_socket(oldest);
-            self.abort_socket(oldest);
-        } else if let Some(node) = self.eviction_candidate() {
-            self.evict(node);
-        }
-    }
-
-    fn eviction_candidate(&self) -> Option<NodeId> {
-        let kept = self.links_for_routing();
-        self.links.eviction_candidate(|node| kept.contains(&node), self.now)
-    }
-
-    fn evict(&mut self, node: NodeId) {
-        let Some(socket) = self.links.get(node).map(|link| link.socket) else { return };
-        self.unlink(node);
-        self.abort_socket(socket);
-    }
-
-    fn abort_socket(&mut self, socket: SocketId) {
-        self.links.sockets.get(&socket).inspect(|socket| socket.outbox.abort());
-        metrics::counter!("pombal_connections_evicted_total", "kind" => "overlay").increment(1);
-    }
-
-    /// The links through which the network reaches us: our nearest nodes, and the entry points.
-    fn links_for_routing(&self) -> Vec<NodeId> {
-        self.links.by_distance(self.me.id).take(NEIGHBORHOOD_SIZE).chain(self.linked_entry_points()).collect()
-    }
-
-    /// Like [`Peer::ensure_link`], but leaves room, so that holders are not dialled only to make way again. Near the limit,
-    /// the link takes the place of one that nothing needs.
-    pub(super) fn ensure_holder_link(&mut self, contact: &Contact) -> bool {
-        if self.links.free_sockets() > 3 * self.links.pending_max() || self.links.is_open_or_pending(contact.id) {
-            return self.ensure_link(contact);
-        }
-        let is_unneeded = |node: &NodeId| self.links.get(*node).is_some_and(|link| link.needed_at.is_none());
-        let Some(unneeded) = self.eviction_candidate().filter(is_unneeded) else { return false };
-        let is_opening = self.ensure_link(contact);
-        if is_opening {
-            self.evict(unneeded);
-        }
-        is_opening
     }
 
     /// Returns the stream message in the frame, if it has one that is new to us.
@@ -204,9 +155,25 @@ impl Peer {
             socket
         });
         let timer = self.timers.set(self.now + CONNECT_TIMEOUT, Timer::PendingLink(contact.id));
-        self.links.pending.insert(contact.id, PendingLink { socket, frames: Vec::new(), bytes: 0, timer });
+        let pending =
+            PendingLink { contact: contact.clone(), is_dial_back: false, socket, frames: Vec::new(), bytes: 0, timer };
+        self.links.pending.insert(contact.id, pending);
         if socket.is_none() {
-            self.notify_routed(contact, service::DIAL_BACK, "requestConnection", DialBackRequest {}.pack());
+            self.request_dial_back(contact);
+        }
+    }
+
+    fn request_dial_back(&mut self, contact: &Contact) {
+        self.notify_routed(contact, service::DIAL_BACK, "requestConnection", DialBackRequest {}.pack());
+    }
+
+    /// The node has asked us to dial it.
+    pub(super) fn dial_back(&mut self, contact: &Contact) {
+        if contact.endpoint.is_some()
+            && self.ensure_link(contact)
+            && let Some(pending) = self.links.pending.get_mut(&contact.id)
+        {
+            pending.is_dial_back = true;
         }
     }
 
@@ -216,6 +183,10 @@ impl Peer {
         self.timers.cancel(pending.timer);
         if let Some(socket) = pending.socket {
             self.close_socket(socket);
+            // A node behind a firewall still dials out, and lookups end at it like at any other.
+            if !self.is_entry_point(node) && !pending.is_dial_back {
+                self.request_dial_back(&pending.contact);
+            }
         }
         if self.links.unreachable_until.len() < UNREACHABLE_NODES_MAX {
             self.links.unreachable_until.insert(node, self.now + REDIAL_DELAY);
@@ -279,7 +250,49 @@ impl Peer {
             count_ignored("malformed");
             return self.close_socket(socket);
         };
+        let is_pombal = request.application_version.starts_with(APPLICATION);
         let refusal = self.handshake_error(contact.id, request);
+        if refusal == Some(HandshakeError::Duplicate)
+            && let Some(probed) = self.link_that_may_be_dead(contact.id)
+        {
+            self.set_role(socket, Role::Duplicate, Some(self.now + CONNECT_TIMEOUT));
+            let (node, ping) = (contact.id, PingRequest { request_id: self.random_id() }.pack());
+            let purpose = CallPurpose::Probe(Box::new(Duplicate { socket, probed, contact, is_pombal }));
+            return self.call(node, service::LAYER_0, "ping", ping, DUPLICATE_PROBE_TIMEOUT, purpose);
+        }
+        self.finish_handshake(socket, contact, is_pombal, refusal);
+    }
+
+    fn link_that_may_be_dead(&self, node: NodeId) -> Option<SocketId> {
+        let link = self.links.get(node).filter(|link| !self.is_verified(link))?;
+        (link.since + DUPLICATE_PROBE_TIMEOUT <= self.now).then_some(link.socket)
+    }
+
+    /// Anyone can claim an entry point's id, but only the real one answers at its address.
+    fn is_verified(&self, link: &Link) -> bool {
+        link.we_dialled && self.is_entry_point(link.contact.id)
+    }
+
+    pub(super) fn probe_answered(
+        &mut self,
+        Duplicate { socket, probed, contact, is_pombal }: Duplicate,
+        is_alive: bool,
+    ) {
+        if !self.links.sockets.get(&socket).is_some_and(|socket| matches!(socket.role, Role::Duplicate)) {
+            return;
+        }
+        let keeps_link =
+            self.links.get(contact.id).is_some_and(|link| is_alive || link.paused || link.socket != probed);
+        self.finish_handshake(socket, contact, is_pombal, keeps_link.then_some(HandshakeError::Duplicate));
+    }
+
+    fn finish_handshake(
+        &mut self,
+        socket: SocketId,
+        contact: Contact,
+        is_pombal: bool,
+        refusal: Option<HandshakeError>,
+    ) {
         let response = HandshakeResponse {
             source: Some(self.me.to_wire()),
             error: refusal.map(Into::into),
@@ -288,7 +301,7 @@ impl Peer {
         };
         self.send_on_socket(socket, service::HANDSHAKER, envelope::Body::HandshakeResponse(response));
         match refusal {
-            None => self.link(socket, contact, &request.application_version, false),
+            None => self.link(socket, contact, is_pombal, false),
             // Closing at once could make the dialler give up its queued frames before our connection reaches it.
             Some(HandshakeError::Duplicate) => self.set_role(socket, Role::Closing, Some(self.now + CLOSE_TIMEOUT)),
             Some(_) => self.close_socket(socket),
@@ -306,8 +319,7 @@ impl Peer {
         }
         let link = self.links.get(dialler);
         let is_dialling = self.links.pending.get(&dialler).is_some_and(|pending| pending.socket.is_some());
-        // Anyone can claim an entry point's id, but only the real one answers at its address.
-        let is_verified = self.is_entry_point(dialler) && link.is_some_and(|link| link.we_dialled);
+        let is_verified = link.is_some_and(|link| self.is_verified(link));
         let wins_tie = (link.is_some() || is_dialling) && keeps_own_connection(self.me.id, dialler);
         (is_verified || wins_tie).then_some(HandshakeError::Duplicate)
     }
@@ -316,7 +328,9 @@ impl Peer {
         let contact = response.source.as_ref().and_then(Contact::from_wire).filter(|contact| contact.id == node);
         let is_supported = rpc::is_supported(&response.protocol_version);
         match (response.error.map(HandshakeError::try_from), contact) {
-            (None, Some(contact)) if is_supported => self.link(socket, contact, &response.application_version, true),
+            (None, Some(contact)) if is_supported => {
+                self.link(socket, contact, response.application_version.starts_with(APPLICATION), true);
+            }
             // The node's own connection is on its way, and our frames wait for that.
             (Some(Ok(HandshakeError::Duplicate)), _) => {
                 self.close_socket(socket);
@@ -344,7 +358,7 @@ impl Peer {
         self.set_role(socket, Role::Closing, Some(self.now + CLOSE_TIMEOUT));
     }
 
-    fn link(&mut self, socket: SocketId, contact: Contact, application: &str, we_dialled: bool) {
+    fn link(&mut self, socket: SocketId, contact: Contact, is_pombal: bool, we_dialled: bool) {
         let node = contact.id;
         let Some(outbox) = self.links.sockets.get(&socket).map(|socket| socket.outbox.clone()) else { return };
         self.set_role(socket, Role::Linked(node), None);
@@ -358,10 +372,9 @@ impl Peer {
                 outbox.push(frame);
             }
         }
-        let was_isolated = self.links.count() == 0;
+        let was_isolated = self.is_isolated();
         let replaced = self.links.remove(node).inspect(|old| old.outbox.close(Close::Normal));
         let partitions = replaced.map(|old| old.partitions).unwrap_or_default();
-        let is_pombal = application.starts_with(APPLICATION);
         // Only an address that we have dialled is known to work.
         if we_dialled {
             self.remember_node(&contact);
@@ -378,6 +391,7 @@ impl Peer {
             needed_at: None,
             is_locked: false,
             store_health: StoreHealth::default(),
+            explored_at: None,
         });
         debug!(%node, we_dialled, "connected");
         if self.entry_point_linked(node) || was_isolated {
@@ -390,7 +404,7 @@ impl Peer {
         }
     }
 
-    fn unlink(&mut self, node: NodeId) {
+    pub(super) fn unlink(&mut self, node: NodeId) {
         let Some(link) = self.links.remove(node) else { return };
         debug!(%node, "disconnected");
         self.close_socket(link.socket);
@@ -422,7 +436,7 @@ impl Peer {
     }
 
     /// The socket still counts towards the limit until its task reports that it has closed.
-    fn close_socket(&mut self, socket: SocketId) {
+    pub(super) fn close_socket(&mut self, socket: SocketId) {
         self.set_role(socket, Role::Closing, None);
         if let Some(socket) = self.links.sockets.get(&socket) {
             socket.outbox.close(Close::Normal);

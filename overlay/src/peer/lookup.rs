@@ -4,6 +4,9 @@
 //! and its nodes nearest to the key, and we merge the answers. The lookup ends when both paths report that no node is
 //! closer, or shortly after the first does, or at its timeout.
 //!
+//! A stock node stores at any five of the nodes that tie for nearest, and a path visits only some. So where several tie,
+//! each gets a path of its own.
+//!
 //! A lookup that times out is not retried here. Its result is marked as incomplete, and the requester decides.
 
 use pombal_proto::overlay::dht::{
@@ -23,7 +26,8 @@ impl Peer {
     pub(super) fn look_up(&mut self, key: NodeId, requester: Requester) {
         let id = CallId::random(&mut self.rng);
         let hops = self.links.responsive(key, NEAREST_NODES, self.now);
-        let open_paths = hops.len().min(2);
+        let tied = Some(self.links.responsive_with_ties(key, 1, self.now)).filter(|tied| tied.len() > 2);
+        let open_paths = tied.as_ref().map_or(hops.len().min(2), Vec::len);
         let found = LookupResult {
             entries: self.store.get(key, self.now),
             is_complete: hops.is_empty(),
@@ -33,8 +37,12 @@ impl Peer {
             self.timers.set(if hops.is_empty() { self.now } else { self.now + LOOKUP_TIMEOUT }, Timer::Lookup(id));
         self.lookups.insert(id, Lookup { requester, key, open_paths, found, timer });
 
-        let body = self.lookup_request(key, id.to_string(), Operation::Fetch, &hops[..open_paths]);
-        self.send_via_two_paths(RouteMode::Lookup, &body, &hops);
+        let first_hops = tied.as_deref().unwrap_or_else(|| &hops[..open_paths]);
+        let body = self.lookup_request(key, id.to_string(), Operation::Fetch, first_hops);
+        match tied {
+            Some(tied) => tied.into_iter().for_each(|hop| self.send_via(RouteMode::Lookup, body.clone(), vec![hop])),
+            None => self.send_via_two_paths(RouteMode::Lookup, &body, &hops),
+        }
     }
 
     pub(super) fn lookup_request(

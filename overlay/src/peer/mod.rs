@@ -21,25 +21,30 @@
 //! | File | Job |
 //! |---|---|
 //! | `handshake` | One link per node: handshake, tie-break, dial-back, locks |
+//! | `eviction` | Closing sockets near the limit on their number |
 //! | `calls` | Matching replies to calls, and requests to services |
 //! | `routing` | Messages for nodes that we may not be connected to |
 //! | `entry_points`, `discovery` | Joining the network, and finding the links that routing needs |
 //! | `layer0`, `replication` | Serving the DHT for other nodes |
 //! | `lookup` | Reading from the DHT |
 //! | `announce`, `survey` | Keeping our entry stored for each partition, and reading its member list |
+//! | `explore` | Finding the nodes that should hold our entries |
+//! | `sample` | Checking that publishers find those entries |
 //! | `partition` | Joining and leaving a partition, and tracking its members |
 //! | `neighbors` | Choosing and keeping a partition's neighbours |
 //! | `flood` | Sending and receiving stream messages |
 //!
 //! # What it leaves out
 //!
-//! Nothing is saved to disk. After a restart the peer knows only its entry points, and the caller joins each partition
-//! again.
+//! Nothing is saved to disk. The caller keeps the [known nodes](Peer::known_nodes) across a restart, and joins each
+//! partition again.
 
 mod announce;
 mod calls;
 mod discovery;
 mod entry_points;
+mod eviction;
+mod explore;
 mod flood;
 #[cfg(any(test, fuzzing))]
 pub mod fuzzing;
@@ -50,6 +55,7 @@ mod neighbors;
 mod partition;
 mod replication;
 mod routing;
+mod sample;
 mod state;
 mod survey;
 #[cfg(test)]
@@ -60,15 +66,17 @@ use std::{collections::VecDeque, time::Instant};
 use pombal_proto::memory::{Memory, Share};
 use rand::{SeedableRng, rngs::StdRng};
 
-use self::state::{Announcer, Discovery, Links, Lookups, PartitionName, Router, Surveyor, Timer};
+use self::state::{Announcer, Discovery, Links, Lookups, PartitionName, Router, Samples, Surveyor, Timer};
 pub use self::{
     flood::PublishError,
     state::{Dial, Identity, Now, Peer, Priority, SocketId},
 };
 use crate::{
-    address::{Contact, NodeId},
+    address::{Contact, Endpoint, NodeId},
     dedup::DuplicateFilter,
-    limits::{DISCOVERY_PERIOD, SEEN_MESSAGES_MAX, SOCKET_BYTES, SWEEP_PERIOD, WITHDRAWALS_AT_SHUTDOWN_MAX},
+    limits::{
+        DISCOVERY_PERIOD, SAMPLE_PERIOD, SEEN_MESSAGES_MAX, SOCKET_BYTES, SWEEP_PERIOD, WITHDRAWALS_AT_SHUTDOWN_MAX,
+    },
     maps::HashMap,
     replay::ReplayBudget,
     store::Store,
@@ -89,6 +97,8 @@ pub struct Status {
     pub joining: usize,
     /// Partitions that were joined, but whose entry has not been stored again in time.
     pub lapsed: usize,
+    /// Our entries are stored, but too many lookups by other nodes miss them.
+    pub is_unfindable: bool,
 }
 
 impl Peer {
@@ -110,6 +120,7 @@ impl Peer {
             lookups: Lookups::default(),
             pending_handoffs: VecDeque::new(),
             surveyor: Surveyor::default(),
+            samples: Samples::default(),
             announcer: Announcer::default(),
             partitions: HashMap::default(),
             cluster_peers: Vec::new(),
@@ -121,6 +132,7 @@ impl Peer {
         }
         peer.timers.set(peer.now + SWEEP_PERIOD, Timer::Sweep);
         peer.timers.set(peer.now + DISCOVERY_PERIOD, Timer::Discovery);
+        peer.timers.set(peer.now + SAMPLE_PERIOD, Timer::Sample);
         peer
     }
 
@@ -156,7 +168,8 @@ impl Peer {
                 Timer::Handoff => self.run_next_handoff(),
                 Timer::Lookup(id) => self.finish_lookup(id),
                 Timer::Refresh(name) => self.announce(&name, Priority::Normal),
-                Timer::Survey(name) => self.survey(&name, Priority::Low),
+                Timer::Survey(name, priority) => self.survey(&name, priority),
+                Timer::Sample => self.sample(),
                 Timer::JoinTimeout(name) => self.complete_join(&name),
                 Timer::FindNeighbors(name) => self.find_neighbors(&name),
                 Timer::Maintenance(name) => self.maintain_partition(&name),
@@ -165,8 +178,12 @@ impl Peer {
     }
 
     pub fn status(&self) -> Status {
-        let mut status =
-            Status { connections: self.links.count(), partitions: self.partitions.len(), ..Status::default() };
+        let mut status = Status {
+            connections: self.links.count(),
+            partitions: self.partitions.len(),
+            is_unfindable: self.samples.is_unfindable,
+            ..Status::default()
+        };
         for partition in self.partitions.values() {
             let is_live = partition.announcement.is_live(self.now);
             status.announced += usize::from(is_live);
@@ -176,8 +193,10 @@ impl Peer {
         status
     }
 
-    pub fn set_cluster_peers(&mut self, cluster_peers: Vec<NodeId>) {
-        self.cluster_peers = cluster_peers;
+    pub fn set_cluster_peers(&mut self, cluster_peers: Vec<(NodeId, Option<Endpoint>)>) {
+        self.cluster_peers = cluster_peers.iter().map(|&(id, _)| id).collect();
+        let dialable = cluster_peers.into_iter().filter(|(_, endpoint)| endpoint.is_some());
+        self.discovery.cluster_contacts = dialable.map(|(id, endpoint)| Contact::new(id, endpoint)).collect();
     }
 
     /// Queues the leave notices and closes every outbox. Afterwards the peer accepts no connection and joins no
@@ -207,9 +226,10 @@ impl Peer {
         metrics::gauge!("pombal_overlay_connections").set(status.connections as f64);
         metrics::gauge!("pombal_overlay_partitions").set(status.partitions as f64);
         metrics::gauge!("pombal_overlay_partitions_announced").set(status.announced as f64);
+        metrics::gauge!("pombal_overlay_partitions_joining").set(status.joining as f64);
         metrics::gauge!("pombal_overlay_announcements_waiting").set(self.announcer.waiting() as f64);
         metrics::gauge!("pombal_overlay_held_entry_bytes").set(self.store.bytes() as f64);
-        if let Some(ratio) = self.surveyor.found_ratio() {
+        if let Some(ratio) = self.samples.found_ratio() {
             metrics::gauge!("pombal_overlay_entries_found_ratio").set(ratio);
         }
     }

@@ -212,7 +212,9 @@ impl Peer {
 
     fn remove_neighbor(&mut self, name: &PartitionName, node: NodeId) {
         let Some(partition) = self.partitions.get_mut(name) else { return };
+        let was_active = partition.is_active(&self.cluster_peers);
         partition.neighbors.retain(|neighbor| neighbor.id != node);
+        let was_last = was_active && !partition.is_active(&self.cluster_peers);
         if let Some(member) = partition.member(node) {
             member.last_tried = Some(self.now);
         }
@@ -220,6 +222,9 @@ impl Peer {
             link.partitions.remove(name);
         }
         self.schedule_neighbor_search(name);
+        if was_last {
+            self.recheck_after_last_neighbor(name);
+        }
     }
 
     pub(super) fn neighbor_disconnected(&mut self, name: &PartitionName, node: NodeId) {

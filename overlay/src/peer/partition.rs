@@ -5,9 +5,13 @@
 //! layer-1 contacts.
 //!
 //! An idle partition costs only its key, its list of holders and two timers. That is possible because we keep no
-//! layer-1 table up to date. On layer 1 we only answer: we remember the callers, and tell each about the others.
+//! layer-1 table up to date. On layer 1 we remember the callers, and tell each about the others. We also ping each
+//! listed member that is not our neighbour. That puts us in its table, so that it calls us whenever it lacks neighbours.
 
-use pombal_proto::{StreamPart, overlay::delivery::LeavePartitionNotice};
+use pombal_proto::{
+    StreamPart,
+    overlay::{delivery::LeavePartitionNotice, dht::PingRequest},
+};
 use tokio::sync::watch;
 
 use super::{
@@ -16,7 +20,7 @@ use super::{
 };
 use crate::{
     address::{Contact, NodeId},
-    limits::{JOIN_TIMEOUT, MEMBER_TTL, NEAREST_NODES},
+    limits::{JOIN_TIMEOUT, MEMBER_TTL, NEAREST_NODES, NEIGHBORS_WANTED},
     replay::ReplayBuffer,
     rpc::{self, Body, Request, ServeResult, service},
 };
@@ -103,8 +107,17 @@ impl Peer {
     pub(super) fn add_listed_members(&mut self, name: &PartitionName, listed: Vec<Contact>) {
         let Some(partition) = self.partitions.get_mut(name) else { return };
         partition.members.retain(|member| self.now < member.last_seen + MEMBER_TTL);
+        let mut unreached = Vec::new();
         for contact in listed {
+            if partition.neighbor(contact.id).is_none() && !self.cluster_peers.contains(&contact.id) {
+                unreached.push(contact.clone());
+            }
             partition.remember(contact, self.now).is_listed = true;
+        }
+        for contact in unreached.iter().take(2 * NEIGHBORS_WANTED) {
+            let ping = PingRequest { request_id: self.random_id() }.pack();
+            let call = rpc::call("ping", self.random_id(), ping);
+            self.send_routed(contact, &format!("{}{name}", service::LAYER_1), call);
         }
         self.find_neighbors(name);
     }
@@ -131,6 +144,13 @@ impl Peer {
             partition.is_join_complete = true;
             partition.priority = Priority::Normal;
             partition.waiters = None;
+        }
+    }
+
+    /// The member has answered our ping.
+    pub(super) fn layer_1_answered(&mut self, name: &PartitionName, node: NodeId) {
+        if let Some(member) = self.partitions.get_mut(name).and_then(|partition| partition.member(node)) {
+            member.is_layer_1_contact = true;
         }
     }
 

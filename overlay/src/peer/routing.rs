@@ -27,7 +27,7 @@ impl Peer {
         self.send_routed(to, service, rpc);
     }
 
-    fn send_routed(&mut self, to: &Contact, service: &str, rpc: Rpc) {
+    pub(super) fn send_routed(&mut self, to: &Contact, service: &str, rpc: Rpc) {
         let payload = self.payload(Some(to), service, envelope::Body::Rpc(rpc));
         let is_linked = self.links.get(to.id).is_some();
         let relay = self.router.relays.get(&to.id).filter(|(_, until)| !is_linked && *until > self.now);
@@ -155,7 +155,8 @@ impl Peer {
         Ok(Ok(()))
     }
 
-    /// The source of a routed message is unverified, so such messages go only to layer 1 and to our own lookups.
+    /// The source of a routed message is unverified, so such messages go only to layer 1 and to our own lookups, or
+    /// ask for a dial.
     fn dispatch_routed(&mut self, envelope: Envelope) {
         let (Some(source), Some(envelope::Body::Rpc(rpc))) =
             (envelope.source.as_ref().and_then(Contact::from_wire), envelope.body)
@@ -165,13 +166,20 @@ impl Peer {
         if let Some(id) = CallId::parse(&envelope.service) {
             return rpc.body.as_ref().and_then(Body::unpack).into_iter().for_each(|it| self.lookup_answered(id, it));
         }
+        if envelope.service == service::DIAL_BACK {
+            return self.dial_back(&source);
+        }
         let Some(name) = self.partition_named(&envelope.service, service::LAYER_1) else {
             return count_ignored("unknown_service");
         };
-        if let Some(Incoming::Request(request)) = Incoming::parse(rpc)
-            && let Some(reply) = request.reply(self.serve_layer_1(&name, &source, &request))
-        {
-            self.send_routed(&source, &envelope.service, reply);
+        match Incoming::parse(rpc) {
+            Some(Incoming::Request(request)) => {
+                if let Some(reply) = request.reply(self.serve_layer_1(&name, &source, &request)) {
+                    self.send_routed(&source, &envelope.service, reply);
+                }
+            }
+            Some(Incoming::Reply { .. }) => self.layer_1_answered(&name, source.id),
+            None => count_ignored("malformed"),
         }
     }
 

@@ -7,22 +7,29 @@
 //! - It shows whether our entry is listed. If it is not, we announce again.
 //!
 //! A partition is surveyed when it is joined, and regularly while it has neighbours. Idle partitions take turns at a
-//! fixed total rate, however many there are, so each may wait a long time. That is acceptable for two reasons. A new
-//! member finds us through our entry. And the nodes that one lookup finds also serve the other keys nearby.
+//! fixed total rate, however many there are, so each may wait a long time. A new member does not mind, since it finds us
+//! through our entry.
+//!
+//! A member that came before us has stopped looking, so we have to find it. For its sake a partition without a neighbour
+//! from outside the cluster gets a few *rechecks*, which are early surveys: after the join, after it loses its last such
+//! neighbour, and for as long as the list names a member that we have not reached.
+
+use std::time::Duration;
 
 use pombal_proto::overlay::dht::PeerDescriptor;
 use rand::Rng;
 
-use super::state::{LookupResult, PartitionName, Peer, Priority, Requester, Survey, Timer};
+use super::state::{LookupResult, PartitionName, Peer, Priority, Rechecks, Requester, Survey, Timer};
 use crate::{
     address::Contact,
-    limits::{ANNOUNCE_RETRY_MIN, CONCURRENT_SURVEYS_MAX, IDLE_SURVEY_INTERVAL, SURVEY_PERIOD, UPDATE_PERIOD},
+    limits::{
+        ANNOUNCE_RETRY_MIN, CONCURRENT_SURVEYS_MAX, IDLE_SURVEY_INTERVAL, RECHECKS_AFTER_JOIN, RECHECKS_AFTER_MEMBER,
+        SURVEY_PERIOD, UPDATE_PERIOD,
+    },
     rpc::Body,
     timers::backoff,
 };
 
-/// The found ratio is a moving average over about this many surveys.
-const FOUND_RATIO_WINDOW: f64 = 200.0;
 /// How often in a row a survey is repeated at once because it revealed nearer holders.
 const REPEATS_MAX: u8 = 3;
 /// How many surveys in a row may miss our entry and still trigger a new announcement. One is too few: after a partition
@@ -58,6 +65,29 @@ impl Peer {
         self.start_surveys();
     }
 
+    pub(super) fn recheck_after_last_neighbor(&mut self, name: &PartitionName) {
+        let jitter = self.jitter();
+        let Some(Survey { rechecks, timer, .. }) = self.partitions.get_mut(name).map(|it| &mut it.survey) else {
+            return;
+        };
+        *rechecks = Rechecks::default();
+        rechecks.extend(RECHECKS_AFTER_MEMBER, true);
+        // Without a timer a survey is under way, and sets the next one.
+        if let Some(planned) = *timer
+            && let Some((delay, priority)) = rechecks.next()
+            && self.now + delay < planned.deadline()
+        {
+            self.schedule_survey(name, delay.mul_f64(jitter), priority);
+        }
+    }
+
+    fn schedule_survey(&mut self, name: &PartitionName, delay: Duration, priority: Priority) {
+        if let Some(partition) = self.partitions.get_mut(name) {
+            let timer = self.timers.set(self.now + delay, Timer::Survey(name.clone(), priority));
+            self.timers.cancel(partition.survey.timer.replace(timer));
+        }
+    }
+
     pub(super) fn cancel_survey(&mut self, survey: &Survey) {
         self.surveyor.queue.cancel(survey.queue_key);
         self.timers.cancel(survey.timer);
@@ -91,7 +121,11 @@ impl Peer {
     ) {
         let listed = entries.iter().filter(|entry| !entry.deleted);
         let contacts = listed.filter_map(|entry| Contact::from_wire(&PeerDescriptor::unpack(entry.data.as_ref()?)?));
-        self.add_listed_members(name, contacts.filter(|contact| contact.id != self.me.id).collect());
+        // An entry with our address and another id is from before our restart.
+        let others: Vec<Contact> =
+            contacts.filter(|it| it.id != self.me.id && it.endpoint != self.me.endpoint).collect();
+        let lists_outsider = others.iter().any(|contact| !self.cluster_peers.contains(&contact.id));
+        self.add_listed_members(name, others);
 
         let wanted = self.holders_wanted();
         let jitter = self.jitter();
@@ -99,7 +133,7 @@ impl Peer {
         let Some(partition) = self.partitions.get(name) else { return };
         let is_better =
             |it: &&Contact| partition.announcement.is_better_holder(it.id.short_distance(partition.key), wanted);
-        let unlinked = nearest.iter().take(wanted).filter(is_better).filter(|it| self.links.get(it.id).is_none());
+        let unlinked = nearest.iter().filter(is_better).filter(|it| self.links.get(it.id).is_none());
         let better: Vec<&Contact> = unlinked.collect();
         let found_nearer = better.into_iter().filter(|contact| self.ensure_holder_link(contact)).count() > 0;
         // Anyone can overwrite or delete our entry.
@@ -112,28 +146,36 @@ impl Peer {
             "not_listed"
         };
         metrics::counter!("pombal_overlay_surveys_total", "outcome" => outcome).increment(1);
-        let ratio = &mut self.surveyor.found_ratio;
-        let sample = f64::from(is_listed);
-        *ratio = Some(ratio.map_or(sample, |ratio| ratio + (sample - ratio) / FOUND_RATIO_WINDOW));
 
         let idle_period = SURVEY_PERIOD.max(IDLE_SURVEY_INTERVAL * self.partitions.len() as u32);
         let Some(partition) = self.partitions.get_mut(name) else { return };
+        let is_active = partition.is_active(&self.cluster_peers);
         let survey = &mut partition.survey;
+        if is_active {
+            survey.rechecks = Rechecks::default();
+        } else if lists_outsider {
+            survey.rechecks.extend(RECHECKS_AFTER_MEMBER, true);
+        } else if !partition.is_join_complete {
+            survey.rechecks.extend(RECHECKS_AFTER_JOIN, false);
+        }
         survey.failures = if is_complete && is_listed { 0 } else { survey.failures.saturating_add(1) };
         survey.repeats = if found_nearer { survey.repeats.saturating_add(1) } else { 0 };
-        let delay = match survey.failures {
-            // The first periodic survey falls at a random point of the period. Otherwise partitions that were joined
-            // together would be due together.
-            0 if !partition.is_join_complete => SURVEY_PERIOD + (idle_period - SURVEY_PERIOD).mul_f64(phase),
-            0 => idle_period.mul_f64(jitter),
-            failures => backoff(ANNOUNCE_RETRY_MIN, idle_period, failures.into()).mul_f64(jitter),
+        let usual = match survey.failures {
+            // After the rechecks, the first periodic survey falls at a random point of the period. Otherwise partitions
+            // that were joined together would be due together.
+            0 if !survey.is_periodic => (SURVEY_PERIOD + (idle_period - SURVEY_PERIOD).mul_f64(phase), Priority::Idle),
+            0 => (idle_period.mul_f64(jitter), Priority::Idle),
+            failures => (backoff(ANNOUNCE_RETRY_MIN, idle_period, failures.into()).mul_f64(jitter), Priority::Low),
         };
-        self.timers.cancel(survey.timer);
-        survey.timer = Some(self.timers.set(self.now + delay, Timer::Survey(name.clone())));
+        let recheck =
+            survey.rechecks.next().map(|(delay, priority)| (delay.min(idle_period).mul_f64(jitter), priority));
+        survey.is_periodic = recheck.is_none() && survey.failures == 0;
+        let (delay, next_priority) = recheck.map_or(usual, |recheck| recheck.min(usual));
 
         let priority = partition.priority;
         let is_early_miss = survey.failures <= MISSES_REPAIRED_MAX;
         let is_final = is_complete && (!found_nearer || survey.repeats > REPEATS_MAX);
+        self.schedule_survey(name, delay, next_priority);
         if is_final {
             self.start_join_timer(name);
         }

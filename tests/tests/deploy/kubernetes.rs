@@ -5,6 +5,10 @@ use std::{fs, path::PathBuf};
 
 use pombal_tests::{Ca, Folder, eventually, free_port, holds, process::Process, require_loopback_only};
 use serde_json::{Value, json};
+use tokio::{
+    io::copy_bidirectional,
+    net::{TcpListener, TcpStream},
+};
 
 use crate::{
     chart::{NAMESPACE, chart_with},
@@ -110,6 +114,27 @@ impl Kubernetes {
         self.run(&format!("kubectl patch pod {pod} --subresource status --patch {}", json!({ "status": status })))
             .await
             .unwrap();
+    }
+
+    /// Does for one Service what kube-proxy would, until it is dropped.
+    pub async fn forward_service(&self, service: &str) {
+        let address =
+            self.run(&format!("kubectl get service {service} --output jsonpath={{.spec.clusterIP}}")).await.unwrap();
+        run(line(&format!("ip address add {address}/32 dev lo"))).await.unwrap();
+        let listener = TcpListener::bind((address, 80)).await.unwrap();
+        let ready = format!(
+            "kubectl get endpointslices --selector kubernetes.io/service-name={service}
+             --output jsonpath={{.items[*].endpoints[?(@.conditions.ready==true)].addresses[0]}}"
+        );
+        loop {
+            let (mut caller, _) = listener.accept().await.unwrap();
+            for pod in self.run(&ready).await.unwrap().split_whitespace() {
+                if let Ok(mut pod) = TcpStream::connect((pod, 8080)).await {
+                    tokio::spawn(async move { copy_bidirectional(&mut caller, &mut pod).await });
+                    break;
+                }
+            }
+        }
     }
 
     pub async fn upgrade(&self, values: &[&Value]) -> anyhow::Result<String> {

@@ -1,6 +1,6 @@
 //! Real nginx with the manual's configuration, and real Traefik with the chart's Ingress.
 
-use std::fs;
+use std::{fs, sync::Arc};
 
 use bytes::Bytes;
 use futures::{SinkExt, StreamExt};
@@ -79,7 +79,7 @@ async fn nginx_passes_reads_purges_and_websockets_whether_or_not_it_decodes_slas
         let temporary =
             ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"].map(|it| format!("{it}_temp_path {folder};"));
         let settings = format!(
-            "daemon off; master_process off; pid {folder}/nginx.pid; events {{}}
+            "daemon off; master_process off; user root root; pid {folder}/nginx.pid; events {{}}
              http {{ {} access_log off; server {{ listen {address}; {location} }} }}",
             temporary.concat()
         );
@@ -100,6 +100,7 @@ async fn nginx_passes_reads_purges_and_websockets_whether_or_not_it_decodes_slas
 async fn traefik_follows_the_charts_ingress_and_never_answers_404_for_lack_of_a_quorum() {
     const SHARED: &str = "store.example.org";
     let (testbed, kubernetes) = tokio::join!(Testbed::start(), Kubernetes::start());
+    let kubernetes = Arc::new(kubernetes);
     let mut provider = Provider::configure(&testbed, 3, Transport::Plain).await;
     // Kubernetes takes no loopback address for a pod's.
     let pod_addresses = [1, 2, 3].map(|number| format!("10.98.0.{number}"));
@@ -133,6 +134,11 @@ async fn traefik_follows_the_charts_ingress_and_never_answers_404_for_lack_of_a_
         }
     };
     report_probes(&provider, charts_probe).await;
+
+    for service in ["pombal-any", "pombal-0", "pombal-1"] {
+        let kubernetes = kubernetes.clone();
+        tokio::spawn(async move { kubernetes.forward_service(service).await });
+    }
 
     // As its own chart starts it, and with its defaults.
     let proxies = [true, false].map(|allows_empty| {

@@ -6,4 +6,5 @@ mod delivery;
 mod groups;
 mod hash_table;
 mod links;
+mod public;
 mod scene;

@@ -45,7 +45,12 @@ impl Deref for Scene {
 
 impl Scene {
     pub async fn with_entry_point() -> Scene {
-        let scene = Scene::empty().await;
+        Scene::with_entry_point_as(NodeId::random()).await
+    }
+
+    pub async fn with_entry_point_as(id: NodeId) -> Scene {
+        let mut scene = Scene::empty().await;
+        scene.stock.entry_point.node_id = id;
         scene.start_at(&scene.entry_point).await;
         scene
     }

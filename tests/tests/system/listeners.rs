@@ -2,12 +2,16 @@
 
 use std::{
     cell::{Cell, RefCell},
+    fs,
     time::Duration,
 };
 
 use anyhow::ensure;
 use http::StatusCode;
-use pombal_tests::{Member, Protocol, Provider, Server, Testbed, Transport, data_path, eventually};
+use pombal_tests::{
+    Journal, Member, Protocol, Provider, Server, Testbed, Transport, data_path, eventually, free_address, holds,
+    publisher::Publisher,
+};
 use serde_json::json;
 use tokio::time::sleep;
 
@@ -98,4 +102,27 @@ async fn killing_each_member_in_turn_and_a_rolling_restart_lose_no_message_and_f
         assert_eq!(provider.agreed_history(&stream, partition, sent.len()).await.messages, bytes_of(&sent));
     }
     assert!(provider.members.iter().all(|member| !member.log().contains("stopping before the other members")));
+}
+
+#[tokio::test]
+async fn members_that_restart_while_the_entry_points_are_down_are_still_found() {
+    let testbed = Testbed::start().await;
+    let mut provider = Provider::launch(&testbed, 3, Transport::Plain).await;
+    let mut journal = Journal::assign(&testbed, &provider, Publisher::start(&testbed).await).await;
+    let files: Vec<_> = provider.members.iter().map(|member| member.data_dir().join("known-nodes")).collect();
+    eventually("the first member has saved a node", async || {
+        holds!(fs::read_to_string(&files[0])?.contains(&testbed.entry_point_url))
+    })
+    .await;
+
+    provider.kill();
+    // The other two have to ask the first.
+    files[1..].iter().for_each(|file| fs::write(file, "").unwrap());
+    let dead = format!(r#"[{{ node_id = "{}", url = "ws://{}" }}]"#, "1".repeat(40), free_address());
+    provider.set("POMBAL_OVERLAY__ENTRY_POINTS", &dead);
+    provider.start().await;
+    for member in &provider.members {
+        member.wait_for_gauge("pombal_overlay_entries_found_ratio", 1.0).await;
+    }
+    journal.add(&provider, 1, 100).await;
 }

@@ -15,7 +15,7 @@ use super::ids::PartitionName;
 use crate::{
     address::{Contact, Endpoint, NodeId},
     limits::{
-        CONNECT_TIMEOUT, DIALLING_SHARE, HOLDER_BACKOFF, HOLDER_RESPONSE_TIMEOUT, ITEM_OVERHEAD_BYTES,
+        CONNECT_TIMEOUT, DIALLING_SHARE, HOLDER_BACKOFF, HOLDER_RESPONSE_TIMEOUT, HOLDERS_MAX, ITEM_OVERHEAD_BYTES,
         LOCK_IDLE_TIMEOUT, NEAREST_NODES, PENDING_LINK_BYTES_MAX, STORES_PER_HOLDER_MAX,
     },
     maps::{HashMap, HashSet},
@@ -63,11 +63,16 @@ pub enum Role {
     Dialled(NodeId),
     /// A socket keeps this role after a newer one replaces it, so that frames in flight are still handled.
     Linked(NodeId),
+    /// Its handshake names a linked node, and waits until we know whether that link is alive.
+    Duplicate,
     ConnectivityCheck,
     Closing,
 }
 
 pub struct PendingLink {
+    pub contact: Contact,
+    /// The node has asked for it, so it would be no use to ask the node in turn.
+    pub is_dial_back: bool,
     /// Absent while we wait for the node to dial us.
     pub socket: Option<SocketId>,
     pub frames: Vec<Bytes>,
@@ -93,6 +98,8 @@ pub struct Link {
     /// The node has asked us to keep the link open.
     pub is_locked: bool,
     pub store_health: StoreHealth,
+    /// When we last asked it about the nodes around it.
+    pub explored_at: Option<Instant>,
 }
 
 /// How a node has been answering our requests to store.
@@ -174,9 +181,29 @@ impl Links {
         if chosen.is_empty() { self.by_distance(key).take(count).collect() } else { chosen }
     }
 
-    /// The responsive nodes nearest to `key`, and any nearer nodes whose links are still pending. Nearest first.
-    pub fn choose_holders(&self, key: NodeId, count: usize, now: Instant) -> Vec<NodeId> {
+    /// Like [`Links::responsive`], with the nodes that tie with them.
+    pub fn responsive_with_ties(&self, key: NodeId, count: usize, now: Instant) -> Vec<NodeId> {
         let mut chosen = self.responsive(key, count, now);
+        if let Some(&last) = chosen.last() {
+            let farther = self.by_distance(key).skip_while(|&id| id != last).skip(1);
+            let tied = farther.take_while(|id| id.ties_with(last)).take(HOLDERS_MAX - count);
+            chosen.extend(tied.filter(|id| self.open[id].store_health.is_responsive(now)));
+        }
+        chosen
+    }
+
+    /// Whether a link to `node` would make it one of the `count` holders of `key`, or one that ties with them.
+    pub fn would_hold(&self, key: NodeId, node: NodeId, count: usize) -> bool {
+        self.by_distance(key).nth(count - 1).is_none_or(|last| {
+            node.distance(key) < last.distance(key)
+                || node.ties_with(last) && self.count_nearer(key, node, HOLDERS_MAX) < HOLDERS_MAX
+        })
+    }
+
+    /// The responsive nodes nearest to `key` with their ties, and any nearer nodes whose links are still pending. Nearest
+    /// first.
+    pub fn choose_holders(&self, key: NodeId, count: usize, now: Instant) -> Vec<NodeId> {
+        let mut chosen = self.responsive_with_ties(key, count, now);
         let farthest = chosen.get(count - 1).map(|id| id.distance(key));
         let pending = self.pending.iter().filter(|(_, pending)| pending.bytes < PENDING_LINK_BYTES_MAX / 2);
         chosen.extend(

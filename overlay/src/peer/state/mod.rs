@@ -20,10 +20,12 @@ use rand::{Rng, rngs::StdRng};
 
 pub use self::{
     ids::{CallId, PartitionName, RoundId},
-    jobs::{Announcer, Discovery, EntryPointState, Round, Router, Surveyor},
+    jobs::{Announcer, Discovery, EntryPointState, Locating, Round, Router, Samples, Surveyor},
     links::{Dial, Link, Links, PendingLink, Role, Socket, SocketId, StoreHealth},
-    partition::{Announcement, Neighbor, Partition, Survey},
-    pending::{Call, CallPurpose, HandshakeReason, Lookup, LookupResult, Lookups, Requester, RouteMode, RouteRetry},
+    partition::{Announcement, Neighbor, Partition, Rechecks, Survey},
+    pending::{
+        Call, CallPurpose, Duplicate, HandshakeReason, Lookup, LookupResult, Lookups, Requester, RouteMode, RouteRetry,
+    },
     queue::Priority,
 };
 use crate::{
@@ -59,7 +61,8 @@ pub enum Timer {
     Handoff,
     Lookup(CallId),
     Refresh(PartitionName),
-    Survey(PartitionName),
+    Survey(PartitionName, Priority),
+    Sample,
     JoinTimeout(PartitionName),
     FindNeighbors(PartitionName),
     Maintenance(PartitionName),
@@ -86,6 +89,7 @@ pub struct Peer {
 
     pub(super) announcer: Announcer,
     pub(super) surveyor: Surveyor,
+    pub(super) samples: Samples,
     pub(super) partitions: HashMap<PartitionName, Partition>,
     /// The other servers of our cluster.
     pub(super) cluster_peers: Vec<NodeId>,

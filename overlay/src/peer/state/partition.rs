@@ -1,6 +1,6 @@
 //! What the peer keeps for each joined partition.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use pombal_proto::StreamPart;
 use tokio::sync::watch;
@@ -11,10 +11,10 @@ use super::{
 };
 use crate::{
     address::{Contact, NodeId},
-    limits::KNOWN_MEMBERS_MAX,
+    limits::{HOLDERS_MAX, KNOWN_MEMBERS_MAX, RECHECK_DELAY_MIN, RECHECK_DELAY_STEADY, STEADY_RECHECKS_MAX},
     replay::ReplayBuffer,
     rpc::service,
-    timers::TimerKey,
+    timers::{TimerKey, backoff},
 };
 
 pub struct Partition {
@@ -43,7 +43,7 @@ pub struct Member {
     pub last_seen: Instant,
     /// It was on the member list in the DHT.
     pub is_listed: bool,
-    /// It has called us on layer 1, so we are in its layer-1 table.
+    /// One of us has called the other on layer 1, so we are in its layer-1 table.
     pub is_layer_1_contact: bool,
     /// When we last sent it a handshake, or last had it as a neighbour.
     pub last_tried: Option<Instant>,
@@ -106,6 +106,8 @@ impl Partition {
 pub struct Announcement {
     pub queue_key: Option<QueueKey>,
     pub round: Option<RoundId>,
+    /// The round is still looking for the nearest nodes, and has chosen no holders yet.
+    pub is_locating: bool,
     pub timer: Option<TimerKey>,
     pub failures: u8,
     /// The short distance from the key to each node that was last asked to hold the entry, nearest first.
@@ -120,10 +122,11 @@ impl Announcement {
         self.expires_at.is_some_and(|until| until > now)
     }
 
-    /// Whether a node at this distance from the key would be among the `wanted` nearest holders, and is not a holder
-    /// yet.
+    /// Whether a node at this distance from the key should be a holder and is not one yet.
     pub fn is_better_holder(&self, distance: u64, wanted: usize) -> bool {
-        !self.holders.contains(&distance) && self.holders.get(wanted - 1).is_none_or(|&last| distance < last)
+        let is_nearer = self.holders.get(wanted - 1).is_none_or(|&last| distance < last);
+        let is_tied = || self.holders.iter().any(|&holder| NodeId::distances_tie(holder, distance));
+        (is_nearer || self.holders.len() < HOLDERS_MAX && is_tied()) && !self.holders.contains(&distance)
     }
 }
 
@@ -136,4 +139,38 @@ pub struct Survey {
     pub failures: u8,
     /// How many surveys in a row have found nearer holders.
     pub repeats: u8,
+    pub rechecks: Rechecks,
+    /// The next survey is neither a recheck nor a retry.
+    pub is_periodic: bool,
+}
+
+/// A series of early surveys, with growing delays between them.
+#[derive(Default)]
+pub struct Rechecks {
+    left: u8,
+    done: u8,
+    /// A member has been seen, so there is more reason than the join alone.
+    has_seen_member: bool,
+}
+
+impl Rechecks {
+    /// Starts a series, or makes the running one last for at least `count` more.
+    pub fn extend(&mut self, count: u8, has_seen_member: bool) {
+        self.left = self.left.max(count);
+        self.has_seen_member |= has_seen_member;
+    }
+
+    /// The delay and the priority of the next survey, if the series has one left.
+    pub fn next(&mut self) -> Option<(Duration, Priority)> {
+        let Some(left) = self.left.checked_sub(1) else {
+            *self = Rechecks::default();
+            return None;
+        };
+        (self.left, self.done) = (left, self.done.saturating_add(1));
+        let delay = match self.done.checked_sub(STEADY_RECHECKS_MAX) {
+            None => backoff(RECHECK_DELAY_MIN, RECHECK_DELAY_STEADY, self.done.into()),
+            Some(beyond) => backoff(RECHECK_DELAY_STEADY, Duration::MAX, u32::from(beyond) + 1),
+        };
+        Some((delay, if self.has_seen_member { Priority::Low } else { Priority::Idle }))
+    }
 }

@@ -2,7 +2,10 @@
 
 use pombal_proto::overlay::dht::{Any, Entry};
 
-use super::ids::{CallId, PartitionName, RoundId};
+use super::{
+    ids::{CallId, PartitionName, RoundId},
+    links::SocketId,
+};
 use crate::{
     address::{Contact, NodeId},
     limits::ENTRIES_PER_KEY_MAX,
@@ -20,9 +23,22 @@ pub struct Call {
 pub enum CallPurpose {
     Discovery(NodeId),
     Route(RouteRetry),
+    Probe(Box<Duplicate>),
+    Locate(RoundId),
+    /// For the holders of this key.
+    Explore(NodeId),
     Store(RoundId),
+    Sample(PartitionName),
     Handshake(PartitionName, HandshakeReason),
     Update(PartitionName),
+}
+
+/// A second connection from a linked node, which waits while the first is probed.
+pub struct Duplicate {
+    pub socket: SocketId,
+    pub probed: SocketId,
+    pub contact: Contact,
+    pub is_pombal: bool,
 }
 
 /// Why we sent a member a neighbour handshake.

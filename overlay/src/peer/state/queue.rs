@@ -14,6 +14,8 @@ pub enum Priority {
     Normal,
     /// One of many, such as the joins at start-up or when taking over from another server.
     Low,
+    /// A survey that is unlikely to find anything.
+    Idle,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

@@ -13,7 +13,7 @@ use pombal_proto::overlay::{
 use super::harness::*;
 use crate::{
     address::EntryPoint,
-    limits::{CONNECT_TIMEOUT, NEIGHBORHOOD_SIZE, REDIAL_DELAY},
+    limits::{CONNECT_TIMEOUT, DUPLICATE_PROBE_TIMEOUT, NEIGHBORHOOD_SIZE, REDIAL_DELAY},
     peer::handshake::keeps_own_connection,
     rpc::{Body, service},
 };
@@ -57,6 +57,27 @@ fn a_second_connection_is_refused_or_replaces_the_first() {
     peer.handle_closed(first.socket);
     second.call(&mut peer, service::LAYER_0, "ping", PingRequest { request_id: "inner".into() });
     assert_eq!(second.take::<PingResponse>().1.request_id, "inner");
+}
+
+#[test]
+fn a_node_that_dials_again_is_refused_only_if_its_old_link_answers() {
+    for is_alive in [true, false] {
+        let mut peer = standalone_peer(0x11);
+        let old = Remote::connect(&mut peer, 0xee);
+        old.call(&mut peer, &delivery(), "handshake", NeighborRequest::default());
+        wait(&mut peer, DUPLICATE_PROBE_TIMEOUT);
+        let (socket, outbox) = peer.handle_inbound(None).unwrap();
+        let new = Remote { socket, outbox };
+        new.send(&mut peer, service::HANDSHAKER, Content::HandshakeRequest(Remote::handshake_request(0xee)));
+        assert!(new.next().is_none());
+        if is_alive {
+            old.reply(&mut peer, &old.take::<PingRequest>().0, PingResponse::default());
+        }
+        wait(&mut peer, DUPLICATE_PROBE_TIMEOUT);
+        let Some(Content::HandshakeResponse(response)) = new.next().unwrap().body else { panic!() };
+        assert_eq!((response.error, old.is_closed()), (DUPLICATE.filter(|_| is_alive), !is_alive));
+        assert_eq!(peer.neighbor_count(&part(0)), 1);
+    }
 }
 
 #[test]

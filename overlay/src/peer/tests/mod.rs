@@ -5,4 +5,6 @@ mod harness;
 mod links;
 mod neighbors;
 mod network;
+mod public;
 mod routing;
+mod simulation;

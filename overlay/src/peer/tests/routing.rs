@@ -126,12 +126,15 @@ fn layer_1_callers_are_told_of_each_other() {
 }
 
 #[test]
-fn a_node_without_a_server_is_asked_to_dial_us() {
+fn a_listed_node_without_a_server_is_pinged_on_layer_1_and_asked_to_dial_us() {
     let mut peer = standalone_peer(1);
     let hop = Remote::connect(&mut peer, 2);
     peer.add_listed_members(&part(0).to_string().into(), vec![Contact::new(id(3), None)]);
-    let (service, request) = inner(&hop.take().1);
-    assert_eq!((service.as_str(), request.headers["method"].as_str()), (service::DIAL_BACK, "requestConnection"));
+    let routed = hop.rpcs().into_iter().filter_map(|rpc| Routed::unpack(&rpc.body?));
+    let sent: Vec<_> =
+        routed.map(|it| inner(&it)).map(|(service, rpc)| (service, rpc.headers["method"].clone())).collect();
+    let layer_1 = format!("{}{}", service::LAYER_1, part(0));
+    assert_eq!(sent, [(layer_1, "ping".into()), (service::DIAL_BACK.into(), "requestConnection".into())]);
     assert!(peer.take_dials().is_empty());
     assert_eq!(Remote::connect(&mut peer, 3).take::<NeighborRequest>().1.partition_id, part(0).to_string());
 }

@@ -6,6 +6,7 @@ mod idle;
 mod ingest;
 mod partitions;
 mod peers;
+mod public;
 mod reads;
 mod report;
 mod samples;

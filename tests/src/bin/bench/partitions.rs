@@ -40,6 +40,12 @@ pub struct Options {
     /// Peers of ours that join for the last phase, since eleven stock nodes on one machine cannot hold its entries
     #[arg(long, default_value_t = 90)]
     own_holders: usize,
+    /// Count first messages on a network like the public one instead: with shared hosts, firewalls, delays and churn
+    #[arg(long)]
+    public: bool,
+    /// How many first messages are sent there
+    #[arg(long, default_value_t = 2000, requires = "public")]
+    messages: usize,
 }
 
 struct Bench {
@@ -49,7 +55,10 @@ struct Bench {
     publishers: Stock,
 }
 
-pub async fn run(Options { partitions, seconds, own_holders: own_holder_count }: Options) {
+pub async fn run(Options { partitions, seconds, own_holders: own_holder_count, public, messages }: Options) {
+    if public {
+        return crate::public::run(partitions, messages).await;
+    }
     let (long, short) = (Duration::from_secs(seconds), Duration::from_secs(seconds / 6));
     let testbed = Testbed::start().await;
     let owner = testbed.sdk.new_account().await;
@@ -125,10 +134,8 @@ impl Bench {
         let surveys = async |outcome| {
             member.metric("pombal_overlay_surveys_total", &format!("outcome=\"{outcome}\"")).await.expect("no metrics")
         };
-        // A partition has been joined once its list has been read.
-        let surveys_due = surveys("listed").await + (new_streams.len() * PARTITIONS_PER_STREAM as usize) as u64;
         while member.gauge("pombal_overlay_partitions_announced").await.unwrap_or(0.0) < partitions as f64
-            || surveys("listed").await < surveys_due
+            || !member.gauge("pombal_overlay_partitions_joining").await.is_ok_and(|count| count == 0.0)
         {
             assert!(start.elapsed() < Duration::from_secs(900), "the member cannot announce {partitions} partitions");
             sleep(Duration::from_secs(1)).await;
