@@ -167,10 +167,12 @@ fn check_identity(path: &Path, bytes: &[u8], ours: Address) -> Result<Identity, 
 /// True also for a fresh volume, and for what a first start leaves if it is killed at once.
 pub fn is_unused(path: &Path) -> io::Result<bool> {
     for entry in fs::read_dir(path)? {
-        if !matches!(
-            entry?.file_name().to_str(),
-            Some("lost+found" | "lock" | "identity.new" | SPOOL | ACME | KNOWN_NODES | MERGED)
-        ) {
+        let name = entry?.file_name();
+        let is_harmless = |name: &str| {
+            matches!(name, "lost+found" | "lock" | "identity.new" | SPOOL | ACME | MERGED)
+                || name.starts_with(KNOWN_NODES)
+        };
+        if !name.to_str().is_some_and(is_harmless) {
             return Ok(false);
         }
     }

@@ -15,6 +15,8 @@ pub const DIALLING_SHARE: usize = 16;
 /// Bytes of frames that may wait for one link to open.
 pub const PENDING_LINK_BYTES_MAX: usize = 256 << 10;
 pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+/// A dial that takes longer has probably met a firewall. It goes on, but nothing else waits for it.
+pub const SLOW_DIAL: Duration = Duration::from_secs(2);
 /// How long we wait before dialling a node again after a failure. The node may be listed in thousands of partitions,
 /// and each would otherwise dial it.
 pub const REDIAL_DELAY: Duration = Duration::from_secs(3);
@@ -36,6 +38,9 @@ pub const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(1);
 pub const LOCK_IDLE_TIMEOUT: Duration = Duration::from_secs(180);
 /// Addresses remembered for rejoining the network after every link is lost.
 pub const KNOWN_NODES_MAX: usize = 64;
+
+/// Ids of our cluster's servers, past and present. Each takes a new one when it starts.
+pub const CLUSTER_IDS_MAX: usize = 16;
 
 pub const ENTRY_POINT_RETRY_MIN: Duration = Duration::from_millis(100);
 pub const ENTRY_POINT_RETRY_MAX: Duration = Duration::from_secs(5);
@@ -107,7 +112,7 @@ pub const HOLDERS_WHEN_MANY: usize = 3;
 pub const HOLDERS_MAX: usize = 32;
 /// How long we wait for one answer while we look for a key's nearest nodes.
 pub const LOCATE_CALL_TIMEOUT: Duration = Duration::from_secs(2);
-/// After this long, or this many calls, the entry is stored at the nearest nodes found so far.
+/// After this long, or this many calls, no more are made. The entry is stored at the nearest nodes found so far.
 pub const LOCATE_TIMEOUT: Duration = Duration::from_secs(4);
 pub const LOCATE_CALLS_MAX: usize = 16;
 /// A holder is asked about the nodes around it at most this often.

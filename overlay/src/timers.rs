@@ -9,12 +9,6 @@ use std::{
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct TimerKey(Instant, u64);
 
-impl TimerKey {
-    pub fn deadline(self) -> Instant {
-        self.0
-    }
-}
-
 pub struct Timers<T> {
     queue: BTreeMap<TimerKey, T>,
     count: u64,

@@ -55,7 +55,9 @@ impl Worker for SaveKnownNodes {
             return Ok(Worked::Nothing);
         }
         let lines: String = nodes.iter().map(|node| format!("{} {}\n", node.node_id, node.endpoint)).collect();
-        fs::write(&self.file, lines).await?;
+        let draft = self.file.with_extension("new");
+        fs::write(&draft, lines).await?;
+        fs::rename(draft, &self.file).await?;
         self.saved = nodes;
         Ok(Worked::Done)
     }

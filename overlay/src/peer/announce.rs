@@ -92,7 +92,7 @@ impl Peer {
         self.timers.cancel(announcement.timer.take());
         announcement.queue_key = None;
         announcement.round = Some(id);
-        announcement.is_locating = !announcement.is_live(self.now);
+        announcement.is_locating = !announcement.is_located || !announcement.is_live(self.now);
         if announcement.is_locating { self.locate(id, name, key) } else { self.store_entry(id, name) }
     }
 
@@ -104,8 +104,11 @@ impl Peer {
         };
         let (key, announcement) = (partition.key, &mut partition.announcement);
         // Pending links count too, so that a node which has just been found gets the entry.
-        let holders = self.links.choose_holders(key, wanted, self.now);
-        announcement.is_locating = false;
+        let holders = match announcement.is_locating {
+            true => self.links.choose_first_holders(key, wanted, self.now),
+            false => self.links.choose_holders(key, wanted, self.now),
+        };
+        (announcement.is_locating, announcement.is_located) = (false, true);
         announcement.holder_changes = 0;
         announcement.holders = holders.iter().map(|holder| holder.short_distance(key)).collect();
 

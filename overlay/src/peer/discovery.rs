@@ -29,7 +29,7 @@ impl Peer {
 
     /// Links within our cluster do not count, since no publisher finds entries that only the cluster holds.
     pub(super) fn is_isolated(&self) -> bool {
-        self.links.count() <= self.cluster_peers.iter().filter(|&&peer| self.links.get(peer).is_some()).count()
+        self.links.count() <= self.cluster_ids.iter().filter(|&&peer| self.links.get(peer).is_some()).count()
     }
 
     pub(super) fn discover_nodes(&mut self) {
@@ -115,7 +115,7 @@ impl Peer {
         let is_dialled = |node| self.links.get(node).is_some_and(|link| link.we_dialled);
         let earlier = self.discovery.known_nodes.iter().rev().filter(|contact| !is_dialled(contact.id));
         let contacts = links.into_iter().map(|link| &link.contact).chain(earlier);
-        let outside = contacts.filter(|contact| !self.cluster_peers.contains(&contact.id));
+        let outside = contacts.filter(|contact| !self.cluster_ids.contains(&contact.id));
         let addresses = outside.filter_map(|it| Some(EntryPoint { node_id: it.id, endpoint: it.endpoint.clone()? }));
         addresses.take(KNOWN_NODES_MAX).collect()
     }

@@ -28,7 +28,7 @@ use super::state::{CallPurpose, Dial, Duplicate, Link, Peer, PendingLink, Role, 
 use crate::{
     address::{Contact, NodeId},
     inbox::Received,
-    limits::{CLOSE_TIMEOUT, CONNECT_TIMEOUT, DUPLICATE_PROBE_TIMEOUT, REDIAL_DELAY, UNREACHABLE_NODES_MAX},
+    limits::{CLOSE_TIMEOUT, CONNECT_TIMEOUT, DUPLICATE_PROBE_TIMEOUT, REDIAL_DELAY, SLOW_DIAL, UNREACHABLE_NODES_MAX},
     outbox::{Close, Outbox},
     rpc::{self, Body, PROTOCOL_VERSION, Request, ServeResult, count_ignored, service},
 };
@@ -155,16 +155,32 @@ impl Peer {
             socket
         });
         let timer = self.timers.set(self.now + CONNECT_TIMEOUT, Timer::PendingLink(contact.id));
-        let pending =
-            PendingLink { contact: contact.clone(), is_dial_back: false, socket, frames: Vec::new(), bytes: 0, timer };
+        let pending = PendingLink {
+            contact: contact.clone(),
+            since: self.now,
+            is_dial_back_requested: false,
+            is_needed: false,
+            socket,
+            frames: Vec::new(),
+            bytes: 0,
+            timer,
+        };
         self.links.pending.insert(contact.id, pending);
-        if socket.is_none() {
-            self.request_dial_back(contact);
+        match socket {
+            Some(_) => _ = self.timers.set(self.now + SLOW_DIAL, Timer::SlowDial(contact.id)),
+            None => self.request_dial_back(contact.id),
         }
     }
 
-    fn request_dial_back(&mut self, contact: &Contact) {
-        self.notify_routed(contact, service::DIAL_BACK, "requestConnection", DialBackRequest {}.pack());
+    /// For a pending link. A node behind a firewall still dials out, and lookups end at it like at any other.
+    pub(super) fn request_dial_back(&mut self, node: NodeId) {
+        if !self.is_entry_point(node)
+            && let Some(pending) = self.links.pending.get_mut(&node)
+            && !std::mem::replace(&mut pending.is_dial_back_requested, true)
+        {
+            let contact = pending.contact.clone();
+            self.notify_routed(&contact, service::DIAL_BACK, "requestConnection", DialBackRequest {}.pack());
+        }
     }
 
     /// The node has asked us to dial it.
@@ -173,20 +189,17 @@ impl Peer {
             && self.ensure_link(contact)
             && let Some(pending) = self.links.pending.get_mut(&contact.id)
         {
-            pending.is_dial_back = true;
+            pending.is_dial_back_requested = true;
         }
     }
 
     pub(super) fn fail_pending_link(&mut self, node: NodeId, reason: &str) {
+        self.request_dial_back(node);
         let Some(pending) = self.links.pending.remove(&node) else { return };
         debug!(%node, ?reason, "cannot connect");
         self.timers.cancel(pending.timer);
         if let Some(socket) = pending.socket {
             self.close_socket(socket);
-            // A node behind a firewall still dials out, and lookups end at it like at any other.
-            if !self.is_entry_point(node) && !pending.is_dial_back {
-                self.request_dial_back(&pending.contact);
-            }
         }
         if self.links.unreachable_until.len() < UNREACHABLE_NODES_MAX {
             self.links.unreachable_until.insert(node, self.now + REDIAL_DELAY);
@@ -216,6 +229,7 @@ impl Peer {
 
     /// A busy stock node closes idle connections unless they are locked.
     pub(super) fn lock_link(&mut self, node: NodeId) {
+        self.links.pending.get_mut(&node).into_iter().for_each(|pending| pending.is_needed = true);
         if self.links.get_mut(node).is_some_and(|link| link.needed_at.replace(self.now).is_none()) {
             self.call_and_forget(
                 node,
@@ -363,6 +377,8 @@ impl Peer {
         let Some(outbox) = self.links.sockets.get(&socket).map(|socket| socket.outbox.clone()) else { return };
         self.set_role(socket, Role::Linked(node), None);
         self.links.unreachable_until.remove(&node);
+        let is_needed = self.links.pending.get(&node).is_some_and(|pending| pending.is_needed)
+            || self.links.get(node).is_some_and(|replaced| replaced.needed_at.is_some());
         if let Some(pending) = self.links.pending.remove(&node) {
             self.timers.cancel(pending.timer);
             if let Some(own) = pending.socket.filter(|&own| own != socket) {
@@ -394,6 +410,12 @@ impl Peer {
             explored_at: None,
         });
         debug!(%node, we_dialled, "connected");
+        if is_needed {
+            self.lock_link(node);
+        }
+        if was_isolated && !self.serves_as_entry_point {
+            self.partitions.values_mut().for_each(|partition| partition.announcement.is_located = false);
+        }
         if self.entry_point_linked(node) || was_isolated {
             self.bootstrap_from(node);
         }

@@ -75,7 +75,8 @@ use crate::{
     address::{Contact, Endpoint, NodeId},
     dedup::DuplicateFilter,
     limits::{
-        DISCOVERY_PERIOD, SAMPLE_PERIOD, SEEN_MESSAGES_MAX, SOCKET_BYTES, SWEEP_PERIOD, WITHDRAWALS_AT_SHUTDOWN_MAX,
+        CLUSTER_IDS_MAX, DISCOVERY_PERIOD, SAMPLE_PERIOD, SEEN_MESSAGES_MAX, SOCKET_BYTES, SWEEP_PERIOD,
+        WITHDRAWALS_AT_SHUTDOWN_MAX,
     },
     maps::HashMap,
     replay::ReplayBudget,
@@ -124,6 +125,7 @@ impl Peer {
             announcer: Announcer::default(),
             partitions: HashMap::default(),
             cluster_peers: Vec::new(),
+            cluster_ids: VecDeque::new(),
             seen_messages: DuplicateFilter::new(SEEN_MESSAGES_MAX),
             replay_budget: ReplayBudget::new(memory.of(Share::Replay)),
         };
@@ -160,6 +162,7 @@ impl Peer {
             let Some(timer) = self.timers.pop_due(self.now) else { return };
             match timer {
                 Timer::CloseSocket(socket) => self.socket_timed_out(socket),
+                Timer::SlowDial(node) => self.request_dial_back(node),
                 Timer::PendingLink(node) => self.fail_pending_link(node, "no answer in time"),
                 Timer::Call(call) => self.finish_call(call, None),
                 Timer::EntryPoint(node) => self.dial_entry_point(node),
@@ -195,6 +198,9 @@ impl Peer {
 
     pub fn set_cluster_peers(&mut self, cluster_peers: Vec<(NodeId, Option<Endpoint>)>) {
         self.cluster_peers = cluster_peers.iter().map(|&(id, _)| id).collect();
+        self.cluster_ids.retain(|id| !self.cluster_peers.contains(id));
+        self.cluster_ids.extend(&self.cluster_peers);
+        self.cluster_ids.drain(..self.cluster_ids.len().saturating_sub(CLUSTER_IDS_MAX));
         let dialable = cluster_peers.into_iter().filter(|(_, endpoint)| endpoint.is_some());
         self.discovery.cluster_contacts = dialable.map(|(id, endpoint)| Contact::new(id, endpoint)).collect();
     }

@@ -31,11 +31,13 @@ impl Peer {
         if !partition.is_join_complete {
             return None;
         }
-        let entry_points: Vec<NodeId> = self.linked_entry_points().collect();
-        // Every stock node answers as an entry point does.
-        let is_stock = |node: &NodeId| self.links.get(*node).is_some_and(|link| !link.is_pombal && link.we_dialled);
-        let other = || self.links.by_distance(self.me.id).find(is_stock);
-        let node = entry_points.into_iter().choose(&mut self.rng).or_else(other)?;
+        let mut nodes: Vec<NodeId> = self.linked_entry_points().collect();
+        if nodes.is_empty() {
+            // Every stock node answers as an entry point does.
+            let is_stock = |node: &NodeId| self.links.get(*node).is_some_and(|link| !link.is_pombal && link.we_dialled);
+            nodes.extend(self.links.by_distance(self.me.id).filter(is_stock));
+        }
+        let node = nodes.into_iter().choose(&mut self.rng)?;
         Some((name.clone(), partition.key, node))
     }
 

@@ -67,18 +67,28 @@ impl Peer {
 
     pub(super) fn recheck_after_last_neighbor(&mut self, name: &PartitionName) {
         let jitter = self.jitter();
-        let Some(Survey { rechecks, timer, .. }) = self.partitions.get_mut(name).map(|it| &mut it.survey) else {
+        let Some(Survey { rechecks, timer, queue_key, .. }) = self.partitions.get_mut(name).map(|it| &mut it.survey)
+        else {
             return;
         };
         *rechecks = Rechecks::default();
         rechecks.extend(RECHECKS_AFTER_MEMBER, true);
-        // Without a timer a survey is under way, and sets the next one.
-        if let Some(planned) = *timer
+        // A survey that is queued or under way sets the next one itself.
+        if queue_key.is_some() {
+            self.survey(name, Priority::Normal);
+        } else if timer.is_some()
             && let Some((delay, priority)) = rechecks.next()
-            && self.now + delay < planned.deadline()
         {
             self.schedule_survey(name, delay.mul_f64(jitter), priority);
         }
+    }
+
+    /// Whether the entry is ours, or was left behind by a server of our cluster that has stopped or restarted.
+    fn is_own_or_leftover(&self, listed: &Contact) -> bool {
+        let is_gone = self.cluster_ids.contains(&listed.id) && self.links.get(listed.id).is_none();
+        let mut servers = self.discovery.cluster_contacts.iter().chain([&self.me]);
+        let has_cluster_address = servers.any(|server| server.endpoint == listed.endpoint);
+        listed.id == self.me.id || !self.cluster_peers.contains(&listed.id) && (is_gone || has_cluster_address)
     }
 
     fn schedule_survey(&mut self, name: &PartitionName, delay: Duration, priority: Priority) {
@@ -121,9 +131,7 @@ impl Peer {
     ) {
         let listed = entries.iter().filter(|entry| !entry.deleted);
         let contacts = listed.filter_map(|entry| Contact::from_wire(&PeerDescriptor::unpack(entry.data.as_ref()?)?));
-        // An entry with our address and another id is from before our restart.
-        let others: Vec<Contact> =
-            contacts.filter(|it| it.id != self.me.id && it.endpoint != self.me.endpoint).collect();
+        let others: Vec<Contact> = contacts.filter(|contact| !self.is_own_or_leftover(contact)).collect();
         let lists_outsider = others.iter().any(|contact| !self.cluster_peers.contains(&contact.id));
         self.add_listed_members(name, others);
 
@@ -156,7 +164,7 @@ impl Peer {
         } else if lists_outsider {
             survey.rechecks.extend(RECHECKS_AFTER_MEMBER, true);
         } else if !partition.is_join_complete {
-            survey.rechecks.extend(RECHECKS_AFTER_JOIN, false);
+            survey.rechecks.extend(RECHECKS_AFTER_JOIN, partition.priority == Priority::High);
         }
         survey.failures = if is_complete && is_listed { 0 } else { survey.failures.saturating_add(1) };
         survey.repeats = if found_nearer { survey.repeats.saturating_add(1) } else { 0 };

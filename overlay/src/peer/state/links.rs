@@ -16,7 +16,7 @@ use crate::{
     address::{Contact, Endpoint, NodeId},
     limits::{
         CONNECT_TIMEOUT, DIALLING_SHARE, HOLDER_BACKOFF, HOLDER_RESPONSE_TIMEOUT, HOLDERS_MAX, ITEM_OVERHEAD_BYTES,
-        LOCK_IDLE_TIMEOUT, NEAREST_NODES, PENDING_LINK_BYTES_MAX, STORES_PER_HOLDER_MAX,
+        LOCK_IDLE_TIMEOUT, NEAREST_NODES, PENDING_LINK_BYTES_MAX, SLOW_DIAL, STORES_PER_HOLDER_MAX,
     },
     maps::{HashMap, HashSet},
     outbox::Outbox,
@@ -71,8 +71,11 @@ pub enum Role {
 
 pub struct PendingLink {
     pub contact: Contact,
-    /// The node has asked for it, so it would be no use to ask the node in turn.
-    pub is_dial_back: bool,
+    pub since: Instant,
+    /// One of us has asked the other to dial, so asking again would be no use.
+    pub is_dial_back_requested: bool,
+    /// The link is to be locked once it is open.
+    pub is_needed: bool,
     /// Absent while we wait for the node to dial us.
     pub socket: Option<SocketId>,
     pub frames: Vec<Bytes>,
@@ -205,11 +208,25 @@ impl Links {
     pub fn choose_holders(&self, key: NodeId, count: usize, now: Instant) -> Vec<NodeId> {
         let mut chosen = self.responsive_with_ties(key, count, now);
         let farthest = chosen.get(count - 1).map(|id| id.distance(key));
-        let pending = self.pending.iter().filter(|(_, pending)| pending.bytes < PENDING_LINK_BYTES_MAX / 2);
-        chosen.extend(
-            pending.map(|(&id, _)| id).filter(|id| farthest.is_none_or(|it| id.distance(key) < it)).take(count),
-        );
+        let is_promising = |it: &PendingLink| it.bytes < PENDING_LINK_BYTES_MAX / 2 && now < it.since + SLOW_DIAL;
+        let pending = self.pending.iter().filter(|(_, pending)| is_promising(pending)).map(|(&id, _)| id);
+        let mut nearer: Vec<NodeId> = pending.filter(|id| farthest.is_none_or(|it| id.distance(key) < it)).collect();
+        nearer.sort_unstable_by_key(|id| id.distance(key));
+        chosen.extend(nearer.into_iter().take(count));
         chosen.sort_unstable_by_key(|id| id.distance(key));
+        chosen
+    }
+
+    /// Like [`Links::choose_holders`], without the linked nodes that pending ones displace. Those were only on the way to
+    /// the key. The nearest of them stays, in case the pending links fail.
+    pub fn choose_first_holders(&self, key: NodeId, count: usize, now: Instant) -> Vec<NodeId> {
+        let mut chosen = self.choose_holders(key, count, now);
+        let nearest_linked = chosen.iter().copied().find(|id| self.open.contains_key(id));
+        if let Some(&last) = chosen.get(count - 1) {
+            chosen.retain(|&id| {
+                id.distance(key) < last.distance(key) || id.ties_with(last) || Some(id) == nearest_linked
+            });
+        }
         chosen
     }
 

@@ -53,6 +53,7 @@ pub struct Identity {
 
 pub enum Timer {
     CloseSocket(SocketId),
+    SlowDial(NodeId),
     PendingLink(NodeId),
     Call(CallId),
     EntryPoint(NodeId),
@@ -93,6 +94,8 @@ pub struct Peer {
     pub(super) partitions: HashMap<PartitionName, Partition>,
     /// The other servers of our cluster.
     pub(super) cluster_peers: Vec<NodeId>,
+    /// Theirs, and the ids that they had before. Oldest first.
+    pub(super) cluster_ids: VecDeque<NodeId>,
     pub(super) seen_messages: DuplicateFilter,
     pub(super) replay_budget: ReplayBudget,
 }

@@ -108,6 +108,8 @@ pub struct Announcement {
     pub round: Option<RoundId>,
     /// The round is still looking for the nearest nodes, and has chosen no holders yet.
     pub is_locating: bool,
+    /// We have looked for them since we were last cut off from the network.
+    pub is_located: bool,
     pub timer: Option<TimerKey>,
     pub failures: u8,
     /// The short distance from the key to each node that was last asked to hold the entry, nearest first.
@@ -149,15 +151,15 @@ pub struct Survey {
 pub struct Rechecks {
     left: u8,
     done: u8,
-    /// A member has been seen, so there is more reason than the join alone.
-    has_seen_member: bool,
+    /// A publisher may well be waiting, so they go before any backlog of joins.
+    is_urgent: bool,
 }
 
 impl Rechecks {
     /// Starts a series, or makes the running one last for at least `count` more.
-    pub fn extend(&mut self, count: u8, has_seen_member: bool) {
+    pub fn extend(&mut self, count: u8, is_urgent: bool) {
         self.left = self.left.max(count);
-        self.has_seen_member |= has_seen_member;
+        self.is_urgent |= is_urgent;
     }
 
     /// The delay and the priority of the next survey, if the series has one left.
@@ -171,6 +173,9 @@ impl Rechecks {
             None => backoff(RECHECK_DELAY_MIN, RECHECK_DELAY_STEADY, self.done.into()),
             Some(beyond) => backoff(RECHECK_DELAY_STEADY, Duration::MAX, u32::from(beyond) + 1),
         };
-        Some((delay, if self.has_seen_member { Priority::Low } else { Priority::Idle }))
+        Some((
+            delay,
+            if self.is_urgent && self.done <= STEADY_RECHECKS_MAX { Priority::Normal } else { Priority::Idle },
+        ))
     }
 }

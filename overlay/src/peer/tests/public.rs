@@ -90,7 +90,7 @@ fn all_nodes_that_tie_for_nearest_hold_the_entry_and_are_surveyed() {
 }
 
 #[test]
-fn a_start_leaves_no_key_at_a_node_that_is_far_from_it() {
+fn neither_a_start_nor_a_short_outage_leaves_a_key_at_a_node_that_is_far_from_it() {
     let mut network = Network::with_nodes(seeded(), 60);
     network.run(70 * SECOND);
     let ids: Vec<NodeId> = (0..=60).map(|node| network.peer(node).id()).collect();
@@ -98,6 +98,12 @@ fn a_start_leaves_no_key_at_a_node_that_is_far_from_it() {
     (0..300).for_each(|number| network.peer(provider).join(part(number)));
     network.run(SECOND);
     assert_eq!(network.peer(provider).status().announced, 300);
+    while let Some(connection) = network.connections.iter().position(|ends| ends.iter().any(|end| end.node == provider))
+    {
+        network.disconnect(connection);
+    }
+    network.run(10 * SECOND);
+    assert!((0..300).all(|number| network.is_listed(provider, &part(number))));
     for (node, id) in ids.iter().enumerate() {
         for key in network.peer(node).store.keys() {
             let nearer = ids.iter().filter(|other| other.distance(key) < id.distance(key)).count();
@@ -132,6 +138,22 @@ fn a_member_whose_entry_is_missing_at_our_first_survey_is_found() {
     network.cut_off = None;
     network.peer(publisher).announce(&part(0).to_string().into(), Priority::High);
     assert!(network.is_heard_in_time(publisher, provider));
+}
+
+#[test]
+fn the_entries_of_a_dead_cluster_peer_start_no_rechecks() {
+    let mut network = Network::with_nodes(seeded(), 1);
+    let (dead, provider) = (network.add_member(), network.add_node());
+    network.run(SECOND);
+    let id = network.peer(dead).id();
+    network.peer(provider).set_cluster_peers(vec![(id, None)]);
+    network.kill(dead);
+    network.peer(provider).set_cluster_peers(Vec::new());
+    network.peer(provider).join(part(0));
+    network.run(10 * SECOND);
+    let now = network.now.instant;
+    network.run(15 * SECOND);
+    assert!(network.peer(provider).partitions.values().all(|it| it.survey.last.is_some_and(|at| at < now)));
 }
 
 #[test]
