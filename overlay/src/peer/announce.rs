@@ -129,13 +129,14 @@ impl Peer {
         for holder in holders {
             self.lock_link(holder);
             self.links.note_store_sent(holder, self.now);
-            self.call(holder, service::LAYER_0, "storeData", body.clone(), STORE_TIMEOUT, CallPurpose::Store(id));
-            self.explore_around(holder, key);
+            self.call(holder, service::LAYER_0, "storeData", body.clone(), STORE_TIMEOUT, CallPurpose::Store(id, key));
         }
     }
 
-    pub(super) fn store_answered(&mut self, id: RoundId, holder: NodeId, is_stored: bool) {
+    pub(super) fn store_answered(&mut self, id: RoundId, key: NodeId, holder: NodeId, is_stored: bool) {
         self.links.note_store_ended(holder, is_stored, self.now);
+        // Only now, since its link may have been pending when the entry was sent.
+        self.explore_around(holder, key);
         let Some(mut round) = self.announcer.rounds.remove(&id) else { return };
         round.unanswered -= 1;
         if is_stored || round.unanswered == 0 {

@@ -94,7 +94,9 @@ impl Peer {
             CallPurpose::Locate(round) => self.locate_answered(round, to, read(reply)),
             CallPurpose::Explore(key) => self.link_to_holders(key, read(reply).unwrap_or_default()),
             CallPurpose::Sample(name) => self.sample_answered(&name, read(reply)),
-            CallPurpose::Store(round) => self.store_answered(round, to, read::<StoreResponse>(reply).is_some()),
+            CallPurpose::Store(round, key) => {
+                self.store_answered(round, key, to, read::<StoreResponse>(reply).is_some())
+            }
             CallPurpose::Handshake(name, reason) => self.neighbor_request_answered(&name, to, reason, read(reply)),
             CallPurpose::Update(name) => self.update_answered(&name, to, read(reply)),
         }

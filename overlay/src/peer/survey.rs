@@ -77,9 +77,9 @@ impl Peer {
         if queue_key.is_some() {
             self.survey(name, Priority::Normal);
         } else if timer.is_some()
-            && let Some((delay, priority)) = rechecks.next()
+            && let Some((delay, priority)) = rechecks.next(self.now, SURVEY_PERIOD, jitter)
         {
-            self.schedule_survey(name, delay.mul_f64(jitter), priority);
+            self.schedule_survey(name, delay, priority);
         }
     }
 
@@ -175,8 +175,7 @@ impl Peer {
             0 => (idle_period.mul_f64(jitter), Priority::Idle),
             failures => (backoff(ANNOUNCE_RETRY_MIN, idle_period, failures.into()).mul_f64(jitter), Priority::Low),
         };
-        let recheck =
-            survey.rechecks.next().map(|(delay, priority)| (delay.min(idle_period).mul_f64(jitter), priority));
+        let recheck = survey.rechecks.next(self.now, idle_period, jitter);
         survey.is_periodic = recheck.is_none() && survey.failures == 0;
         let (delay, next_priority) = recheck.map_or(usual, |recheck| recheck.min(usual));
 

@@ -151,6 +151,8 @@ pub struct Survey {
 pub struct Rechecks {
     left: u8,
     done: u8,
+    /// When the one that has been planned is due.
+    due: Option<Instant>,
     /// A publisher may well be waiting, so they go before any backlog of joins.
     is_urgent: bool,
 }
@@ -162,20 +164,27 @@ impl Rechecks {
         self.is_urgent |= is_urgent;
     }
 
-    /// The delay and the priority of the next survey, if the series has one left.
-    pub fn next(&mut self) -> Option<(Duration, Priority)> {
+    /// The delay and the priority of the next survey, if the series has one left. A survey that ends before the planned
+    /// one is due, as when a join takes several, does not count.
+    pub fn next(&mut self, now: Instant, longest: Duration, jitter: f64) -> Option<(Duration, Priority)> {
+        let due = match self.due.filter(|&due| now < due) {
+            Some(due) => due,
+            None => now + self.advance()?.min(longest).mul_f64(jitter),
+        };
+        self.due = Some(due);
+        let is_urgent = self.is_urgent && self.done <= STEADY_RECHECKS_MAX;
+        Some((due - now, if is_urgent { Priority::Normal } else { Priority::Idle }))
+    }
+
+    fn advance(&mut self) -> Option<Duration> {
         let Some(left) = self.left.checked_sub(1) else {
             *self = Rechecks::default();
             return None;
         };
         (self.left, self.done) = (left, self.done.saturating_add(1));
-        let delay = match self.done.checked_sub(STEADY_RECHECKS_MAX) {
+        Some(match self.done.checked_sub(STEADY_RECHECKS_MAX) {
             None => backoff(RECHECK_DELAY_MIN, RECHECK_DELAY_STEADY, self.done.into()),
             Some(beyond) => backoff(RECHECK_DELAY_STEADY, Duration::MAX, u32::from(beyond) + 1),
-        };
-        Some((
-            delay,
-            if self.is_urgent && self.done <= STEADY_RECHECKS_MAX { Priority::Normal } else { Priority::Idle },
-        ))
+        })
     }
 }

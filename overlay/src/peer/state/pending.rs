@@ -27,7 +27,8 @@ pub enum CallPurpose {
     Locate(RoundId),
     /// For the holders of this key.
     Explore(NodeId),
-    Store(RoundId),
+    /// Under this key.
+    Store(RoundId, NodeId),
     Sample(PartitionName),
     Handshake(PartitionName, HandshakeReason),
     Update(PartitionName),
