@@ -34,11 +34,12 @@ const dht = (node) => /** @type {import('@streamr/dht').DhtNode} */ (nodes[node]
 const operations = {
     /** @param {{ peer: Peer & { listensOn?: number }, entryPoint: Peer }} args */
     async start({ peer, entryPoint }) {
-        const port = peer.listensOn ?? peer.websocket?.port
+        const websocket = peer.websocket && { ...peer.websocket, port: peer.listensOn ?? peer.websocket.port }
+        const port = websocket?.port
         const stack = new NetworkStack({
             layer0: {
                 entryPoints: [descriptor(entryPoint)],
-                peerDescriptor: descriptor(peer),
+                peerDescriptor: descriptor({ ...peer, websocket }),
                 region: 100,
                 iceServers: [],
                 webrtcAllowPrivateAddresses: true,
@@ -48,7 +49,10 @@ const operations = {
             },
         })
         try {
-            await stack.start()
+            const starting = stack.start()
+            // It listens on the port of its descriptor, and has read that by now. Others must dial the relay before it.
+            Reflect.get(stack.getControlLayerNode(), 'options').peerDescriptor.websocket = peer.websocket
+            await starting
         } catch (error) {
             // A stack that has not started cannot always be stopped.
             await stack.stop().catch(() => {})
