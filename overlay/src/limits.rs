@@ -125,13 +125,16 @@ pub const STORES_PER_HOLDER_MAX: usize = 256;
 pub const HOLDER_RESPONSE_TIMEOUT: Duration = Duration::from_secs(2);
 /// A holder is skipped for this long after a store request to it fails.
 pub const HOLDER_BACKOFF: Duration = Duration::from_secs(10);
-pub const CONCURRENT_SURVEYS_MAX: usize = 32;
+pub const CONCURRENT_SURVEYS_MAX: usize = 64;
 /// The time between surveys of an active partition. Idle partitions use it too while there are few.
 pub const SURVEY_PERIOD: Duration = Duration::from_secs(30);
 /// With many idle partitions, one of them is surveyed in each such interval.
 pub const IDLE_SURVEY_INTERVAL: Duration = Duration::from_millis(200);
-/// A stock member's entry is missing for a moment each minute, so one survey of a new partition is not enough.
+/// A stock member's entry has a gap each minute, so one survey of a new partition is not enough.
 pub const RECHECKS_AFTER_JOIN: u8 = 2;
+/// Between those two, so that they cannot both fall into a gap. It lasts a second, or some 20 s when the member first
+/// tries holders that it cannot reach.
+pub const RECHECK_DELAY_PAST_GAP: Duration = Duration::from_secs(28);
 /// After the last sign of a member that is not our neighbour.
 pub const RECHECKS_AFTER_MEMBER: u8 = 3;
 pub const RECHECK_DELAY_MIN: Duration = Duration::from_secs(2);

@@ -62,7 +62,7 @@ const METRICS: &[(&str, Kind, &str)] = &[
     ("overlay_messages_total", CounterBy("outcome", "new duplicate misplaced"), "Stream messages that reached a socket"),
     ("overlay_partitions", Gauge, "Joined partitions"),
     ("overlay_partitions_announced", Gauge, "Partitions in which publishers can find this member"),
-    ("overlay_partitions_joining", Gauge, "Partitions whose list of members has yet to be read"),
+    ("overlay_partitions_joining", Gauge, "New partitions that are still searched for nodes that came first"),
     ("overlay_routed_for_others_total", Counter, "Messages and lookups relayed for the network"),
     ("overlay_samples_total", CounterBy("outcome", "listed not_listed no_answer"), "Lookups of this member's entries that an entry point made for it"),
     ("overlay_surveys_total", CounterBy("outcome", "listed not_listed no_answer"), "Lookups of this member's own entries"),

@@ -1,11 +1,14 @@
 //! Fetches the entries that the DHT holds under a key.
 //!
-//! A lookup is routed towards the key along two paths, as a publisher's lookup is. Every hop answers with its entries
-//! and its nodes nearest to the key, and we merge the answers. The lookup ends when both paths report that no node is
-//! closer, or shortly after the first does, or at its timeout.
+//! A lookup goes to each of the linked nodes that would hold our own entry: the five nearest to the key, and all that tie
+//! with them. Each routes it on towards the key. Every hop answers with its entries and its nodes nearest to the key, and
+//! we merge the answers.
 //!
-//! A stock node stores at any five of the nodes that tie for nearest, and a path visits only some. So where several tie,
-//! each gets a path of its own.
+//! A stock lookup takes only two paths. That would miss members, because a stock node skips the holders that it cannot
+//! reach, and stores at any five of those that tie.
+//!
+//! The lookup ends when all that were asked have answered, and so has the nearest node that they name. Failing that, it
+//! ends shortly after one reports that no node is closer, or at its timeout.
 //!
 //! A lookup that times out is not retried here. Its result is marked as incomplete, and the requester decides.
 
@@ -25,9 +28,7 @@ impl Peer {
     /// Starts a lookup. It finishes exactly once, and never inside this call.
     pub(super) fn look_up(&mut self, key: NodeId, requester: Requester) {
         let id = CallId::random(&mut self.rng);
-        let hops = self.links.responsive(key, NEAREST_NODES, self.now);
-        let tied = Some(self.links.responsive_with_ties(key, 1, self.now)).filter(|tied| tied.len() > 2);
-        let open_paths = tied.as_ref().map_or(hops.len().min(2), Vec::len);
+        let hops = self.links.responsive_with_ties(key, NEAREST_NODES, self.now);
         let found = LookupResult {
             entries: self.store.get(key, self.now),
             is_complete: hops.is_empty(),
@@ -35,14 +36,9 @@ impl Peer {
         };
         let timer =
             self.timers.set(if hops.is_empty() { self.now } else { self.now + LOOKUP_TIMEOUT }, Timer::Lookup(id));
-        self.lookups.insert(id, Lookup { requester, key, open_paths, found, timer });
-
-        let first_hops = tied.as_deref().unwrap_or_else(|| &hops[..open_paths]);
-        let body = self.lookup_request(key, id.to_string(), Operation::Fetch, first_hops);
-        match tied {
-            Some(tied) => tied.into_iter().for_each(|hop| self.send_via(RouteMode::Lookup, body.clone(), vec![hop])),
-            None => self.send_via_two_paths(RouteMode::Lookup, &body, &hops),
-        }
+        let body = self.lookup_request(key, id.to_string(), Operation::Fetch, &hops);
+        hops.iter().for_each(|&hop| self.send_via(RouteMode::Lookup, body.clone(), vec![hop]));
+        self.lookups.insert(id, Lookup { requester, key, unanswered: hops, nearest_to_answer: None, found, timer });
     }
 
     pub(super) fn lookup_request(
@@ -59,8 +55,10 @@ impl Peer {
         self.pack_with_own_hop(routed)
     }
 
-    pub(super) fn lookup_answered(&mut self, id: CallId, response: LookupResponse) {
-        let Some(Lookup { key, open_paths, found, timer, .. }) = self.lookups.get_mut(&id) else { return };
+    pub(super) fn lookup_answered(&mut self, id: CallId, node: NodeId, response: LookupResponse) {
+        let Some(Lookup { key, unanswered, nearest_to_answer, found, timer, .. }) = self.lookups.get_mut(&id) else {
+            return;
+        };
         let own = self.me.to_wire().pack();
         for entry in response.entries.into_iter().filter(|entry| entry.encoded_len() <= ENTRY_BYTES_MAX) {
             found.lists_us |= !entry.deleted && entry.data.as_ref() == Some(&own);
@@ -71,15 +69,17 @@ impl Peer {
         found.nearest.sort_unstable_by_key(|contact| contact.id.distance(*key));
         found.nearest.dedup_by_key(|contact| contact.id);
         found.nearest.truncate(NEAREST_NODES);
-        if response.nobody_closer {
-            *open_paths = open_paths.saturating_sub(1);
-            if !std::mem::replace(&mut found.is_complete, true) {
-                self.timers.cancel(*timer);
-                *timer = self.timers.set(self.now + LOOKUP_GRACE, Timer::Lookup(id));
-            }
-            if *open_paths == 0 {
-                self.finish_lookup(id);
-            }
+        unanswered.retain(|&hop| hop != node);
+        *nearest_to_answer = nearest_to_answer.iter().copied().chain([node]).min_by_key(|id| id.distance(*key));
+        if response.nobody_closer && !std::mem::replace(&mut found.is_complete, true) {
+            self.timers.cancel(*timer);
+            *timer = self.timers.set(self.now + LOOKUP_GRACE, Timer::Lookup(id));
+        }
+        let nearest_named = found.nearest.iter().map(|contact| contact.id).find(|&id| id != self.me.id);
+        let distance = |id: NodeId| id.distance(*key);
+        let has_arrived = nearest_named.is_none_or(|named| nearest_to_answer.map(distance) <= Some(distance(named)));
+        if found.is_complete && unanswered.is_empty() && has_arrived {
+            self.finish_lookup(id);
         }
     }
 

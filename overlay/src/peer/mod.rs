@@ -96,6 +96,8 @@ pub struct Status {
     pub announced: usize,
     /// Partitions whose join is not complete yet.
     pub joining: usize,
+    /// Partitions that were joined, and are due another look for members that came first.
+    pub rechecking: usize,
     /// Partitions that were joined, but whose entry has not been stored again in time.
     pub lapsed: usize,
     /// Our entries are stored, but too many lookups by other nodes miss them.
@@ -191,6 +193,7 @@ impl Peer {
             let is_live = partition.announcement.is_live(self.now);
             status.announced += usize::from(is_live);
             status.joining += usize::from(!partition.is_join_complete);
+            status.rechecking += usize::from(partition.is_join_complete && partition.survey.rechecks.follow_a_join());
             status.lapsed += usize::from(partition.is_join_complete && !is_live);
         }
         status
@@ -232,7 +235,7 @@ impl Peer {
         metrics::gauge!("pombal_overlay_connections").set(status.connections as f64);
         metrics::gauge!("pombal_overlay_partitions").set(status.partitions as f64);
         metrics::gauge!("pombal_overlay_partitions_announced").set(status.announced as f64);
-        metrics::gauge!("pombal_overlay_partitions_joining").set(status.joining as f64);
+        metrics::gauge!("pombal_overlay_partitions_joining").set((status.joining + status.rechecking) as f64);
         metrics::gauge!("pombal_overlay_announcements_waiting").set(self.announcer.waiting() as f64);
         metrics::gauge!("pombal_overlay_held_entry_bytes").set(self.store.bytes() as f64);
         if let Some(ratio) = self.samples.found_ratio() {

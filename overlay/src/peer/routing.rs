@@ -39,11 +39,7 @@ impl Peer {
             return self.send_via(mode, self.pack_with_own_hop(routed), vec![target]);
         }
         let body = self.pack_with_own_hop(routed);
-        self.send_via_two_paths(mode, &body, &hops);
-    }
-
-    /// Sends along two paths at once. Each path gets every second hop of `hops`, as its first hop and fallbacks.
-    pub(super) fn send_via_two_paths(&mut self, mode: RouteMode, body: &Any, hops: &[NodeId]) {
+        // Two paths at once. Each gets every second hop, as its first hop and fallbacks.
         for path in 0..2 {
             self.send_via(mode, body.clone(), hops.iter().copied().skip(path).step_by(2).collect());
         }
@@ -164,7 +160,12 @@ impl Peer {
             return count_ignored("malformed");
         };
         if let Some(id) = CallId::parse(&envelope.service) {
-            return rpc.body.as_ref().and_then(Body::unpack).into_iter().for_each(|it| self.lookup_answered(id, it));
+            return rpc
+                .body
+                .as_ref()
+                .and_then(Body::unpack)
+                .into_iter()
+                .for_each(|it| self.lookup_answered(id, source.id, it));
         }
         if envelope.service == service::DIAL_BACK {
             return self.dial_back(&source);

@@ -1,6 +1,6 @@
 //! Looks up the member lists of the partitions that we have joined.
 //!
-//! A *survey* is one such lookup, made as a publisher would make it. It has three uses:
+//! A *survey* is one such lookup. It has three uses:
 //!
 //! - It finds members to become our neighbours.
 //! - It finds nodes that are nearer to the key than our holders. We link to them and announce again.
@@ -19,13 +19,10 @@ use std::time::Duration;
 use pombal_proto::overlay::dht::PeerDescriptor;
 use rand::Rng;
 
-use super::state::{LookupResult, PartitionName, Peer, Priority, Rechecks, Requester, Survey, Timer};
+use super::state::{LookupResult, PartitionName, Peer, Priority, RecheckReason, Rechecks, Requester, Survey, Timer};
 use crate::{
     address::Contact,
-    limits::{
-        ANNOUNCE_RETRY_MIN, CONCURRENT_SURVEYS_MAX, IDLE_SURVEY_INTERVAL, RECHECKS_AFTER_JOIN, RECHECKS_AFTER_MEMBER,
-        SURVEY_PERIOD, UPDATE_PERIOD,
-    },
+    limits::{ANNOUNCE_RETRY_MIN, CONCURRENT_SURVEYS_MAX, IDLE_SURVEY_INTERVAL, SURVEY_PERIOD, UPDATE_PERIOD},
     rpc::Body,
     timers::backoff,
 };
@@ -72,7 +69,7 @@ impl Peer {
             return;
         };
         *rechecks = Rechecks::default();
-        rechecks.extend(RECHECKS_AFTER_MEMBER, true);
+        rechecks.start(RecheckReason::Member);
         // A survey that is queued or under way sets the next one itself.
         if queue_key.is_some() {
             self.survey(name, Priority::Normal);
@@ -162,9 +159,10 @@ impl Peer {
         if is_active {
             survey.rechecks = Rechecks::default();
         } else if lists_outsider {
-            survey.rechecks.extend(RECHECKS_AFTER_MEMBER, true);
+            survey.rechecks.start(RecheckReason::Member);
         } else if !partition.is_join_complete {
-            survey.rechecks.extend(RECHECKS_AFTER_JOIN, partition.priority == Priority::High);
+            let is_bulk = partition.priority != Priority::High;
+            survey.rechecks.start(if is_bulk { RecheckReason::BulkJoin } else { RecheckReason::Join });
         }
         survey.failures = if is_complete && is_listed { 0 } else { survey.failures.saturating_add(1) };
         survey.repeats = if found_nearer { survey.repeats.saturating_add(1) } else { 0 };

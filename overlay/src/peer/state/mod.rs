@@ -9,6 +9,7 @@ mod links;
 mod partition;
 mod pending;
 mod queue;
+mod rechecks;
 
 use std::{
     collections::VecDeque,
@@ -22,11 +23,12 @@ pub use self::{
     ids::{CallId, PartitionName, RoundId},
     jobs::{Announcer, Discovery, EntryPointState, Locating, Round, Router, Samples, Surveyor},
     links::{Dial, Link, Links, PendingLink, Role, Socket, SocketId, StoreHealth},
-    partition::{Announcement, Neighbor, Partition, Rechecks, Survey},
+    partition::{Announcement, Neighbor, Partition, Survey},
     pending::{
         Call, CallPurpose, Duplicate, HandshakeReason, Lookup, LookupResult, Lookups, Requester, RouteMode, RouteRetry,
     },
     queue::Priority,
+    rechecks::{RecheckReason, Rechecks},
 };
 use crate::{
     address::{Contact, Endpoint, EntryPoint, NodeId},

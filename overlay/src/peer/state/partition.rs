@@ -1,6 +1,6 @@
 //! What the peer keeps for each joined partition.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use pombal_proto::StreamPart;
 use tokio::sync::watch;
@@ -8,13 +8,14 @@ use tokio::sync::watch;
 use super::{
     ids::RoundId,
     queue::{Priority, QueueKey},
+    rechecks::Rechecks,
 };
 use crate::{
     address::{Contact, NodeId},
-    limits::{HOLDERS_MAX, KNOWN_MEMBERS_MAX, RECHECK_DELAY_MIN, RECHECK_DELAY_STEADY, STEADY_RECHECKS_MAX},
+    limits::{HOLDERS_MAX, KNOWN_MEMBERS_MAX},
     replay::ReplayBuffer,
     rpc::service,
-    timers::{TimerKey, backoff},
+    timers::TimerKey,
 };
 
 pub struct Partition {
@@ -144,47 +145,4 @@ pub struct Survey {
     pub rechecks: Rechecks,
     /// The next survey is neither a recheck nor a retry.
     pub is_periodic: bool,
-}
-
-/// A series of early surveys, with growing delays between them.
-#[derive(Default)]
-pub struct Rechecks {
-    left: u8,
-    done: u8,
-    /// When the one that has been planned is due.
-    due: Option<Instant>,
-    /// A publisher may well be waiting, so they go before any backlog of joins.
-    is_urgent: bool,
-}
-
-impl Rechecks {
-    /// Starts a series, or makes the running one last for at least `count` more.
-    pub fn extend(&mut self, count: u8, is_urgent: bool) {
-        self.left = self.left.max(count);
-        self.is_urgent |= is_urgent;
-    }
-
-    /// The delay and the priority of the next survey, if the series has one left. A survey that ends before the planned
-    /// one is due, as when a join takes several, does not count.
-    pub fn next(&mut self, now: Instant, longest: Duration, jitter: f64) -> Option<(Duration, Priority)> {
-        let due = match self.due.filter(|&due| now < due) {
-            Some(due) => due,
-            None => now + self.advance()?.min(longest).mul_f64(jitter),
-        };
-        self.due = Some(due);
-        let is_urgent = self.is_urgent && self.done <= STEADY_RECHECKS_MAX;
-        Some((due - now, if is_urgent { Priority::Normal } else { Priority::Idle }))
-    }
-
-    fn advance(&mut self) -> Option<Duration> {
-        let Some(left) = self.left.checked_sub(1) else {
-            *self = Rechecks::default();
-            return None;
-        };
-        (self.left, self.done) = (left, self.done.saturating_add(1));
-        Some(match self.done.checked_sub(STEADY_RECHECKS_MAX) {
-            None => backoff(RECHECK_DELAY_MIN, RECHECK_DELAY_STEADY, self.done.into()),
-            Some(beyond) => backoff(RECHECK_DELAY_STEADY, Duration::MAX, u32::from(beyond) + 1),
-        })
-    }
 }

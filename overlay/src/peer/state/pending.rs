@@ -85,8 +85,9 @@ pub type Lookups = HashMap<CallId, Lookup>;
 pub struct Lookup {
     pub requester: Requester,
     pub key: NodeId,
-    /// How many paths have not yet reported that no node is closer.
-    pub open_paths: usize,
+    /// Of the nodes that we sent it to.
+    pub unanswered: Vec<NodeId>,
+    pub nearest_to_answer: Option<NodeId>,
     pub found: LookupResult,
     pub timer: TimerKey,
 }

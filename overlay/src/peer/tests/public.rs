@@ -42,6 +42,15 @@ impl Network {
         nodes
     }
 
+    /// Gives `holder` an entry of `node` for partition 0, and returns that node's id.
+    fn list_only_at(&mut self, holder: usize, node: usize) -> NodeId {
+        let listed = self.peer(node).me.clone();
+        let (data, created) = (Some(listed.to_wire().pack()), Some(self.peer(node).wall_time()));
+        let entry = StoreRequest { key: key(0).to_wire(), data, creator: listed.id.to_wire(), created, ttl_ms: 60_000 };
+        self.peer(holder).hold_original(entry).unwrap();
+        listed.id
+    }
+
     /// A member of partition 0 that never surveys it again, like a stock node after half a minute.
     fn add_member_that_stopped_looking(&mut self) -> usize {
         let node = self.add_member();
@@ -71,13 +80,9 @@ fn all_nodes_that_tie_for_nearest_hold_the_entry_and_are_surveyed() {
     for _ in 0..5 {
         let mut network = Network::with_nodes(StdRng::from_rng(&mut rng), 15);
         let host = network.add_nearest_host();
-        // The entry point is listed, but at the farthest of the ten alone.
-        let listed = network.peer(0).me.clone();
-        let (data, created) = (Some(listed.to_wire().pack()), Some(network.peer(0).wall_time()));
-        let entry = StoreRequest { key: key(0).to_wire(), data, creator: listed.id.to_wire(), created, ttl_ms: 60_000 };
         let node = network.add_node();
         network.run(SECOND);
-        network.peer(host[9]).hold_original(entry).unwrap();
+        let listed = network.list_only_at(host[9], 0);
 
         network.peer(node).join(part(0));
         network.run(3 * SECOND);
@@ -85,7 +90,7 @@ fn all_nodes_that_tie_for_nearest_hold_the_entry_and_are_surveyed() {
         for holder in host {
             assert!(network.peer(holder).store.get(key(0), now).iter().any(|entry| entry.creator == creator));
         }
-        assert!(network.peer(node).partitions.values_mut().any(|partition| partition.member(listed.id).is_some()));
+        assert!(network.peer(node).partitions.values_mut().any(|partition| partition.member(listed).is_some()));
     }
 }
 
@@ -138,6 +143,37 @@ fn a_member_whose_entry_is_missing_at_our_first_survey_is_found() {
     network.cut_off = None;
     network.peer(publisher).announce(&part(0).to_string().into(), Priority::High);
     assert!(network.is_heard_in_time(publisher, provider));
+}
+
+#[test]
+fn a_member_whose_entry_has_a_long_gap_is_found_after_it() {
+    let mut network = Network::with_nodes(seeded(), 1);
+    let provider = network.add_provider();
+    network.run(20 * SECOND);
+    assert_eq!(network.peer(provider).status().rechecking, 1000);
+    let listed = network.list_only_at(0, 1);
+    let is_found = (0..25).any(|_| {
+        network.run(SECOND);
+        network.peer(provider).partitions.values_mut().any(|partition| partition.member(listed).is_some())
+    });
+    assert!(is_found);
+    network.run(20 * SECOND);
+    assert_eq!(network.peer(provider).status().rechecking, 0);
+}
+
+#[test]
+fn an_entry_that_only_the_fifth_nearest_node_holds_is_found_by_one_survey() {
+    let mut network = Network::with_nodes(seeded(), 15);
+    let (listed, node) = (network.add_node(), network.add_node());
+    network.run(70 * SECOND);
+    network.peer(node).join(part(0));
+    network.run(5 * SECOND);
+    let fifth = network.peer(node).links.by_distance(key(0)).nth(NEAREST_NODES - 1).unwrap();
+    let holder = (0..=listed).find(|&other| network.peer(other).id() == fifth).unwrap();
+    let listed = network.list_only_at(holder, listed);
+    network.peer(node).survey(&part(0).to_string().into(), Priority::High);
+    network.run(SECOND);
+    assert!(network.peer(node).partitions.values_mut().any(|partition| partition.member(listed).is_some()));
 }
 
 #[test]

@@ -105,7 +105,7 @@ async fn wait_until_joined(member: &Member, partitions: usize) {
         assert!(start.elapsed() < JOIN_TIMEOUT, "the member cannot read the lists of {partitions} partitions");
         sleep(Duration::from_secs(1)).await;
     }
-    println!("and their lists read after {} s", start.elapsed().as_secs());
+    println!("and searched for publishers that came first after {} s", start.elapsed().as_secs());
 }
 
 /// One message to each partition. The node then stops.
