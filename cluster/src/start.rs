@@ -106,6 +106,7 @@ impl Cluster {
             folder: storage.folder.clone(),
             store: storage.store.clone(),
             standing: standing.clone(),
+            forked_leader: Default::default(),
         });
         let network = Network::new(dialler.clone(), addresses.clone(), router.clone(), transfers.clone());
         let raft = start_raft(&storage, network, address.is_empty(), &latch).await?;

@@ -6,6 +6,7 @@
 mod backup;
 pub mod call;
 pub mod dialler;
+mod forked_leader;
 mod link;
 pub mod network;
 pub mod operator_service;

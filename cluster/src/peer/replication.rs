@@ -131,19 +131,8 @@ impl<S: Stream<Item = Request> + Unpin> Pipeline<'_, S> {
     }
 }
 
-/// A leader that has been deposed may well have other entries, and openraft tells it so. One that has not must have ours.
-fn contradicts_applied(router: &Router, request: &pb::ReplicateRequest) -> bool {
-    router.store.with_catalog(|catalog| {
-        let lineage = catalog.lineage();
-        let leadership = request.vote.map(|vote| (vote.term, vote.leader));
-        leadership >= lineage.epochs.last().map(|epoch| (epoch.term, epoch.leader))
-            && (request.previous.is_some_and(|id| lineage.contradicts_id(id))
-                || request.entries.iter().any(|entry| lineage.contradicts_entry(entry)))
-    })
-}
-
 fn decode(router: &Router, request: pb::ReplicateRequest) -> Result<Request, Status> {
-    if contradicts_applied(router, &request) {
+    if router.store.with_catalog(|catalog| router.forked_leader.has_sent(&request, catalog.lineage())) {
         return Err(forked());
     }
     Ok(AppendEntriesRequest {

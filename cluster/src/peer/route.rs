@@ -9,7 +9,10 @@ use pombal_proto::{
 use pombal_store::{Store, check_format};
 use tonic::Status;
 
-use super::call::{required, unavailable};
+use super::{
+    call::{required, unavailable},
+    forked_leader::ForkedLeader,
+};
 use crate::{folder::Folder, id::Id, standing::Standing};
 
 /// Those of about four leaders, which is enough unless the other member has been away.
@@ -20,6 +23,7 @@ pub struct Router {
     pub folder: Arc<Folder>,
     pub store: Arc<Store>,
     pub standing: Arc<Standing>,
+    pub forked_leader: ForkedLeader,
 }
 
 pub fn forked() -> Status {
