@@ -339,7 +339,8 @@ async fn a_publisher_that_came_first_and_was_cut_off_while_we_started_is_stored(
     stock.signal(Signal::STOP);
     provider.start().await;
     let member = &provider.members[0];
-    member.wait_for_gauge("pombal_overlay_partitions_announced", PARTITIONS as f64).await;
+    // With the partition in which it acknowledges assignments.
+    member.wait_for_gauge("pombal_overlay_partitions_announced", (PARTITIONS + 1) as f64).await;
     sleep(Duration::from_secs(15)).await;
     stock.signal(Signal::CONT);
     for part in &parts {
