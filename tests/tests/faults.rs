@@ -5,6 +5,8 @@ use pombal_tests::{Testbed, faults::run_seed};
 
 /// Any three consecutive seeds have every kind of fault between them.
 const DEFAULT_SEEDS: &str = "1-3";
+/// Each seed adds to the chain's state, and after some fifty a transaction has been seen to take over a minute.
+const SEEDS_PER_CHAIN: usize = 24;
 
 #[tokio::test(flavor = "multi_thread")]
 async fn no_schedule_of_faults_breaks_a_promise() {
@@ -14,13 +16,20 @@ async fn no_schedule_of_faults_breaks_a_promise() {
     let at_once = std::env::var("AT_ONCE").map_or(3, |count| count.parse().expect("AT_ONCE is a number"));
     assert!(first <= last, "SEEDS names no seed");
 
+    for seeds in Vec::from_iter(first..=last).chunks(SEEDS_PER_CHAIN) {
+        run_on_one_chain(seeds, at_once).await;
+    }
+}
+
+/// Panics while the testbed is alive, which keeps the members' logs and folders.
+async fn run_on_one_chain(seeds: &[u64], at_once: usize) {
     let testbed = Testbed::start().await;
     testbed.sdk.keep_mining().await;
-    let mut runs = stream::iter(first..=last).map(|seed| run_seed(&testbed, seed)).buffer_unordered(at_once);
+    let mut runs = stream::iter(seeds).map(|&seed| run_seed(&testbed, seed)).buffer_unordered(at_once);
     let mut failures = Vec::new();
     while let Some(outcome) = runs.next().await {
         println!("{}", outcome.as_ref().unwrap_or_else(|failure| failure));
         failures.extend(outcome.err());
     }
-    assert!(failures.is_empty(), "{} of {} seeds failed:\n{}", failures.len(), last - first + 1, failures.concat());
+    assert!(failures.is_empty(), "{} of {} seeds failed:\n{}", failures.len(), seeds.len(), failures.concat());
 }
