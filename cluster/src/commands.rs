@@ -8,7 +8,7 @@ use pombal_proto::{
     archive::{Expire, ForgetNonces, Judge, Nonce, NoteMissing, Outcome, Resolve, RowVerdict, Ruling, command::Kind},
     request::VerifiedRequest,
 };
-use pombal_store::{Reader, StorageError, UnverifiedPage};
+use pombal_store::{Reader, StorageError, UnverifiedPage, files::blocking};
 
 use crate::{cluster::Cluster, error::Unavailable};
 
@@ -81,7 +81,8 @@ impl Cluster {
 
     /// The message of a row that [`Cluster::unverified`] has listed. `None` if it has been removed since.
     pub async fn message(&self, key: Bytes) -> Result<Option<Bytes>, StorageError> {
-        Ok(self.0.store.with_database(move |database| database.message(&key)).await?)
+        let database = self.0.store.database();
+        Ok(blocking(move || database.message(&key)).await?)
     }
 
     /// Whether [`Cluster::judge`] can note that a row is undecidable, which needs format 2.

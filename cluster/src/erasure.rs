@@ -1,19 +1,20 @@
 //! Takes erased rows off this member's disk.
 //!
-//! A purge only hides a row. Its bytes stay in the log, in table files, and in any checkpoint or view made before. A
+//! A purge only hides a row. Its bytes stay in the log, in table files or a segment, and in any checkpoint or view made before. A
 //! *scrub* removes them from all of these. The spool needs little: its files go as soon as they are committed, and a row
 //! that reaches the log after its erasure calls for another scrub.
 
 use std::{io, sync::Arc, time::Duration};
 
 use bytesize::ByteSize;
-use pombal_store::{Database, Outstanding, Store, files::blocking};
+use pombal_store::{Database, Outstanding, Store, Sweep, files::blocking};
 use tokio::{
     sync::Mutex,
     time::{Instant, sleep},
 };
 
 use crate::{
+    bucket::BucketState,
     log::{Log, Notes},
     spool::Spool,
     trim::LogPurger,
@@ -24,6 +25,8 @@ const POLL: Duration = Duration::from_millis(100);
 const LOOK_INTERVAL_MAX: Duration = Duration::from_secs(60);
 /// The longest wait for reads that began before an erasure.
 const READ_GRACE_MAX: Duration = Duration::from_secs(3600);
+/// The longest wait for the leader to ship the entries that a scrub takes out of the log.
+const SHIPPING_GRACE: Duration = Duration::from_secs(10);
 
 /// How long a scrub waits for what holds the erased bytes, before it breaks that off.
 #[derive(Clone, Copy)]
@@ -38,12 +41,19 @@ pub struct Scrubber {
     log: Log,
     spool: Arc<Spool>,
     purger: LogPurger,
+    bucket: Option<Arc<BucketState>>,
     one_at_a_time: Mutex<()>,
 }
 
 impl Scrubber {
-    pub fn new(store: Arc<Store>, log: Log, spool: Arc<Spool>, purger: LogPurger) -> Scrubber {
-        Scrubber { store, log, spool, purger, one_at_a_time: Mutex::default() }
+    pub fn new(
+        store: Arc<Store>,
+        log: Log,
+        spool: Arc<Spool>,
+        purger: LogPurger,
+        bucket: Option<Arc<BucketState>>,
+    ) -> Scrubber {
+        Scrubber { store, log, spool, purger, bucket, one_at_a_time: Mutex::default() }
     }
 
     async fn with_notes<T: Send + 'static>(
@@ -86,10 +96,14 @@ impl Scrubber {
             sleep(POLL).await;
         }
         self.store.with_database(move |database| database.begin_scrub(erased_at)).await?;
+        while started.elapsed() < SHIPPING_GRACE && self.bucket.as_ref().is_some_and(|it| it.is_shipping(erased_at)) {
+            sleep(POLL).await;
+        }
         // The log first, which makes room for the rest.
         self.purger.purge(erased_at, Some(copies_deadline)).await?;
         self.log.free_up_to(erased_at).await?;
         self.log.compact().await?;
+        self.scrub_segments(Instant::now() + patience.reads, copies_deadline).await?;
         self.scrub_tables(erased_at, copies_deadline).await?;
         // A checkpoint that is made from here on is clean, and is not waited for.
         self.wait_for_checkpoints(copies_deadline).await;
@@ -106,6 +120,28 @@ impl Scrubber {
         metrics::counter!("pombal_erasure_scrubs_total").increment(1);
         tracing::info!(seconds = started.elapsed().as_secs(), "took erased messages off the disk");
         Ok(())
+    }
+
+    /// Nothing says which unused payloads were copies of an erased one, so all of them go.
+    async fn scrub_segments(&self, reads_deadline: Instant, copies_deadline: Instant) -> io::Result<()> {
+        let mut waiting = None;
+        loop {
+            let store = self.store.clone();
+            let sweep = move || {
+                if waiting.is_some() && Instant::now() >= reads_deadline {
+                    store.close_views_older_than(Duration::ZERO);
+                }
+                store.sweep(Sweep::Thorough, waiting)
+            };
+            waiting = match blocking(sweep).await? {
+                segments if segments.is_empty() => return Ok(()),
+                segments => Some(segments),
+            };
+            if Instant::now() >= copies_deadline {
+                self.store.checkpoints().iter().for_each(Outstanding::recall);
+            }
+            sleep(POLL).await;
+        }
     }
 
     /// It takes no step that might fill the disk.

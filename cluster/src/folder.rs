@@ -6,6 +6,7 @@
 //! operator     where a single member listens for its operator
 //! log/         the Raft log and vote
 //! rows-<n>/    the rows; installing a snapshot starts the next number
+//! segments/    large payloads, which both the log and the rows point at
 //! spool/       rows that wait for a quorum; it may be left in a folder that is otherwise emptied
 //! acme/        the certificate, if the member gets its own
 //! scratch/     checkpoints on their way in or out; emptied at start

@@ -4,6 +4,8 @@
 //! and once it has caught up as a voter, in place of any older id at its address. Only the peer whose address sorts
 //! first founds a cluster, and only when all the others say that they are empty and have the same list. So a wiped
 //! first member can never found a second cluster beside a live one. A new cluster opens once all its peers vote.
+//!
+//! Nor is one founded while the bucket has the provider's history: it would serve as empty what a restore can bring back.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -14,7 +16,7 @@ use std::{
 use futures::future::join_all;
 use openraft::BasicNode;
 use pombal_proto::archive::{self as pb, HelloResponse, command::Kind};
-use pombal_store::files::blocking;
+use pombal_store::{Bucket, files::blocking};
 
 use crate::{
     error::Fault,
@@ -33,6 +35,8 @@ use crate::{
 };
 
 const INTERVAL: Duration = Duration::from_millis(200);
+/// Each look at the bucket is billed.
+const BUCKET_INTERVAL: Duration = Duration::from_secs(2);
 
 /// One listed peer's address, and its answer or why there was none.
 type Answer = (String, Result<HelloResponse, String>);
@@ -107,6 +111,7 @@ pub struct Formation {
     pub router: Arc<Router>,
     pub leader: Arc<LeaderClient>,
     pub membership: Arc<MembershipChanger>,
+    pub bucket: Option<Arc<Bucket>>,
 }
 
 impl Formation {
@@ -135,6 +140,13 @@ impl Formation {
             // A founder that was killed between its two writes.
             (true, None) => Id::random(),
             // Decided afresh until a leader has sent something, so that a member that waits can follow a recovery.
+            (false, _)
+                if answers.iter().all(|it| cluster_of(it).is_none())
+                    && let Some(reason) = self.bucket_in_use().await =>
+            {
+                tokio::time::sleep(BUCKET_INTERVAL).await;
+                return Ok(Some(reason));
+            }
             (false, _) => match decide(&self.address, &self.listed_peers, &answers) {
                 Decision::Wait(reason) => return Ok(Some(reason)),
                 Decision::Join(cluster) => cluster,
@@ -186,6 +198,21 @@ impl Formation {
         // On any member but the leader this fails, and the leader's own attempt does the work.
         let opened = self.leader.propose_as_leader(Kind::Open(pb::Open { format })).await;
         Ok(opened.err().map(|_| "the leader has yet to open it".into()))
+    }
+
+    /// Why no cluster may be founded on this bucket.
+    async fn bucket_in_use(&self) -> Option<String> {
+        let bucket = self.bucket.as_ref()?;
+        match bucket.owners().await {
+            Ok(owners) => owners.current().map(|_| {
+                format!(
+                    "{} holds this provider's history; stop the members and run `pombal restore --from-bucket` on one, or \
+                     set bucket.url to an empty prefix to begin anew",
+                    bucket.url
+                )
+            }),
+            Err(error) => Some(error.to_string()),
+        }
     }
 
     async fn ask_peers(&self) -> Vec<Answer> {

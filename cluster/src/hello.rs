@@ -6,7 +6,8 @@ use pombal_proto::archive::{Declaration, FORMAT, HelloResponse};
 use pombal_store::Store;
 
 use crate::{
-    folder::Folder, log::Notes, presence::Presence, raft::membership_to_pb, raft_node::RaftNode, spool::Spool,
+    bucket::BucketState, folder::Folder, log::Notes, presence::Presence, raft::membership_to_pb, raft_node::RaftNode,
+    spool::Spool,
 };
 
 pub struct HelloSource {
@@ -19,6 +20,7 @@ pub struct HelloSource {
     pub presence: Arc<Presence>,
     pub notes: Arc<Notes>,
     pub declaration: Declaration,
+    pub bucket: Option<Arc<BucketState>>,
 }
 
 impl HelloSource {
@@ -52,6 +54,9 @@ impl HelloSource {
             declarations,
             unscrubbed_seconds: self.notes.unscrubbed_for().map_or(0, |age| age.as_secs()),
             is_yielding: self.spool.is_yielding(),
+            bucket: self.bucket.as_ref().map(|bucket| bucket.report(applied)),
+            oldest_view: self.store.oldest_view(),
+            payloads: self.store.progress(|progress| progress.payloads),
         }
     }
 }

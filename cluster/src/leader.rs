@@ -5,10 +5,13 @@ use std::sync::Arc;
 use backon::Retryable;
 use openraft::{ReadPolicy, async_runtime::WatchReceiver};
 use pombal_proto::{
-    archive::{self as pb, command::Kind},
+    archive::{self as pb, FIRST_FORMAT, Fingerprint, NewRow, command::Kind},
     memory::{Memory, Share},
 };
-use pombal_store::{Store, limits::ROW_OVERHEAD_BYTES};
+use pombal_store::{
+    Store,
+    limits::{LARGE_BYTES, ROW_OVERHEAD_BYTES},
+};
 use tokio::sync::Semaphore;
 
 use crate::{
@@ -122,10 +125,14 @@ impl LeaderClient {
         let cost = (bytes + ROW_OVERHEAD_BYTES) as u32;
         let permit = self.uncommitted.clone().acquire_many_owned(cost).await.map_err(|_| Unavailable)?;
         let raft = self.node.raft.clone();
-        let command = Command { kind: command, origin: self.origin };
+        let mut command = Command { kind: command, origin: self.origin };
+        let has_segments = self.active_format() > FIRST_FORMAT;
         // Spawned, so that the bytes stay counted until Raft is done with them, even if the caller gives up.
         let write = tokio::spawn(async move {
             let _permit = permit;
+            if let Kind::Append(append) = &mut command.kind {
+                append.rows.iter_mut().for_each(|row| take_fingerprint(row, has_segments));
+            }
             let removal = Removal::of(&command.kind);
             let outcome = raft.client_write(command).await.map_err(|_| Unavailable)?.data;
             removal.inspect(|removal| removal.log(&outcome));
@@ -142,4 +149,12 @@ impl LeaderClient {
         self.node.standing.set_stalled(false);
         Ok(index)
     }
+}
+
+/// Once, here, for all members. It takes well under a millisecond for a whole command.
+fn take_fingerprint(row: &mut NewRow, has_segments: bool) {
+    let bytes = row.message.len();
+    let index =
+        row.index.as_ref().filter(|it| has_segments && bytes >= LARGE_BYTES && it.message_bytes as usize == bytes);
+    (row.fingerprint, row.place) = (index.map(|index| Fingerprint::of(&row.message, index)), None);
 }

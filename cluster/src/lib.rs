@@ -17,21 +17,24 @@
 //! each call says which history its caller has. A member that is on the losing side of a fork leaves, and `merge` gives
 //! the cluster what only that member knows.
 //!
+//! With a bucket, the leader also keeps a continuous backup there, and has the members free their old payloads: see `bucket`.
+//!
 //! `start` builds those parts, and gives each only what it needs of the others. Background jobs are [`worker`]s.
 //!
 //! The crate knows nothing of the chain, HTTP, the overlay or signatures, and keeps openraft and tonic to itself.
 
 mod addresses;
 mod barrier;
+mod bucket;
 mod cluster;
 mod commands;
 mod contact;
 mod declare;
 mod erasure;
-mod erasure_sources;
 mod error;
 mod folder;
 mod formation;
+mod free_payloads;
 mod hello;
 mod id;
 mod leader;
@@ -64,8 +67,9 @@ pub mod worker;
 mod writer;
 
 pub use pombal_store::{
-    BackupDir, BackupError, Catalog, Filter, Headroom, KeepPolicy, Position, Query, Reader, Row, Scan, Selection,
-    StorageError, Summary, UnverifiedCount, UnverifiedPage, files::space, limits::TOMBSTONE_BYTES,
+    BackupDir, BackupError, Bucket, BucketError, BucketSettings, BucketUrl, Catalog, Filter, Headroom, KeepPolicy,
+    Position, Query, Reader, Row, Scan, Selection, StorageError, Summary, UnverifiedCount, UnverifiedPage,
+    files::space, limits::TOMBSTONE_BYTES,
 };
 
 pub use self::{
@@ -79,7 +83,7 @@ pub use self::{
     presence::{LivePeer, PeerReport},
     purge::{PurgeRequest, Scope},
     recovery::recover,
-    restore::{Restore, Restored},
+    restore::{BucketRestore, Erasures, Restore, RestoreTarget, Restored},
     spool::{Appended, HeldFile, HeldRows},
     start::{Peering, Settings},
     status::{MemberStatus, Role, Status},

@@ -13,7 +13,7 @@ use pombal_proto::{
 pub const PROPOSAL_BYTES: usize = 1 << 20;
 /// A row's index repeats the publisher, which can be an ML-DSA key, and the chain id.
 pub const ROW_BYTES_MAX: usize = MESSAGE_BYTES_MAX + (16 << 10);
-pub const COMMAND_BYTES_MAX: usize = PROPOSAL_BYTES + ROW_BYTES_MAX + 1024;
+pub const COMMAND_BYTES_MAX: usize = PROPOSAL_BYTES + ROW_BYTES_MAX + (8 << 10);
 pub const CATALOG_UPDATE_STREAMS_MAX: usize = 500;
 
 /// A row that is not committed by then goes to the spool.

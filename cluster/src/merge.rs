@@ -13,7 +13,7 @@ use pombal_proto::archive::{
     self as pb, Append, Block, CatalogUpdate, DumpPage, DumpRequest, NewRow, RowOutcome, StreamListing, StreamUpdate,
     command::Kind, dump_request::Rows,
 };
-use pombal_store::{Database, Dump, Store, files::blocking};
+use pombal_store::{BucketError, Database, Dump, Store, files::blocking};
 use prost::Message;
 use tokio::time::sleep;
 
@@ -139,7 +139,12 @@ impl MergeHistory {
                 self.steps_for(page?)
             }
             Step::Compare(rows) => self.compare(rows).await?,
-            Step::Send(rows) => self.parts.store.with_database(move |database| next_append(database, rows)).await?,
+            Step::Send(rows) if rows.is_empty() => Vec::new(),
+            Step::Send(rows) => {
+                let database = self.parts.store.database();
+                let (append, rest) = blocking(move || next_append(&database, rows)).await?;
+                vec![Step::Commit(Kind::Append(append)), Step::Send(rest)]
+            }
             Step::Commit(command) => self.commit(command).await?,
         })
     }
@@ -160,12 +165,7 @@ impl MergeHistory {
 
     fn steps_for(&mut self, DumpPage { streams, blocked, tombstones, rows, is_last }: DumpPage) -> Vec<Step> {
         self.blocks.extend(blocked);
-        let facts = |listing: StreamListing| {
-            Some(StreamUpdate { facts: Some(listing.entry?.facts?), stream_id: listing.stream_id })
-        };
-        let streams: Vec<_> = streams.into_iter().filter_map(facts).collect();
-        let catalog =
-            (!streams.is_empty()).then(|| Kind::CatalogUpdate(CatalogUpdate { streams, ..Default::default() }));
+        let catalog = facts_of(streams);
         let rows = (!rows.is_empty()).then_some(Step::Compare(rows));
         let steps = [catalog.map(Step::Commit), erasing(tombstones), rows, (!is_last).then_some(Step::ReadDump)];
         steps.into_iter().flatten().collect()
@@ -212,22 +212,31 @@ fn erasing(tombstones: Vec<pb::TombstoneRecord>) -> Option<Step> {
     (!tombstones.is_empty()).then(|| Step::Commit(Kind::Erase(tombstones::erase(tombstones))))
 }
 
-/// Loads as many of the rows' messages as fit one command. As imports, they keep the earlier of two receipt times.
-fn next_append(database: &Database, rows: Vec<NewRow>) -> io::Result<Vec<Step>> {
+/// The command that passes on what the listings say of the chain, if they say anything.
+pub fn facts_of(listings: Vec<StreamListing>) -> Option<Kind> {
+    let facts = |it: StreamListing| Some(StreamUpdate { facts: Some(it.entry?.facts?), stream_id: it.stream_id });
+    let streams: Vec<_> = listings.into_iter().filter_map(facts).collect();
+    (!streams.is_empty()).then(|| Kind::CatalogUpdate(CatalogUpdate { streams, ..Default::default() }))
+}
+
+/// Loads as many of the rows' messages as fit one command, and returns the other rows too. As imports, they keep the
+/// earlier of two receipt times. This blocks.
+pub fn next_append(database: &Arc<Database>, rows: Vec<NewRow>) -> io::Result<(Append, Vec<NewRow>)> {
     let mut waiting = rows.into_iter();
     let mut rows = Vec::new();
     let mut bytes = 0;
     while bytes < PROPOSAL_BYTES
         && let Some(row) = waiting.next()
     {
-        let row = database.complete(NewRow { is_imported: true, ..row })?;
+        let row = match database.complete(NewRow { is_imported: true, ..row }) {
+            // A row goes cold only once the bucket's backup has it, and that is merged before any object is deleted.
+            Err(error) if matches!(BucketError::of(&error), Some(BucketError::Missing { .. })) => None,
+            row => row?,
+        };
         bytes += row.as_ref().map_or(0, |row| row.encoded_len() + 8);
         rows.extend(row);
     }
-    Ok(match rows.is_empty() {
-        true => Vec::new(),
-        false => vec![Step::Commit(Kind::Append(Append { rows })), Step::Send(waiting.collect())],
-    })
+    Ok((Append { rows }, waiting.collect()))
 }
 
 impl Worker for MergeHistory {

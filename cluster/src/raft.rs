@@ -45,6 +45,7 @@ impl fmt::Display for Command {
             Kind::Block(_) => write!(f, "block or unblock"),
             Kind::Declare(_) => f.write_str("declare a member's settings"),
             Kind::Succeed(_) => f.write_str("succeed another cluster"),
+            Kind::Objects(_) => f.write_str("change the bucket's objects"),
             Kind::Open(open) => write!(f, "open in format {}", open.format),
         }
     }
@@ -117,6 +118,10 @@ pub fn snapshot_meta(progress: &pb::Progress) -> io::Result<SnapshotMeta> {
 
 pub fn command_of(entry: &Entry) -> Option<&Kind> {
     if let EntryPayload::Normal(command) = &entry.payload { Some(&command.kind) } else { None }
+}
+
+pub fn command_mut(entry: &mut Entry) -> Option<&mut Kind> {
+    if let EntryPayload::Normal(command) = &mut entry.payload { Some(&mut command.kind) } else { None }
 }
 
 /// About the bytes that an entry takes once it is decoded.

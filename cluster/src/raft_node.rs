@@ -6,7 +6,7 @@ use openraft::async_runtime::WatchReceiver;
 
 use crate::{
     addresses::Addresses,
-    raft::{StoredMembership, Types},
+    raft::{StoredMembership, Types, Vote},
     standing::Standing,
     state_machine::StateMachine,
 };
@@ -44,6 +44,10 @@ impl RaftNode {
 
     pub fn is_leader(&self) -> bool {
         self.raft.is_leader() && !self.standing.has_left()
+    }
+
+    pub fn vote(&self) -> Vote {
+        self.raft.server_metrics().borrow_watched().vote
     }
 
     pub fn has_log(&self) -> bool {

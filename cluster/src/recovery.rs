@@ -23,24 +23,27 @@ pub async fn recover(data_dir: &Path, provider: Address, address: String) -> Res
     if !Store::generations(data_dir).is_ok_and(|generations| !generations.is_empty()) {
         return Err(incomplete());
     }
-    let storage =
-        Storage::open(data_dir, provider, Memory::MIN, Headroom::default(), &FaultLatch::new(data_dir)).await?;
-    found_cluster(storage, address, Vec::new())
-        .await
-        .map_err(|error| Fault::at_start(data_dir, &error))?
-        .ok_or_else(incomplete)
+    let latch = FaultLatch::new(data_dir);
+    let storage = Storage::open(data_dir, provider, Memory::MIN, Headroom::default(), None, &latch).await?;
+    let cluster_id = Id::random();
+    let is_founded = found_cluster(storage, cluster_id, address, Vec::new()).await;
+    is_founded.map_err(|error| Fault::at_start(data_dir, &error))?.then_some(cluster_id).ok_or_else(incomplete)
 }
 
-/// Makes what is stored a new cluster, with this member as its only voter. `None` if nothing is stored.
+/// Makes what is stored a new cluster, with this member as its only voter. Returns false if nothing is stored.
 ///
 /// Members that are left over from the `predecessors` will merge what they know into it.
-pub async fn found_cluster(storage: Storage, address: String, predecessors: Vec<u64>) -> io::Result<Option<Id>> {
+pub async fn found_cluster(
+    storage: Storage,
+    cluster_id: Id,
+    address: String,
+    predecessors: Vec<u64>,
+) -> io::Result<bool> {
     let Storage { folder, store, .. } = &storage;
     let mut log = storage.log.clone();
     let applied = store.progress(|progress| progress.applied).map(raft::log_id_from_pb);
-    let Some(last) = log.get_log_state().await?.last_log_id.max(applied) else { return Ok(None) };
+    let Some(last) = log.get_log_state().await?.last_log_id.max(applied) else { return Ok(false) };
     // First, so that rows which the old cluster never agreed to cannot be taken for its own.
-    let cluster_id = Id::random();
     let member_id = folder.identity().member_id;
     let identity = folder.clone();
     blocking(move || identity.replace_cluster_id(cluster_id)).await?;
@@ -62,5 +65,5 @@ pub async fn found_cluster(storage: Storage, address: String, predecessors: Vec<
         log.save_vote(&Vote::new(last.leader_id.term + 1, member_id)).await?;
     }
     log.purge(log_id).await?;
-    Ok(Some(cluster_id))
+    Ok(true)
 }

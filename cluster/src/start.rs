@@ -2,20 +2,23 @@
 
 use std::{io, net::Ipv4Addr, path::PathBuf, sync::Arc, time::Duration};
 
-use futures::FutureExt;
+use futures::{FutureExt, future::BoxFuture};
 use openraft::async_runtime::WatchReceiver;
 use pombal_proto::{
     Address,
     archive::{Declaration, Member, MemberSettings},
     memory::Memory,
 };
-use pombal_store::{Headroom, files::blocking};
+use pombal_store::{Bucket, Headroom, files::blocking};
 use tokio::net::TcpListener;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
 use crate::{
     addresses::Addresses,
     barrier::Barrier,
+    bucket::{
+        BucketState, CheckBucket, Keeper, ShipChanges, SurveyBucket, TakeCheckpoint, TendObjects, UploadPayloads,
+    },
     cluster::{Cluster, Parts},
     contact::{ContactPeers, Contacts},
     declare::DeclareSettings,
@@ -23,6 +26,7 @@ use crate::{
     error::{Fault, FaultLatch},
     folder::{Folder, OPERATOR, RESTORING, SPOOL},
     formation::Formation,
+    free_payloads::FreePayloads,
     hello::HelloSource,
     id::Id,
     leader::LeaderClient,
@@ -56,11 +60,12 @@ pub struct Settings {
     /// A member that is further behind than this much log is sent a snapshot.
     pub log_keep: LogKeep,
     pub spool_bytes_max: u64,
-    /// What the other members are told. This crate itself goes only by `erase_within`.
+    /// What the other members are told. This crate itself goes only by `erase_within` and `cold_after`.
     pub declared: MemberSettings,
     /// The free disk space that is kept for compactions.
     pub headroom: Headroom,
     pub memory: Memory,
+    pub bucket: Option<Arc<Bucket>>,
 }
 
 pub struct Peering {
@@ -74,14 +79,24 @@ pub struct Peering {
 impl Cluster {
     /// Opens the data folder and returns. Founding or joining a cluster goes on in the background.
     pub async fn start(settings: Settings) -> Result<Cluster, Fault> {
-        let Settings { data_dir, provider, secret, peering, log_keep, spool_bytes_max, declared, headroom, memory } =
-            settings;
+        let Settings {
+            data_dir,
+            provider,
+            secret,
+            peering,
+            log_keep,
+            spool_bytes_max,
+            declared,
+            headroom,
+            memory,
+            bucket,
+        } = settings;
         let (server_tls, client_tls) = peer::tls::configs(&secret)?;
         if tokio::fs::try_exists(data_dir.join(RESTORING)).await.unwrap_or(false) {
             return Err(Fault::HalfRestored(data_dir));
         }
         let latch = FaultLatch::new(&data_dir);
-        let storage = Storage::open(&data_dir, provider, memory, headroom, &latch).await?;
+        let storage = Storage::open(&data_dir, provider, memory, headroom, bucket.clone(), &latch).await?;
         let failed = |cause| Fault::at_start(&data_dir, &cause);
         storage.apply_committed().await.map_err(failed)?;
         let spool_folder = data_dir.join(SPOOL);
@@ -118,13 +133,32 @@ impl Cluster {
         let membership =
             Arc::new(MembershipChanger::new(node.clone(), store.clone(), dialler.clone(), presence.clone()));
         let purger = LogPurger { node: node.clone(), transfers, presence: presence.clone() };
-        let scrubber = Arc::new(Scrubber::new(store.clone(), log.clone(), spool.clone(), purger.clone()));
+        let keeper = bucket.clone().map(|bucket| {
+            Arc::new(Keeper {
+                bucket,
+                state: Arc::new(BucketState::new(node.clone())),
+                store: store.clone(),
+                log: log.clone(),
+                node: node.clone(),
+                leader: leader.clone(),
+                dialler: dialler.clone(),
+                folder: folder.clone(),
+                presence: presence.clone(),
+                cold_after: declared.cold_after.map(Duration::from_millis),
+                uploading: Default::default(),
+                waiting_operators: Default::default(),
+            })
+        });
+        let bucket_state = keeper.as_ref().map(|keeper| keeper.state.clone());
+        let scrubber =
+            Arc::new(Scrubber::new(store.clone(), log.clone(), spool.clone(), purger.clone(), bucket_state.clone()));
         let (barrier, barrier_task) = Barrier::new(leader.clone(), store.clone());
         let (writer, writer_task) = Writer::new(leader.clone(), memory);
         let (nonces, nonces_task) = Writer::new(leader.clone(), memory);
         let erase_within = Duration::from_millis(declared.erase_within);
         let declaration = Declaration { member_id, settings: Some(declared) };
         let hello = Arc::new(HelloSource {
+            bucket: bucket_state,
             notes: log.notes.clone(),
             declaration: declaration.clone(),
             listed_peers: listed_peers.clone(),
@@ -157,6 +191,7 @@ impl Cluster {
         });
         let declare = DeclareSettings { declaration, store: store.clone(), leader: leader.clone(), standing };
         let formation = Formation {
+            bucket,
             router: router.clone(),
             address,
             listed_peers,
@@ -194,6 +229,7 @@ impl Cluster {
             workers.run(TrimLog::new(store.clone(), log.clone(), purger.clone(), log_keep)).boxed(),
             workers.run(ReclaimSpace::new(store.clone(), log.clone(), purger)).boxed(),
             workers.run(ScrubErased::new(scrubber.clone(), erase_within)).boxed(),
+            workers.run(FreePayloads::new(store.clone())).boxed(),
             workers.run(contact).boxed(),
             workers.run(raise_format).boxed(),
             workers.run(declare).boxed(),
@@ -202,7 +238,7 @@ impl Cluster {
         ];
         let stop = CancellationToken::new();
         let tasks = TaskTracker::new();
-        for job in jobs {
+        for job in jobs.into_iter().chain(keeper.iter().flat_map(|keeper| bucket_jobs(keeper, &workers))) {
             tasks.spawn(stop.clone().run_until_cancelled_owned(job));
         }
 
@@ -225,6 +261,7 @@ impl Cluster {
             membership: membership.clone(),
             spool: spool.clone(),
             scrubber,
+            keeper,
         };
         let server = peer::server::serve(peer_service, operator_service, listener, server_tls, stop.clone());
         tasks.spawn(latch.clone().raise_on_error(server));
@@ -251,6 +288,17 @@ impl Cluster {
             tasks,
         })))
     }
+}
+
+fn bucket_jobs(keeper: &Arc<Keeper>, workers: &Workers) -> [BoxFuture<'static, ()>; 6] {
+    [
+        workers.run(CheckBucket::new(keeper.clone())).boxed(),
+        workers.run(UploadPayloads::new(keeper.clone())).boxed(),
+        workers.run(ShipChanges::new(keeper.clone())).boxed(),
+        workers.run(TakeCheckpoint::new(keeper.clone())).boxed(),
+        workers.run(TendObjects::new(keeper.clone())).boxed(),
+        workers.run(SurveyBucket(keeper.clone())).boxed(),
+    ]
 }
 
 /// `is_single` is whether the settings name no other member.

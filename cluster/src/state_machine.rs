@@ -40,6 +40,11 @@ impl Source {
         }
     }
 
+    /// `None` for a checkpoint that has its payload files in its folder.
+    pub fn store(&self) -> Option<Arc<Store>> {
+        if let Source::Live(store) = self { Some(store.clone()) } else { None }
+    }
+
     /// This blocks.
     pub fn into_checkpoint(self) -> io::Result<Checkpoint> {
         match self {
@@ -69,11 +74,14 @@ impl StateMachine {
         let (entries, responders): (Vec<_>, Vec<_>) = batch.into_iter().unzip();
         let StateMachine { store, notes } = self.clone();
         let apply = move || {
+            let committed = entries.last().map_or(0, |entry| entry.log_id.index);
+            let entries: Vec<_> = entries.into_iter().map(raft::entry_to_pb).collect();
+            store.sync_payloads(&entries)?;
             // Before anyone can see them. A member that is killed must still know that these were committed, so that it
             // never gives them up for another leader's.
-            notes.set_committed(entries.last().map_or(0, |entry| entry.log_id.index))?;
+            notes.set_committed(committed)?;
             let erased_at = store.applied().borrow().erased_at;
-            let outcomes = store.apply(entries.into_iter().map(raft::entry_to_pb).collect())?;
+            let outcomes = store.apply(entries)?;
             if store.applied().borrow().erased_at > erased_at {
                 notes.note_erasure()?;
             }
@@ -158,8 +166,9 @@ mod tests {
     impl StoreBuilder<Types, Log, StateMachine, TempDir> for OnDisk {
         async fn build(&self) -> Result<(TempDir, Log, StateMachine), openraft::StorageError<Types>> {
             let dir = tempfile::tempdir().unwrap();
-            let log = Log::open(&dir.path().join("log"), Memory::DEFAULT, FaultReporter::default()).unwrap();
-            let store = Store::open(dir.path(), Memory::DEFAULT, Default::default(), FaultReporter::default()).unwrap();
+            let store = Store::open(dir.path(), Memory::DEFAULT, Default::default(), Default::default(), None).unwrap();
+            let segments = store.segments().clone();
+            let log = Log::open(&dir.path().join("log"), Memory::DEFAULT, segments, FaultReporter::default()).unwrap();
             let notes = log.notes.clone();
             Ok((dir, log, StateMachine { store: Arc::new(store), notes }))
         }

@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures::future::join_all;
-use pombal_proto::archive::{FIRST_FORMAT, HelloResponse, Identity, MemberSettings, Trouble};
+use pombal_proto::archive::{
+    BucketReport, FIRST_FORMAT, HelloResponse, Identity, MemberSettings, PayloadTotals, Trouble,
+};
 
 use crate::{id::Id, peer::dialler::Dialler};
 
@@ -20,6 +22,7 @@ pub struct Status {
     pub members: Vec<MemberStatus>,
     /// The clusters that this one was recovered or restored from.
     pub predecessors: Vec<u64>,
+    pub payloads: PayloadTotals,
     /// Listed peers that answer for another cluster. Only the operator's view has them.
     pub outsiders: Vec<(String, Id)>,
 }
@@ -43,6 +46,8 @@ pub struct MemberStatus {
     pub settings: Option<MemberSettings>,
     /// How long the oldest erased message that may still be on its disk has been there.
     pub unscrubbed_for: Duration,
+    /// `None` if it has no bucket, or did not answer.
+    pub bucket: Option<BucketReport>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -81,6 +86,7 @@ pub async fn gather(dialler: &Dialler, own: HelloResponse) -> Status {
             trouble: hello.as_ref().map_or(Trouble::None, HelloResponse::trouble),
             settings: declaration.and_then(|it| it.settings.clone()),
             unscrubbed_for: Duration::from_secs(hello.as_ref().map_or(0, |hello| hello.unscrubbed_seconds)),
+            bucket: hello.as_ref().and_then(|hello| hello.bucket.clone()),
             observations: hello.unwrap_or_default().observations,
         }
     });
@@ -92,6 +98,7 @@ pub async fn gather(dialler: &Dialler, own: HelloResponse) -> Status {
         leader: Id::known(own.leader),
         format: own.active_format.max(FIRST_FORMAT),
         members,
+        payloads: own.payloads.unwrap_or_default(),
         predecessors: own.predecessors,
         outsiders: Vec::new(),
     }

@@ -7,7 +7,7 @@ use std::{
 };
 
 use pombal_proto::{Address, memory::Memory};
-use pombal_store::{Database, Headroom, Store, damaged, files::blocking};
+use pombal_store::{Bucket, Database, Headroom, Store, damaged, files::blocking};
 
 use crate::{
     error::{Fault, FaultLatch},
@@ -28,6 +28,7 @@ impl Storage {
         provider: Address,
         memory: Memory,
         headroom: Headroom,
+        bucket: Option<Arc<Bucket>>,
         latch: &FaultLatch,
     ) -> Result<Storage, Fault> {
         let path: PathBuf = path.into();
@@ -38,8 +39,8 @@ impl Storage {
             if folder.cluster_id().is_some() && Store::generations(&path).map_err(failed)?.is_empty() {
                 return Err(Fault::Incomplete { folder: path, part: "rows" });
             }
-            let log = Log::open(&path.join(LOG), memory, faults.clone()).map_err(failed)?;
-            let store = Store::open(&path, memory, headroom, faults).map_err(failed)?;
+            let store = Store::open(&path, memory, headroom, faults.clone(), bucket).map_err(failed)?;
+            let log = Log::open(&path.join(LOG), memory, store.segments().clone(), faults).map_err(failed)?;
             Ok(Storage { folder: Arc::new(folder), log, store: Arc::new(store) })
         };
         tokio::task::spawn_blocking(open).await.map_err(|error| Fault::Stopped(error.to_string()))?
@@ -57,7 +58,7 @@ impl Storage {
     pub async fn apply_log(&self, end: u64) -> io::Result<()> {
         loop {
             let next = self.store.progress(|progress| progress.applied.map_or(0, |id| id.index + 1));
-            let entries = self.log.batch(next, end).await?;
+            let entries = self.log.batch_to_apply(next, end).await?;
             match entries.first() {
                 None => return self.store.with_database(Database::flush).await,
                 Some(first) if first.log_id.index != next => return Err(damaged("the rows are older than the log")),

@@ -155,7 +155,7 @@ impl ReclaimSpace {
         self.store.forget_unclaimed_view(0);
         let rows_bytes = self.store.with_database(|rows| rows.reclaim().and_then(|()| rows.stored_bytes())).await?;
         // The rows' share allows for those still in memory, and for compression.
-        if !self.is_quiet || self.log.table_bytes().await? < LOG_BYTES_MIN + 4 * rows_bytes {
+        if !self.is_quiet || self.log.disk_bytes().await? < LOG_BYTES_MIN + 4 * rows_bytes {
             return Ok(());
         }
         let applied = self.store.applied().borrow().index;

@@ -61,6 +61,7 @@ impl Site {
                 declared: MemberSettings { erase_within: 86_400_000, ..Default::default() },
                 headroom: Default::default(),
                 memory: Default::default(),
+                bucket: None,
             };
             adjust(&mut settings);
             Cluster::start(settings).await

@@ -72,6 +72,7 @@ impl Server {
     ) -> anyhow::Result<Server> {
         let provider = key.address();
         let secret = config.read_cluster_secret(&key)?;
+        let bucket = config.open_bucket(&key)?;
         let (server_tls, certificate_worker) = tls::server(config)?.unzip();
         let client_tls = Arc::new(config.overlay.tls()?);
         let api_listener = bind("api.listen", config.api.listen)?;
@@ -96,6 +97,7 @@ impl Server {
             declared,
             headroom,
             memory,
+            bucket,
         })
         .await?;
         let settings = AgreedSettings::new(cluster.clone(), config);

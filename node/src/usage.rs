@@ -18,6 +18,8 @@ pub struct StreamUsage {
     pub partitions: u32,
     pub rows: u64,
     pub bytes: u64,
+    /// Those of the bytes that only the bucket holds.
+    pub cold_bytes: u64,
     pub quota_bytes: u64,
     /// The stream's own `storageDays`.
     pub asked_days: Option<f64>,
@@ -36,7 +38,7 @@ impl StreamUsage {
         Rules { window, quotas, .. }: &Rules,
     ) -> StreamUsage {
         let StreamListing { stream_id: id, entry, totals, .. } = listing;
-        let (facts, PartitionTotals { rows, bytes, tombstones }) =
+        let (facts, PartitionTotals { rows, bytes, tombstones, cold_bytes }) =
             (entry.and_then(|entry| entry.facts), totals.unwrap_or_default());
         let state = match &facts {
             _ if id.parse().is_ok_and(|id| is_blocked(&id)) => "blocked",
@@ -64,7 +66,7 @@ impl StreamUsage {
         let kept_days = window.retention.days(&id, facts.storage_days);
         let partitions = facts.partitions;
         let quota_bytes = quotas.stream_bytes;
-        StreamUsage { id, role, state, partitions, rows, bytes, quota_bytes, asked_days, kept_days }
+        StreamUsage { id, role, state, partitions, rows, bytes, cold_bytes, quota_bytes, asked_days, kept_days }
     }
 }
 

@@ -14,6 +14,7 @@ mod chain_search;
 pub mod connection_budget;
 mod draft;
 pub mod export;
+mod fingerprint;
 pub mod frame;
 pub mod limits;
 mod lineage;
@@ -50,7 +51,9 @@ pub mod archive {
                 command::Kind::Judge(_)
                 | command::Kind::Declare(_)
                 | command::Kind::Succeed(_)
+                | command::Kind::Objects(_)
                 | command::Kind::CatalogUpdate(CatalogUpdate { search: Some(_), .. }) => 2,
+                command::Kind::Append(append) if append.rows.iter().any(|row| row.fingerprint.is_some()) => 2,
                 command::Kind::Open(open) => open.format,
                 _ => FIRST_FORMAT,
             }

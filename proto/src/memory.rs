@@ -39,13 +39,17 @@ pub enum Share {
     Answers,
     /// Pages of responses that have been read and not yet sent.
     Unsent,
+    /// Objects on their way to the bucket.
+    Uploads,
+    /// The buffers of answers from the bucket that are asked for ahead of their reader.
+    ColdReads,
 }
 
 impl Share {
-    /// They come to 61. The rest is for code, stacks and tables.
+    /// They come to 63. The rest is for code, stacks and tables.
     const fn sixty_fourths(self) -> usize {
         match self {
-            Share::Window | Share::Memtable => 1,
+            Share::Window | Share::Memtable | Share::Uploads | Share::ColdReads => 1,
             Share::Inbox | Share::Replay | Share::Ingest | Share::Waiting | Share::Pending | Share::Uncommitted => 2,
             Share::HeldEntries => 2,
             Share::Answers => 3,

@@ -23,19 +23,8 @@ const USUAL_CHAIN_ID_BYTES: usize = 20;
 /// Room for a small field that a later release of the SDK may add.
 const UNKNOWN_BYTES_MAX: usize = 64;
 
-/// How unlike the messages of real clients a reading is. The likeliest sorts first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Oddness {
-    /// Things that no real client does.
-    oddities: u8,
-    content: ContentClass,
-    /// Digits can be moved out of a previous reference, but hardly ever into one.
-    lacks_previous: bool,
-}
-
 /// Any content can be marked as binary, and as encrypted under any number of key ids. So the rarer marks come first, and a
 /// relay cannot fill the set with readings that are as likely as a plain original.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum ContentClass {
     Json,
     Binary,
@@ -84,18 +73,26 @@ impl Message {
         keccak256(&keys.encode_to_vec()).first_chunk().copied().map_or(0, u64::from_be_bytes)
     }
 
-    /// For two messages that have one [digest](crate::signature::Signed::digest).
-    pub fn is_same_reading(&self, other: &Message) -> bool {
-        (&self.publisher, &self.chain_id, self.previous, self.scheme, &self.body)
-            == (&other.publisher, &other.chain_id, other.previous, other.scheme, &other.body)
+    /// Two messages that have one [digest](crate::signature::Signed::digest) are the same reading if this is equal.
+    pub fn reading_hash(&self) -> [u8; 16] {
+        let mut unsigned = wire::StreamMessage { signature: Bytes::new(), ..self.to_wire() };
+        // The digest covers the content, so its length says all that may differ.
+        if let Some(wire::stream_message::Body::Content(content)) = &mut unsigned.body {
+            content.data = Bytes::copy_from_slice(&(content.data.len() as u64).to_be_bytes());
+        }
+        let hash = blake3::hash(&unsigned.encode_to_vec());
+        std::array::from_fn(|i| hash.as_bytes()[i])
     }
 
+    /// How unlike the messages of real clients this reading is. The likeliest has the lowest number.
+    ///
     /// `kind` is that of its content, and `signer` the account that signed, if one did.
-    pub fn oddness(&self, kind: ContentKind, signer: &[u8]) -> Oddness {
+    pub fn oddness(&self, kind: ContentKind, signer: &[u8]) -> u32 {
         let no_content = Content::default();
         let content = self.content().unwrap_or(&no_content);
         let is_encrypted = content.encryption != Encryption::None as i32;
         let is_json = content.content_type == ContentType::Json as i32;
+        // Things that no real client does.
         let oddities = [
             self.chain_id.len() != USUAL_CHAIN_ID_BYTES,
             self.chain_id.contains(char::is_control),
@@ -105,14 +102,13 @@ impl Message {
             kind == ContentKind::BrokenJson,
             !is_encrypted && (content.key_id.is_some() || content.next_key.is_some()),
         ];
-        Oddness {
-            oddities: oddities.into_iter().map(u8::from).sum(),
-            content: match (is_encrypted, is_json) {
-                (false, true) => ContentClass::Json,
-                (false, false) => ContentClass::Binary,
-                (true, _) => ContentClass::Encrypted,
-            },
-            lacks_previous: self.previous.is_none(),
-        }
+        let class = match (is_encrypted, is_json) {
+            (false, true) => ContentClass::Json,
+            (false, false) => ContentClass::Binary,
+            (true, _) => ContentClass::Encrypted,
+        };
+        // Digits can be moved out of a previous reference, but hardly ever into one.
+        let lacks_previous = self.previous.is_none();
+        u32::from_be_bytes([0, oddities.into_iter().map(u8::from).sum(), class as u8, lacks_previous.into()])
     }
 }

@@ -1,19 +1,14 @@
-//! Backups: checkpoints of the rows in a folder, which share the files that they have in common.
+//! Backups: checkpoints of the rows with their payload files, which share the files that they have in common.
 //!
-//! ```text
-//! <time>.backup    a manifest: "pombal-backup\n", a `BackupManifest`, and the CRC-32 of that
-//! files/<sha256>   a file of one or more checkpoints
-//! files/draft      the file or manifest that is being written
-//! lock             held while the folder is used
-//! ```
-//!
-//! A manifest is written last, so a backup that is interrupted leaves the earlier ones as they were. Everything here blocks.
+//! [`crate::backup_storage`] has their layout. A manifest is "pombal-backup\n", a `BackupManifest`, and the CRC-32 of that.
+//! It is written last, so a backup that is interrupted leaves the earlier ones as they were. Everything here blocks.
 
 use std::{
-    collections::HashSet,
+    collections::{HashMap, HashSet},
     fs::{self, File},
     io::{self, Read, Write},
     path::{Path, PathBuf},
+    sync::Arc,
     time::Duration,
 };
 
@@ -22,20 +17,25 @@ use pombal_proto::archive::{BackupFile, BackupManifest, FORMAT};
 use prost::Message;
 use ring::digest::{Context, SHA256};
 
-use crate::{checkpoint::Checkpoint, database::Database, files::sync_folder};
+use crate::{
+    backup_storage::Storage,
+    bucket::{Bucket, BucketError},
+    checkpoint::Checkpoint,
+    database::Database,
+    files::place_in,
+    payload_files::{cold_file_object, is_payload_file},
+};
 
 /// Part of the format.
 const BLOCK_BYTES: u64 = 1 << 20;
 const MAGIC: &[u8] = b"pombal-backup\n";
-const EXTENSION: &str = "backup";
-const FILES: &str = "files";
-const DRAFT: &str = "draft";
-const LOCK: &str = "lock";
 
 #[derive(Debug, thiserror::Error)]
 pub enum BackupError {
     #[error("cannot use {path:?}: {cause}")]
     Unusable { path: PathBuf, cause: io::Error },
+    #[error(transparent)]
+    Bucket(#[from] BucketError),
     #[error("{path:?} ends at byte {found}, and should end at byte {expected}")]
     WrongLength { path: PathBuf, found: u64, expected: u64 },
     #[error("{path:?} is damaged in the MiB that starts at byte {offset}")]
@@ -52,10 +52,15 @@ pub enum BackupError {
     NotPruned { latest: String, cause: Box<BackupError> },
 }
 
-/// A folder of backups.
-pub struct BackupDir {
-    path: PathBuf,
-    _lock: Option<File>,
+/// A folder of backups, on a disk or in a bucket.
+pub struct BackupDir(Storage);
+
+/// What a new backup need not copy.
+#[derive(Default)]
+pub struct Held {
+    pub hashes: Vec<Bytes>,
+    /// By name.
+    pub payload_files: HashMap<String, BackupFile>,
 }
 
 /// Which backups a folder keeps.
@@ -76,18 +81,16 @@ pub struct OtherBackups {
 }
 
 /// An empty block is the end.
-pub fn read_block(file: &mut File) -> io::Result<Vec<u8>> {
+pub fn read_block(file: &mut impl Read) -> io::Result<Vec<u8>> {
     let mut block = Vec::with_capacity(BLOCK_BYTES as usize);
     file.take(BLOCK_BYTES).read_to_end(&mut block)?;
     Ok(block)
 }
 
 /// Reads the file through, and hands each block to `copy`.
-fn describe_while(path: &Path, mut copy: impl FnMut(&[u8]) -> io::Result<()>) -> io::Result<BackupFile> {
-    let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-    let mut file = File::open(path)?;
+fn describe_while(mut file: impl Read, mut copy: impl FnMut(&[u8]) -> io::Result<()>) -> io::Result<BackupFile> {
     let mut hash = Context::new(&SHA256);
-    let mut found = BackupFile { name, ..Default::default() };
+    let mut found = BackupFile::default();
     loop {
         let block = read_block(&mut file)?;
         if block.is_empty() {
@@ -101,16 +104,12 @@ fn describe_while(path: &Path, mut copy: impl FnMut(&[u8]) -> io::Result<()>) ->
 }
 
 pub fn describe_file(path: &Path) -> io::Result<BackupFile> {
-    describe_while(path, |_| Ok(()))
+    let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+    Ok(BackupFile { name, ..describe_while(File::open(path)?, |_| Ok(()))? })
 }
 
 /// Fails, with the place, unless the file is as `expected` says.
-fn check_file(
-    path: &Path,
-    expected: &BackupFile,
-    copy: impl FnMut(&[u8]) -> io::Result<()>,
-) -> Result<(), BackupError> {
-    let found = describe_while(path, copy).map_err(|cause| failed(path, cause))?;
+fn compare(path: &Path, found: &BackupFile, expected: &BackupFile) -> Result<(), BackupError> {
     let sound_blocks =
         found.blocks.iter().zip(&expected.blocks).take_while(|(found, expected)| found == expected).count();
     if found.bytes != expected.bytes {
@@ -122,88 +121,60 @@ fn check_file(
     }
 }
 
-fn place_in(folder: &Path, file: &BackupFile) -> io::Result<PathBuf> {
-    match Path::new(&file.name).file_name() == Some(file.name.as_ref()) {
-        true => Ok(folder.join(&file.name)),
-        false => Err(io::Error::other(format!("the backup names the file {:?}", file.name))),
-    }
-}
-
 fn first_taken_at(manifest: &BackupManifest) -> u64 {
     if manifest.first_taken_at == 0 { manifest.taken_at } else { manifest.first_taken_at }
 }
 
 fn failed(path: &Path, cause: io::Error) -> BackupError {
-    BackupError::Unusable { path: path.into(), cause }
+    match BucketError::of(&cause) {
+        Some(error) => error.clone().into(),
+        None => BackupError::Unusable { path: path.into(), cause },
+    }
 }
 
 impl BackupDir {
     /// For writing. The folder must be new, empty, or one of backups.
     pub fn create(path: &Path) -> Result<BackupDir, BackupError> {
-        let prepare = || {
-            fs::create_dir_all(path)?;
-            let has_foreign_files = |folder: &Path, is_ours: fn(&str) -> bool| {
-                fs::read_dir(folder)
-                    .into_iter()
-                    .flatten()
-                    .flatten()
-                    .any(|it| !it.file_name().to_str().is_some_and(is_ours))
-            };
-            if has_foreign_files(path, |name| [FILES, LOCK, "lost+found"].contains(&name) || name.ends_with(".backup"))
-                || has_foreign_files(&path.join(FILES), |name| {
-                    name == DRAFT || hex::decode(name).is_ok_and(|it| it.len() == 32)
-                })
-            {
-                return Err(io::Error::other("it holds other files; name a new or empty folder"));
-            }
-            // Private history is in there.
-            let mut builder = fs::DirBuilder::new();
-            std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o750).recursive(true).create(path.join(FILES))?;
-            let lock = File::create(path.join(LOCK))?;
-            lock.try_lock().map_err(|_| io::Error::other("another command is using it"))?;
-            Ok(BackupDir { path: path.to_owned(), _lock: Some(lock) })
-        };
-        prepare().map_err(|cause| failed(path, cause))
+        Storage::create_folder(path).map(BackupDir).map_err(|cause| failed(path, cause))
     }
 
     /// For reading, which changes nothing in the folder.
     pub fn open(path: &Path) -> Result<BackupDir, BackupError> {
-        let lock = File::open(path.join(LOCK)).ok();
-        if lock.as_ref().is_some_and(|lock| matches!(lock.try_lock_shared(), Err(fs::TryLockError::WouldBlock))) {
-            return Err(BackupError::BeingWritten(path.into()));
-        }
-        let backups = BackupDir { path: path.to_owned(), _lock: lock };
-        match backups.names()?.is_empty() {
-            true => Err(BackupError::Empty(path.into())),
-            false => Ok(backups),
-        }
+        Storage::open_folder(path).map(BackupDir).ok_or_else(|| BackupError::BeingWritten(path.into()))?.unless_empty()
+    }
+
+    /// For either. Its calls must then be made on a thread that may wait for the current runtime.
+    pub fn in_bucket(bucket: Arc<Bucket>) -> Result<BackupDir, BackupError> {
+        let url = bucket.url.to_string();
+        Storage::open_bucket(bucket).map(BackupDir).map_err(|cause| failed(url.as_ref(), cause))
+    }
+
+    pub fn unless_empty(self) -> Result<BackupDir, BackupError> {
+        if self.names()?.is_empty() { Err(BackupError::Empty(self.0.root())) } else { Ok(self) }
     }
 
     /// Oldest first.
     pub fn names(&self) -> Result<Vec<String>, BackupError> {
-        let entries =
-            fs::read_dir(&self.path).map_err(|cause| failed(&self.path, cause))?.flatten().map(|it| it.path());
-        let manifests = entries.filter(|path| path.extension().is_some_and(|extension| extension == EXTENSION));
-        let mut names: Vec<_> = manifests.filter_map(|path| Some(path.file_stem()?.to_str()?.to_owned())).collect();
+        let mut names = self.0.manifest_names().map_err(|cause| self.failed(cause))?;
         names.sort();
         Ok(names)
     }
 
-    fn manifest_path(&self, name: &str) -> PathBuf {
-        self.path.join(format!("{name}.{EXTENSION}"))
+    /// Reads a file through, hands each block to `copy`, and fails, with the place, unless it is as described.
+    fn check_file(&self, file: &BackupFile, copy: impl FnMut(&[u8]) -> io::Result<()>) -> Result<(), BackupError> {
+        let path = self.0.file_path(&file.sha256);
+        let found = self.0.open_file(file).and_then(|reader| describe_while(reader, copy));
+        compare(&path, &found.map_err(|cause| failed(&path, cause))?, file)
     }
 
-    fn file_path(&self, file: &BackupFile) -> PathBuf {
-        self.path.join(FILES).join(hex::encode(&file.sha256))
-    }
-
-    fn draft_path(&self) -> PathBuf {
-        self.path.join(FILES).join(DRAFT)
+    /// Nothing checks what it gives.
+    pub fn open_file(&self, file: &BackupFile) -> io::Result<Box<dyn Read + Send>> {
+        self.0.open_file(file)
     }
 
     pub fn manifest(&self, name: &str) -> Result<BackupManifest, BackupError> {
-        let path = self.manifest_path(name);
-        let bytes = fs::read(&path).map_err(|cause| failed(&path, cause))?;
+        let path = self.0.manifest_path(name);
+        let bytes = self.0.read_manifest(name).map_err(|cause| failed(&path, cause))?;
         let framed = bytes.strip_prefix(MAGIC).and_then(<[u8]>::split_last_chunk);
         let body = framed.filter(|(body, checksum)| crc32fast::hash(body).to_be_bytes() == **checksum);
         match body.and_then(|(body, _)| BackupManifest::decode(body).ok()) {
@@ -218,66 +189,82 @@ impl BackupDir {
         let manifest = self.manifest(name)?;
         for file in &manifest.files {
             if !checked.contains(&file.sha256) {
-                check_file(&self.file_path(file), file, |_| Ok(()))?;
+                self.check_file(file, |_| Ok(()))?;
                 checked.insert(file.sha256.clone());
             }
         }
         Ok(manifest)
     }
 
-    /// Copies a backup's files into an empty checkpoint, and checks them again on the way.
-    pub fn copy_to(&self, manifest: &BackupManifest, checkpoint: &Checkpoint) -> io::Result<()> {
-        fs::create_dir(&checkpoint.path)?;
-        for file in &manifest.files {
-            let mut copy = File::create_new(place_in(&checkpoint.path, file)?)?;
-            check_file(&self.file_path(file), file, |block| copy.write_all(block)).map_err(io::Error::other)?;
-            copy.sync_all()?;
-        }
-        Ok(())
+    fn copy_file(&self, file: &BackupFile, folder: &Path) -> io::Result<()> {
+        let mut copy = File::create_new(place_in(folder, &file.name)?)?;
+        self.check_file(file, |block| copy.write_all(block)).map_err(io::Error::other)?;
+        copy.sync_all()
     }
 
-    /// Opens a backup's rows where they lie, through links that it makes in the empty `folder`.
+    /// Copies a backup's files into an empty checkpoint, and checks them again on the way. Those of cold payloads are left
+    /// out, since they may not fit the disk.
+    pub fn copy_to(&self, manifest: &BackupManifest, checkpoint: &Checkpoint) -> io::Result<()> {
+        fs::create_dir(&checkpoint.path)?;
+        let mut files = manifest.files.iter().filter(|file| cold_file_object(&file.name).is_none());
+        files.try_for_each(|file| self.copy_file(file, &checkpoint.path))
+    }
+
+    /// Opens a backup's rows, without their large payloads, through links or copies that it makes in the empty `folder`.
     pub fn open_to_read(&self, manifest: &BackupManifest, folder: &Path) -> io::Result<Database> {
-        for file in &manifest.files {
-            std::os::unix::fs::symlink(std::path::absolute(self.file_path(file))?, place_in(folder, file)?)?;
+        for file in manifest.files.iter().filter(|file| !is_payload_file(&file.name)) {
+            match self.0 {
+                Storage::Folder { .. } => {
+                    let original = std::path::absolute(self.0.file_path(&file.sha256))?;
+                    std::os::unix::fs::symlink(original, place_in(folder, &file.name)?)?;
+                }
+                Storage::Bucket { .. } => self.copy_file(file, folder)?,
+            }
         }
         Database::open_to_read(folder)
     }
 
-    /// The hashes of the files that are here and sound. Each is read, or a new backup would inherit an old one's damage.
-    pub fn held(&self) -> Result<Vec<Bytes>, BackupError> {
-        let entries = fs::read_dir(self.path.join(FILES)).map_err(|cause| failed(&self.path, cause))?;
-        let files = entries.flatten().filter_map(|entry| describe_file(&entry.path()).ok());
-        Ok(files.filter(|file| file.name == hex::encode(&file.sha256)).map(|file| file.sha256).collect())
+    /// On a disk each file is read, or a new backup would inherit an old one's damage. In a bucket, where that is billed, a
+    /// file counts if it is listed and a finished backup names it.
+    pub fn held(&self) -> Result<Held, BackupError> {
+        let manifests = self.names()?.into_iter().flat_map(|name| self.manifest(&name));
+        let named: Vec<_> = manifests.flat_map(|manifest| manifest.files).collect();
+        let finished: HashSet<_> = named.iter().map(|file| file.sha256.clone()).collect();
+        let names = self.0.file_names().map_err(|cause| self.failed(cause))?;
+        let is_sound = |hash: &Bytes| match self.0 {
+            Storage::Folder { .. } => describe_file(&self.0.file_path(hash)).is_ok_and(|file| file.sha256 == hash),
+            Storage::Bucket { .. } => finished.contains(hash),
+        };
+        let mut hashes: HashSet<_> = names.iter().filter_map(|name| Storage::hash_in(name)).filter(is_sound).collect();
+        let payload_files =
+            named.into_iter().filter(|file| is_payload_file(&file.name) && hashes.contains(&file.sha256));
+        let payload_files: HashMap<_, _> = payload_files.map(|file| (file.name.clone(), file)).collect();
+        payload_files.values().for_each(|file| _ = hashes.remove(&file.sha256));
+        Ok(Held { hashes: hashes.into_iter().collect(), payload_files })
     }
 
     pub fn new_draft(&self) -> Result<File, BackupError> {
-        File::create(self.draft_path()).map_err(|cause| self.failed(cause))
+        File::create(self.0.draft_path()).map_err(|cause| self.failed(cause))
     }
 
     pub fn failed(&self, cause: io::Error) -> BackupError {
-        failed(&self.path, cause)
+        failed(&self.0.root(), cause)
     }
 
-    pub fn keep_draft(&self, draft: File, file: &BackupFile) -> Result<(), BackupError> {
-        let path = self.draft_path();
-        check_file(&path, file, |_| Ok(()))?;
-        draft.sync_all().and_then(|()| fs::rename(path, self.file_path(file))).map_err(|cause| self.failed(cause))
+    /// Reads the draft back, and returns its description. `expected` is the sender's, if it has given one.
+    pub fn keep_draft(&self, draft: File, expected: Option<&BackupFile>) -> Result<BackupFile, BackupError> {
+        let path = self.0.draft_path();
+        let found = describe_file(&path).map_err(|cause| failed(&path, cause))?;
+        expected.map(|expected| compare(&path, &found, expected)).transpose()?;
+        self.0.keep_draft(draft, &found.sha256).map(|()| found).map_err(|cause| self.failed(cause))
     }
 
     pub fn add(&self, name: &str, manifest: &BackupManifest) -> Result<(), BackupError> {
         let earlier = self.names()?.into_iter().flat_map(|name| self.manifest(&name));
         let times = earlier.filter(|it| it.cluster_id == manifest.cluster_id).map(|it| first_taken_at(&it));
         let body = BackupManifest { first_taken_at: times.min().unwrap_or(0), ..manifest.clone() }.encode_to_vec();
-        let mut draft = self.new_draft()?;
-        let mut write = || {
-            draft.write_all(&[MAGIC, &body, &crc32fast::hash(&body).to_be_bytes()].concat())?;
-            draft.sync_all()?;
-            sync_folder(&self.path.join(FILES))?;
-            fs::rename(self.draft_path(), self.manifest_path(name))?;
-            sync_folder(&self.path)
-        };
-        write().map_err(|cause| self.failed(cause))
+        let framed = [MAGIC, &body, &crc32fast::hash(&body).to_be_bytes()].concat();
+        self.0.write_manifest(name, &framed).map_err(|cause| self.failed(cause))
     }
 
     /// Removes the backups that `keep` does not cover, and the files that none needs. Another provider's always stay.
@@ -308,14 +295,13 @@ impl BackupDir {
             if (is_ours && kept > keep.count) || (is_earlier_cluster && !keeps_others) {
                 old.push(name);
             } else {
-                needed.extend(manifest.files.iter().map(|file| self.file_path(file)));
+                needed.extend(manifest.files.iter().map(|file| file.sha256.clone()));
             }
         }
         let remove = || {
-            old.iter().try_for_each(|name| fs::remove_file(self.manifest_path(name)))?;
-            sync_folder(&self.path)?;
-            let files = fs::read_dir(self.path.join(FILES))?.flatten().map(|entry| entry.path());
-            files.filter(|path| !needed.contains(path)).try_for_each(fs::remove_file)
+            let mut files = self.0.file_names()?;
+            files.retain(|name| Storage::hash_in(name).is_none_or(|hash| !needed.contains(&hash)));
+            self.0.remove(&old, files)
         };
         remove().map(|()| others).map_err(|cause| self.failed(cause))
     }

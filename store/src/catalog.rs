@@ -8,16 +8,16 @@ use std::{
 use pombal_proto::{
     StreamId,
     archive::{
-        CatalogEntry, ChainSearch, Declaration, Declarations, Lineage, MemberSettings, PartitionTotals, Progress,
-        StreamFacts, StreamListing, Unverified,
+        CatalogEntry, ChainSearch, Declaration, Declarations, Lineage, MemberSettings, PartitionTotals, PayloadTotals,
+        Progress, StreamFacts, StreamListing, Unverified,
     },
 };
 use prost::Message;
-use rocksdb::DB;
+use rocksdb::{DB, Direction, IteratorMode};
 
 use crate::{
     error::damaged,
-    families::{BLOCKED, CATALOG, DECLARATIONS, DEFAULT, LINEAGE, TOTALS, UNVERIFIED, read_progress},
+    families::{BLOCKED, CATALOG, DECLARATIONS, LINEAGE, TOTALS, UNVERIFIED, read_progress},
     key,
     limits::TOMBSTONE_BYTES,
     rocks::{decode, family, to_io},
@@ -47,6 +47,7 @@ pub(crate) struct Growth {
     pub rows: i64,
     pub bytes: i64,
     pub tombstones: i64,
+    pub cold_bytes: i64,
 }
 
 impl Growth {
@@ -55,6 +56,7 @@ impl Growth {
             rows: totals.rows.saturating_add_signed(self.rows),
             bytes: totals.bytes.saturating_add_signed(self.bytes),
             tombstones: totals.tombstones.saturating_add_signed(self.tombstones),
+            cold_bytes: totals.cold_bytes.saturating_add_signed(self.cold_bytes),
         }
     }
 }
@@ -75,6 +77,15 @@ impl Catalog {
 
     pub fn ids(&self) -> impl Iterator<Item = &StreamId> {
         self.streams.keys()
+    }
+
+    /// This looks through all streams.
+    pub(crate) fn id_of(&self, number: u64) -> Option<&StreamId> {
+        self.streams.iter().find(|(_, entry)| entry.number == number).map(|(id, _)| id)
+    }
+
+    pub fn payload_totals(&self) -> PayloadTotals {
+        self.progress.payloads.unwrap_or_default()
     }
 
     pub fn facts(&self, stream: &str) -> Option<&StreamFacts> {
@@ -147,6 +158,7 @@ impl Catalog {
         totals.rows = (totals.rows + new.rows).saturating_sub(old.rows);
         totals.bytes = (totals.bytes + new.bytes).saturating_sub(old.bytes);
         totals.tombstones = (totals.tombstones + new.tombstones).saturating_sub(old.tombstones);
+        totals.cold_bytes = (totals.cold_bytes + new.cold_bytes).saturating_sub(old.cold_bytes);
     }
 
     /// The streams that have unverified rows.
@@ -175,7 +187,7 @@ impl Catalog {
         catalog.lineage =
             Lineage { applied: catalog.log_index(), ..decode(db.get_pinned(LINEAGE))?.unwrap_or_default() };
         catalog.declarations = decode(db.get_pinned(DECLARATIONS))?.unwrap_or_default();
-        let pairs = |name| db.iterator_cf(family(db, name), rocksdb::IteratorMode::Start).map(|it| it.map_err(to_io));
+        let pairs = |name| db.iterator_cf(family(db, name), IteratorMode::Start).map(|it| it.map_err(to_io));
         for pair in pairs(CATALOG) {
             let (key, value) = pair?;
             let stream = str::from_utf8(&key).map_err(damaged)?.parse().map_err(damaged)?;
@@ -190,8 +202,10 @@ impl Catalog {
                 PartitionTotals::decode(&*value).map_err(damaged)?,
             );
         }
-        for pair in pairs(DEFAULT) {
-            catalog.blocked.extend(str::from_utf8(&pair?.0).map_err(damaged)?.strip_prefix(BLOCKED).map(str::to_owned));
+        for pair in db.iterator(IteratorMode::From(BLOCKED.as_bytes(), Direction::Forward)) {
+            let (key, _) = pair.map_err(to_io)?;
+            let Some(subject) = key.strip_prefix(BLOCKED.as_bytes()) else { break };
+            catalog.blocked.insert(str::from_utf8(subject).map_err(damaged)?.to_owned());
         }
         for pair in pairs(UNVERIFIED) {
             let (key, note) = pair?;

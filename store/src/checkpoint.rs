@@ -15,18 +15,22 @@ use crate::{
     rocks::{base_options, family, to_io},
 };
 
-/// A folder under `scratch/`, removed on drop.
+/// A folder under `scratch/`, removed on drop. While it lasts, the large payloads that its rows name stay in their segments.
 pub struct Checkpoint {
     pub path: PathBuf,
     /// Cancelled when it has kept erased rows on disk for too long. Whoever is sending it must then drop it.
     pub recalled: CancellationToken,
     /// Cancelled once the folder is gone.
     removed: CancellationToken,
+    /// Cancelled once it no longer keeps large payloads.
+    payloads_freed: CancellationToken,
 }
 
 /// A checkpoint that someone else holds.
 #[derive(Clone)]
 pub struct Outstanding {
+    log_index: u64,
+    payloads_freed: CancellationToken,
     recalled: CancellationToken,
     removed: CancellationToken,
 }
@@ -34,6 +38,11 @@ pub struct Outstanding {
 impl Outstanding {
     pub fn recall(&self) {
         self.recalled.cancel();
+    }
+
+    /// It shows at least this much of the log. `None` if it needs no large payloads.
+    pub(crate) fn keeps_payloads_from(&self) -> Option<u64> {
+        (!self.payloads_freed.is_cancelled()).then_some(self.log_index)
     }
 
     pub fn is_removed(&self) -> bool {
@@ -44,11 +53,22 @@ impl Outstanding {
 impl Checkpoint {
     pub(crate) fn within(scratch: &Path) -> Checkpoint {
         let path = scratch.join(format!("{:016x}", rand::random::<u64>()));
-        Checkpoint { path, recalled: CancellationToken::new(), removed: CancellationToken::new() }
+        let [recalled, removed, payloads_freed] = [(); 3].map(|()| CancellationToken::new());
+        Checkpoint { path, recalled, removed, payloads_freed }
     }
 
-    pub(crate) fn outstanding(&self) -> Outstanding {
-        Outstanding { recalled: self.recalled.clone(), removed: self.removed.clone() }
+    pub(crate) fn outstanding(&self, log_index: u64) -> Outstanding {
+        Outstanding {
+            log_index,
+            payloads_freed: self.payloads_freed.clone(),
+            recalled: self.recalled.clone(),
+            removed: self.removed.clone(),
+        }
+    }
+
+    /// For a copy of the index alone.
+    pub fn let_payloads_go(&self) {
+        self.payloads_freed.cancel();
     }
 
     /// Fails once it has been recalled.

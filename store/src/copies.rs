@@ -1,19 +1,26 @@
 //! Whether a row is worth proposing. This replica may be behind, so only a no is sure. Everything here blocks.
 
-use std::io;
+use std::{io, sync::Arc};
 
+use bytes::Bytes;
 use pombal_proto::{
     Message, StreamPart,
-    archive::{NewRow, RowIndex, Tombstone},
+    archive::{LargePayload, NewRow, RowIndex, Tombstone},
 };
 use prost::Message as _;
+use tokio::runtime::Handle;
 
 use crate::{
     apply::is_earlier,
+    bucket::ColdReader,
     database::Database,
     error::damaged,
-    families::{INDEX, TOMBSTONES},
+    families::{DEFAULT, INDEX, TOMBSTONES},
     key::{self, Digest, Position, RowKey},
+    limits::LARGE_BYTES,
+    location::{Found, Remote},
+    payload_keys::{self as keys, PAYLOAD},
+    view::Lease,
 };
 
 /// Anyone can put any number of rows at one position. Past these, proposing is cheaper than looking.
@@ -32,12 +39,28 @@ impl Database {
             let index = RowIndex::decode(&*value).map_err(damaged)?;
             if !index.unverified
                 && index.chain_id == message.chain_id
-                && self.payloads().equals(&key::parse(&key)?, &message.bytes)?
+                && self.has_bytes(&key::parse(&key)?, &message.bytes)?
             {
                 return Ok(true);
             }
         }
         Ok(false)
+    }
+
+    /// A row whose object is missing does not have them, so that another copy can take their place.
+    fn has_bytes(&self, key: &RowKey, message: &[u8]) -> io::Result<bool> {
+        match self.large_payload(key, message.len())? {
+            Some(payload) => Ok(blake3::hash(message) == Remote::from(&payload).hash[..] && !self.is_lost(&payload)?),
+            None => self.payloads().equals(key, message),
+        }
+    }
+
+    fn large_payload(&self, key: &RowKey, bytes: usize) -> io::Result<Option<LargePayload>> {
+        if bytes < LARGE_BYTES { Ok(None) } else { self.get(DEFAULT, &keys::of_row(PAYLOAD, key)) }
+    }
+
+    fn is_lost(&self, payload: &LargePayload) -> io::Result<bool> {
+        Ok(payload.is_cold && self.object(payload.object)?.is_some_and(|object| object.is_missing))
     }
 
     fn key_of(&self, row: &NewRow) -> Option<RowKey> {
@@ -49,7 +72,7 @@ impl Database {
     pub fn holds_row(&self, row: &NewRow) -> io::Result<bool> {
         let Some(key) = self.key_of(row) else { return Ok(false) };
         Ok(self.get::<RowIndex>(INDEX, &key)?.is_some_and(|index| !index.unverified)
-            && self.payloads().equals(&key, &row.message)?)
+            && self.has_bytes(&key, &row.message)?)
     }
 
     /// Whether importing another replica's row, which a dump has listed without its message, might change anything.
@@ -59,15 +82,37 @@ impl Database {
             let mark = self.catalog.read().entry(&row.stream_id).map_or(0, |entry| entry.expired_before);
             return Ok(row.timestamp >= mark && !self.has_erased(row)?);
         };
+        if let Some(payload) = self.large_payload(&key, ours.message_bytes as usize)?
+            && self.is_lost(&payload)?
+        {
+            return Ok(true);
+        }
         Ok(is_earlier(theirs.stored_at, ours.stored_at)
             || *theirs != RowIndex { stored_at: theirs.stored_at, unverified: theirs.unverified, ..ours })
     }
 
     /// A row that a dump has listed, with its message, as another replica would take it. `None` if it has been removed.
-    pub fn complete(&self, row: NewRow) -> io::Result<Option<NewRow>> {
+    pub fn complete(self: &Arc<Self>, row: NewRow) -> io::Result<Option<NewRow>> {
         let (Some(key), Some(index)) = (self.key_of(&row), &row.index) else { return Ok(None) };
         let digest = key::digest_of(&key::beside(&key, -i64::from(index.reading))).to_vec().into();
-        Ok(self.payloads().get(&key)?.map(|message| NewRow { digest, message, ..row }))
+        Ok(self.message(&key)?.map(|message| NewRow { digest, message, ..row }))
+    }
+
+    /// `None` if the row has been removed. It may wait for the bucket, so it needs a blocking thread of a Tokio runtime.
+    pub fn message(self: &Arc<Self>, key: &[u8]) -> io::Result<Option<Bytes>> {
+        let key = key::parse(key)?;
+        let lease = Lease::of(self.clone());
+        let found = lease.read(|view| {
+            let read = |index| view.message(&key, &index, &mut view.payloads(&key, &key::after(&key), false));
+            view.get(INDEX, &key)?.map(read).transpose()
+        })?;
+        match found {
+            Some(Found::Cold(remote)) => {
+                Ok(Handle::current().block_on(ColdReader::new(self.bucket.clone(), vec![remote]).next())?)
+            }
+            Some(Found::Bytes(message)) => Ok(Some(message)),
+            None => Ok(None),
+        }
     }
 
     /// The digest of the first row at `position`, from `start_at` on, that a tombstone with this author covers.

@@ -6,7 +6,10 @@
 use std::{
     fs, io,
     path::{Path, PathBuf},
-    sync::atomic::{AtomicBool, Ordering},
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU64, Ordering},
+    },
 };
 
 use parking_lot::RwLock;
@@ -20,6 +23,7 @@ use rocksdb::{
 };
 
 use crate::{
+    bucket::Bucket,
     catalog::Catalog,
     error::{FaultReporter, damaged},
     families::{FAMILIES, INDEX, NONCES, TOMBSTONES, TOTALS},
@@ -28,9 +32,10 @@ use crate::{
     open_views::OpenViews,
     payloads::{self, Payloads},
     rocks::{base_options, decode, family, to_io},
+    segments::Segments,
 };
 
-type Pair = (Box<[u8]>, Box<[u8]>);
+pub(crate) type Pair = (Box<[u8]>, Box<[u8]>);
 
 pub struct Database {
     pub(crate) db: DB,
@@ -41,6 +46,12 @@ pub struct Database {
     pub(crate) views: OpenViews,
     pub(crate) faults: FaultReporter,
     pub(crate) headroom: Headroom,
+    /// `None` for a copy that is opened only to read its index.
+    segments: Option<Arc<Segments>>,
+    pub(crate) bucket: Option<Arc<Bucket>>,
+    /// The log index at which it was opened, and one up to which it has been flushed.
+    pub(crate) opened_at: u64,
+    flushed_at: AtomicU64,
     /// Declared after `db`, so that the files are closed before they are removed.
     files: Files,
 }
@@ -99,8 +110,13 @@ impl Database {
     }
 
     fn with(db: DB, path: &Path, headroom: Headroom, faults: FaultReporter) -> io::Result<Database> {
+        let catalog = Catalog::load(&db)?;
         Ok(Database {
-            catalog: RwLock::new(Catalog::load(&db)?),
+            segments: None,
+            bucket: None,
+            opened_at: catalog.log_index(),
+            flushed_at: AtomicU64::new(0),
+            catalog: RwLock::new(catalog),
             db,
             has_new_catalog: AtomicBool::new(false),
             views: OpenViews::default(),
@@ -108,6 +124,14 @@ impl Database {
             headroom,
             files: Files { path: path.to_owned(), retired: AtomicBool::new(false) },
         })
+    }
+
+    pub(crate) fn with_payloads(self, segments: Arc<Segments>, bucket: Option<Arc<Bucket>>) -> Database {
+        Database { segments: Some(segments), bucket, ..self }
+    }
+
+    pub(crate) fn segments(&self) -> io::Result<&Arc<Segments>> {
+        self.segments.as_ref().ok_or_else(|| io::Error::other("this copy of the rows has no large messages"))
     }
 
     pub fn log_index(&self) -> u64 {
@@ -171,8 +195,15 @@ impl Database {
 
     pub fn flush(&self) -> io::Result<()> {
         self.has_new_catalog.store(false, Ordering::Relaxed);
+        let index = self.log_index();
         let families = FAMILIES.map(|name| self.family(name));
-        self.db.flush_cfs_opt(&families, &FlushOptions::default()).map_err(to_io)
+        self.db.flush_cfs_opt(&families, &FlushOptions::default()).map_err(to_io)?;
+        self.flushed_at.fetch_max(index, Ordering::Relaxed);
+        Ok(())
+    }
+
+    pub(crate) fn flush_up_to(&self, index: u64) -> io::Result<()> {
+        if self.flushed_at.load(Ordering::Relaxed) < index { self.flush() } else { Ok(()) }
     }
 
     /// Breaks the scans under way, which would keep the files, and whatever has been erased since, for hours.

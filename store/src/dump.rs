@@ -1,4 +1,6 @@
-//! Whole streams as of one moment, a page at a time, for the operator's tools. Everything here blocks.
+//! Whole streams as of one moment, a page at a time, for the operator's tools.
+//!
+//! Everything here blocks, and where rows are cold it must be on a blocking thread of a Tokio runtime.
 
 use std::{collections::VecDeque, io, sync::Arc};
 
@@ -7,13 +9,17 @@ use pombal_proto::archive::{
     DumpPage, DumpRequest, NewRow, RowIndex, StreamListing, Tombstone, TombstoneRecord, dump_request::Rows,
 };
 use prost::Message;
+use rocksdb::DBRawIterator;
+use tokio::runtime::Handle;
 
 use crate::{
+    cold_rows::ColdRows,
     database::Database,
     error::damaged,
     families::{INDEX, TOMBSTONES, UNVERIFIED},
     key,
     limits::{PAGE_BYTES, PAGE_ROWS_MAX, PAGE_STREAMS_MAX},
+    location::Found,
     rocks::to_io,
     view::{Lease, View},
 };
@@ -32,6 +38,7 @@ struct Walk {
     family: &'static str,
     start: Vec<u8>,
     end: [u8; 8],
+    cold: ColdRows,
 }
 
 impl Dump {
@@ -54,7 +61,7 @@ impl Dump {
             let number = entry.as_ref().map_or(0, |entry| entry.number);
             for family in request.tombstones.then_some(TOMBSTONES).into_iter().chain(rows) {
                 let (start, end) = (number.to_be_bytes().into(), (number + 1).to_be_bytes());
-                walks.push_back(Walk { stream_id: stream_id.clone(), family, start, end });
+                walks.push_back(Walk { stream_id: stream_id.clone(), family, start, end, cold: ColdRows::default() });
             }
         }
         let blocked = catalog.blocked().iter().cloned().collect();
@@ -68,6 +75,9 @@ impl Dump {
             while page == DumpPage::default()
                 && let Some(walk) = self.walks.front_mut()
             {
+                if walk.cold.is_awaited() {
+                    Handle::current().block_on(walk.cold.fetch())?;
+                }
                 if !self.lease.read(|view| walk.fill(view, &mut page, self.with_messages))? {
                     self.walks.pop_front();
                 }
@@ -89,8 +99,7 @@ impl Walk {
         let mut bytes = 0;
         while let Some((key, value)) = cursor.item() {
             if bytes >= PAGE_BYTES || page.rows.len() + page.tombstones.len() >= PAGE_ROWS_MAX {
-                self.start = key.to_vec();
-                return Ok(true);
+                return self.stop(view, cursor, false);
             }
             let stream_id = self.stream_id.clone();
             let (_, partition) = key::parse_partition(key)?;
@@ -118,7 +127,14 @@ impl Walk {
                     NewRow { stream_id, partition, timestamp, sequence, digest: suffix, index, ..NewRow::default() };
                 if with_messages {
                     let payloads = payloads.get_or_insert_with(|| view.payloads(&self.start, &self.end, false));
-                    row.message = payloads.read(&key::parse(key)?)?;
+                    let key = key::parse(key)?;
+                    let index = row.index.as_ref().ok_or_else(|| damaged("an unverified row is not in the index"))?;
+                    let message = match view.message(&key, index, payloads)? {
+                        Found::Bytes(message) => Some(message),
+                        Found::Cold(_) => self.cold.take(&key),
+                    };
+                    let Some(message) = message else { return self.stop(view, cursor, true) };
+                    row.message = message;
                     bytes += row.message.len();
                 }
                 page.rows.push(row);
@@ -127,5 +143,19 @@ impl Walk {
         }
         cursor.status().map_err(to_io)?;
         Ok(false)
+    }
+
+    /// The next page starts at the cursor.
+    fn stop(&mut self, view: &View, mut cursor: DBRawIterator<'_>, is_at_cold_row: bool) -> io::Result<bool> {
+        self.start = cursor.key().unwrap_or_default().to_vec();
+        if self.family != TOMBSTONES {
+            let upcoming = std::iter::from_fn(|| {
+                let key = key::parse(cursor.key()?).map(Some);
+                cursor.next();
+                Some(key)
+            });
+            self.cold.end_page(view, &key::parse(&self.start)?, is_at_cold_row, upcoming)?;
+        }
+        Ok(true)
     }
 }

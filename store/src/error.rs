@@ -7,7 +7,7 @@ use std::{fmt::Display, io, sync::Arc};
 
 use pombal_proto::archive::FORMAT;
 
-/// This member's disk failed, or returned something that we did not write.
+/// This member's disk or the bucket failed, or returned something that we did not write.
 #[derive(Debug, thiserror::Error)]
 #[error(transparent)]
 pub struct StorageError(#[from] io::Error);

@@ -3,7 +3,7 @@
 //! | Column family | Key | Value |
 //! |---|---|---|
 //! | `index` | row key | `RowIndex` |
-//! | `messages` | row key | the message, as received. Only [`crate::payloads`] reads or writes it |
+//! | `messages` | row key | the message, as received, unless it is a large payload |
 //! | `totals` | partition key | `PartitionTotals` |
 //! | `tombstones` | tombstone key | `Tombstone` |
 //! | `unmatched` | stream number, serial | the key of an unmatched tombstone |
@@ -16,9 +16,10 @@
 //! | `default` | `lineage` | `Lineage`, with its epochs alone |
 //! | `default` | `declarations` | `Declarations` |
 //! | `default` | `blocked/` and a stream id or owner | nothing |
+//! | `default` | those of [`crate::payload_keys`] | the records of large payloads and of objects |
 //!
-//! `erased` lists the rows whose bytes may still be in a file, and each member clears it in its own time. Every other
-//! family is the same on all members.
+//! `erased` lists the rows whose bytes may still be in a file, and each member clears it in its own time. All else is the
+//! same on all members, but for the keys that say where a member keeps its large payloads.
 
 use std::io;
 

@@ -24,3 +24,11 @@ pub fn space(folder: &Path) -> io::Result<Space> {
     let stat = rustix::fs::statvfs(folder.ancestors().find(|path| path.exists()).unwrap_or(&folder))?;
     Ok(Space { free: stat.f_bavail * stat.f_frsize, size: stat.f_blocks * stat.f_frsize })
 }
+
+/// The path in `folder` of a file whose name comes from a backup.
+pub(crate) fn place_in(folder: &Path, name: &str) -> io::Result<std::path::PathBuf> {
+    match Path::new(name).file_name() == Some(name.as_ref()) {
+        true => Ok(folder.join(name)),
+        false => Err(io::Error::other(format!("the backup names the file {name:?}"))),
+    }
+}

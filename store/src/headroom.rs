@@ -25,11 +25,16 @@ impl Headroom {
         Headroom(bytes.clamp(BYTES_MIN, BYTES_MAX))
     }
 
+    pub(crate) fn bytes(self) -> u64 {
+        self.0
+    }
+
     /// What one compaction takes from one level. A merge of new files takes from two, and two compactions run at once.
     pub(crate) fn step_bytes(self) -> u64 {
         self.0 / 4
     }
 
+    /// Of a table file, and of a segment.
     pub(crate) fn file_bytes(self) -> u64 {
         self.step_bytes() / 4
     }

@@ -11,16 +11,25 @@
 //! ```text
 //! Store ─▶ Database ─▶ RocksDB        apply     changes rows, one atomic write for many entries
 //!   │        ├─ Catalog (in memory)   Reader    one stream, for a client: scans, totals, lookups
-//!   │        └─ Payloads              Dump      whole streams, for the operator
-//!   └─ Checkpoint ─▶ BackupDir        scrub     takes erased bytes out of the files
+//!   │        ├─ Segments              Dump      whole streams, for the operator
+//!   │        └─ Bucket                scrub     takes erased bytes out of the table files
+//!   └─ Checkpoint ─▶ BackupDir        sweep     frees the unused parts of segments
 //! ```
+//!
+//! A small message lies in the database. A large one is a *payload*: its row names it by a hash, each member keeps it in
+//! a segment file, and with a bucket it is in an object too. It is *cold* once only the object holds it. Applying never
+//! reads a payload.
 //!
 //! It knows nothing of Raft, of other members or of the chain.
 
 mod apply;
 mod backup;
+mod backup_storage;
+pub mod bucket;
+mod bucket_work;
 mod catalog;
 mod checkpoint;
+mod cold_rows;
 mod copies;
 mod database;
 mod dump;
@@ -30,13 +39,19 @@ pub mod files;
 mod headroom;
 pub mod key;
 pub mod limits;
+mod location;
 mod open_views;
+mod payload_files;
+mod payload_keys;
+mod payload_reader;
 mod payloads;
 mod reader;
 pub mod rocks;
 mod scan;
 mod scrub;
+mod segments;
 mod store;
+mod sweep;
 #[cfg(test)]
 mod tests;
 mod unverified;
@@ -44,8 +59,10 @@ mod upkeep;
 mod view;
 
 pub use self::{
-    apply::command_weight,
-    backup::{BackupDir, BackupError, KeepPolicy, OtherBackups, describe_file, read_block},
+    apply::{command_weight, is_sparse},
+    backup::{BackupDir, BackupError, Held, KeepPolicy, OtherBackups, describe_file, read_block},
+    bucket::{Bucket, BucketError, BucketSettings, BucketUrl},
+    bucket_work::{BATCH_BYTES, LargeRow, OBJECTS_MAX, PayloadView},
     catalog::{Catalog, UnverifiedCount},
     checkpoint::{Checkpoint, Outstanding},
     database::Database,
@@ -53,9 +70,13 @@ pub use self::{
     error::{DiskFault, FaultReporter, StorageError, check_format, damaged},
     headroom::Headroom,
     key::Position,
+    payload_files::{PayloadFile, PayloadFiles, cold_file_object, is_payload_file},
+    payload_reader::PayloadReader,
     reader::Reader,
     scan::{Filter, Query, Row, Scan, Selection, Summary},
+    segments::Segments,
     store::{Applied, Store},
+    sweep::Sweep,
     unverified::UnverifiedPage,
     view::Lease,
 };

@@ -19,6 +19,8 @@ pub const REMOVALS_PER_COMMAND_MAX: usize = 20_000;
 pub const ROWS_EXAMINED_PER_COMMAND_MAX: usize = 2048;
 /// And so is this: how many readings of one signature are kept.
 pub const READINGS_MAX: usize = 4;
+/// From this size on, a message's bytes lie outside the database. Part of format 2.
+pub const LARGE_BYTES: usize = 32 << 10;
 /// What a tombstone counts as in a quota: about what it takes on disk.
 pub const TOMBSTONE_BYTES: u64 = 100;
 /// Less expired data than this in a partition is left to RocksDB's own compactions.

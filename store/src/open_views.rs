@@ -1,6 +1,9 @@
 //! The views of one database that are open. Each keeps erased rows on disk, so a scrub must be able to find and close it.
 
-use std::sync::{Arc, Weak};
+use std::{
+    sync::{Arc, Weak},
+    time::Duration,
+};
 
 use parking_lot::Mutex;
 
@@ -8,12 +11,15 @@ pub trait Closable: Send + Sync {
     /// It shows at least this much of the log.
     fn log_index(&self) -> u64;
 
+    /// This does not block.
     fn is_open(&self) -> bool;
+
+    fn age(&self) -> Duration;
 
     fn close(&self);
 }
 
-/// Its calls block for as long as one of the views is being read.
+/// Closing a view blocks for as long as it is being read.
 #[derive(Default)]
 pub struct OpenViews(Mutex<Vec<Weak<dyn Closable>>>);
 
@@ -36,6 +42,16 @@ impl OpenViews {
 
     pub fn has_before(&self, index: u64) -> bool {
         self.before(index).iter().any(|view| view.is_open())
+    }
+
+    /// The lowest log index that an open one may show.
+    pub fn oldest(&self) -> u64 {
+        let views = self.before(u64::MAX);
+        views.iter().filter(|view| view.is_open()).map(|view| view.log_index()).min().unwrap_or(u64::MAX)
+    }
+
+    pub fn close_older_than(&self, age: Duration) {
+        self.before(u64::MAX).iter().filter(|view| view.age() > age).for_each(|view| view.close());
     }
 
     pub fn close_before(&self, index: u64) {

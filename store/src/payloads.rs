@@ -1,7 +1,6 @@
-//! The messages' bytes, by row key. Everything here blocks.
+//! The messages that lie in the database itself, by row key. Everything here blocks.
 //!
-//! Nearly all of a provider's bytes are here. The rest of the store decides which rows exist, and goes through this one
-//! interface for their bytes, so it does not depend on where those are kept. At present that is one column family.
+//! Those are the small ones, and the large ones that were stored in format 1, which stay here until they expire.
 
 use std::io;
 

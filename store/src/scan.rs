@@ -1,7 +1,7 @@
 //! Reading rows, a page at a time.
 //!
 //! A scan sees one RocksDB snapshot from start to end. Between pages it holds no iterator and no thread, so a slow
-//! reader costs one page of memory and pins no file.
+//! reader costs one page of memory and pins no table file.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -15,11 +15,14 @@ use prost::Message;
 use rocksdb::DBRawIterator;
 
 use crate::{
+    bucket::BucketError,
+    cold_rows::ColdRows,
     database::Database,
     error::{StorageError, damaged},
     families::{INDEX, TOTALS},
     key::{self, PartitionKey, Position, RowKey},
     limits::{FIRST_PAGE_BYTES, NEWEST_PAGE_BYTES, PAGE_BYTES, PAGE_ROWS_MAX},
+    location::Found,
     rocks::to_io,
     view::{Lease, View},
 };
@@ -75,7 +78,7 @@ fn key_at(cursor: &DBRawIterator<'_>) -> io::Result<Option<RowKey>> {
     cursor.key().map(key::parse).transpose()
 }
 
-pub struct Scan(Option<ScanCursor>);
+pub struct Scan(Option<ScanCursor>, ColdRows);
 
 struct ScanCursor {
     lease: Arc<Lease>,
@@ -90,7 +93,7 @@ struct ScanCursor {
 
 impl Scan {
     pub(crate) fn empty() -> Scan {
-        Scan(None)
+        Scan(None, ColdRows::default())
     }
 
     pub(crate) fn new(database: Arc<Database>, partition: PartitionKey, query: Query) -> Scan {
@@ -103,7 +106,8 @@ impl Scan {
         }
         let lease = Lease::of(database);
         let span = key::span(partition, from, to);
-        Scan(Some(ScanCursor { lease, span, last_count, filter, with_messages: query.with_messages, is_first: true }))
+        let cursor = ScanCursor { lease, span, last_count, filter, with_messages: query.with_messages, is_first: true };
+        Scan(Some(cursor), ColdRows::default())
     }
 
     /// True once the last page has been returned.
@@ -111,12 +115,22 @@ impl Scan {
         self.0.is_none()
     }
 
-    /// The next rows in ascending order: a few hundred KiB of them, or none if a filter passed over all that it examined.
+    /// Whether the next page begins with a cold row, and so stays empty until [`Scan::fetch`] has been called.
+    pub fn needs_bucket(&self) -> bool {
+        self.0.is_some() && self.1.is_awaited()
+    }
+
+    pub async fn fetch(&mut self) -> Result<(), BucketError> {
+        self.1.fetch().await
+    }
+
+    /// The next rows in ascending order: a few hundred KiB of them, or none if a filter passed over all that it examined,
+    /// or if the first is cold.
     ///
     /// This reads the disk: call it off the async threads.
     pub fn blocking_next_page(&mut self) -> Result<Vec<Row>, StorageError> {
         let Some(cursor) = &mut self.0 else { return Ok(Vec::new()) };
-        let (rows, next) = cursor.lease.read(|view| cursor.page(view))?;
+        let (rows, next) = cursor.lease.read(|view| cursor.page(view, &mut self.1))?;
         match next {
             Some(next) => (cursor.span.0, cursor.last_count, cursor.is_first) = (next, None, false),
             None => self.0 = None,
@@ -127,7 +141,7 @@ impl Scan {
 
 impl ScanCursor {
     /// The rows, and the key at which the next page starts.
-    fn page(&self, view: &View) -> io::Result<(Vec<Row>, Option<RowKey>)> {
+    fn page(&self, view: &View, cold: &mut ColdRows) -> io::Result<(Vec<Row>, Option<RowKey>)> {
         let mut index = view.cursor(INDEX, self.span, true);
         match self.last_count {
             Some(count) => seek_to_newest(&mut index, count)?,
@@ -142,18 +156,39 @@ impl ScanCursor {
             None if self.is_first => FIRST_PAGE_BYTES,
             None => PAGE_BYTES,
         };
+        let mut is_at_cold_row = false;
         for _ in 0..PAGE_ROWS_MAX {
             let Some(key) = key_at(&index)?.filter(|_| bytes < bytes_max) else { break };
             let value = index.value().unwrap_or_default();
             let row_index = RowIndex::decode(value).map_err(damaged)?;
             if self.filter.accepts(&row_index) {
-                let message = payloads.as_mut().map(|payloads| payloads.read(&key)).transpose()?.unwrap_or_default();
+                let message =
+                    match payloads.as_mut().map(|inline| view.message(&key, &row_index, inline)).transpose()? {
+                        None => Some(Bytes::new()),
+                        Some(Found::Bytes(message)) => Some(message),
+                        Some(Found::Cold(_)) => cold.take(&key),
+                    };
+                is_at_cold_row = message.is_none();
+                let Some(message) = message else { break };
                 bytes += value.len() + message.len();
                 rows.push(Row { position: Position::of(&key), index: row_index, message });
             }
             index.next();
         }
-        Ok((rows, key_at(&index)?))
+        let next = key_at(&index)?;
+        if let Some(next) = &next {
+            let upcoming = std::iter::from_fn(|| self.step(&mut index).transpose());
+            cold.end_page(view, next, is_at_cold_row, upcoming)?;
+        }
+        Ok((rows, next))
+    }
+
+    /// Moves past one row, and gives its key if it is wanted. The outer `None` is the end.
+    fn step(&self, index: &mut DBRawIterator<'_>) -> io::Result<Option<Option<RowKey>>> {
+        let Some(key) = key_at(index)? else { return Ok(None) };
+        let is_wanted = self.filter.accepts(&RowIndex::decode(index.value().unwrap_or_default()).map_err(damaged)?);
+        index.next();
+        Ok(Some(is_wanted.then_some(key)))
     }
 }
 

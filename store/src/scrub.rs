@@ -16,7 +16,11 @@ const ROWS_PER_STEP_MAX: usize = 100_000;
 
 impl Database {
     pub fn has_unscrubbed(&self) -> io::Result<bool> {
-        Ok(self.erased(u64::MAX).next().transpose()?.is_some())
+        self.has_unscrubbed_up_to(u64::MAX)
+    }
+
+    pub fn has_unscrubbed_up_to(&self, index: u64) -> io::Result<bool> {
+        Ok(self.erased(index).next().transpose()?.is_some())
     }
 
     /// Whether a read that began before the log reached `index` is still under way.
@@ -26,7 +30,7 @@ impl Database {
 
     /// About the free disk space that [`Database::scrub_step`] needs.
     pub fn scrub_step_bytes(&self) -> io::Result<u64> {
-        Ok(self.stored_bytes()?.min(2 * self.headroom.step_bytes()))
+        Ok(self.table_bytes()?.min(2 * self.headroom.step_bytes()))
     }
 
     /// Breaks the reads that could still see the rows that were erased up to `index`.

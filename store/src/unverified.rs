@@ -10,7 +10,6 @@ use crate::{
     database::Database,
     error::damaged,
     families::{INDEX, UNVERIFIED},
-    key,
     limits::PAGE_BYTES,
 };
 
@@ -53,10 +52,5 @@ impl Database {
     /// `None` if the row has been removed.
     pub fn index(&self, key: &[u8]) -> io::Result<Option<RowIndex>> {
         self.get(INDEX, key)
-    }
-
-    /// `None` if the row has been removed.
-    pub fn message(&self, key: &[u8]) -> io::Result<Option<Bytes>> {
-        self.payloads().get(&key::parse(key)?)
     }
 }

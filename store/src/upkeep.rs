@@ -84,6 +84,11 @@ impl Database {
 
     /// About what a snapshot would have to move.
     pub fn stored_bytes(&self) -> io::Result<u64> {
+        let large = self.catalog.read().payload_totals();
+        Ok(self.table_bytes()? + large.bytes.saturating_sub(large.cold_bytes))
+    }
+
+    pub(crate) fn table_bytes(&self) -> io::Result<u64> {
         Ok(self.payloads().disk_bytes()? + table_bytes(&self.db, self.family(INDEX))?)
     }
 }

@@ -1,18 +1,29 @@
 //! The rows as of one moment. A view keeps erased rows on disk, so one that may be held for long can be taken away.
 
-use std::{io, sync::Arc, time::Instant};
+use std::{
+    io,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::{Duration, Instant},
+};
 
 use parking_lot::Mutex;
-use pombal_proto::archive::DigestResponse;
+use pombal_proto::archive::{DigestResponse, LargePayload, Place, RowIndex};
 use prost::Message;
 use ring::digest::{Context, SHA256};
-use rocksdb::{DBRawIterator, ReadOptions, Snapshot};
+use rocksdb::{DBRawIterator, IteratorMode, ReadOptions, Snapshot};
 
 use crate::{
-    database::Database,
-    families::{ERASED, FAMILIES, INDEX},
+    database::{Database, Pair},
+    error::damaged,
+    families::{DEFAULT, ERASED, FAMILIES, INDEX},
     key::{self, RowKey},
+    limits::LARGE_BYTES,
+    location::{Found, Location, Remote},
     open_views::Closable,
+    payload_keys::{self as keys, CONTENTS, OWN, PAYLOAD, PLACE},
     payloads::PayloadCursor,
     rocks::{decode, to_io},
 };
@@ -28,6 +39,10 @@ self_cell::self_cell!(
 impl View {
     pub fn of(database: Arc<Database>) -> View {
         View::new(database, |database| database.db.snapshot())
+    }
+
+    pub fn database(&self) -> &Database {
+        self.borrow_owner()
     }
 
     pub fn get<T: Message + Default>(&self, family: &str, key: &[u8]) -> io::Result<Option<T>> {
@@ -57,8 +72,80 @@ impl View {
         self.borrow_owner().payloads().cursor(self.borrow_dependent(), start, end, fill_cache)
     }
 
-    /// Reads everything, and so checks every block's checksum too.
+    /// The keys of the default family from `start` up to but excluding `end`, with their values.
+    pub fn walk(&self, start: &[u8], end: &[u8]) -> impl Iterator<Item = io::Result<Pair>> + use<'_> {
+        let mut options = ReadOptions::default();
+        options.set_iterate_range(start..end);
+        self.borrow_dependent().iterator_opt(IteratorMode::Start, options).map(|pair| pair.map_err(to_io))
+    }
+
+    pub fn large_payload(&self, key: &RowKey) -> io::Result<Option<LargePayload>> {
+        self.get(DEFAULT, &keys::of_row(PAYLOAD, key))
+    }
+
+    /// `None` if the row has no large payload.
+    pub fn locate(&self, key: &RowKey) -> io::Result<Option<Location>> {
+        if let Some(place) = self.get(DEFAULT, &keys::of_row(PLACE, key))? {
+            return Ok(Some(Location::Local(place)));
+        }
+        match self.large_payload(key)? {
+            Some(payload) if payload.object == 0 => Err(damaged("a large message is in no segment and in no object")),
+            payload => Ok(payload.map(|payload| Location::Cold(Remote::from(&payload)))),
+        }
+    }
+
+    /// Of a row that is in the index. `inline` is from [`View::payloads`], and rows must come in ascending order.
+    pub fn message(&self, key: &RowKey, index: &RowIndex, inline: &mut PayloadCursor<'_>) -> io::Result<Found> {
+        let location = if (index.message_bytes as usize) < LARGE_BYTES { None } else { self.locate(key)? };
+        Ok(match location {
+            Some(Location::Local(place)) => Found::Bytes(self.database().segments()?.read(&place)?),
+            Some(Location::Cold(remote)) => Found::Cold(remote),
+            None => Found::Bytes(inline.read(key)?),
+        })
+    }
+
+    /// The rows whose payloads lie in one segment, in the order of their offsets.
+    pub fn extents(&self, prefix: &[u8]) -> io::Result<Vec<(RowKey, Place)>> {
+        let place = |pair: io::Result<Pair>| {
+            let key = key::parse(&Vec::<u8>::decode(&*pair?.1).map_err(damaged)?)?;
+            Ok((key, self.get(DEFAULT, &keys::of_row(PLACE, &key))?.ok_or_else(|| damaged("an extent has no place"))?))
+        };
+        self.walk(prefix, &keys::end_of(prefix)).map(place).collect()
+    }
+
+    /// The same for one object.
+    pub fn contents(&self, object: u64) -> io::Result<Vec<(RowKey, LargePayload)>> {
+        let payload = |pair: io::Result<Pair>| {
+            let key = keys::row_in(&pair?.0)?;
+            Ok((key, self.large_payload(&key)?.ok_or_else(|| damaged("an object lists a row that has no payload"))?))
+        };
+        let prefix = keys::numbered(CONTENTS, object);
+        let mut rows = self.walk(&prefix, &keys::end_of(&prefix)).map(payload).collect::<io::Result<Vec<_>>>()?;
+        rows.sort_by_key(|(_, payload)| payload.offset);
+        Ok(rows)
+    }
+
+    /// Reads every payload that this member should hold, against the hash that all members have of it.
+    fn check_large_payloads(&self) -> io::Result<()> {
+        for pair in self.walk(PAYLOAD, &keys::end_of(PAYLOAD)) {
+            let (key, value) = pair?;
+            let payload = LargePayload::decode(&*value).map_err(damaged)?;
+            let is_sound = match self.locate(&keys::row_in(&key)?)? {
+                Some(Location::Local(place)) => {
+                    blake3::hash(&self.database().segments()?.read(&place)?) == Remote::from(&payload).hash[..]
+                }
+                _ => payload.is_cold,
+            };
+            if !is_sound {
+                return Err(damaged("a large message is not the one that its row names"));
+            }
+        }
+        Ok(())
+    }
+
+    /// Reads everything on this member's disk, and so checks every checksum too.
     pub fn digest(&self) -> io::Result<DigestResponse> {
+        self.check_large_payloads()?;
         let mut hash = Context::new(&SHA256);
         let mut rows = 0;
         for (number, name) in (0u8..).zip(FAMILIES).filter(|(_, name)| *name != ERASED) {
@@ -67,6 +154,10 @@ impl View {
             let mut cursor = self.borrow_dependent().raw_iterator_cf_opt(self.borrow_owner().family(name), options);
             cursor.seek_to_first();
             while let Some((key, value)) = cursor.item() {
+                if name == DEFAULT && key.starts_with(OWN) {
+                    cursor.seek(keys::end_of(OWN));
+                    continue;
+                }
                 let [key_length, value_length] = [key, value].map(|bytes| (bytes.len() as u32).to_be_bytes());
                 [&[number][..], &key_length, &value_length, key, value].iter().for_each(|bytes| hash.update(bytes));
                 rows += u64::from(name == INDEX);
@@ -84,13 +175,18 @@ pub struct Lease {
     pub index: u64,
     pub opened_at: Instant,
     view: Mutex<Option<View>>,
+    is_closed: AtomicBool,
 }
 
 impl Lease {
     pub(crate) fn of(database: Arc<Database>) -> Arc<Lease> {
         let index = database.catalog.read().progress.applied.map_or(0, |id| id.index);
-        let lease = Arc::new(Lease { index, opened_at: Instant::now(), view: Some(View::of(database.clone())).into() });
+        let lease = Arc::new(Lease { index, opened_at: Instant::now(), view: None.into(), is_closed: false.into() });
+        // Listed before it is filled, so that no sweep frees a payload which it shows.
+        let mut view = lease.view.lock();
         database.views.add(Arc::<Lease>::downgrade(&lease));
+        *view = Some(View::of(database));
+        drop(view);
         lease
     }
 
@@ -113,10 +209,15 @@ impl Closable for Lease {
     }
 
     fn is_open(&self) -> bool {
-        self.view.lock().is_some()
+        !self.is_closed.load(Ordering::Acquire)
+    }
+
+    fn age(&self) -> Duration {
+        self.opened_at.elapsed()
     }
 
     fn close(&self) {
         *self.view.lock() = None;
+        self.is_closed.store(true, Ordering::Release);
     }
 }

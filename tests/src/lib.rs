@@ -23,6 +23,7 @@ mod provider;
 pub mod publisher;
 mod registry;
 pub mod rpc_proxy;
+pub mod s3;
 mod sdk;
 pub mod signed;
 pub mod stock;

@@ -110,6 +110,11 @@ impl Member {
         self.variables.insert(variable.to_owned(), value.to_owned());
     }
 
+    /// Takes back every variable whose name begins so.
+    pub fn unset(&mut self, prefix: &str) {
+        self.variables.retain(|name, _| !name.starts_with(prefix));
+    }
+
     pub fn settings_file(&self) -> PathBuf {
         self.folder.join("pombal.toml")
     }

@@ -1,7 +1,8 @@
-//! Seeded schedules of faults, judged by the checker. `SEEDS` picks them, as `7` or `1-50`.
+//! Seeded schedules of faults, judged by the checker. `SEEDS` picks them, as `7` or `1-50`. The even ones
+//! have a bucket, and with `BUCKET=all` every one has.
 
 use futures::{StreamExt, stream};
-use pombal_tests::{Testbed, faults::run_seed};
+use pombal_tests::{Testbed, faults::run_seed, s3::S3};
 
 /// Any three consecutive seeds have every kind of fault between them.
 const DEFAULT_SEEDS: &str = "1-3";
@@ -25,7 +26,9 @@ async fn no_schedule_of_faults_breaks_a_promise() {
 async fn run_on_one_chain(seeds: &[u64], at_once: usize) {
     let testbed = Testbed::start().await;
     testbed.sdk.keep_mining().await;
-    let mut runs = stream::iter(seeds).map(|&seed| run_seed(&testbed, seed)).buffer_unordered(at_once);
+    let (s3, is_for_all) = (S3::start(testbed.folder()).await, std::env::var("BUCKET").is_ok_and(|it| it == "all"));
+    let run = |&seed: &u64| run_seed(&testbed, (is_for_all || seed.is_multiple_of(2)).then_some(&s3), seed);
+    let mut runs = stream::iter(seeds).map(run).buffer_unordered(at_once);
     let mut failures = Vec::new();
     while let Some(outcome) = runs.next().await {
         println!("{}", outcome.as_ref().unwrap_or_else(|failure| failure));

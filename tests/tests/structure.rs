@@ -11,7 +11,7 @@ use syn::{Item, UseTree, visit::Visit};
 /// Each product crate, with our own crates that it may use, and libraries that it may not.
 const CRATES: [(&str, &[&str], &[&str]); 8] = [
     ("proto", &[], &["tokio", "rocksdb", "openraft", "tonic", "hyper", "reqwest", "ethers-providers"]),
-    ("store", &["proto"], &["openraft", "tonic", "hyper", "reqwest", "ethers-providers"]),
+    ("store", &["proto"], &["openraft", "tonic", "hyper", "ethers-providers"]),
     ("cluster", &["proto", "store"], &["axum", "reqwest", "ethers-providers", "secp256k1"]),
     ("overlay", &["proto"], &["rocksdb", "openraft", "ethers-providers"]),
     ("chain", &["proto"], &["rocksdb", "openraft", "toml", "figment"]),

@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use anyhow::{anyhow, bail, ensure};
+use anyhow::{Context, anyhow, bail, ensure};
 use clap::Subcommand;
 use pombal_cluster::{ByMember, MemberStatus, Operator, Role, Status};
 use pombal_node::{admin::member_reports, config::Config};
@@ -128,8 +128,17 @@ fn report<T>(
 }
 
 pub async fn compact(config: Config, json: bool) -> anyhow::Result<()> {
-    let answers = config.operator()?.compact().await?;
-    let failed = report(&answers, json!({}), json, |()| ("holds no erased message".into(), json!({ "error": null })))?;
+    let operator = config.operator()?;
+    let answers = operator.compact().await?;
+    let bucket = operator.compact_bucket().await;
+    let summary = match &bucket {
+        Ok(false) => json!({}),
+        outcome => json!({ "bucket": { "error": outcome.as_ref().err().map(ToString::to_string) } }),
+    };
+    let failed = report(&answers, summary, json, |()| ("holds no erased message".into(), json!({ "error": null })))?;
+    if bucket.context("the bucket may still hold erased messages")? && !json {
+        say("The bucket holds no erased message.")?;
+    }
     ensure!(
         failed == 0,
         "{failed} of {} members may still hold erased messages; run this again when they are up",
@@ -139,10 +148,20 @@ pub async fn compact(config: Config, json: bool) -> anyhow::Result<()> {
 }
 
 pub async fn verify(config: Config, json: bool) -> anyhow::Result<()> {
-    let (index, answers) = config.operator()?.digests().await?;
+    let operator = config.operator()?;
+    let (index, answers) = operator.digests().await?;
+    let bucket = operator.survey_bucket().await;
     let digests: Vec<_> = answers.iter().filter_map(|(_, answer)| answer.as_ref().ok()).collect();
     let are_equal = digests.windows(2).all(|pair| pair[0] == pair[1]);
-    let failed = report(&answers, json!({ "index": index, "equal": are_equal }), json, |digest| {
+    let mut summary = json!({ "index": index, "equal": are_equal });
+    match &bucket {
+        Ok(None) => {}
+        Ok(Some(it)) => {
+            summary["bucket"] = json!({ "error": null, "objects": it.objects, "missing": it.missing_objects })
+        }
+        Err(error) => summary["bucket"] = json!({ "error": error.to_string() }),
+    }
+    let failed = report(&answers, summary, json, |digest| {
         let rows = digest.rows;
         let sha256 = hex::encode(&digest.sha256);
         (format!("{rows} rows  {sha256}"), json!({ "error": null, "rows": rows, "sha256": sha256 }))
@@ -157,5 +176,15 @@ pub async fn verify(config: Config, json: bool) -> anyhow::Result<()> {
         "{failed} of {} members could not be compared; run this again when they are up",
         answers.len()
     );
+    if let Some(totals) = bucket.context("cannot compare the bucket")? {
+        let (missing, count) = (totals.missing_objects, totals.objects);
+        ensure!(
+            missing == 0,
+            "the bucket lacks {missing} of {count} objects; put them back, or import or erase their messages"
+        );
+        if !json {
+            say("The bucket lists every object that the rows name.")?;
+        }
+    }
     if json { Ok(()) } else { say(format!("The replicas are equal at log index {index}.")) }
 }

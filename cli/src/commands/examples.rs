@@ -8,10 +8,12 @@ const FIRST_STEPS: &[&str] =
 /// Each is shown in the help of the command that it starts with.
 const EXAMPLES: &[&str] = &[
     "dev --dir /tmp/pombal",
+    "dev --bucket",
     "init",
     "init --url https://store.example.org --acme-email ops@example.org",
     "init --url https://store.example.org --behind-proxy --key-from old-node.json",
     "init --url https://a.example.org --tls-cert cert.pem --tls-key key.pem --advertise a:7400 --peers a:7400,b:7400,c:7400",
+    "init --url https://store.example.org --behind-proxy --bucket s3://example/pombal",
     "register --dry-run",
     "register https://a.example.org https://b.example.org https://c.example.org",
     "serve --config /etc/pombal/pombal.toml",
@@ -24,6 +26,8 @@ const EXAMPLES: &[&str] = &[
     "verify --json",
     "backup /mnt/backups --keep 14",
     "backup /mnt/backups --check",
+    "backup s3://example/backups",
+    "restore --from-bucket",
     "restore /mnt/backups",
     "restore /mnt/backups --erasures /var/lib/pombal.old --erasures erasures.export",
     "export history.export",

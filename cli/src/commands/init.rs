@@ -57,6 +57,12 @@ pub struct Init {
     /// The Streamr subgraph, which lists an existing provider's streams [default: the one in --key-from]
     #[arg(long, value_name = "URL")]
     graph_url: Option<String>,
+    /// Keep a continuous backup and cold files in this bucket, like s3://name/prefix
+    #[arg(long, value_name = "URL")]
+    bucket: Option<String>,
+    /// For an S3 service other than Amazon's
+    #[arg(long, value_name = "URL", requires = "bucket")]
+    bucket_endpoint: Option<String>,
     /// Any other setting
     #[arg(long, value_name = "KEY=VALUE")]
     set: Vec<String>,
@@ -104,6 +110,11 @@ impl Init {
         if is_taken_over && config.chain.as_ref().is_some_and(|chain| chain.settings.graph_url.is_none()) {
             say(format!("{WHY_A_SUBGRAPH} Add its URL to {file:?} as chain.graph_url; see docs/chain.md."))?;
         }
+        if config.bucket.is_some() {
+            say(
+                "Put the bucket's credentials in the environment, and try them with `pombal doctor`; see docs/bucket.md.",
+            )?;
+        }
         if config.cluster.is_some() {
             say("On each other member, run `pombal init` with --key-from and a copy of this key.")?;
         }
@@ -133,6 +144,12 @@ impl Init {
             self.key_from =
                 optional("A file with an existing provider's key (or nothing, for a new provider):")?.map(Into::into);
         }
+        if self.bucket.is_none() {
+            self.bucket = optional("A bucket for backups and old files, like s3://name/prefix (or nothing):")?;
+            if self.bucket.as_ref().is_some_and(|url| url.starts_with("s3:")) {
+                self.bucket_endpoint = optional("Its service's URL (or nothing, for Amazon's):")?;
+            }
+        }
         Ok(url)
     }
 
@@ -154,6 +171,8 @@ impl Init {
             ("chain.network", self.network.as_str().into()),
         ];
         pairs.extend(self.graph_url.as_deref().map(|url| ("chain.graph_url", url.into())));
+        pairs.extend(self.bucket.as_deref().map(|url| ("bucket.url", url.into())));
+        pairs.extend(self.bucket_endpoint.as_deref().map(|url| ("bucket.endpoint", url.into())));
         pairs.extend(self.acme_email.as_deref().map(|email| ("api.acme_email", email.into())));
         for (key, path) in [("api.tls_cert", &self.tls_cert), ("api.tls_key", &self.tls_key)] {
             // In the file, a relative path would start at the file.

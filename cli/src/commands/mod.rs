@@ -1,6 +1,7 @@
 //! The commands and their arguments.
 
 mod backup;
+mod backup_place;
 mod client;
 mod cluster;
 mod doctor;
@@ -9,6 +10,7 @@ mod init;
 mod inspect;
 mod output;
 mod register;
+mod restore;
 mod serve;
 mod status;
 mod streams;
@@ -40,6 +42,9 @@ enum Command {
         /// Where it keeps its settings, certificates and data
         #[arg(long, default_value = "pombal-dev")]
         dir: PathBuf,
+        /// Also keep a continuous backup and cold files, in a folder there that stands for a bucket
+        #[arg(long)]
+        bucket: bool,
     },
     /// Write a key and a settings file; without --url, it asks
     Init(init::Init),
@@ -51,7 +56,7 @@ enum Command {
         #[arg(long, env = "POMBAL_IDLE_WHEN_REMOVED")]
         idle_when_removed: bool,
     },
-    /// Check the key, disk, RPC, clock, registration, DNS, certificate, overlay and cluster; exits with 1 on a failure
+    /// Check the key, disk, bucket, RPC, clock, registration, DNS, certificate, overlay and cluster; exits with 1 on a failure
     Doctor(Output),
     /// Show the members and their lag, as a running member sees them
     Status(Output),
@@ -60,14 +65,14 @@ enum Command {
     /// List, remove or promote members, move the leadership, or recover from a lost majority
     #[command(subcommand)]
     Member(cluster::MemberCommand),
-    /// Take erased messages off every member's disk now, and wait until that is done
+    /// Take erased messages off every member's disk and out of the bucket now, and wait until that is done
     Compact(Output),
-    /// Compare every member's rows at one log index; exits with 1 if they differ
+    /// Compare every member's rows at one log index, and the bucket's objects with them; exits with 1 if they differ
     Verify(Output),
-    /// Add a backup of the running cluster to a folder, or check those that are there
+    /// Add a backup of the running cluster to a folder or a bucket, or check those that are there
     Backup(backup::Backup),
-    /// Make a new cluster in an empty data folder, from a backup
-    Restore(backup::Restore),
+    /// Make a new cluster in an empty data folder, from a backup or from the bucket
+    Restore(restore::Restore),
     /// Write rows and tombstones to a file or a pipe
     Export(transfer::Export),
     /// Copy history in, from another storage node or from an export
@@ -131,7 +136,7 @@ pub fn run() -> anyhow::Result<()> {
         Command::Serve { idle_when_removed } => {
             block_on(serve::serve(Config::load(&config)?, idle_when_removed)).or_else(serve::start_again_if_merged)
         }
-        Command::Dev { dir } => block_on(serve::dev(&dir)),
+        Command::Dev { dir, bucket } => block_on(serve::dev(&dir, bucket)),
     }
 }
 

@@ -8,8 +8,8 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
-pub async fn dev(dir: &Path) -> anyhow::Result<()> {
-    crate::dev::run(dir, telemetry::start("warn", &Default::default(), "")?, prepare_daemon()?).await
+pub async fn dev(dir: &Path, with_bucket: bool) -> anyhow::Result<()> {
+    crate::dev::run(dir, with_bucket, telemetry::start("warn", &Default::default(), "")?, prepare_daemon()?).await
 }
 
 pub async fn serve(config: Config, idle_when_removed: bool) -> anyhow::Result<()> {

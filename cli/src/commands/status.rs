@@ -49,6 +49,9 @@ fn print(report: &Report) -> anyhow::Result<()> {
         addresses => say(format!("Format    {format}, held back by {}", addresses.join(", ")))?,
     }
     say(format!("Streams   {streams} assigned"))?;
+    if let Some(bucket) = &report.bucket {
+        say(format!("Bucket    {}: {}", bucket.url, bucket.describe()))?;
+    }
     if let Some(gap) = &chain.search_gap {
         say(format!("Search    {gap}"))?;
     }

@@ -55,21 +55,22 @@ impl Streams {
         if self.json {
             return say(json!({ "streams": streams, "blocked": blocked }));
         }
-        let row = |StreamUsage { id, role, state, rows, bytes, quota_bytes, kept_days, .. }| {
+        let row = |StreamUsage { id, role, state, rows, bytes, cold_bytes, quota_bytes, kept_days, .. }| {
             let used = format!("{:.1}%", 100.0 * bytes as f64 / quota_bytes.max(1) as f64);
             [
                 role.to_string(),
                 state.to_string(),
                 rows.to_string(),
                 ByteSize(bytes).to_string(),
+                ByteSize(cold_bytes).to_string(),
                 kept_days.to_string(),
                 used,
                 id,
             ]
         };
         say_table(
-            ["ROLE", "STATE", "ROWS", "BYTES", "DAYS", "QUOTA", "STREAM"],
-            &[2, 3, 4, 5],
+            ["ROLE", "STATE", "ROWS", "BYTES", "COLD", "DAYS", "QUOTA", "STREAM"],
+            &[2, 3, 4, 5, 6],
             streams.into_iter().map(row),
         )?;
         blocked.iter().try_for_each(|subject| say(format!("Blocked: {subject}")))

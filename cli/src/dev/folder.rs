@@ -9,6 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, bail};
+use pombal_cluster::BucketUrl;
 use pombal_overlay::NodeId;
 use rcgen::{
     BasicConstraints, CertificateParams, CertifiedIssuer, DnType, ExtendedKeyUsagePurpose, IsCa, KeyPair,
@@ -40,6 +41,18 @@ pub fn prepare(dir: &Path) -> anyhow::Result<[PathBuf; 3]> {
     }
     populate(dir, &files).with_context(context)?;
     Ok(files)
+}
+
+/// It stays in the settings, since the members may come to hold messages nowhere else.
+pub fn add_bucket(dir: &Path, files: &[PathBuf; 3]) -> anyhow::Result<()> {
+    let url = BucketUrl::of_folder(&dir.join("bucket")).context("its path cannot be a URL")?;
+    for file in files {
+        let settings = fs::read_to_string(file)?;
+        if !settings.parse::<toml::Table>()?.contains_key("bucket") {
+            fs::write(file, format!("{settings}\n[bucket]\nurl = \"{url}\"\ncold_after = \"1m\"\n"))?;
+        }
+    }
+    Ok(())
 }
 
 pub fn key_file(dir: &Path, name: &str) -> PathBuf {

@@ -35,8 +35,16 @@ const SAMPLES: [(&str, &str); 4] = [
     ("rock dove", "Stop and start again: we will still be here."),
 ];
 
-pub async fn run(dir: &Path, metrics: PrometheusHandle, stop: CancellationToken) -> anyhow::Result<()> {
+pub async fn run(
+    dir: &Path,
+    with_bucket: bool,
+    metrics: PrometheusHandle,
+    stop: CancellationToken,
+) -> anyhow::Result<()> {
     let files = folder::prepare(dir)?;
+    if with_bucket {
+        folder::add_bucket(dir, &files).with_context(|| format!("cannot add a bucket to the settings in {dir:?}"))?;
+    }
     // Without the environment, where a setting would apply to all three members at once.
     let configs =
         files.iter().map(|file| Config::load_with(file, std::iter::empty())).collect::<Result<Vec<_>, _>>()?;

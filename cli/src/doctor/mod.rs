@@ -1,5 +1,6 @@
-//! `pombal doctor`: looks at a member's settings, its machine and the chain, and changes nothing.
+//! `pombal doctor`: looks at a member's settings, its machine and the chain, and leaves nothing changed.
 
+mod bucket;
 mod chain;
 mod finding;
 mod history;
@@ -12,7 +13,11 @@ use pombal_node::config::Config;
 pub use self::finding::{Finding, Level};
 
 pub async fn examine(config: &Config) -> Vec<Finding> {
-    let (chain, network, cluster) =
-        tokio::join!(chain::examine(config), network::examine(config), machine::cluster(config));
-    [machine::key(config), machine::disk(config)].into_iter().chain(chain).chain(network).chain(cluster).collect()
+    let (chain, network, bucket, cluster) = tokio::join!(
+        chain::examine(config),
+        network::examine(config),
+        bucket::examine(config),
+        machine::cluster(config)
+    );
+    [vec![machine::key(config), machine::disk(config)], bucket, chain, network, cluster].into_iter().flatten().collect()
 }

@@ -8,13 +8,14 @@
 
 mod notes;
 mod overwritten;
+mod payloads;
 mod sync;
 mod tail;
 
 use std::{
     fmt::Debug,
     fs, io,
-    ops::{Bound, RangeBounds},
+    ops::{Bound, Range, RangeBounds},
     path::Path,
     sync::{
         Arc,
@@ -34,7 +35,7 @@ use pombal_proto::{
     memory::{Memory, Share},
 };
 use pombal_store::{
-    FaultReporter, damaged,
+    FaultReporter, Segments, damaged,
     files::blocking,
     rocks::{self, base_options, decode, to_io},
 };
@@ -58,6 +59,7 @@ pub struct Log {
     pub notes: Arc<Notes>,
     pub overwritten: Arc<Overwritten>,
     db: Arc<DB>,
+    segments: Arc<Segments>,
     syncer: Arc<Syncer>,
     tail: Arc<Mutex<Tail>>,
     /// The index after the last that is purged. Entries below it may still be stored, and are never returned.
@@ -69,7 +71,7 @@ pub struct Log {
 }
 
 impl Log {
-    pub fn open(path: &Path, memory: Memory, faults: FaultReporter) -> io::Result<Log> {
+    pub fn open(path: &Path, memory: Memory, segments: Arc<Segments>, faults: FaultReporter) -> io::Result<Log> {
         let mut options = base_options(memory)?;
         options.set_compression_type(DBCompressionType::None);
         // Only a follower that is behind reads these files, so they are kept out of the page cache where that is possible.
@@ -82,16 +84,23 @@ impl Log {
         // The rarely written vote would otherwise keep old write-ahead files alive.
         options.set_max_total_wal_size(4 * memory.of(Share::Memtable) as u64);
         let db = DB::open_cf_with_opts(&options, path, [(ENTRIES, options.clone())]).map_err(to_io)?;
-        let on_disk = rocks::table_bytes(&db, entries(&db))?;
-        let first = Arc::new(decode::<pb::LogId>(db.get_pinned(PURGED))?.map_or(0, |id| id.index + 1).into());
+        let first = decode::<pb::LogId>(db.get_pinned(PURGED))?.map_or(0, |id| id.index + 1);
         let db = Arc::new(db);
-        let syncer = Arc::new(Syncer::start(db.clone(), &path.join("synced"), faults.clone())?);
-        let tail = Arc::new(Tail::new(LOG_TAIL_BYTES).into());
+        let syncer = Arc::new(Syncer::start(db.clone(), segments.clone(), &path.join("synced"), faults.clone())?);
         let notes = Arc::new(Notes::open(db.clone(), faults.clone())?);
+        if let Some(torn) = payloads::recover(&db, &segments, first, notes.committed()?)? {
+            let mut batch = WriteBatch::default();
+            truncate(&mut batch, entries(&db), torn);
+            db.write(batch).and_then(|()| db.flush_wal(true)).map_err(to_io)?;
+        }
+        let on_disk = rocks::table_bytes(&db, entries(&db))? + segments.logged_bytes();
+        let first = Arc::new(first.into());
+        let tail = Arc::new(Tail::new(LOG_TAIL_BYTES).into());
         Ok(Log {
             notes,
             overwritten: Arc::default(),
             db,
+            segments,
             syncer,
             tail,
             first,
@@ -106,6 +115,12 @@ impl Log {
 
     pub async fn table_bytes(&self) -> io::Result<u64> {
         self.with_db(|db| rocks::table_bytes(db, entries(db))).await
+    }
+
+    /// With the payloads that it names.
+    pub async fn disk_bytes(&self) -> io::Result<u64> {
+        let segments = self.segments.clone();
+        self.with_db(move |db| Ok(rocks::table_bytes(db, entries(db))? + segments.logged_bytes())).await
     }
 
     pub fn is_stuck(&self) -> bool {
@@ -133,6 +148,11 @@ impl Log {
         self.with_db(move |db| db.delete_file_in_range_cf(entries(db), first, last).map_err(to_io)).await
     }
 
+    async fn keep_logged(&self, entries: Range<u64>) -> io::Result<()> {
+        let segments = self.segments.clone();
+        Ok(tokio::task::spawn_blocking(move || segments.keep_logged(entries)).await?)
+    }
+
     async fn with_db<T: Send + 'static>(
         &self,
         work: impl FnOnce(&DB) -> io::Result<T> + Send + 'static,
@@ -152,33 +172,90 @@ impl Log {
 
     /// A batch of the entries from `start` up to but excluding `end`. It is empty once there are no more.
     pub async fn batch(&self, start: u64, end: u64) -> io::Result<Vec<Entry>> {
-        if start < end { self.read(start, end, ENTRIES_BYTES).await } else { Ok(Vec::new()) }
+        self.read(start, end, ENTRIES_BYTES, Payloads::Read).await
+    }
+
+    /// The same, but large payloads may be left out.
+    pub async fn batch_to_apply(&self, start: u64, end: u64) -> io::Result<Vec<Entry>> {
+        self.read(start, end, ENTRIES_BYTES, Payloads::Leave).await
     }
 
     /// Entries from `start` up to but excluding `end`, stopping once they have `bytes` bytes.
-    async fn read(&self, start: u64, end: u64, bytes: usize) -> io::Result<Vec<Entry>> {
+    async fn read(&self, start: u64, end: u64, bytes: usize, with: Payloads) -> io::Result<Vec<Entry>> {
         let start = start.max(self.first.load(Ordering::Relaxed));
+        if start >= end {
+            return Ok(Vec::new());
+        }
         if let Some(found) = self.tail.lock().read(start, end, bytes) {
             return Ok(found);
         }
-        self.with_db(move |db| {
-            let mut options = ReadOptions::default();
-            options.set_iterate_upper_bound(end.to_be_bytes());
-            options.fill_cache(false);
-            let mut cursor = db.raw_iterator_cf_opt(entries(db), options);
-            cursor.seek(start.to_be_bytes());
-            let mut found = Vec::new();
-            let mut total = 0;
-            while let Some(value) = cursor.value().filter(|_| total < bytes) {
-                total += value.len();
-                found.push(decode_entry(value)?);
-                cursor.next();
-            }
-            cursor.status().map_err(to_io)?;
-            Ok(found)
-        })
-        .await
+        let segments = (with == Payloads::Read).then(|| self.segments.clone());
+        let found = self.with_db(move |db| read_stored(db, segments.as_deref(), start..end, bytes)).await?;
+        found.into_iter().map(raft::entry_from_pb).collect()
     }
+
+    /// For a backup: entries from exactly `start` on, without their large payloads. It takes purged ones too while they
+    /// are still stored, which under a flood of large payloads is much longer.
+    pub async fn read_applied(&self, start: u64, end: u64, bytes: usize) -> io::Result<Vec<pb::LogEntry>> {
+        let mut found = self.with_db(move |db| read_stored(db, None, start..end, bytes)).await?;
+        let in_order = (start..).zip(&found).take_while(|(index, entry)| entry.id.is_some_and(|id| id.index == *index));
+        found.truncate(in_order.count());
+        found
+            .iter_mut()
+            .flat_map(|entry| payloads::large_rows(payloads::command_of(entry)))
+            .for_each(|row| row.place = None);
+        Ok(found)
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Payloads {
+    Read,
+    Leave,
+}
+
+/// With `segments`, their large payloads are read too.
+fn read_stored(
+    db: &DB,
+    segments: Option<&Segments>,
+    indexes: Range<u64>,
+    bytes: usize,
+) -> io::Result<Vec<pb::LogEntry>> {
+    let mut options = ReadOptions::default();
+    options.set_iterate_upper_bound(indexes.end.to_be_bytes());
+    options.fill_cache(false);
+    let mut cursor = db.raw_iterator_cf_opt(entries(db), options);
+    cursor.seek(indexes.start.to_be_bytes());
+    let mut found = Vec::new();
+    let mut total = 0;
+    while let Some(value) = cursor.value().filter(|_| total < bytes) {
+        total += value.len();
+        let mut entry = pb::LogEntry::decode(Bytes::copy_from_slice(value)).map_err(damaged)?;
+        if let Some(segments) = segments {
+            match payloads::read(segments, &mut entry) {
+                // It has been purged or overwritten meanwhile.
+                Err(_) if !segments.is_logged(entry.id.map_or(0, |id| id.index)) => break,
+                read => total += read?,
+            }
+        }
+        found.push(entry);
+        cursor.next();
+    }
+    cursor.status().map_err(to_io)?;
+    Ok(found)
+}
+
+/// At least the bytes that it takes in the database.
+fn stored_weight(entry: &mut Entry) -> usize {
+    raft::weight(entry) - payloads::large_rows(raft::command_mut(entry)).map(|row| row.message.len()).sum::<usize>()
+}
+
+/// Removes the entries from `first` on.
+fn truncate(batch: &mut WriteBatch, entries: &ColumnFamily, first: u64) {
+    batch.delete_range_cf(entries, first.to_be_bytes(), u64::MAX.to_be_bytes());
+    batch.delete_range(payloads::key(first), payloads::key(u64::MAX));
+    // These entries may hold a copy of an erased row, and no apply will ever notice.
+    batch.delete(SCRUBBED);
 }
 
 /// Shows each entry from `start` on, in the log of a member that is not running. It changes nothing there, and it blocks.
@@ -226,12 +303,13 @@ impl RaftLogReader<Types> for Log {
         range: R,
     ) -> io::Result<Vec<Entry>> {
         let (start, end) = half_open(&range);
-        self.read(start, end, usize::MAX).await
+        // openraft uses this to look for memberships and log ids, and to apply.
+        self.read(start, end, usize::MAX, Payloads::Leave).await
     }
 
     /// The only limit on the size of a replication message.
     async fn limited_get_log_entries(&mut self, start: u64, end: u64) -> io::Result<Vec<Entry>> {
-        self.read(start, end, ENTRIES_BYTES).await
+        self.batch(start, end).await
     }
 
     /// Feeds `apply`. The default would load the whole range at once, which after a restart can be most of the log.
@@ -241,7 +319,7 @@ impl RaftLogReader<Types> for Log {
     ) -> impl Stream<Item = io::Result<Entry>> + Send {
         let (start, end) = half_open(&range);
         let batches = stream::try_unfold((self.clone(), start), move |(log, next)| async move {
-            let batch = log.batch(next, end).await?;
+            let batch = log.batch_to_apply(next, end).await?;
             let after = batch.last().map(|entry| entry.log_id.index + 1);
             io::Result::Ok(after.map(|after| (stream::iter(batch).map(Ok), (log, after))))
         });
@@ -284,19 +362,23 @@ impl RaftLogStorage<Types> for Log {
         I: IntoIterator<Item = Entry> + Send,
         I::IntoIter: Send,
     {
-        let new: Vec<Entry> = new.into_iter().collect();
-        let bytes_written = self.bytes_written.clone();
-        let kept = new.clone();
-        self.write(move |batch, entries| {
-            let new = Vec::from_iter(new.into_iter().map(|entry| (entry.log_id.index, raft::entry_to_pb(entry))));
+        let mut new: Vec<Entry> = new.into_iter().collect();
+        let (bytes_written, segments) = (self.bytes_written.clone(), self.segments.clone());
+        let write = move |db: &DB| {
             // A batch that grows copies all that it holds.
-            *batch = WriteBatch::with_capacity_bytes(new.iter().map(|(_, entry)| entry.encoded_len() + 64).sum());
-            for (index, entry) in new {
-                batch.put_cf(entries, index.to_be_bytes(), entry.encode_to_vec());
+            let mut batch = WriteBatch::with_capacity_bytes(new.iter_mut().map(stored_weight).sum());
+            let mut payload_bytes = 0;
+            for entry in &mut new {
+                let index = entry.log_id.index;
+                payload_bytes += payloads::write(&segments, &mut batch, index, raft::command_mut(entry))?;
+                let mut stored = raft::entry_to_pb(entry.clone());
+                payloads::large_rows(payloads::command_of(&mut stored)).for_each(|row| row.message = Bytes::new());
+                batch.put_cf(entries(db), index.to_be_bytes(), stored.encode_to_vec());
             }
-            bytes_written.fetch_add(batch.size_in_bytes() as u64, Ordering::Relaxed);
-        })
-        .await?;
+            bytes_written.fetch_add(batch.size_in_bytes() as u64 + payload_bytes, Ordering::Relaxed);
+            db.write(batch).map_err(to_io).map(|()| new)
+        };
+        let kept = self.with_db(write).await?;
         kept.into_iter().for_each(|entry| self.tail.lock().push(entry));
         self.syncer.after_sync(move |result| flushed.io_completed(result)).await
     }
@@ -310,21 +392,22 @@ impl RaftLogStorage<Types> for Log {
             next = batch.last().filter(|_| has_room).map(|entry| entry.log_id.index + 1);
         }
         self.tail.lock().clear();
-        self.write(move |batch, entries| {
-            batch.delete_range_cf(entries, first.to_be_bytes(), u64::MAX.to_be_bytes());
-            // These entries may hold a copy of an erased row, and no apply will ever notice.
-            batch.delete(SCRUBBED);
-        })
-        .await?;
-        self.syncer.sync().await
+        self.write(move |batch, entries| truncate(batch, entries, first)).await?;
+        self.syncer.sync().await?;
+        self.keep_logged(0..first).await
     }
 
     async fn purge(&mut self, upto: LogId) -> io::Result<()> {
         self.tail.lock().forget_up_to(upto.index);
-        self.write(move |batch, _| batch.put(PURGED, raft::log_id_to_pb(upto).encode_to_vec())).await?;
+        let first = upto.index + 1;
+        let purge = move |batch: &mut WriteBatch, _: &ColumnFamily| {
+            batch.put(PURGED, raft::log_id_to_pb(upto).encode_to_vec());
+            batch.delete_range(payloads::key(0), payloads::key(first));
+        };
+        self.write(purge).await?;
         self.syncer.sync().await?;
-        self.first.store(upto.index + 1, Ordering::Relaxed);
-        Ok(())
+        self.first.store(first, Ordering::Relaxed);
+        self.keep_logged(first..u64::MAX).await
     }
 }
 
@@ -333,6 +416,41 @@ mod tests {
     use openraft::{EntryPayload, storage::RaftLogStorageExt};
 
     use super::*;
+
+    fn open(dir: &tempfile::TempDir) -> Log {
+        let segments = Arc::new(Segments::open(&dir.path().join("segments"), 1 << 20).unwrap());
+        Log::open(&dir.path().join("log"), Memory::MIN, segments, FaultReporter::default()).unwrap()
+    }
+
+    #[tokio::test]
+    async fn an_entry_whose_payload_a_power_cut_has_torn_is_dropped_unless_it_was_synced() {
+        let dir = tempfile::tempdir().unwrap();
+        let entry = |index: u64| {
+            let message = Bytes::from(vec![index as u8; 100_000]);
+            let fingerprint = Some(pb::Fingerprint::of(&message, &Default::default()));
+            let rows = vec![pb::NewRow { message, fingerprint, ..Default::default() }];
+            let command = raft::Command { kind: pb::command::Kind::Append(pb::Append { rows }), origin: 1 };
+            Entry {
+                log_id: raft::log_id_from_pb(pb::LogId { index, ..Default::default() }),
+                payload: EntryPayload::Normal(command),
+            }
+        };
+        let (segment, note) = (dir.path().join("segments/00000001.seg"), dir.path().join("segments/synced"));
+        let mut log = open(&dir);
+        log.blocking_append([entry(1)]).await.unwrap();
+        let synced_after_first = fs::read(&note).unwrap();
+        log.blocking_append([entry(2), entry(3)]).await.unwrap();
+        assert!(log.table_bytes().await.unwrap() == 0 && log.disk_bytes().await.unwrap() == 300_000);
+        drop(log);
+
+        fs::File::options().write(true).open(&segment).unwrap().set_len(250_000).unwrap();
+        let error = open(&dir).batch(1, 9).await.unwrap_err();
+        assert!(pombal_store::DiskFault::of(&error).is_some(), "{error}");
+        fs::write(note, synced_after_first).unwrap();
+        let mut kept = open(&dir).batch(1, 9).await.unwrap();
+        let rows = kept.iter_mut().flat_map(|entry| payloads::large_rows(raft::command_mut(entry)));
+        assert!(rows.map(|row| &row.message).eq(&[vec![1; 100_000], vec![2; 100_000]]));
+    }
 
     #[tokio::test]
     async fn overwritten_rows_and_erasures_are_kept_to_be_proposed_again() {
@@ -345,7 +463,7 @@ mod tests {
             log_id: id(index),
             payload: EntryPayload::Normal(raft::Command { kind, origin: 1 }),
         };
-        let mut log = Log::open(dir.path(), Memory::MIN, FaultReporter::default()).unwrap();
+        let mut log = open(&dir);
         log.blocking_append((0..).zip(commands).map(entry)).await.unwrap();
         log.truncate_after(Some(id(0))).await.unwrap();
         for expected in [append, erase] {
@@ -360,14 +478,14 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let id = |index| raft::log_id_from_pb(pb::LogId { index, ..Default::default() });
         let stored = |log: &Log| log.db.iterator_cf(entries(&log.db), IteratorMode::Start).count();
-        let mut log = Log::open(dir.path(), Memory::MIN, FaultReporter::default()).unwrap();
+        let mut log = open(&dir);
         log.blocking_append((0..5).map(|index| Entry { log_id: id(index), payload: EntryPayload::Blank }))
             .await
             .unwrap();
         log.purge(id(2)).await.unwrap();
         drop(log);
 
-        let mut log = Log::open(dir.path(), Memory::MIN, FaultReporter::default()).unwrap();
+        let mut log = open(&dir);
         assert!(log.try_get_log_entries(..).await.unwrap().iter().map(|entry| entry.log_id).eq([id(3), id(4)]));
         assert_eq!(stored(&log), 5);
         log.compact().await.unwrap();

@@ -1,4 +1,5 @@
-//! Group commit: one thread syncs the log, and each sync answers everyone who was waiting when it began.
+//! Group commit: one thread syncs the log, and each sync answers everyone who was waiting when it began. It syncs
+//! the segments first, since the entries point into them.
 //!
 //! RocksDB takes some damage near the end of a file for a write that was cut short, and drops it silently. So after each
 //! sync its sequence number is noted in a small file, and a log that opens with less has lost acknowledged writes. That
@@ -15,7 +16,7 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use pombal_store::{FaultReporter, damaged, rocks::to_io};
+use pombal_store::{FaultReporter, Segments, damaged, rocks::to_io};
 use rocksdb::DB;
 use tokio::sync::{mpsc, oneshot};
 
@@ -43,7 +44,7 @@ fn read_note(file: &File) -> Option<u64> {
 }
 
 impl Syncer {
-    pub fn start(db: Arc<DB>, note: &Path, faults: FaultReporter) -> io::Result<Syncer> {
+    pub fn start(db: Arc<DB>, segments: Arc<Segments>, note: &Path, faults: FaultReporter) -> io::Result<Syncer> {
         let note = File::options().read(true).write(true).create(true).truncate(false).open(note)?;
         if read_note(&note) > Some(db.latest_sequence_number()) {
             return Err(damaged("the log has lost writes that had been synced"));
@@ -56,12 +57,13 @@ impl Syncer {
             while queue.blocking_recv_many(&mut group, WAITERS_MAX) > 0 {
                 let sequence = db.latest_sequence_number();
                 *busy.lock() = Some(Instant::now());
-                let result = db.flush_wal(true);
+                let result = faults.check(segments.sync().and_then(|()| db.flush_wal(true).map_err(to_io)));
                 *busy.lock() = None;
                 if result.is_ok() {
                     let _ = note.write_all_at(&encode_note(sequence), 0);
                 }
-                group.drain(..).for_each(|waiter| waiter(faults.check(result.clone().map_err(to_io))));
+                let copy = || result.as_ref().copied().map_err(|error| io::Error::new(error.kind(), error.to_string()));
+                group.drain(..).for_each(|waiter| waiter(copy()));
             }
         })?;
         Ok(Syncer { waiters: Some(waiters), thread: Some(thread), busy_since })

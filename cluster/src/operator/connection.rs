@@ -171,6 +171,24 @@ impl Operator {
         Ok(both.map(|((member, drained), (_, scrubbed))| (member, drained.and(scrubbed).map(drop))).collect())
     }
 
+    /// Whether the members have a bucket, and the cluster's format lets them use it.
+    async fn has_bucket(&self) -> Result<bool, OperatorError> {
+        let status = self.status().await?;
+        Ok(status.format > pb::FIRST_FORMAT && status.members.iter().any(|member| member.bucket.is_some()))
+    }
+
+    /// Returns once what has been erased is in none of the bucket's objects, with false if there is no bucket.
+    pub async fn compact_bucket(&self) -> Result<bool, OperatorError> {
+        let ask = async |address: &str, route| self.dialler.operator(address)?.scrub_bucket(route).await;
+        Ok(self.has_bucket().await? && self.ask_leader(ask).await.map(|_| true)?)
+    }
+
+    /// Has the bucket listed, and compared with the objects that the rows name. `None` if there is no bucket.
+    pub async fn survey_bucket(&self) -> Result<Option<pb::PayloadTotals>, OperatorError> {
+        let ask = async |address: &str, route| self.dialler.operator(address)?.survey_bucket(route).await;
+        Ok(if self.has_bucket().await? { Some(self.ask_leader(ask).await?.1.into_inner()) } else { None })
+    }
+
     /// A log index, and each member's digest as of that index.
     pub async fn digests(&self) -> Result<(u64, ByMember<Digest>), OperatorError> {
         let mark = async |address: &str, route| {

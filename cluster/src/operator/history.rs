@@ -59,6 +59,28 @@ impl Pages {
     }
 }
 
+async fn next_part(parts: &mut Streaming<pb::BackupPart>) -> Result<Part, OperatorError> {
+    parts.message().await?.and_then(|part| part.part).ok_or_else(broken)
+}
+
+/// Without a description, an empty block ends it.
+async fn receive_file(
+    parts: &mut Streaming<pb::BackupPart>,
+    backups: &BackupDir,
+    name: &str,
+    description: Option<&pb::BackupFile>,
+) -> Result<pb::BackupFile, OperatorError> {
+    let mut draft = backups.new_draft()?;
+    for _ in 0..description.map_or(usize::MAX, |file| file.blocks.len()) {
+        match next_part(parts).await? {
+            Part::Block(block) if block.is_empty() => break,
+            Part::Block(block) => block_in_place(|| draft.write_all(&block)).map_err(|cause| backups.failed(cause))?,
+            _ => return Err(broken()),
+        }
+    }
+    Ok(pb::BackupFile { name: name.to_owned(), ..block_in_place(|| backups.keep_draft(draft, description))? })
+}
+
 /// Cuts `items` into runs that each fit a command.
 fn batches<T: Message>(items: Vec<T>) -> impl Iterator<Item = Vec<T>> {
     let mut items = items.into_iter().peekable();
@@ -211,27 +233,25 @@ impl Operator {
     ) -> Result<BackupReport, OperatorError> {
         let held = block_in_place(|| backups.held())?;
         let ask = async |address: &str, route| {
-            self.dialler.operator(address)?.backup(pb::BackupRequest { route: Some(route), held: held.clone() }).await
+            let held_payloads = held.payload_files.keys().cloned().collect();
+            let request = pb::BackupRequest { route: Some(route), held: held.hashes.clone(), held_payloads };
+            self.dialler.operator(address)?.backup(request).await
         };
         let mut parts = self.ask_any(ask).await?;
-        let mut next = async || parts.message().await?.and_then(|part| part.part).ok_or_else(broken);
         let mut files = Vec::new();
         let mut bytes_copied = 0;
         let log_index = loop {
-            let file = match next().await? {
-                Part::File(file) => file,
+            let (file, is_new) = match next_part(&mut parts).await? {
+                Part::File(file) if held.hashes.contains(&file.sha256) => (file, false),
+                Part::File(file) => (receive_file(&mut parts, backups, &file.name, Some(&file)).await?, true),
+                Part::PayloadFile(name) => match held.payload_files.get(&name) {
+                    Some(file) => (file.clone(), false),
+                    None => (receive_file(&mut parts, backups, &name, None).await?, true),
+                },
                 Part::End(log_index) => break log_index,
                 Part::Block(_) => return Err(broken()),
             };
-            if !held.contains(&file.sha256) {
-                let mut draft = backups.new_draft()?;
-                for _ in &file.blocks {
-                    let Part::Block(block) = next().await? else { return Err(broken()) };
-                    block_in_place(|| draft.write_all(&block)).map_err(|cause| backups.failed(cause))?;
-                }
-                block_in_place(|| backups.keep_draft(draft, &file))?;
-                bytes_copied += file.bytes;
-            }
+            bytes_copied += if is_new { file.bytes } else { 0 };
             files.push(file);
         };
         // Asked last, so that the format is no older than that of the files.

@@ -1,10 +1,10 @@
 //! Sends a checkpoint to the operator, less the files that they have already.
 
-use std::{fs, io, time::Duration};
+use std::{collections::HashSet, fs, io, time::Duration};
 
 use bytes::Bytes;
 use pombal_proto::archive::{BackupPart, backup_part::Part};
-use pombal_store::{Store, describe_file, read_block};
+use pombal_store::{PayloadFile, Store, describe_file, read_block};
 use tokio::{runtime::Handle, sync::mpsc, time::timeout};
 use tokio_util::sync::CancellationToken;
 use tonic::Status;
@@ -13,7 +13,12 @@ use tonic::Status;
 const STALL_MAX: Duration = Duration::from_secs(60);
 
 /// This blocks.
-pub fn send(store: &Store, held: &[Bytes], parts: &mpsc::Sender<Result<BackupPart, Status>>) -> io::Result<()> {
+pub fn send(
+    store: &Store,
+    held: &[Bytes],
+    held_payloads: &HashSet<String>,
+    parts: &mpsc::Sender<Result<BackupPart, Status>>,
+) -> io::Result<()> {
     let checkpoint = store.checkpoint()?;
     let send = |part| {
         let sending = timeout(STALL_MAX, parts.send(Ok(BackupPart { part: Some(part) })));
@@ -32,6 +37,17 @@ pub fn send(store: &Store, held: &[Bytes], parts: &mpsc::Sender<Result<BackupPar
         let mut file = fs::File::open(path)?;
         for _ in 0..unsent {
             send(Part::Block(read_block(&mut file)?.into()))?;
+        }
+    }
+    let mut files = store.payload_files(&checkpoint, true)?;
+    while let Some(PayloadFile { name, mut payloads }) = store.faults().check(files.next_file())? {
+        let is_held = held_payloads.contains(&name);
+        send(Part::PayloadFile(name))?;
+        if !is_held {
+            while let Some(payload) = store.faults().check(Handle::current().block_on(payloads.next()))? {
+                send(Part::Block(payload))?;
+            }
+            send(Part::Block(Bytes::new()))?;
         }
     }
     send(Part::End(log_index))

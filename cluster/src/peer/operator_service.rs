@@ -8,7 +8,7 @@ use futures::{
 };
 use pombal_proto::archive::{self as pb, change_member_request::Change};
 use pombal_store::{Applied, Dump, Store, files::blocking};
-use tokio::{sync::mpsc, time::timeout};
+use tokio::{runtime::Handle, sync::mpsc, time::timeout};
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status};
 
@@ -19,10 +19,13 @@ use super::{
     route::Router,
 };
 use crate::{
+    bucket::{self, Keeper},
     erasure::{Patience, Scrubber},
+    error::Unavailable,
     leader::LeaderClient,
     membership::MembershipChanger,
     spool::Spool,
+    worker::WorkError,
 };
 
 const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(30);
@@ -36,9 +39,26 @@ pub struct OperatorService {
     pub membership: Arc<MembershipChanger>,
     pub spool: Arc<Spool>,
     pub scrubber: Arc<Scrubber>,
+    pub keeper: Option<Arc<Keeper>>,
+}
+
+/// Only the loss of the leadership is worth another try.
+fn bucket_failed(error: WorkError) -> Status {
+    if error.is::<Unavailable>() { unavailable(error) } else { Status::failed_precondition(error.to_string()) }
 }
 
 impl OperatorService {
+    fn keeper(&self) -> Result<&Keeper, Status> {
+        let cure = "the leader has no bucket; give every member the same [bucket] settings";
+        self.keeper.as_deref().ok_or_else(|| Status::failed_precondition(cure))
+    }
+
+    async fn scrub_disk(&self) -> Result<(), Status> {
+        let scrubber = self.scrubber.clone();
+        // Spawned, so that a caller that hangs up cannot make way for a second scrub beside this one.
+        Ok(tokio::spawn(async move { scrubber.scrub(COMPACT_PATIENCE).await }).await.map_err(unavailable)??)
+    }
+
     async fn catch_up(&self, index: u64) -> Result<(), Status> {
         let mut applied = self.store.applied();
         let caught_up = timeout(CATCH_UP_TIMEOUT, applied.wait_for(|applied: &Applied| applied.index >= index)).await;
@@ -73,14 +93,16 @@ impl Operator for OperatorService {
     }
 
     async fn backup(&self, request: Request<pb::BackupRequest>) -> Answer<Self::BackupStream> {
-        let pb::BackupRequest { route, held } = request.into_inner();
+        let pb::BackupRequest { route, held, held_payloads } = request.into_inner();
         self.router.check(route.as_ref())?;
         self.pass_barrier().await?;
         let store = self.store.clone();
         let (parts, stream) = mpsc::channel(2);
         tokio::task::spawn_blocking(move || {
-            // If there is no room for it, the caller still misses the end.
-            backup::send(&store, &held, &parts).unwrap_or_else(|cause| drop(parts.try_send(Err(cause.into()))));
+            if let Err(cause) = backup::send(&store, &held, &held_payloads.into_iter().collect(), &parts) {
+                // If it cannot be told why, the caller still misses the end.
+                let _ = Handle::current().block_on(timeout(CATCH_UP_TIMEOUT, parts.send(Err(cause.into()))));
+            }
         });
         Ok(Response::new(ReceiverStream::new(stream)))
     }
@@ -118,10 +140,23 @@ impl Operator for OperatorService {
     async fn scrub(&self, route: Request<pb::Route>) -> Answer<pb::Blank> {
         self.router.check(Some(route.get_ref()))?;
         self.pass_barrier().await?;
-        let scrubber = self.scrubber.clone();
-        // Spawned, so that a caller that hangs up cannot make way for a second scrub beside this one.
-        tokio::spawn(async move { scrubber.scrub(COMPACT_PATIENCE).await }).await.map_err(unavailable)??;
+        self.scrub_disk().await?;
         Ok(Response::new(pb::Blank {}))
+    }
+
+    async fn scrub_bucket(&self, route: Request<pb::Route>) -> Answer<pb::Blank> {
+        self.router.check(Some(route.get_ref()))?;
+        let keeper = self.keeper()?;
+        self.pass_barrier().await?;
+        let erased_at = self.store.applied().borrow().erased_at;
+        self.scrub_disk().await?;
+        bucket::scrub(keeper, erased_at).await.map_err(bucket_failed)?;
+        Ok(Response::new(pb::Blank {}))
+    }
+
+    async fn survey_bucket(&self, route: Request<pb::Route>) -> Answer<pb::PayloadTotals> {
+        self.router.check(Some(route.get_ref()))?;
+        Ok(Response::new(bucket::survey_now(self.keeper()?).await.map_err(bucket_failed)?))
     }
 
     async fn digest(&self, request: Request<pb::DigestRequest>) -> Answer<pb::DigestResponse> {

@@ -25,6 +25,8 @@ use crate::{
 };
 
 const FRAME_BYTES: u32 = 256 << 10;
+/// A backup names each file that it has already, in about 50 bytes. This is room for 10 TB of them.
+const OPERATOR_MESSAGE_BYTES_MAX: usize = 64 << 20;
 /// Connections that have made no call yet, and so may be anyone's.
 const STRANGERS_MAX: usize = 64;
 
@@ -67,7 +69,7 @@ pub async fn serve(
         .max_frame_size(FRAME_BYTES)
         .layer(InterceptorLayer::new(trust_connection))
         .add_service(PeerServer::new(peers).max_decoding_message_size(PEER_MESSAGE_BYTES_MAX))
-        .add_service(OperatorServer::new(operator))
+        .add_service(OperatorServer::new(operator).max_decoding_message_size(OPERATOR_MESSAGE_BYTES_MAX))
         .serve_with_incoming_shutdown(incoming, stop.cancelled())
         .await
         .map_err(|error| Fault::Stopped(error.to_string()))

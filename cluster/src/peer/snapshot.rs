@@ -1,4 +1,4 @@
-//! Moves a checkpoint's files to another member, a checksummed chunk at a time.
+//! Moves a checkpoint's files and its local payloads to another member, a checksummed chunk at a time.
 
 use std::{io, sync::Arc};
 
@@ -7,7 +7,7 @@ use pombal_proto::archive::{
     Blank, SnapshotPart, SnapshotResponse,
     snapshot_part::{Chunk, Part, Start},
 };
-use pombal_store::{Checkpoint, files::blocking};
+use pombal_store::{Checkpoint, PayloadFile, Store, files::blocking};
 use ring::digest::{SHA256, digest};
 use tokio::{
     fs::{self, File},
@@ -26,7 +26,7 @@ use crate::{
 };
 
 pub async fn send(mut client: Client, start: Start, source: Source) -> Result<SnapshotResponse, Status> {
-    let faults = source.faults();
+    let (faults, store) = (source.faults(), source.store());
     let checkpoint = Arc::new(blocking(|| source.into_checkpoint()).await?);
     let cancelled = CancellationToken::new();
     let _cancel_on_drop = cancelled.clone().drop_guard();
@@ -37,7 +37,12 @@ pub async fn send(mut client: Client, start: Start, source: Source) -> Result<Sn
     let read = async move {
         // The end is what makes the receiver install it, so that waits for the check.
         let sent = async {
-            let sending = async { tokio::try_join!(send_files(&parts, start, &checkpoint), check) };
+            let files = async {
+                send_files(&parts, start, &checkpoint).await?;
+                let Some(store) = &store else { return Ok(()) };
+                store.faults().check(send_payloads(&parts, store.clone(), checkpoint.clone()).await)
+            };
+            let sending = async { tokio::try_join!(files, check) };
             checkpoint.recalled.run_until_cancelled(sending).await.transpose()?;
             checkpoint.check_wanted()?;
             send_part(&parts, Part::End(Blank {})).await
@@ -67,14 +72,34 @@ async fn send_files(parts: &mpsc::Sender<SnapshotPart>, start: Start, checkpoint
         loop {
             let mut data = Vec::with_capacity(SNAPSHOT_CHUNK_BYTES);
             let length = (&mut file).take(SNAPSHOT_CHUNK_BYTES as u64).read_to_end(&mut data).await?;
-            let sha256 = Bytes::copy_from_slice(digest(&SHA256, &data).as_ref());
-            send(Part::Chunk(Chunk { file: name.clone(), data: data.into(), sha256 })).await?;
+            send(chunk(&name, data.into())).await?;
             if length < SNAPSHOT_CHUNK_BYTES {
                 break;
             }
         }
     }
     Ok(())
+}
+
+/// Cold payloads stay where they are.
+async fn send_payloads(
+    parts: &mpsc::Sender<SnapshotPart>,
+    store: Arc<Store>,
+    checkpoint: Arc<Checkpoint>,
+) -> io::Result<()> {
+    let mut files = blocking(move || store.payload_files(&checkpoint, false)).await?;
+    loop {
+        let file;
+        (file, files) = blocking(move || Ok((files.next_file()?, files))).await?;
+        let Some(PayloadFile { name, mut payloads }) = file else { return Ok(()) };
+        while let Some(payload) = payloads.next().await? {
+            send_part(parts, chunk(&name, payload)).await?;
+        }
+    }
+}
+
+fn chunk(file: &str, data: Bytes) -> Part {
+    Part::Chunk(Chunk { file: file.to_owned(), sha256: Bytes::copy_from_slice(digest(&SHA256, &data).as_ref()), data })
 }
 
 pub async fn next_part(parts: &mut Streaming<SnapshotPart>) -> Result<Part, Status> {

@@ -84,6 +84,14 @@ async fn set_gauges(cluster: &Cluster) {
     erase_within(&status).inspect(|&within| metrics::gauge!("pombal_erasure_within_seconds").set(within));
     metrics::gauge!("pombal_retention_streams_held").set(cluster.with_catalog(held_in_catalog) as f64);
 
+    let bucket = own.and_then(|it| it.bucket.clone()).unwrap_or_default();
+    metrics::gauge!("pombal_bucket_backup_age_seconds").set(bucket.backup_age_seconds as f64);
+    metrics::gauge!("pombal_bucket_unscrubbed_seconds").set(bucket.unscrubbed_seconds as f64);
+    metrics::gauge!("pombal_bucket_failing").set(u8::from(!bucket.problem.is_empty()));
+    metrics::gauge!("pombal_bucket_cold_bytes").set(status.payloads.cold_bytes as f64);
+    metrics::gauge!("pombal_bucket_object_bytes").set(status.payloads.object_bytes as f64);
+    metrics::gauge!("pombal_bucket_missing_objects").set(status.payloads.missing_objects as f64);
+
     let process = tokio::fs::read_to_string("/proc/self/status").await.unwrap_or_default();
     let resident =
         process.lines().find_map(|line| line.strip_prefix("VmRSS:")?.strip_suffix("kB")?.trim().parse().ok());

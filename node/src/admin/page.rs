@@ -79,7 +79,10 @@ fn card(title: &str, is_well: bool, verdicts: [&str; 2], detail: String) -> Mark
     }
 }
 
-fn health(Report { leader, members, problems, streams, overlay, chain, .. }: &Report, readings: &Readings) -> Markup {
+fn health(
+    Report { leader, members, problems, streams, overlay, chain, bucket, .. }: &Report,
+    readings: &Readings,
+) -> Markup {
     let answering = members.iter().filter(|member| member.applied.is_some()).count();
     let trouble = if leader.is_some() { "Degraded" } else { "No leader" };
     let is_whole = leader.is_some() && members.iter().all(MemberReport::is_healthy) && problems.is_empty();
@@ -99,6 +102,10 @@ fn health(Report { leader, members, problems, streams, overlay, chain, .. }: &Re
         (card("Clocks", clocks.is_empty(), ["Agree", "One is wrong"], clocks_detail))
         (card("Overlay", is_findable, ["Announced", "Not announced"], announced))
         (card("Disk", free >= reserve, ["Has room", "In its reserve"], format!("{stored} stored, {free} free")))
+        @if let Some(bucket) = bucket {
+            @let is_current = bucket.backup_age_seconds.is_some() && !problems.iter().any(|it| matches!(&*it.check, "bucket" | "backup"));
+            (card("Bucket", is_current, ["Up to date", "Needs attention"], bucket.describe()))
+        }
     }
 }
 

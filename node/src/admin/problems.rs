@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use pombal_cluster::{MemberStatus, Status};
+use pombal_cluster::{BucketError, MemberStatus, Status};
 use pombal_proto::archive::Trouble;
 use serde::{Deserialize, Serialize};
 
@@ -10,6 +10,10 @@ use crate::policy::settings::differences;
 
 /// However short `erasure.within` is, a scrub may take this long without being called late.
 const SCRUB_PATIENCE_MIN: Duration = Duration::from_secs(10);
+/// The bucket's turn comes after the disk's.
+const BUCKET_SCRUB_PATIENCE_MIN: Duration = Duration::from_secs(30);
+/// It is normally under ten seconds.
+const BACKUP_AGE_MAX: Duration = Duration::from_secs(60);
 
 #[derive(Serialize, Deserialize)]
 pub struct Problem {
@@ -41,7 +45,46 @@ pub fn problems(status: &Status, held_streams: usize) -> Vec<Problem> {
     let members = troubled
         .filter_map(trouble)
         .chain(status.members.iter().filter_map(|it| late_scrub(it, erase_within(status)?)));
-    members.chain(outsiders).chain(settings).chain(held).collect()
+    members.chain(outsiders).chain(settings).chain(held).chain(bucket_problems(status)).collect()
+}
+
+fn bucket_problems(status: &Status) -> Vec<Problem> {
+    let mut problems = Vec::new();
+    let ago = |seconds| humantime::format_duration(Duration::from_secs(seconds));
+    for MemberStatus { address, bucket, applied, .. } in &status.members {
+        let member = if address.is_empty() { String::new() } else { format!("on {address}, ") };
+        let Some(bucket) = bucket else {
+            if applied.is_some() && status.payloads.cold_bytes > 0 {
+                problems.push(bucket_problem(&member, &BucketError::NotSet.to_string()));
+            }
+            continue;
+        };
+        problems.extend((!bucket.problem.is_empty()).then(|| bucket_problem(&member, &bucket.problem)));
+        if bucket.backup_age_seconds > BACKUP_AGE_MAX.as_secs() {
+            let detail = format!("a restore from the bucket would miss the last {}", ago(bucket.backup_age_seconds));
+            problems.push(problem("backup", detail, "wait if the bucket is new, and otherwise see the leader's log"));
+        }
+        let limit = erase_within(status).map(|within| (within / 8 * 7).max(BUCKET_SCRUB_PATIENCE_MIN));
+        if limit.is_some_and(|limit| bucket.unscrubbed_seconds > limit.as_secs()) {
+            let detail = format!("erased messages have been in the bucket for {}", ago(bucket.unscrubbed_seconds));
+            problems.push(problem("erasure", detail, "run `pombal compact`, which says what is in the way"));
+        }
+    }
+    if let count @ 1.. = status.payloads.missing_objects {
+        let detail = format!("the bucket lacks {count} objects of cold messages");
+        problems.push(problem(
+            "bucket",
+            detail,
+            "put them back and run `pombal verify`, or import or erase their messages",
+        ));
+    }
+    problems
+}
+
+/// The text of a bucket's error is a cause, a semicolon and a cure.
+fn bucket_problem(member: &str, text: &str) -> Problem {
+    let (cause, cure) = text.rsplit_once("; ").unwrap_or((text, "see its log"));
+    problem("bucket", format!("{member}{cause}"), cure)
 }
 
 pub fn differing_settings(status: &Status) -> Vec<String> {

@@ -1,7 +1,8 @@
 //! What a member says of itself, to `pombal status` and on the status page.
 
+use bytesize::ByteSize;
 use pombal_cluster::{Catalog, MemberStatus, Role, Status, worker::WorkerStatus};
-use pombal_proto::archive::{Observations, Trouble};
+use pombal_proto::archive::{Observations, PayloadTotals, Trouble};
 use prost::Message;
 use serde::{Deserialize, Serialize};
 
@@ -30,6 +31,8 @@ pub struct Report {
     /// The addresses of the members for whose sake it does not use a newer one.
     pub format_held_back_by: Vec<String>,
     pub chain: ChainReport,
+    /// `None` if this member has none.
+    pub bucket: Option<BucketSummary>,
     /// This member's background jobs.
     pub workers: Vec<WorkerReport>,
 }
@@ -66,6 +69,50 @@ impl WorkerReport {
         let ago = |seconds| format!("{} ago", humantime::format_duration(std::time::Duration::from_secs(seconds)));
         let error = self.last_error_seconds_ago.zip(self.last_error.as_ref());
         [self.last_success_seconds_ago.map(ago), error.map(|(seconds, text)| format!("{}: {text}", ago(seconds)))]
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct BucketSummary {
+    pub url: String,
+    /// Stored messages that only the bucket holds.
+    pub cold_bytes: u64,
+    /// Large messages that it does not hold yet.
+    pub unshipped_bytes: u64,
+    pub objects: u64,
+    pub object_bytes: u64,
+    /// The age of the oldest change that a restore would miss. `None` without a leader that has the bucket.
+    pub backup_age_seconds: Option<u64>,
+}
+
+impl BucketSummary {
+    fn of(cluster: &Status) -> Option<BucketSummary> {
+        let member = |id| cluster.members.iter().find(|member| member.id == id && member.bucket.is_some());
+        let PayloadTotals { cold_bytes, unshipped_bytes, objects, object_bytes, .. } = cluster.payloads;
+        Some(BucketSummary {
+            url: member(cluster.member_id)?.settings.as_ref()?.bucket_url.clone(),
+            cold_bytes,
+            unshipped_bytes,
+            objects,
+            object_bytes,
+            backup_age_seconds: cluster
+                .leader
+                .and_then(member)
+                .and_then(|it| Some(it.bucket.as_ref()?.backup_age_seconds)),
+        })
+    }
+
+    pub fn describe(&self) -> String {
+        let backup = match self.backup_age_seconds {
+            Some(seconds) => format!("its backup is {seconds} s behind"),
+            None => "no leader writes its backup".to_owned(),
+        };
+        format!(
+            "{} cold, {} in {} objects, and {backup}",
+            ByteSize(self.cold_bytes),
+            ByteSize(self.object_bytes),
+            self.objects
+        )
     }
 }
 
@@ -151,6 +198,7 @@ pub async fn gather(admin: &Admin) -> Report {
     let observations = admin.observations.get();
     let unverified = admin.cluster.with_catalog(Catalog::unverified_total);
     Report {
+        bucket: BucketSummary::of(&cluster),
         format: cluster.format,
         format_held_back_by: holding_format_back(&cluster),
         workers: admin.cluster.workers().statuses().into_iter().map(WorkerReport::of).collect(),

@@ -15,7 +15,7 @@ use tokio::{
 use super::{
     error::ApiError,
     gzip::Gzip,
-    limits::{BUSY_FOR, COMPRESSORS_MAX, PAGE_READS_AT_ONCE, RESTED_BYTES_PER_MILLISECOND},
+    limits::{BUSY_FOR, COLD_PAGE_READS_AT_ONCE, COMPRESSORS_MAX, PAGE_READS_AT_ONCE, RESTED_BYTES_PER_MILLISECOND},
     socket::{Claim, ConnectionState},
 };
 
@@ -25,11 +25,13 @@ pub enum Turn {
     FirstOfLast,
     FirstOfRange,
     Later,
+    /// A page that waits for the bucket, which may be slow or away.
+    Cold,
 }
 
 pub struct Budget {
     /// By [`Turn`].
-    turns: [Arc<Semaphore>; 3],
+    turns: [Arc<Semaphore>; 4],
     /// One for every two cores.
     paced_pages: Semaphore,
     last_request: Mutex<Option<Instant>>,
@@ -54,7 +56,8 @@ impl AsRef<[u8]> for Page {
 
 impl Budget {
     pub fn new(unsent_max: usize) -> Budget {
-        let turns = [(); 3].map(|()| Arc::new(Semaphore::new(PAGE_READS_AT_ONCE)));
+        let turns = [PAGE_READS_AT_ONCE, PAGE_READS_AT_ONCE, PAGE_READS_AT_ONCE, COLD_PAGE_READS_AT_ONCE]
+            .map(|count| Arc::new(Semaphore::new(count)));
         let unsent = Arc::new(Semaphore::new(unsent_max));
         let paced_pages = Semaphore::new(std::thread::available_parallelism().map_or(1, NonZero::get).div_ceil(2));
         let compressors = Arc::new(Semaphore::new(COMPRESSORS_MAX));

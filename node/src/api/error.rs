@@ -1,11 +1,14 @@
 //! Every way in which a request can fail, and the one place that turns it into a response.
 
+use std::time::{Duration, Instant};
+
 use axum::{
     Json,
     response::{IntoResponse, Response},
 };
 use http::{HeaderValue, StatusCode, header};
-use pombal_cluster::{Replayed, Unavailable};
+use parking_lot::Mutex;
+use pombal_cluster::{BucketError, Replayed, Unavailable};
 use pombal_proto::request::Rejection;
 
 use super::limits::BODY_BYTES_MAX;
@@ -35,6 +38,8 @@ pub enum ApiError {
     AssignmentUnknown,
     #[error("The cluster has no quorum right now")]
     NoQuorum,
+    #[error("Older files cannot be fetched right now")]
+    BucketAway,
     /// Never 429: clients take any 4xx as final.
     #[error("The server is busy")]
     Overloaded,
@@ -66,9 +71,11 @@ impl IntoResponse for ApiError {
             ApiError::BodyTooLarge => StatusCode::PAYLOAD_TOO_LARGE,
             ApiError::HeadersTooLarge => StatusCode::REQUEST_HEADER_FIELDS_TOO_LARGE,
             ApiError::Storage => StatusCode::INTERNAL_SERVER_ERROR,
-            ApiError::AccessUnknown | ApiError::AssignmentUnknown | ApiError::NoQuorum | ApiError::Overloaded => {
-                StatusCode::SERVICE_UNAVAILABLE
-            }
+            ApiError::AccessUnknown
+            | ApiError::AssignmentUnknown
+            | ApiError::NoQuorum
+            | ApiError::BucketAway
+            | ApiError::Overloaded => StatusCode::SERVICE_UNAVAILABLE,
         };
         let mut response = (status, json(serde_json::json!({ "error": self.to_string() }))).into_response();
         if status == StatusCode::SERVICE_UNAVAILABLE {
@@ -86,4 +93,16 @@ pub fn storage_failed(cause: impl std::fmt::Display) -> ApiError {
     tracing::error!("a read failed on this member's disk: {cause}");
     metrics::counter!("pombal_api_storage_errors_total").increment(1);
     ApiError::Storage
+}
+
+/// Anyone can cause these while the bucket is away, so the log gets one in a while and the counter all.
+pub fn bucket_failed(cause: BucketError) -> ApiError {
+    static LOGGED_AT: Mutex<Option<Instant>> = Mutex::new(None);
+    let mut logged_at = LOGGED_AT.lock();
+    if logged_at.is_none_or(|at| at.elapsed() > Duration::from_secs(1)) {
+        *logged_at = Some(Instant::now());
+        tracing::error!("a read of cold messages failed: {cause}");
+    }
+    metrics::counter!("pombal_api_bucket_errors_total").increment(1);
+    ApiError::BucketAway
 }

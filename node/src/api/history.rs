@@ -19,7 +19,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::{
     Api,
     budget::{Budget, Turn},
-    error::{ApiError, storage_failed},
+    error::{ApiError, bucket_failed, storage_failed},
     format::{Encoder, Format},
     gzip::{self, Gzip},
     last_cache::{Answer, CacheKey},
@@ -39,27 +39,37 @@ struct Download {
 }
 
 impl Download {
-    fn blocking_page(&mut self) -> Result<Vec<u8>, ApiError> {
+    /// `None` if the page begins with a cold row, which has yet to be fetched.
+    fn blocking_page(&mut self) -> Result<Option<Vec<u8>>, ApiError> {
         let rows = self.scan.blocking_next_page().map_err(storage_failed)?;
+        if rows.is_empty() && self.scan.needs_bucket() {
+            return Ok(None);
+        }
         let bytes = self.encoder.page(&rows, self.scan.is_finished()).map_err(storage_failed)?;
         if self.page_bytes.replace(bytes.len()).is_none() && self.may_compress && gzip::is_worthwhile(&rows) {
             self.gzip = self.budget.compressor();
         }
-        let Some(gzip) = &mut self.gzip else { return Ok(bytes) };
-        gzip.page(&bytes, self.scan.is_finished()).map_err(storage_failed)
+        let Some(gzip) = &mut self.gzip else { return Ok(Some(bytes)) };
+        gzip.page(&bytes, self.scan.is_finished()).map(Some).map_err(storage_failed)
     }
 
     async fn next(mut self, turn: Turn) -> Result<(Bytes, Download), ApiError> {
         let budget = self.budget.clone();
-        let permit = budget.turn(turn).await?;
-        let paced_turn = match self.page_bytes {
-            Some(bytes) => budget.give_way(bytes).await,
-            None => None,
+        let (bytes, download, _permit) = loop {
+            let permit = budget.turn(if self.scan.needs_bucket() { Turn::Cold } else { turn }).await?;
+            self.scan.fetch().await.map_err(bucket_failed)?;
+            let _paced_turn = match self.page_bytes {
+                Some(bytes) => budget.give_way(bytes).await,
+                None => None,
+            };
+            let read = tokio::task::spawn_blocking(move || (self.blocking_page(), self, permit));
+            let (bytes, download, permit) = read.await.map_err(storage_failed)?;
+            match bytes? {
+                Some(bytes) => break (bytes, download, permit),
+                None => self = download,
+            }
         };
-        let read = tokio::task::spawn_blocking(move || (self.blocking_page(), self, permit));
-        let (bytes, download, _permit) = read.await.map_err(storage_failed)?;
-        drop(paced_turn);
-        let (held, bytes) = bytes.map(|bytes| (bytes.capacity(), Bytes::from(bytes)))?;
+        let (held, bytes) = (bytes.capacity(), Bytes::from(bytes));
         // Only now is it known to be a download. Many that begin at once would otherwise take the cores.
         if turn == Turn::FirstOfRange && !download.scan.is_finished() {
             budget.give_way(bytes.len()).await;

@@ -33,6 +33,8 @@ pub const CONNECTION_AGE_MAX: Duration = Duration::from_secs(4 * 3600);
 pub const HOARDING_MAX: Duration = Duration::from_secs(2);
 /// For each kind of turn.
 pub const PAGE_READS_AT_ONCE: usize = 8;
+/// These mostly wait.
+pub const COLD_PAGE_READS_AT_ONCE: usize = 24;
 /// For this long after a request for `last`, each later page of a download rests first. It outlasts the gaps that an
 /// overload puts between requests, or the downloads would be let loose just then.
 pub const BUSY_FOR: Duration = Duration::from_millis(200);

@@ -3,6 +3,7 @@
 //! `source` merges the file, the environment and a named network's defaults. `sections` turns the result into the
 //! `types` that the program uses, and makes the checks that span several settings.
 
+mod bucket;
 mod load;
 mod memory;
 mod networks;
@@ -13,6 +14,7 @@ mod tests;
 mod types;
 mod values;
 
+pub use self::bucket::Bucket;
 pub use self::types::{
     Api, Certificate, Chain, Cluster, Config, Overlay, POLL_INTERVAL, Telemetry, TlsFiles, read_key,
 };

@@ -8,7 +8,7 @@ use pombal_cluster::LogKeep;
 use pombal_proto::{limits::PARTITIONS_MAX, memory::Memory};
 
 use super::{
-    Api, Certificate, Chain, Cluster, Config, Overlay, POLL_INTERVAL, Telemetry, TlsFiles, memory, networks,
+    Api, Bucket, Certificate, Chain, Cluster, Config, Overlay, POLL_INTERVAL, Telemetry, TlsFiles, memory, networks,
     source::{Source, scalar},
     values::{self, HostPort},
 };
@@ -19,8 +19,10 @@ impl Config {
         let chain = chain(&mut source)?;
         let source = &source;
         let api = api(source)?;
+        let data_dir = source.path("data_dir")?.unwrap_or_else(|| source.resolve("data"));
         Ok(Config {
-            data_dir: source.path("data_dir")?.unwrap_or_else(|| source.resolve("data")),
+            bucket: source.has_section("bucket").then(|| Bucket::from_source(source, &data_dir)).transpose()?,
+            data_dir,
             key_file: source.path("provider.key_file")?.unwrap_or_else(|| source.resolve("provider.key")),
             overlay: overlay(source, &api)?,
             api,

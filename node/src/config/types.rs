@@ -3,6 +3,7 @@
 use std::{
     net::{Ipv4Addr, SocketAddr},
     path::{Path, PathBuf},
+    sync::Arc,
     time::Duration,
 };
 
@@ -14,6 +15,7 @@ use pombal_overlay::{Endpoint, EntryPoint};
 use pombal_proto::{Address, SigningKey, archive::MemberSettings, memory::Memory};
 use url::Url;
 
+use super::bucket::Bucket;
 use crate::{
     certificates, clock,
     policy::{ingest::Window, quota::Quotas},
@@ -33,6 +35,7 @@ pub struct Config {
     pub admin_listen: SocketAddr,
     /// `None` for the built-in registry of `pombal dev`.
     pub chain: Option<Chain>,
+    pub bucket: Option<Bucket>,
     pub overlay: Overlay,
     /// How long the chain's word on a reader is kept.
     pub access_ttl: Duration,
@@ -123,6 +126,8 @@ impl Config {
             access_ttl: millis(self.access_ttl),
             erase_within: millis(self.erase_within),
             disk_reserve: self.disk_reserve,
+            bucket_url: self.bucket.as_ref().map(|bucket| bucket.place.url.to_string()).unwrap_or_default(),
+            cold_after: self.bucket.as_ref().and_then(|bucket| bucket.cold_after).map(millis),
             chain_id: chain.map_or(0, |it| it.chain_id),
             stream_registry: chain.map(|it| it.stream_registry.0.to_vec().into()).unwrap_or_default(),
             storage_registry: chain.map(|it| it.storage_registry.0.to_vec().into()).unwrap_or_default(),
@@ -131,6 +136,11 @@ impl Config {
 
     pub fn read_key(&self) -> anyhow::Result<SigningKey> {
         read_key(&self.key_file, "provider.key_file")
+    }
+
+    /// This dials nothing.
+    pub fn open_bucket(&self, key: &SigningKey) -> anyhow::Result<Option<Arc<pombal_cluster::Bucket>>> {
+        self.bucket.as_ref().map(|bucket| bucket.open(key, self.memory)).transpose()
     }
 
     /// The handle through which commands act on the running cluster.

@@ -146,7 +146,7 @@ impl Candidate {
             digest: Bytes::copy_from_slice(&signed.digest),
             index: Some(index),
             message: message.bytes.clone(),
-            is_imported: false,
+            ..NewRow::default()
         }
     }
 }

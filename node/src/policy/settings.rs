@@ -75,7 +75,7 @@ pub fn is_same_chain(one: &MemberSettings, other: &MemberSettings) -> bool {
 }
 
 /// Each setting's name, and its value in words.
-fn describe(settings: &MemberSettings) -> [(&'static str, String); 16] {
+fn describe(settings: &MemberSettings) -> [(&'static str, String); 18] {
     let time = |millis| humantime::format_duration(Duration::from_millis(millis)).to_string();
     let size =
         |bytes| if bytes == u64::MAX { "unlimited".to_owned() } else { format!("{} ({bytes} bytes)", ByteSize(bytes)) };
@@ -95,6 +95,8 @@ fn describe(settings: &MemberSettings) -> [(&'static str, String); 16] {
         ("api.serve_stale", settings.serve_stale.to_string()),
         ("chain.access_ttl", time(settings.access_ttl)),
         ("erasure.within", time(settings.erase_within)),
+        ("bucket.url", if settings.bucket_url.is_empty() { "not set".to_owned() } else { settings.bucket_url.clone() }),
+        ("bucket.cold_after", settings.cold_after.map_or("never".to_owned(), time)),
         ("chain.chain_id", settings.chain_id.to_string()),
         ("chain.stream_registry", address(&settings.stream_registry)),
         ("chain.storage_registry", address(&settings.storage_registry)),
@@ -140,6 +142,8 @@ mod tests {
             access_ttl: 100 - large,
             erase_within: 100 - large,
             disk_reserve: Some(large),
+            bucket_url: format!("s3://{number}"),
+            cold_after: Some(large),
             chain_id: large,
             stream_registry: vec![number as u8].into(),
             storage_registry: vec![number as u8].into(),

@@ -18,9 +18,18 @@ enum Kind {
 /// Each name follows `pombal_`.
 #[rustfmt::skip]
 const METRICS: &[(&str, Kind, &str)] = &[
+    ("api_bucket_errors_total", Counter, "Reads that failed because cold messages could not be fetched"),
     ("api_responses_total", CounterBy("status", "200 400 401 403 404 500 503"), "Responses of the read API"),
     ("api_response_seconds", Histogram, "Time until the headers of a response"),
     ("api_storage_errors_total", Counter, "Reads that failed on this member's disk"),
+    ("bucket_backup_age_seconds", Gauge, "On the leader, the age of the oldest change that a restore from the bucket would miss"),
+    ("bucket_cold_bytes", Gauge, "Stored messages that only the bucket holds"),
+    ("bucket_failing", Gauge, "1 while this member's work with the bucket fails"),
+    ("bucket_failures_total", Counter, "Requests to the bucket that failed after their retries, or gave damaged bytes"),
+    ("bucket_missing_objects", Gauge, "Objects with cold messages that the bucket does not list"),
+    ("bucket_object_bytes", Gauge, "The size of the bucket's objects of large messages"),
+    ("bucket_requests_total", CounterBy("kind", "put get list delete"), "Requests to the bucket, without their retries"),
+    ("bucket_unscrubbed_seconds", Gauge, "On the leader, the age of the oldest erasure whose bytes may still be in the bucket"),
     ("build_info", LateGauge, "1, with the version as a label"),
     ("chain_calls_total", CounterBy("kind", "call logs other"), "Requests sent to RPCs"),
     ("chain_rate_limited_calls_total", Counter, "Requests that an RPC refused as too many"),

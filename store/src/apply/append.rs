@@ -2,10 +2,9 @@
 
 use std::io;
 
-use bytes::Bytes;
-use pombal_proto::archive::{ContentKind, NewRow, RowIndex, RowOutcome, Tombstone, Unverified};
+use pombal_proto::archive::{ContentKind, LargePayload, NewRow, RowIndex, RowOutcome, Tombstone, Unverified};
 
-use super::Changes;
+use super::{Changes, bodies::Body, readings::Source};
 use crate::{
     families::{INDEX, TOMBSTONES, UNVERIFIED},
     key::{self, Position, RowKey},
@@ -16,7 +15,7 @@ impl Changes<'_> {
         let (Ok(id), Ok(digest), Some(index)) = (row.stream_id.parse(), row.digest[..].try_into(), row.index) else {
             return Ok(RowOutcome::Invalid);
         };
-        if self.database.catalog.read().is_blocked(&id) {
+        if !row.is_recalled && self.database.catalog.read().is_blocked(&id) {
             return Ok(RowOutcome::Blocked);
         }
         let entry = self.stream(id);
@@ -39,20 +38,39 @@ impl Changes<'_> {
         let key = key::row(partition, position, digest);
         let keys_hash = if self.is_first_format() { 0 } else { index.keys_hash };
         let index = RowIndex { reading: 0, is_later_reading: false, keys_hash, ..index };
+        let body = match row.fingerprint {
+            None => Body::Inline(row.message),
+            fingerprint => {
+                let received_at = index.stored_at.and_then(|time| time.try_into().ok()).unwrap_or(row.timestamp);
+                let payload =
+                    LargePayload { fingerprint, appended_at: self.index(), received_at, ..Default::default() };
+                Body::Large(payload, row.place)
+            }
+        };
         match self.get::<RowIndex>(INDEX, &key)? {
-            None => {
-                self.put_row(key, &index, row.message, None);
-                Ok(RowOutcome::Stored)
-            }
+            // It has been refused since it was read, and must not come back.
+            None if row.is_recalled => Ok(RowOutcome::Invalid),
+            None => self.put_row(key, &index, body, None).map(|()| RowOutcome::Stored),
             Some(stored) if self.is_first_format() => {
-                Ok(self.add_copy_in_format_1(key, stored, index, row.message, row.is_imported))
+                self.add_copy_in_format_1(key, stored, index, body, row.is_imported)
             }
-            Some(_) => self.add_reading(key, index, row.message, row.is_imported),
+            Some(_) => self.add_reading(
+                key,
+                index,
+                body,
+                Source { is_imported: row.is_imported, is_recalled: row.is_recalled },
+            ),
         }
     }
 
     /// `old` is the row that is at this key now.
-    pub(super) fn put_row(&mut self, key: RowKey, index: &RowIndex, message: Bytes, old: Option<&RowIndex>) {
+    pub(super) fn put_row(
+        &mut self,
+        key: RowKey,
+        index: &RowIndex,
+        body: Body,
+        old: Option<&RowIndex>,
+    ) -> io::Result<()> {
         let old_bytes = old.map_or(0, |old| i64::from(old.message_bytes));
         self.add_to_totals(key::partition_of(&key), old.is_none().into(), i64::from(index.message_bytes) - old_bytes);
         if index.unverified {
@@ -62,7 +80,8 @@ impl Changes<'_> {
             self.delete(UNVERIFIED, &key);
         }
         self.put(INDEX, &key, index);
-        self.payloads.insert(key, Some(message));
+        old.map(|old| self.remove_body(&key, old)).transpose()?;
+        self.put_body(&key, body)
     }
 
     /// Only an import may do this.
@@ -80,16 +99,15 @@ impl Changes<'_> {
         key: RowKey,
         mut stored: RowIndex,
         copy: RowIndex,
-        message: Bytes,
+        body: Body,
         is_imported: bool,
-    ) -> RowOutcome {
+    ) -> io::Result<RowOutcome> {
         self.lower_stored_at(&key, &mut stored, copy.stored_at.filter(|_| is_imported));
         if !replaces(&copy, &stored) {
-            return RowOutcome::Duplicate;
+            return Ok(RowOutcome::Duplicate);
         }
         let index = RowIndex { stored_at: stored.stored_at, unverified: copy.unverified && stored.unverified, ..copy };
-        self.put_row(key, &index, message, Some(&stored));
-        RowOutcome::Replaced
+        self.put_row(key, &index, body, Some(&stored)).map(|()| RowOutcome::Replaced)
     }
 }
 

@@ -2,7 +2,7 @@
 
 use pombal_proto::{
     StreamId,
-    archive::{Blank, Block, CatalogEntry, CatalogUpdate, ChainCursor, NoteMissing},
+    archive::{Blank, Block, CatalogEntry, CatalogUpdate, ChainCursor, NoteMissing, StreamFacts},
 };
 
 use super::Changes;
@@ -28,7 +28,12 @@ impl Changes<'_> {
                 if facts.exists {
                     entry.missing_since = 0;
                 }
+                let is_news =
+                    entry.facts.take().is_none_or(|known| StreamFacts { block: facts.block, ..known } != facts);
                 entry.facts = Some(facts);
+                if is_news {
+                    self.note_change();
+                }
             }
         }
         if let Some(search) = &update.search {

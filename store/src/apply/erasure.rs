@@ -107,7 +107,7 @@ impl Changes<'_> {
             let Some(index) = self.get::<RowIndex>(INDEX, &key)? else { continue };
             match author {
                 Some(author) if key::covers(author, &index) => {
-                    self.remove_row(&key, &index);
+                    self.remove_row(&key, &index)?;
                     has_erased = true;
                 }
                 Some(_) => has_others = true,

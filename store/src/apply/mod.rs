@@ -4,10 +4,12 @@
 //! An `Err` means that this disk failed.
 
 mod append;
+mod bodies;
 mod catalog;
 mod erasure;
 mod members;
 mod nonces;
+mod objects;
 mod readings;
 mod removal;
 
@@ -21,14 +23,15 @@ use bytes::Bytes;
 use pombal_proto::{
     StreamId,
     archive::{
-        Block, CatalogEntry, Declarations, FIRST_FORMAT, Lineage, LogEntry, Outcome, PartitionTotals, Progress,
-        Tombstone, Unverified, command::Kind, log_entry::Payload,
+        Block, BucketObject, CatalogEntry, Declarations, FIRST_FORMAT, Lineage, LogEntry, Outcome, PartitionTotals,
+        Progress, Tombstone, Unverified, command::Kind, log_entry::Payload,
     },
 };
 use prost::Message;
 use rocksdb::{WriteBatch, WriteOptions};
 
 pub(crate) use self::append::is_earlier;
+pub use self::objects::is_sparse;
 use crate::{
     catalog::Growth,
     database::Database,
@@ -60,7 +63,14 @@ pub fn apply(database: &Database, entries: Vec<LogEntry>) -> io::Result<Vec<Outc
         // These walk or delete ranges of keys, which sees only what has been written. Blocks are read from the catalog.
         let stands_alone = matches!(
             command_of(&entry),
-            Some(Kind::Purge(_) | Kind::Erase(_) | Kind::Expire(_) | Kind::ForgetNonces(_) | Kind::Block(_))
+            Some(
+                Kind::Purge(_)
+                    | Kind::Erase(_)
+                    | Kind::Expire(_)
+                    | Kind::ForgetNonces(_)
+                    | Kind::Block(_)
+                    | Kind::Objects(_)
+            )
         );
         if stands_alone {
             changes.commit()?;
@@ -83,6 +93,9 @@ struct Changes<'a> {
     pending: HashMap<&'static str, BTreeMap<Vec<u8>, Option<Vec<u8>>>>,
     /// The same for messages.
     payloads: BTreeMap<RowKey, Option<Bytes>>,
+    /// The objects that the current entry has changed. `None` forgets one.
+    objects: BTreeMap<u64, Option<BucketObject>>,
+    has_freed_places: bool,
     progress: Progress,
     /// These two are `None` until they change.
     lineage: Option<Lineage>,
@@ -103,6 +116,8 @@ impl Changes<'_> {
             batch: WriteBatch::default(),
             pending: HashMap::new(),
             payloads: BTreeMap::new(),
+            objects: BTreeMap::new(),
+            has_freed_places: false,
             progress,
             lineage: None,
             declarations: None,
@@ -127,6 +142,10 @@ impl Changes<'_> {
             None => None,
         };
         let command = command.ok_or_else(|| damaged("a log entry is of an unknown kind"))?;
+        // These come round on an idle provider too, and a restore can do without them.
+        if !matches!(command, Kind::CatalogUpdate(_) | Kind::ForgetNonces(_) | Kind::Verify(_)) {
+            self.note_change();
+        }
         match command {
             Kind::Open(open) => {
                 check_format("the cluster", open.format)?;
@@ -156,8 +175,10 @@ impl Changes<'_> {
             Kind::Expire(expire) => outcome.has_more = self.expire(&expire)?,
             Kind::Resolve(resolve) => self.resolve(&resolve)?,
             Kind::Judge(judge) => self.judge(judge)?,
+            Kind::Objects(change) => outcome.has_more = self.change_objects(change)?,
             Kind::Verify(_) => {}
         }
+        self.settle_objects()?;
         (outcome.removed_rows, outcome.removed_bytes) = std::mem::take(&mut self.removed);
         Ok(outcome)
     }
@@ -165,6 +186,13 @@ impl Changes<'_> {
     /// While it is, members of the first release apply the same log, and have to reach the same state.
     fn is_first_format(&self) -> bool {
         self.progress.active_format <= FIRST_FORMAT
+    }
+
+    /// The current entry is one that a backup must not miss.
+    fn note_change(&mut self) {
+        if !self.is_first_format() {
+            self.progress.changed_at = self.index();
+        }
     }
 
     /// Of the entry that is being applied.
@@ -177,15 +205,6 @@ impl Changes<'_> {
             Some(value) => decode(Ok(value.as_ref())),
             None => self.database.get(family, key),
         }
-    }
-
-    /// Of a row that is in the index.
-    fn payload(&self, key: &RowKey) -> io::Result<Bytes> {
-        let payload = match self.payloads.get(key) {
-            Some(pending) => pending.clone(),
-            None => self.database.payloads().get(key)?,
-        };
-        payload.ok_or_else(|| damaged("a row is in the index, but its message is missing"))
     }
 
     fn put(&mut self, family: &'static str, key: &[u8], value: &impl Message) {
@@ -273,6 +292,9 @@ impl Changes<'_> {
         options.disable_wal(true);
         database.db.write_opt(batch, &options).map_err(to_io)?;
 
+        if std::mem::take(&mut self.has_freed_places) {
+            database.segments()?.note_change();
+        }
         database.has_new_catalog.fetch_or(!self.streams.is_empty(), Ordering::Relaxed);
         let mut catalog = database.catalog.write();
         if !self.streams.is_empty() || catalog.progress.search != self.progress.search {

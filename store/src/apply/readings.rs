@@ -5,50 +5,42 @@
 
 use std::io;
 
-use bytes::Bytes;
-use pombal_proto::{
-    Message,
-    archive::{RowIndex, RowOutcome},
-    reading::Oddness,
-};
+use pombal_proto::archive::{Fingerprint, RowIndex, RowOutcome};
 
-use super::Changes;
+use super::{Changes, bodies::Body};
 use crate::{
     families::INDEX,
     key::{self, RowKey},
     limits::READINGS_MAX,
 };
 
+/// What a new row says of how it came.
+#[derive(Clone, Copy)]
+pub(super) struct Source {
+    pub is_imported: bool,
+    pub is_recalled: bool,
+}
+
 #[derive(Clone)]
 struct Copy {
     index: RowIndex,
-    bytes: Bytes,
-    /// `None` if it does not parse, which ingest and imports have ruled out.
-    message: Option<Message>,
+    body: Body,
+    fingerprint: Fingerprint,
 }
 
 impl Copy {
-    fn new(index: RowIndex, bytes: Bytes) -> Copy {
-        Copy { index, message: Message::parse(bytes.clone()).ok(), bytes }
-    }
-
-    fn is_same_reading(&self, other: &Copy) -> bool {
-        self.message.as_ref().zip(other.message.as_ref()).is_none_or(|(one, other)| one.is_same_reading(other))
-    }
-
-    fn oddness(&self) -> Option<Oddness> {
-        Some(self.message.as_ref()?.oddness(self.index.content_kind(), &self.index.signer))
+    fn new(index: RowIndex, body: Body) -> Copy {
+        Copy { fingerprint: body.fingerprint(&index), index, body }
     }
 
     /// Among the copies of one reading, the lowest is kept. A checked one comes first, since a contract may accept one form
     /// of a signature and refuse another.
-    fn flaws(&self) -> (bool, bool, bool, usize) {
-        let is_canonical = self.message.as_ref().is_some_and(Message::is_canonical);
-        (self.index.unverified, self.index.is_derivable, !is_canonical, self.bytes.len())
+    fn flaws(&self) -> (bool, bool, bool, u32) {
+        (self.index.unverified, self.index.is_derivable, !self.fingerprint.is_canonical, self.fingerprint.bytes)
     }
 
     fn is_better_than(&self, other: &Copy) -> bool {
-        match self.bytes == other.bytes {
+        match self.fingerprint.hash == other.fingerprint.hash {
             true => other.index.unverified && !self.index.unverified,
             false => self.flaws() < other.flaws(),
         }
@@ -61,7 +53,7 @@ impl Changes<'_> {
         let mut readings = Vec::new();
         for key in (0..READINGS_MAX as i64).map(|steps| key::beside(&first, steps)) {
             let Some(index) = self.get::<RowIndex>(INDEX, &key)? else { break };
-            readings.push(Copy::new(index, self.payload(&key)?));
+            readings.push(Copy::new(index.clone(), self.body(&key, &index)?));
         }
         Ok(readings)
     }
@@ -71,8 +63,8 @@ impl Changes<'_> {
         &mut self,
         first: RowKey,
         index: RowIndex,
-        message: Bytes,
-        is_imported: bool,
+        body: Body,
+        Source { is_imported, is_recalled }: Source,
     ) -> io::Result<RowOutcome> {
         let mut stored = self.readings_from(first)?;
         for (steps, reading) in (0..).zip(&mut stored) {
@@ -83,18 +75,28 @@ impl Changes<'_> {
             );
         }
         let stored_at = stored.first().map_or(index.stored_at, |reading| reading.index.stored_at);
-        let mut copy = Copy::new(RowIndex { stored_at, is_later_reading: true, ..index }, message);
+        let mut copy = Copy::new(RowIndex { stored_at, is_later_reading: true, ..index }, body);
 
-        if let Some(place) = stored.iter().position(|reading| reading.is_same_reading(&copy)) {
-            if !copy.is_better_than(&stored[place]) {
-                return Ok(RowOutcome::Duplicate);
+        if let Some(place) = stored.iter().position(|reading| reading.fingerprint.is_same_reading(&copy.fingerprint)) {
+            let old = &stored[place];
+            if !is_recalled && copy.is_better_than(old) {
+                copy.index.is_later_reading = old.index.is_later_reading;
+                self.put_reading(first, place, copy, &stored)?;
+                return Ok(RowOutcome::Replaced);
             }
-            copy.index.is_later_reading = stored[place].index.is_later_reading;
-            self.put_reading(first, place, copy, &stored);
-            return Ok(RowOutcome::Replaced);
+            if copy.fingerprint.hash == old.fingerprint.hash && self.wants_bytes(&old.body, is_recalled)? {
+                // The row stays as it is, undecidable or not.
+                let key = key::beside(&first, place as i64);
+                self.remove_body(&key, &old.index)?;
+                self.put_body(&key, copy.body)?;
+            }
+            return Ok(RowOutcome::Duplicate);
+        }
+        if is_recalled {
+            return Ok(RowOutcome::Invalid);
         }
         // Of two that are equally likely, the earlier stays ahead.
-        let place = stored.iter().take_while(|reading| reading.oddness() <= copy.oddness()).count();
+        let place = stored.iter().take_while(|reading| reading.fingerprint.oddness <= copy.fingerprint.oddness).count();
         let mut readings = stored.clone();
         readings.insert(place, copy);
         if readings.len() > READINGS_MAX {
@@ -105,24 +107,36 @@ impl Changes<'_> {
             }
         }
         for (place, reading) in readings.into_iter().enumerate().skip(place) {
-            self.put_reading(first, place, reading, &stored);
+            self.put_reading(first, place, reading, &stored)?;
         }
         Ok(RowOutcome::Stored)
     }
 
-    fn put_reading(&mut self, first: RowKey, place: usize, Copy { index, bytes, .. }: Copy, old: &[Copy]) {
+    /// Whether the members should keep the bytes of a cold row again.
+    fn wants_bytes(&self, body: &Body, is_recalled: bool) -> io::Result<bool> {
+        let Body::Large(payload, _) = body else { return Ok(false) };
+        Ok(payload.is_cold && (is_recalled || self.object(payload.object)?.is_some_and(|object| object.is_missing)))
+    }
+
+    fn put_reading(
+        &mut self,
+        first: RowKey,
+        place: usize,
+        Copy { index, body, .. }: Copy,
+        old: &[Copy],
+    ) -> io::Result<()> {
         let index = RowIndex { reading: place as u32, ..index };
-        self.put_row(key::beside(&first, place as i64), &index, bytes, old.get(place).map(|old| &old.index));
+        self.put_row(key::beside(&first, place as i64), &index, body, old.get(place).map(|old| &old.index))
     }
 
     /// Removes one reading, and moves the later ones up to close the gap.
     pub(super) fn remove_reading(&mut self, key: &RowKey, index: &RowIndex) -> io::Result<()> {
         let later = if self.is_first_format() { Vec::new() } else { self.readings_from(key::beside(key, 1))? };
-        self.remove_row(key, index);
-        for (steps, Copy { index, bytes, .. }) in (0..).zip(later) {
-            self.take_out(&key::beside(key, steps + 1), &index);
+        self.remove_row(key, index)?;
+        for (steps, Copy { index, body, .. }) in (0..).zip(later) {
+            self.take_out(&key::beside(key, steps + 1), &index)?;
             let index = RowIndex { reading: index.reading.saturating_sub(1), ..index };
-            self.put_row(key::beside(key, steps), &index, bytes, None);
+            self.put_row(key::beside(key, steps), &index, body, None)?;
         }
         Ok(())
     }

@@ -8,7 +8,7 @@ use pombal_proto::{
 };
 use prost::Message;
 
-use super::Changes;
+use super::{Changes, bodies::Leaving};
 use crate::{
     error::damaged,
     families::{ERASED, INDEX, TOMBSTONES, UNVERIFIED},
@@ -17,22 +17,22 @@ use crate::{
 };
 
 impl Changes<'_> {
-    pub(super) fn remove_row(&mut self, key: &RowKey, index: &RowIndex) {
-        self.take_out(key, index);
+    pub(super) fn remove_row(&mut self, key: &RowKey, index: &RowIndex) -> io::Result<()> {
         self.removed.0 += 1;
         self.removed.1 += u64::from(index.message_bytes);
+        self.take_out(key, index)
     }
 
     /// Frees the key, and notes that its bytes have to leave the files.
-    pub(super) fn take_out(&mut self, key: &RowKey, index: &RowIndex) {
+    pub(super) fn take_out(&mut self, key: &RowKey, index: &RowIndex) -> io::Result<()> {
         self.delete(INDEX, key);
-        self.payloads.insert(*key, None);
         self.progress.erased_at = self.index();
         self.put(ERASED, &key::erased(key, self.index()), &Blank {});
         if index.unverified {
             self.delete(UNVERIFIED, key);
         }
         self.add_to_totals(key::partition_of(key), -1, -i64::from(index.message_bytes));
+        self.remove_body(key, index)
     }
 
     /// Returns whether there is more.
@@ -63,6 +63,7 @@ impl Changes<'_> {
             if index.unverified {
                 self.delete(UNVERIFIED, &key);
             }
+            self.remove_large(&key::parse(&key)?, &index, Leaving::Expired)?;
             (rows, bytes, last) = (rows + 1, bytes + i64::from(index.message_bytes), Some(key));
             *budget -= 1;
         }

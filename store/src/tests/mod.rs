@@ -1,3 +1,4 @@
+mod payloads;
 mod readings;
 mod removal;
 mod strangers;
@@ -64,7 +65,7 @@ fn row(timestamp: u64, stored_at: i64, kind: ContentKind, message: impl Into<Byt
         digest,
         index: Some(index),
         message,
-        is_imported: false,
+        ..NewRow::default()
     }
 }
 

@@ -32,22 +32,26 @@ fn binary() -> wire::Content {
     wire::Content { data: "\x02{}".into(), content_type: ContentType::Binary as i32, ..Default::default() }
 }
 
-fn altered() -> impl Strategy<Value = NewRow> {
-    let encrypted =
-        |key: u8| wire::Content { encryption: Encryption::Aes as i32, key_id: Some(key.to_string()), ..binary() };
-    let moved = wire::Content { data: "{}".into(), content_type: ContentType::Json as i32, ..binary() };
+/// Their content is longer than that of [`binary`] by `extra_bytes`.
+pub fn altered(extra_bytes: usize) -> impl Strategy<Value = NewRow> {
+    let data = Bytes::from([&binary().data[..], &vec![b' '; extra_bytes]].concat());
+    let moved = wire::Content { data: data.slice(1..), content_type: ContentType::Json as i32, ..binary() };
+    let [plain, keyed, encrypted] = [(); 3].map(|()| wire::Content { data: data.clone(), ..binary() });
+    let encrypted = wire::Content { encryption: Encryption::Aes as i32, ..encrypted };
+    let with_key =
+        |content: &wire::Content, key: u8| wire::Content { key_id: Some(key.to_string()), ..content.clone() };
     prop_oneof![
         Just(copy(&format!("{CHAIN_ID}\x02"), moved, 0)),
-        (1..9usize).prop_map(|padding| copy(CHAIN_ID, binary(), padding)),
-        any::<u8>().prop_map(move |key| copy(CHAIN_ID, encrypted(key), 0)),
-        any::<u8>().prop_map(|key| copy(CHAIN_ID, wire::Content { key_id: Some(key.to_string()), ..binary() }, 0)),
+        (1..9usize).prop_map(move |padding| copy(CHAIN_ID, plain.clone(), padding)),
+        any::<u8>().prop_map(move |key| copy(CHAIN_ID, with_key(&encrypted, key), 0)),
+        any::<u8>().prop_map(move |key| copy(CHAIN_ID, with_key(&keyed, key), 0)),
     ]
 }
 
 #[test]
 fn the_original_comes_first_wherever_it_arrives_among_altered_copies() {
     let config = Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::with_cases(40) };
-    proptest!(config, |(mut copies in vec(altered(), 1..10), place in any::<prop::sample::Index>(), is_one_batch in any::<bool>())| {
+    proptest!(config, |(mut copies in vec(altered(0), 1..10), place in any::<prop::sample::Index>(), is_one_batch in any::<bool>())| {
         let (_dir, database) = newest_database();
         let original = copy(CHAIN_ID, binary(), 0);
         copies.insert(place.index(copies.len() + 1), original.clone());

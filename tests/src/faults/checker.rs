@@ -19,6 +19,8 @@ pub type RowId = (usize, u64);
 #[derive(Clone, Debug, Default)]
 pub struct History {
     pub published: BTreeMap<RowId, Time>,
+    /// The timestamps of the published messages that are large enough for a segment or an object.
+    pub large: BTreeSet<u64>,
     pub answers: Vec<Answer>,
     pub purges: Vec<Purge>,
     /// While more than one member was lost at once. A message published then may be gone, unless someone saw it.

@@ -3,6 +3,7 @@
 //! A seed fixes which faults come, to whom and for how long. It does not fix the timing of threads, so a failure may
 //! take several runs of its seed to show again.
 
+mod bucket;
 mod checker;
 mod machine;
 mod network;
@@ -11,6 +12,7 @@ mod schedule;
 mod site;
 mod workload;
 
+pub use self::bucket::figure;
 pub use machine::{Machine, flip_bit};
 pub use network::{Cut, Network};
 pub use run::run_seed;

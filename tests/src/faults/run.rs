@@ -10,22 +10,28 @@ use tokio::time::{sleep, timeout};
 
 use super::{
     Cut, Machine, Network, Site,
-    checker::Time,
+    bucket::{self, Bucket, Step, Work},
+    checker::{History, Time},
     flip_bit,
     schedule::{self, Ambience, Episode, Strike},
     workload::{Guarded, Workload},
 };
 use crate::{
-    Account, Member, Provider, Testbed, eventually, files_under, free_address, holds,
+    Account, Member, Provider, TIMEOUT, Testbed, eventually, files_under, free_address, holds,
     pombo::{Channel, Kind, Mode, Role},
     rpc_proxy::{Fault, Manners, OverLimit, RpcProxy},
+    s3::{self, Front, S3},
 };
 
 /// Three voters, and a spare.
 const HOSTS: usize = 4;
+/// For `bucket.cold_after`, a round of packing, and the shipping of that.
+const UNTIL_COLD: Duration = Duration::from_secs(8);
+/// A whole history is a few dozen objects here, and has to be read within a client's patience.
+const FRONT_MANNERS: s3::Manners = s3::Manners { throttles: 0.03, cuts: 0.03, ..s3::Manners::ROUGH };
 
-/// A line of figures if the seed passed. Otherwise what was done, and what went wrong.
-pub async fn run_seed(testbed: &Testbed, seed: u64) -> Result<String, String> {
+/// A line of figures if the seed passed. Otherwise what was done, and what went wrong. With `s3` it has a bucket.
+pub async fn run_seed(testbed: &Testbed, s3: Option<&S3>, seed: u64) -> Result<String, String> {
     let mut rng = StdRng::seed_from_u64(seed);
     let manners = Manners::draw(&mut rng);
     let (site, publisher) = Site::build_with(testbed, HOSTS, manners.clone(), seed).await;
@@ -39,6 +45,13 @@ pub async fn run_seed(testbed: &Testbed, seed: u64) -> Result<String, String> {
     // So that snapshots and scrubs happen all the time.
     provider.set("POMBAL_STORAGE__LOG_KEEP", "128KiB");
     provider.set("POMBAL_ERASURE__WITHIN", "20s");
+    let mut bucket = None;
+    if let Some(s3) = s3 {
+        let (prefix, front) = (s3.prefix(&format!("seed-{seed}")), Front::start(s3, FRONT_MANNERS, seed).await);
+        network.route(&front.address, None).await;
+        prefix.give_to(&mut provider, &front.address, "3s");
+        bucket = Some(Bucket { prefix, front });
+    }
     let owner = testbed.sdk.new_account().await;
     let channel = Channel::create(testbed, &owner, Kind::Open).await;
     let gated = Channel::create(testbed, &owner, Kind::Visible(Mode::Closed)).await;
@@ -47,12 +60,21 @@ pub async fn run_seed(testbed: &Testbed, seed: u64) -> Result<String, String> {
     owner.assign_one(testbed, &guarded.gated, &provider).await;
 
     let workload = Workload::new(&channel, guarded, &provider.members, publisher, seed);
+    workload.large_one_in.set(if bucket.is_some() { 10 } else { 20 });
+    let steps = if bucket.is_some() { bucket::steps(seed) } else { Vec::new() };
     let episodes = schedule::episodes(seed, &mut rng);
-    let world =
-        World { testbed, owner: &owner, network: &network, machines: &machines, rpc: &rpc, workload: &workload };
+    let world = World {
+        testbed,
+        owner: &owner,
+        network: &network,
+        machines: &machines,
+        rpc: &rpc,
+        workload: &workload,
+        bucket: bucket.as_ref(),
+    };
     let diary = format!("seed {seed}, provider {}, {manners:?}\n", &provider.address()[..8]);
     let mut run = Run { provider, world, voters: vec![0, 1, 2], other_addresses, workload: &workload, rng, diary };
-    let outcome = AssertUnwindSafe(run.go(&episodes)).catch_unwind().await;
+    let outcome = AssertUnwindSafe(run.go(&episodes, &steps)).catch_unwind().await;
 
     let history = workload.history.take();
     workload.publisher.stop().await;
@@ -69,7 +91,7 @@ pub async fn run_seed(testbed: &Testbed, seed: u64) -> Result<String, String> {
     );
     // A run in which nobody got an answer would have nothing to find fault with.
     if anomalies.is_empty() && outcome.is_ok() && erased > 0 && answers > published / 8 && intrusions > 0 {
-        return Ok(format!("seed {seed}: {figures}"));
+        return Ok(format!("seed {seed}{}: {figures}", if bucket.is_some() { ", with a bucket" } else { "" }));
     }
     let _ = writeln!(run.diary, "  {figures}");
     if let Err(panic) = outcome {
@@ -91,6 +113,7 @@ struct World<'a> {
     network: &'a Network,
     machines: &'a [Machine],
     rpc: &'a RpcProxy,
+    bucket: Option<&'a Bucket>,
 }
 
 struct Run<'a> {
@@ -143,7 +166,7 @@ impl World<'_> {
 }
 
 impl Run<'_> {
-    async fn go(&mut self, episodes: &[Episode]) {
+    async fn go(&mut self, episodes: &[Episode], steps: &[Step]) {
         self.start_voters();
         self.settle().await;
         let workload = self.workload;
@@ -169,6 +192,11 @@ impl Run<'_> {
                 self.wait_for_messages(calm_again).await;
                 calm_since = calm_again;
             }
+            for step in steps {
+                self.kill_leader_at(step).await;
+                let calm_again = self.settle().await;
+                self.wait_for_messages(calm_again).await;
+            }
         };
         tokio::select! {
             () = faults => {}
@@ -191,6 +219,90 @@ impl Run<'_> {
         })
         .await;
         self.member(self.voters[0]).run("verify", &[]).await.unwrap_or_else(|error| panic!("{error:#}"));
+        if let Some(bucket) = self.world.bucket {
+            let history = workload.history.borrow().clone();
+            self.audit(bucket, self.voters[0], &history).await;
+            self.replace_cluster(bucket, &history).await;
+            workload.history.replace(history);
+        }
+    }
+
+    /// The leader dies while the bucket's front holds one of its requests.
+    async fn kill_leader_at(&mut self, step: &Step) {
+        let (workload, Some(Bucket { front, .. })) = (self.workload, self.world.bucket) else { return };
+        let _ = writeln!(self.diary, "  at {:.3?} ({}): {step:?}", workload.now(), crate::publisher::now());
+        let usual = workload.large_one_in.get();
+        if !matches!(step.work, Work::Upload | Work::Changes) {
+            // So that the only objects which are read or written are those of a rewrite.
+            workload.large_one_in.set(usize::MAX);
+            workload.skips_contents.set(true);
+            workload.purge_beside_another(sleep(UNTIL_COLD)).await;
+        }
+        let (method, folder) = step.work.request();
+        let trap = front.trap(method, folder, step.moment);
+        let compacting = async {
+            loop {
+                let _ = self.provider.members[self.voters[0]].run("compact", &[]).await;
+                workload.purge_beside_another(sleep(UNTIL_COLD)).await;
+            }
+        };
+        let held = tokio::select! {
+            held = timeout(TIMEOUT, trap) => held.unwrap_or_else(|_| panic!("the leader never came to {step:?}")),
+            never = compacting => never,
+        };
+        let leader = self.provider.leader().await;
+        self.member(leader).kill();
+        workload.large_one_in.set(usual);
+        workload.skips_contents.set(false);
+        // A late request arrives once the next leader is at work.
+        sleep(Duration::from_millis(self.rng.random_range(1000..6000))).await;
+        drop(held);
+        self.start_voters();
+    }
+
+    async fn audit(&mut self, bucket: &Bucket, host: usize, history: &History) {
+        self.insist(host, "compact", &[]).await;
+        let (member, key) = (&self.provider.members[host], self.provider.account.signing_key());
+        let served = eventually("every row is read", async || self.workload.replica(host).await).await;
+        let served = served.keys().map(|&(_, timestamp)| timestamp).collect();
+        eventually("the bucket is in order", async || bucket.audit(member, &key, history, &served).await).await;
+        member.run("verify", &[]).await.unwrap_or_else(|error| panic!("{error:#}"));
+    }
+
+    /// The spare restores the bucket under load, while the voters run on and go on erasing.
+    async fn replace_cluster(&mut self, bucket: &Bucket, before: &History) {
+        let workload = self.workload;
+        let _ = writeln!(self.diary, "  at {:.3?} ({}): a restore", workload.now(), crate::publisher::now());
+        let spare = (0..HOSTS).find(|host| !self.voters.contains(host)).expect("there is a spare");
+        let replacing = async {
+            sleep(Duration::from_millis(self.rng.random_range(500..5000))).await;
+            let successor = self.member(spare);
+            let address = successor.cluster_address.clone();
+            successor.set("POMBAL_CLUSTER__PEERS", &address);
+            successor.run("restore", &["--from-bucket"]).await.unwrap_or_else(|error| panic!("{error:#}"));
+            successor.spawn();
+            successor.wait_until_ready().await;
+            let replaced = &self.provider.members[self.voters[0]];
+            let is_shut_out = async || {
+                holds!(String::from_utf8_lossy(&replaced.admin("/status").await?).contains("belongs to cluster"))
+            };
+            replaced.eventually("says that it has been replaced", is_shut_out).await;
+            sleep(Duration::from_secs(3)).await;
+        };
+        tokio::select! {
+            () = replacing => {}
+            () = workload.run() => {}
+        }
+        let after = workload.history.borrow().clone();
+        let rows = eventually("the successor serves every row", async || workload.replica(spare).await).await;
+        for (row, stored_at) in &before.replicas[0] {
+            let was_purged = after.purges[before.purges.len()..].iter().any(|purge| purge.row == *row);
+            assert!(rows.get(row) == Some(stored_at) || was_purged, "the restore has lost or changed {row:?}");
+        }
+        let erased = before.purges.iter().filter(|purge| purge.end.is_some());
+        erased.for_each(|purge| assert!(!rows.contains_key(&purge.row), "the restore has revived {:?}", purge.row));
+        // Later purges may have gone to either cluster.
+        self.audit(bucket, spare, &History { purges: before.purges.clone(), ..after }).await;
     }
 
     fn member(&mut self, host: usize) -> &mut Member {
@@ -353,7 +465,9 @@ impl Run<'_> {
         let mut files = files_under(&self.member(victim).data_dir());
         files.retain(|file| {
             let name = file.file_name().unwrap_or_default().to_string_lossy();
-            name.ends_with(".sst") || name.ends_with(".log") || name.starts_with("MANIFEST") || name == "identity"
+            [".sst", ".log", ".seg"].iter().any(|it| name.ends_with(it))
+                || name.starts_with("MANIFEST")
+                || name == "identity"
         });
         let file = files.choose_weighted(&mut self.rng, |file| file.metadata().map_or(0, |it| it.len()).isqrt());
         flip_bit(file.expect("the member has files"), self.rng.random());

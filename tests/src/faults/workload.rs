@@ -1,7 +1,7 @@
 //! Publishers, readers, purgers, relays and strangers that run throughout, and write down what they saw.
 
 use std::{
-    cell::RefCell,
+    cell::{Cell, RefCell},
     collections::BTreeMap,
     time::{Duration, Instant},
 };
@@ -52,6 +52,10 @@ pub struct Workload {
     pub history: RefCell<History>,
     pub publisher: Publisher,
     pub guarded: Guarded,
+    /// One message in this many is large.
+    pub large_one_in: Cell<usize>,
+    /// Reads ask only for metadata, and so never for the bucket.
+    pub skips_contents: Cell<bool>,
     /// Only the owner may publish in the last.
     partitions: Vec<Partition>,
     /// Every member that may ever run.
@@ -79,6 +83,8 @@ impl Workload {
             history: RefCell::default(),
             publisher,
             guarded,
+            large_one_in: 20.into(),
+            skips_contents: false.into(),
             partitions: open.chain([closed]).collect(),
             members: members.iter().map(Member::remote).collect(),
             recent: RefCell::default(),
@@ -106,10 +112,12 @@ impl Workload {
         self.rng.borrow_mut().random_range(0..below)
     }
 
-    fn send(&self, (index, timestamp): RowId) {
+    /// Returns whether the message was large.
+    fn send(&self, (index, timestamp): RowId) -> bool {
         let Partition { stream, number, author } = &self.partitions[index];
         // Now and then a large one, so that answers run to several pages and files to several blocks.
-        let mut padding = vec![0; if self.pick(20) == 0 { 16 << 10 } else { 100 }];
+        let is_large = self.pick(self.large_one_in.get()) == 0;
+        let mut padding = vec![0; if is_large { 16 << 10 } else { 100 }];
         self.rng.borrow_mut().fill(&mut padding[..]);
         let content = json!({ "dated": timestamp, "padding": hex::encode(padding) });
         let note = Note { timestamp, ..Note::json(stream, *number, content) };
@@ -124,14 +132,21 @@ impl Workload {
         let mut copies = Vec::from_iter([original].into_iter().chain(altered));
         copies.shuffle(&mut *self.rng.borrow_mut());
         copies.into_iter().for_each(|copy| _ = self.publisher.send_now(stream, *number, copy));
+        is_large
+    }
+
+    fn publish(&self, row: RowId) {
+        self.history.borrow_mut().published.insert(row, self.now());
+        if self.send(row) {
+            self.history.borrow_mut().large.insert(row.1);
+        }
     }
 
     async fn publish_forever(&self) {
         loop {
             let row = (self.pick(self.partitions.len()), Note::next_timestamp());
-            self.history.borrow_mut().published.insert(row, self.now());
             self.recent.borrow_mut().push(row);
-            self.send(row);
+            self.publish(row);
             sleep(PUBLISH_PAUSE).await;
         }
     }
@@ -219,8 +234,8 @@ impl Workload {
                 ((row, row), reply.map(|it| Vec::from_iter((it.results() == ["present"]).then_some((row, None)))))
             } else {
                 let from = if kind <= 2 { 0 } else { timestamp - RECENT_MILLIS };
-                let rows =
-                    self.rows(member, index, from, if kind.is_multiple_of(3) { "object" } else { "metadata" }).await;
+                let has_contents = kind.is_multiple_of(3) && !self.skips_contents.get();
+                let rows = self.rows(member, index, from, if has_contents { "object" } else { "metadata" }).await;
                 let rows = rows.map(|rows| rows.into_iter().map(|(row, stored_at)| (row, Some(stored_at))).collect());
                 (((index, from), (index, u64::MAX)), rows)
             };
@@ -232,16 +247,39 @@ impl Workload {
     async fn purge_forever(&self) {
         loop {
             sleep(PURGE_PAUSE).await;
-            let Some(row @ (index, timestamp)) = self.recent_row() else { continue };
-            let Partition { stream, number, author } = &self.partitions[index];
-            let place = self.history.borrow().purges.len();
-            self.history.borrow_mut().purges.push(Purge { row, start: self.now(), end: None });
-            let member = &self.members[self.pick(self.members.len())];
-            if let Some(reply) = self.call(member.purge(author, stream, *number, &[(timestamp, 0)])).await {
-                assert_ne!(reply.results(), ["forbidden"]);
-                self.history.borrow_mut().purges[place].end = Some(self.now());
-                self.send(row);
+            // Now and then an old one, which with a bucket may be cold.
+            let old = self.recent.borrow().choose(&mut *self.rng.borrow_mut()).copied();
+            let row = if self.pick(4) == 0 { old } else { self.recent_row() };
+            if let Some(row) = row {
+                self.purge(row).await;
             }
+        }
+    }
+
+    /// Returns whether it was answered.
+    async fn purge(&self, row @ (index, timestamp): RowId) -> bool {
+        let Partition { stream, number, author } = &self.partitions[index];
+        let place = self.history.borrow().purges.len();
+        self.history.borrow_mut().purges.push(Purge { row, start: self.now(), end: None });
+        let member = &self.members[self.pick(self.members.len())];
+        let Some(reply) = self.call(member.purge(author, stream, *number, &[(timestamp, 0)])).await else {
+            return false;
+        };
+        assert_ne!(reply.results(), ["forbidden"]);
+        self.history.borrow_mut().purges[place].end = Some(self.now());
+        self.send(row);
+        true
+    }
+
+    /// Publishes two large messages side by side, and purges the first once `is_ready` has resolved.
+    pub async fn purge_beside_another(&self, is_ready: impl Future<Output = ()>) {
+        let usual = self.large_one_in.replace(1);
+        let rows = [(); 2].map(|()| (0, Note::next_timestamp()));
+        rows.into_iter().for_each(|row| self.publish(row));
+        self.large_one_in.set(usual);
+        is_ready.await;
+        while !self.purge(rows[0]).await {
+            sleep(READ_PAUSE).await;
         }
     }
 

@@ -3,11 +3,12 @@
 use bytes::Bytes;
 use http::StatusCode;
 use pombal_proto::SigningKey;
-use pombal_tests::{Client, Member, Published};
+use pombal_tests::{Client, Journal, Member, Published, eventually, holds};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
 pub const EVERY_ROW: &str = "from?fromTimestamp=0&format=metadata";
+pub const CHUNK_BYTES: usize = 240 << 10;
 
 pub fn bytes_of<'a>(messages: impl IntoIterator<Item = &'a Published>) -> Vec<Bytes> {
     messages.into_iter().map(Published::bytes).collect()
@@ -58,7 +59,18 @@ pub async fn wait_for_failure(member: &Member, words: &[&str]) {
         let output = member.output("doctor", &[]).await?;
         let printed = String::from_utf8(output.stdout)?;
         let is_it = |line: &str| line.starts_with("FAIL") && words.iter().all(|word| line.contains(word));
-        pombal_tests::holds!(output.status.code() == Some(1) && printed.lines().any(is_it), "{printed}")
+        holds!(output.status.code() == Some(1) && printed.lines().any(is_it), "{printed}")
     };
-    member.eventually(&format!("fails doctor with {words:?}"), has_failed).await;
+    eventually(&format!("{} fails doctor with {words:?}", member.url), has_failed).await;
+}
+
+/// Until `pombal streams` says that only the bucket holds the journal's large messages.
+pub async fn wait_for_cold(member: &Member, journal: &Journal) {
+    let large: usize = journal.rows.iter().map(|(_, message)| message.len()).filter(|&bytes| bytes >= 32 << 10).sum();
+    let is_cold = async || {
+        let report = member.report("streams", &[]).await;
+        let stream = report["streams"].as_array().unwrap().iter().find(|it| it["id"] == journal.stream);
+        holds!(stream.is_some_and(|it| it["cold_bytes"] == large), "{report}")
+    };
+    member.eventually("has only cold payloads", is_cold).await;
 }

@@ -7,6 +7,8 @@ mod admission;
 mod assignment;
 mod backup;
 mod browser;
+mod bucket;
+mod bucket_restore;
 mod client;
 mod clocks;
 mod common;

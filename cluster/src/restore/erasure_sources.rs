@@ -22,7 +22,7 @@ use crate::{
 
 pub enum ErasureSource {
     /// Another backup in the same folder, with its name.
-    Backup(String, BackupManifest),
+    Backup(Arc<BackupDir>, String, BackupManifest),
     /// An export, or the data folder of a member that is not running.
     Path(PathBuf),
 }
@@ -40,15 +40,15 @@ type Visit<'a> = &'a mut dyn FnMut(Known) -> io::Result<()>;
 impl ErasureSource {
     pub fn describe(&self) -> String {
         match self {
-            ErasureSource::Backup(name, _) => format!("backup {name}"),
+            ErasureSource::Backup(_, name, _) => format!("backup {name}"),
             ErasureSource::Path(path) => format!("{path:?}"),
         }
     }
 
     /// What it has shown before an error is true all the same.
-    pub fn read(&self, backups: &BackupDir, provider: Address, visit: Visit<'_>) -> io::Result<()> {
+    pub fn read(&self, provider: Address, visit: Visit<'_>) -> io::Result<()> {
         match self {
-            ErasureSource::Backup(_, manifest) => {
+            ErasureSource::Backup(backups, _, manifest) => {
                 let links = tempfile::tempdir()?;
                 read_rows(backups.open_to_read(manifest, links.path())?, visit)?;
                 visit(Known::Until(manifest.taken_at))

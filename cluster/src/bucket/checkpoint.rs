@@ -1,0 +1,188 @@
+//! Writes a copy of the index to the bucket, and deletes the older copies and changes.
+//!
+//! That keeps a restore short, and it is how erased and expired text leaves the bucket. One leadership uploads each table
+//! file once. A file is never shared between leaderships, so a leader that has been deposed cannot delete one from under
+//! its successor.
+
+use std::{
+    collections::HashMap,
+    path::PathBuf,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use pombal_proto::archive::{BucketCheckpoint, bucket_checkpoint::File};
+use pombal_store::{Checkpoint, files::blocking};
+use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
+
+use super::{
+    keeper::{Keeper, TICK},
+    tenure::{Chain, Tenure},
+};
+use crate::{
+    error::Unavailable,
+    raft::Vote,
+    worker::{WorkError, Worked, Worker},
+};
+
+/// A restore fetches and applies at most about this much.
+const CHANGES_COUNT_MAX: usize = 1000;
+const CHANGES_BYTES_MAX: u64 = 256 << 20;
+/// Long enough for a retention run to end, and for its rows to leave the table files.
+const EXPIRY_WAIT: Duration = Duration::from_secs(30);
+/// A checkpoint is read through before it replaces a sound one, but a large index cannot be for each.
+const CHECK_INTERVAL: Duration = Duration::from_secs(6 * 3600);
+const RETRY_PAUSE: Duration = Duration::from_secs(3);
+const POLL: Duration = Duration::from_millis(100);
+
+pub struct TakeCheckpoint {
+    keeper: Arc<Keeper>,
+    /// The leadership and the number of the chain for which the next two hold.
+    writing_for: Option<(Vote, u64)>,
+    /// Table files, by name.
+    uploaded: HashMap<String, File>,
+    checked_at: Option<Instant>,
+    has_failed: bool,
+}
+
+fn is_due(chain: &Chain) -> bool {
+    chain.checkpoint.is_none()
+        || chain.has_leftovers
+        || chain.count >= CHANGES_COUNT_MAX
+        || chain.bytes >= CHANGES_BYTES_MAX
+        || chain.expiry_at.is_some_and(|at| at.elapsed() > EXPIRY_WAIT)
+}
+
+impl TakeCheckpoint {
+    pub fn new(keeper: Arc<Keeper>) -> TakeCheckpoint {
+        TakeCheckpoint { keeper, writing_for: None, uploaded: HashMap::new(), checked_at: None, has_failed: false }
+    }
+
+    async fn step(&mut self) -> Result<Worked, WorkError> {
+        let keeper = self.keeper.clone();
+        let Some(tenure) = keeper.state.tenure() else { return Ok(Worked::Nothing) };
+        let (number, is_due, scrubbed) = {
+            let chain = tenure.chain.lock();
+            (chain.number, is_due(&chain), chain.checkpoint.as_ref().map_or(0, |it| it.scrubbed))
+        };
+        if !is_due && (keeper.applied().erased_at <= scrubbed || keeper.scrubbed().await? <= scrubbed) {
+            return Ok(Worked::Nothing);
+        }
+        if self.writing_for.replace((tenure.vote, number)) != self.writing_for {
+            (self.uploaded, self.checked_at) = (HashMap::new(), None);
+        }
+        let _writing = tenure.writing_checkpoint.lock().await;
+        // First, so that no object of changes which outlasts this checkpoint reaches back to before the scrub.
+        let scrubbed = keeper.scrubbed().await?;
+        self.wait_for_shipping(&tenure, number, keeper.applied().index).await?;
+        let covered = std::mem::take(&mut tenure.chain.lock().expiry_at);
+        let outcome = self.write(&tenure, number, scrubbed).await;
+        if outcome.is_err() && covered.is_some() {
+            tenure.chain.lock().expiry_at = covered;
+        }
+        outcome.map(|()| Worked::Done)
+    }
+
+    async fn write(&mut self, tenure: &Tenure, number: u64, scrubbed: u64) -> Result<(), WorkError> {
+        let keeper = self.keeper.clone();
+        let generation = tenure.claim.generation;
+        let (count, bytes) = {
+            let chain = tenure.chain.lock();
+            (chain.count, chain.bytes)
+        };
+        let (log_index, files) = self.upload_files(tenure).await?;
+        self.wait_for_shipping(tenure, number, log_index).await?;
+        let lineage = Some(keeper.store.with_catalog(|catalog| catalog.lineage().newest(1)));
+        let checkpoint = BucketCheckpoint { log_index, files, scrubbed, lineage, ..Default::default() };
+        keeper.confirm_before_writing(tenure).await?;
+        keeper.bucket.put_checkpoint(generation, &checkpoint).await?;
+
+        // Whatever is listed before these two checks is not a successor's.
+        let history = keeper.bucket.history().await?;
+        keeper.confirm_leadership().await?;
+        keeper.confirm(tenure).await?;
+        self.uploaded.retain(|_, file| checkpoint.files.contains(file));
+        {
+            let mut chain = tenure.chain.lock();
+            if chain.number != number || keeper.node.vote() != tenure.vote {
+                return Err(Unavailable.into());
+            }
+            (chain.checkpoint, chain.has_leftovers) = (Some(checkpoint.clone()), true);
+            (chain.count, chain.bytes) = (chain.count - count, chain.bytes - bytes);
+        }
+        for names in history.superseded_by(generation, &checkpoint) {
+            keeper.bucket.delete(names).await?;
+        }
+        tenure.chain.lock().has_leftovers = false;
+        tracing::info!(log_index, "wrote a checkpoint to the bucket");
+        Ok(())
+    }
+
+    async fn wait_for_shipping(&self, tenure: &Tenure, number: u64, index: u64) -> Result<(), Unavailable> {
+        loop {
+            let (is_same_chain, whole) = {
+                let chain = tenure.chain.lock();
+                (chain.number == number, chain.whole)
+            };
+            if !is_same_chain || self.keeper.state.tenure().is_none_or(|now| !std::ptr::eq(&*now, tenure)) {
+                return Err(Unavailable);
+            } else if whole >= index {
+                return Ok(());
+            }
+            sleep(POLL).await;
+        }
+    }
+
+    /// Returns the log index that they stand at.
+    async fn upload_files(&mut self, tenure: &Tenure) -> Result<(u64, Vec<File>), WorkError> {
+        let keeper = self.keeper.clone();
+        let store = keeper.store.clone();
+        let needs_check = self.checked_at.is_none_or(|at| at.elapsed() > CHECK_INTERVAL);
+        let prepare = move || -> std::io::Result<(Checkpoint, u64, Vec<PathBuf>)> {
+            let checkpoint = store.checkpoint()?;
+            if needs_check {
+                store.faults().check(checkpoint.check(&CancellationToken::new()))?;
+            }
+            let log_index = checkpoint.progress()?.applied.map_or(0, |id| id.index);
+            let paths = std::fs::read_dir(&checkpoint.path)?.map(|entry| entry.map(|it| it.path()));
+            let paths = paths.collect::<Result<_, _>>()?;
+            Ok((checkpoint, log_index, paths))
+        };
+        let (checkpoint, log_index, paths) = blocking(prepare).await?;
+        checkpoint.let_payloads_go();
+        if needs_check {
+            self.checked_at = Some(Instant::now());
+        }
+        let mut files = Vec::new();
+        for path in paths {
+            let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+            if let Some(file) = self.uploaded.get(&name) {
+                files.push(file.clone());
+                continue;
+            }
+            keeper.confirm_before_writing(tenure).await?;
+            let upload = keeper.bucket.put_checkpoint_file(tenure.claim.generation, &path);
+            let file = checkpoint.recalled.run_until_cancelled(upload).await.transpose()?;
+            checkpoint.check_wanted()?;
+            // The other files keep their names, and change.
+            self.uploaded.extend(file.clone().filter(|_| name.ends_with(".sst")).map(|file| (name, file)));
+            files.extend(file);
+        }
+        Ok((log_index, files))
+    }
+}
+
+impl Worker for TakeCheckpoint {
+    const NAME: &'static str = "take checkpoint";
+
+    async fn wait(&mut self) {
+        sleep(if self.has_failed { RETRY_PAUSE } else { TICK }).await;
+    }
+
+    async fn work(&mut self) -> Result<Worked, WorkError> {
+        let outcome = self.step().await;
+        self.has_failed = outcome.is_err();
+        self.keeper.state.note(Self::NAME, outcome)
+    }
+}

@@ -1,0 +1,150 @@
+//! Compares the bucket's listing with what the cluster believes is there.
+//!
+//! Staging accounts for every write that a leader begins. This is for the rest: a write that arrived after it was given
+//! up, a replaced cluster's last uploads, objects that someone has removed, and those that a move has yet to copy.
+
+use std::{collections::HashSet, io, sync::Arc, time::Duration};
+
+use futures::{StreamExt, TryStreamExt, stream};
+use pombal_proto::archive::{bucket_object::State, object_change::Kind};
+use pombal_store::{
+    bucket::{SHARDS, shard_of, shard_start},
+    files::blocking,
+};
+use tokio::time::{Instant, sleep};
+
+use super::{
+    keeper::{Keeper, TICK},
+    tenure::{Chain, Tenure},
+};
+use crate::worker::{WorkError, Worked, Worker};
+
+const INTERVAL: Duration = Duration::from_secs(86_400);
+/// While objects are missing, or strays cannot be deleted yet.
+const UNSETTLED_INTERVAL: Duration = Duration::from_secs(600);
+const RETRY_PAUSE: Duration = Duration::from_secs(5);
+const COPIES_AT_ONCE: usize = 4;
+
+/// Returns whether it has left nothing undone.
+pub async fn survey(keeper: &Keeper, tenure: &Tenure) -> Result<bool, WorkError> {
+    let mut strays = Vec::new();
+    for shard in 0..SHARDS {
+        strays.extend(survey_shard(keeper, shard).await?);
+    }
+    // While an object is missing, a stray may be the only holder of its payloads.
+    let may_delete = tenure.chain.lock().checkpoint.is_some() && keeper.totals().missing_objects == 0;
+    if may_delete && !strays.is_empty() {
+        keeper.confirm(tenure).await?;
+        keeper.bucket.delete_objects(&strays).await?;
+        tracing::info!(objects = strays.len(), "deleted objects that no row names");
+    }
+    let (bucket, began_at) = (keeper.bucket.clone(), tenure.began_at);
+    blocking(move || bucket.remove_unfinished_writes(began_at)).await?;
+    survey_history(keeper, tenure).await?;
+    Ok(may_delete)
+}
+
+/// Returns the objects that the cluster does not know.
+async fn survey_shard(keeper: &Keeper, shard: u64) -> Result<Vec<u64>, WorkError> {
+    // What was live before the listing must be in it, and what is in it was staged before the listing ended.
+    let view = keeper.store.payload_view();
+    let listed: HashSet<u64> = keeper.bucket.list_objects(shard).try_collect().await?;
+    let (mut absent, mut found) = (Vec::new(), Vec::new());
+    let mut after = shard_start(shard).saturating_sub(1);
+    while let objects @ [.., (last, _)] = &keeper.look(&view, move |view| view.objects(after)).await?[..] {
+        for (id, object) in
+            objects.iter().filter(|(id, object)| shard_of(*id) == shard && object.state() == State::Live)
+        {
+            match (listed.contains(id), object.is_missing) {
+                (true, true) => found.push(*id),
+                (false, is_missing) => absent.push((*id, is_missing)),
+                (true, false) => {}
+            }
+        }
+        after = *last;
+        if shard_of(after) > shard {
+            break;
+        }
+    }
+    drop(view);
+
+    let copy = async |(id, is_missing)| keeper.bucket.copy_from_previous(id).await.map(|has| (id, is_missing, has));
+    let mut copies = stream::iter(absent.into_iter().map(copy).collect::<Vec<_>>()).buffer_unordered(COPIES_AT_ONCE);
+    let mut lost = Vec::new();
+    while let Some(outcome) = copies.try_next().await? {
+        match outcome {
+            (id, true, true) => found.push(id),
+            (id, false, false) => lost.push(id),
+            _ => {}
+        }
+    }
+    keeper.commit_for(&found, Kind::Find).await?;
+    keeper.commit_for(&lost, Kind::Lose).await?;
+
+    keeper.confirm_leadership().await?;
+    let strays = move |database: &pombal_store::Database| {
+        listed
+            .into_iter()
+            .map(|id| Ok(database.object(id)?.is_none().then_some(id)))
+            .filter_map(io::Result::transpose)
+            .collect()
+    };
+    Ok(keeper.store.with_database(strays).await?)
+}
+
+/// Has a new checkpoint written if the backup has lost a part, or has parts that it does not need.
+async fn survey_history(keeper: &Keeper, tenure: &Tenure) -> Result<(), WorkError> {
+    let Ok(_not_writing) = tenure.writing_checkpoint.try_lock() else { return Ok(()) };
+    let Chain { checkpoint: Some(checkpoint), number, written, .. } = tenure.chain.lock().clone() else {
+        return Ok(());
+    };
+    let generation = tenure.claim.generation;
+    let history = keeper.bucket.history().await?;
+    let mut chain = tenure.chain.lock();
+    if chain.number != number {
+        return Ok(());
+    }
+    if history.holds(generation, &checkpoint, written) {
+        chain.has_leftovers |= history.superseded_by(generation, &checkpoint).iter().any(|names| !names.is_empty());
+    } else {
+        tracing::warn!("the bucket has lost a part of its backup, so that starts from a new checkpoint");
+        *chain = chain.restarted_at(keeper.applied().index);
+    }
+    Ok(())
+}
+
+pub struct SurveyBucket(pub Arc<Keeper>);
+
+impl SurveyBucket {
+    async fn step(&self) -> Result<Worked, WorkError> {
+        let Some(tenure) = self.0.state.tenure() else { return Ok(Worked::Nothing) };
+        // Strays cannot be deleted before there is a backup, but a move need not wait for one.
+        let is_ready = tenure.chain.lock().checkpoint.is_some() || self.0.bucket.previous().is_some();
+        if !is_ready || Instant::now() < *tenure.next_survey.lock() {
+            return Ok(Worked::Nothing);
+        }
+        *tenure.next_survey.lock() = Instant::now() + INTERVAL;
+        match survey(&self.0, &tenure).await {
+            Ok(true) => {}
+            Ok(false) => tenure.survey_within(UNSETTLED_INTERVAL),
+            Err(error) => {
+                tenure.survey_within(RETRY_PAUSE);
+                return Err(error);
+            }
+        }
+        Ok(Worked::Done)
+    }
+}
+
+impl Worker for SurveyBucket {
+    const NAME: &'static str = "survey bucket";
+
+    async fn wait(&mut self) {
+        sleep(TICK).await;
+    }
+
+    async fn work(&mut self) -> Result<Worked, WorkError> {
+        let outcome = self.step().await;
+        self.0.state.note(Self::NAME, outcome)
+    }
+}

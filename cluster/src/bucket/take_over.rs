@@ -1,0 +1,109 @@
+//! What a new leader makes sure of before it writes to the bucket.
+
+use std::time::SystemTime;
+
+use pombal_proto::{
+    Kinship,
+    archive::{BucketOwner, Claim, object_change},
+};
+use pombal_store::{
+    BucketError,
+    bucket::{Backup, Owners},
+};
+use tokio::time::Instant;
+
+use super::{
+    keeper::Keeper,
+    merge::merge,
+    survey::survey,
+    tenure::{Chain, Tenure},
+};
+use crate::worker::WorkError;
+
+pub async fn take_over(keeper: &Keeper) -> Result<Tenure, WorkError> {
+    let Keeper { bucket, store, folder, node, .. } = keeper;
+    let (vote, began_at) = (node.vote(), SystemTime::now());
+    keeper.confirm_leadership().await?;
+    let cluster_id = folder.identity().cluster_id;
+    let owners = bucket.owners().await?;
+    let known = store.progress(|progress| progress.claim);
+    let is_new_place = known.is_some_and(|claim| !owners.has(claim));
+    check_right(keeper, &owners, known.filter(|_| is_new_place)).await?;
+
+    let owner = owners.current().copied().unwrap_or_default();
+    let is_known = |backup: &Backup| is_new_place || is_known(keeper, &owner, backup);
+    let mut history = bucket.history().await?;
+    let mut backup = bucket.newest_backup(&history).await?;
+    // A generation is one history. Changes without a checkpoint may be another's, from before an old folder was put back.
+    let can_go_on = !history.has_generation(owners.generation())
+        || backup.as_ref().is_some_and(|backup| backup.generation == owners.generation() && is_known(backup));
+    let claim = match owner.claim.filter(|_| owner.cluster_id == cluster_id && !is_new_place && can_go_on) {
+        Some(claim) => claim,
+        None => {
+            let highest = owners.generation().max(known.map_or(0, |claim| claim.generation));
+            let claim =
+                bucket.claim(highest + 1, cluster_id, if is_new_place { highest } else { owner.supersedes }).await?;
+            tracing::info!(url = %bucket.url, generation = claim.generation, "claimed the bucket");
+            // Its last owner may have written more before the claim.
+            history = bucket.history().await?;
+            backup = bucket.newest_backup(&history).await?;
+            claim
+        }
+    };
+    if let Some(backup) = backup.as_ref().filter(|backup| !is_known(backup)) {
+        merge(keeper, backup).await?;
+    }
+    if known != Some(claim) {
+        keeper.commit(object_change::Kind::Claim(claim)).await?;
+    }
+
+    let chain = match backup.filter(|backup| backup.generation == claim.generation && backup.stranded.is_empty()) {
+        Some(backup) => Chain {
+            whole: backup.whole(),
+            count: backup.changes.len(),
+            has_leftovers: history.superseded_by(claim.generation, &backup.checkpoint).iter().any(|it| !it.is_empty()),
+            checkpoint: Some(backup.checkpoint.clone()),
+            ..Chain::starting_at(backup.last())
+        },
+        None => Chain::starting_at(keeper.applied().index),
+    };
+    let tenure = Tenure {
+        vote,
+        claim,
+        began_at,
+        chain: chain.into(),
+        writing_checkpoint: Default::default(),
+        confirmed_at: None.into(),
+        next_survey: Instant::now().into(),
+    };
+    // The first checkpoint in a place must not count on objects that are not there. A move copies them meanwhile.
+    if tenure.chain.lock().checkpoint.is_none() && bucket.previous().is_none() {
+        survey(keeper, &tenure).await?;
+    }
+    Ok(tenure)
+}
+
+/// `claimed_elsewhere` is the cluster's last claim, if that is not in this bucket.
+async fn check_right(keeper: &Keeper, owners: &Owners, claimed_elsewhere: Option<Claim>) -> Result<(), BucketError> {
+    let url = keeper.bucket.url.to_string();
+    if let Some(&BucketOwner { cluster_id: owner, .. }) = owners.current()
+        && owner != keeper.folder.identity().cluster_id
+        && !keeper.store.progress(|progress| progress.predecessors.contains(&owner))
+    {
+        return Err(BucketError::OtherCluster { url, owner });
+    }
+    let Some(claim) = claimed_elsewhere.filter(|_| keeper.totals().cold_bytes > 0) else { return Ok(()) };
+    match keeper.bucket.previous() {
+        Some(previous) if previous.owners().await?.has(claim) => Ok(()),
+        _ => Err(BucketError::Elsewhere { url }),
+    }
+}
+
+/// Whether the cluster has all that the backup has. After `member recover`, or with old folders put back, it may not.
+fn is_known(keeper: &Keeper, owner: &BucketOwner, backup: &Backup) -> bool {
+    backup.generation <= owner.supersedes
+        || keeper.store.with_catalog(|catalog| {
+            let ours = catalog.lineage();
+            backup.lineage.applied <= ours.applied && ours.kinship(&backup.lineage) == Kinship::Same
+        })
+}

@@ -1,0 +1,278 @@
+//! Moves objects on through their life: packs old payloads, has the members free theirs, rewrites, and deletes.
+//!
+//! Each unit of work does a bounded share of every step, so that a long packing holds up no erasure.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use pombal_proto::archive::{
+    Append, BucketObject, NewRow, bucket_object::State, command::Kind, object_change::Kind as Change,
+};
+use pombal_store::{BATCH_BYTES, BucketError, PayloadView, is_sparse, key::RowKey};
+use tokio::time::{Instant, sleep};
+
+use super::{
+    keeper::{Keeper, TICK, Tiering},
+    report::bucket_error,
+    tenure::Tenure,
+    upload::{Group, group, upload},
+};
+use crate::{
+    limits::PROPOSAL_BYTES,
+    worker::{WorkError, Worked, Worker},
+};
+
+/// For each step of one unit of work.
+const OBJECTS_MAX: usize = 512;
+/// Payloads are packed in rounds, so that a file's chunks come due together and land side by side.
+const PACK_INTERVAL_MAX: Duration = Duration::from_secs(3600);
+const PACK_INTERVAL_MIN: Duration = Duration::from_secs(1);
+const RETRY_PAUSE: Duration = Duration::from_secs(2);
+/// For an object that cannot be read. The others go on meanwhile.
+const REWRITE_RETRY_PAUSE: Duration = Duration::from_secs(20);
+/// A write that was given up may still arrive, but not later than this.
+const LATE_WRITE_MAX: Duration = Duration::from_secs(90);
+
+pub struct TendObjects {
+    keeper: Arc<Keeper>,
+    /// The last change after which no object needed attention.
+    settled_at: Option<u64>,
+    /// The row from which a round of packing, or of recalling, goes on.
+    round: Option<RowKey>,
+    last_round: Option<Instant>,
+    /// Objects that could not be rewritten: why, and when.
+    unreadable: HashMap<u64, (BucketError, Instant)>,
+    has_failed: bool,
+}
+
+#[derive(Default)]
+struct Chores {
+    abandon: Vec<u64>,
+    release: Vec<u64>,
+    /// With the index at which each died, or zero if an erasure cannot wait for readers.
+    delete: Vec<(u64, u64)>,
+    rewrite: Vec<(u64, bool)>,
+    rewrite_bytes: u64,
+    /// How many objects need attention, now or later.
+    count: usize,
+    /// No object holds what was erased up to this index.
+    scrubbed: u64,
+}
+
+impl TendObjects {
+    pub fn new(keeper: Arc<Keeper>) -> TendObjects {
+        let unreadable = HashMap::new();
+        TendObjects { keeper, settled_at: None, round: None, last_round: None, unreadable, has_failed: false }
+    }
+
+    async fn step(&mut self) -> Result<Worked, WorkError> {
+        let keeper = self.keeper.clone();
+        let Some(tenure) = keeper.state.tenure() else {
+            self.unreadable.clear();
+            return Ok(Worked::Nothing);
+        };
+        let applied = keeper.applied();
+        let mut has_worked = false;
+        if self.settled_at == Some(applied.changed_at) {
+            tenure.chain.lock().objects_scrubbed = applied.index;
+        } else {
+            let view = keeper.store.payload_view();
+            let chores = self.find_chores(&tenure, &view).await?;
+            self.settled_at = (chores.count == 0).then_some(applied.changed_at);
+            tenure.chain.lock().objects_scrubbed = chores.scrubbed;
+            has_worked = self.do_chores(&tenure, &view, chores).await?;
+        }
+        has_worked |= self.go_on_with_round(&tenure).await?;
+        match self.unreadable.values().next() {
+            _ if has_worked => Ok(Worked::More),
+            Some((error, _)) => Err(error.clone().into()),
+            None => Ok(Worked::Nothing),
+        }
+    }
+
+    async fn find_chores(&mut self, tenure: &Tenure, view: &PayloadView) -> Result<Chores, WorkError> {
+        let keeper = self.keeper.clone();
+        let restorable = tenure.chain.lock().restorable();
+        // Objects are rewritten when the leader has scrubbed its own disk, so that one rewrite serves many erasures.
+        let scrubbed = keeper.scrubbed().await?;
+        let mut chores = Chores { scrubbed: view.log_index(), ..Chores::default() };
+        let mut unreadable = HashMap::new();
+        let mut after = 0;
+        while let objects @ [.., (last, _)] =
+            &keeper.look(view, move |it| it.objects_needing_attention(after)).await?[..]
+        {
+            after = *last;
+            for &(id, object) in objects {
+                let failure = self.unreadable.get(&id).filter(|_| object.state() == State::Live && !object.is_missing);
+                unreadable.extend(failure.map(|failure| (id, failure.clone())));
+                if failure.is_some_and(|(_, at)| at.elapsed() < REWRITE_RETRY_PAUSE) {
+                    chores.count(&object);
+                } else {
+                    self.add_chore(&mut chores, id, &object, [restorable, scrubbed]);
+                }
+            }
+        }
+        self.unreadable = unreadable;
+        Ok(chores)
+    }
+
+    fn add_chore(&self, chores: &mut Chores, id: u64, object: &BucketObject, [restorable, scrubbed]: [u64; 2]) {
+        fn add<T>(list: &mut Vec<T>, item: T) {
+            list.extend((list.len() < OBJECTS_MAX).then_some(item));
+        }
+        chores.count(object);
+        let holds_erased = (1..=scrubbed).contains(&object.stale_since);
+        let is_shipped = object.since <= restorable;
+        match object.state() {
+            State::Staged if !self.keeper.uploading.lock().contains(&id) => add(&mut chores.abandon, id),
+            State::Dead if is_shipped => add(&mut chores.delete, (id, if holds_erased { 0 } else { object.since })),
+            State::Live if object.is_missing => {}
+            // A round of packing empties the objects that it thins.
+            State::Live if holds_erased || (is_sparse(object) && self.round.is_none()) => {
+                if chores.rewrite_bytes < BATCH_BYTES {
+                    chores.rewrite_bytes += object.live_bytes;
+                    add(&mut chores.rewrite, (id, object.is_packed));
+                }
+            }
+            State::Live if is_shipped && object.is_packed && !object.is_released => add(&mut chores.release, id),
+            _ => {}
+        }
+    }
+
+    /// Returns whether it did any.
+    async fn do_chores(&mut self, tenure: &Tenure, view: &PayloadView, chores: Chores) -> Result<bool, WorkError> {
+        let keeper = self.keeper.clone();
+        let Chores { abandon, mut release, delete, rewrite, .. } = chores;
+        keeper.commit_for(&abandon, Change::Abandon).await?;
+        if !abandon.is_empty() {
+            tenure.survey_within(LATE_WRITE_MAX);
+        }
+        let hellos = if release.is_empty() && delete.is_empty() { Vec::new() } else { keeper.hellos().await };
+
+        let seen = hellos.iter().map(|hello| hello.bucket.as_ref().map_or(0, |bucket| bucket.claim_seen));
+        let voters = keeper.node.membership().membership().voter_ids().count();
+        let can_all_read = 2 * (hellos.len() + 1) > voters && seen.into_iter().all(|id| id == tenure.claim.id);
+        if !can_all_read || !matches!(keeper.tiering(), Tiering::After(_)) {
+            release.clear();
+        }
+        keeper.commit_for(&release, Change::Release).await?;
+
+        let oldest_view = hellos.iter().map(|hello| hello.oldest_view).fold(keeper.store.oldest_view(), u64::min);
+        let delete: Vec<_> = delete.into_iter().filter(|&(_, since)| since <= oldest_view).map(|(id, _)| id).collect();
+        if !delete.is_empty() {
+            keeper.confirm(tenure).await?;
+            keeper.bucket.delete_objects(&delete).await?;
+            keeper.commit_for(&delete, Change::Forget).await?;
+        }
+        let has_rewritten = self.rewrite(tenure, view, rewrite).await?;
+        Ok(has_rewritten || [abandon, release, delete].iter().any(|ids| !ids.is_empty()))
+    }
+
+    /// Each into one new object, so that one which cannot be read holds up no other. Returns whether any was.
+    async fn rewrite(
+        &mut self,
+        tenure: &Tenure,
+        view: &PayloadView,
+        objects: Vec<(u64, bool)>,
+    ) -> Result<bool, WorkError> {
+        let keeper = self.keeper.clone();
+        let mut groups = Vec::new();
+        for &(id, is_packed) in &objects {
+            groups.push(Group { rows: keeper.look(view, move |view| view.contents(id)).await?, is_packed });
+        }
+        let mut has_rewritten = false;
+        for ((id, _), outcome) in objects.into_iter().zip(upload(&keeper, tenure, view, groups).await?) {
+            match outcome.as_ref().map_err(bucket_error) {
+                Err(Some(error @ (BucketError::Missing { .. } | BucketError::Damaged { .. }))) => {
+                    self.unreadable.insert(id, (error.clone(), Instant::now()));
+                    tenure.survey_within(REWRITE_RETRY_PAUSE);
+                }
+                _ => has_rewritten = outcome.map(|()| true)?,
+            }
+        }
+        Ok(has_rewritten)
+    }
+
+    /// Returns whether the round has more to do.
+    async fn go_on_with_round(&mut self, tenure: &Tenure) -> Result<bool, WorkError> {
+        let keeper = self.keeper.clone();
+        let (totals, tiering) = (keeper.totals(), keeper.tiering());
+        let interval = match tiering {
+            // After a restore, payloads are cold before they are packed.
+            Tiering::After(age) if totals.bytes > 0 => (age / 8).clamp(PACK_INTERVAL_MIN, PACK_INTERVAL_MAX),
+            Tiering::Never if totals.cold_bytes > 0 => REWRITE_RETRY_PAUSE,
+            _ => {
+                self.round = None;
+                return Ok(false);
+            }
+        };
+        let since = self.last_round.map_or(Duration::MAX, |at| at.elapsed());
+        let is_hurried = async || {
+            let may_hurry = since >= PACK_INTERVAL_MIN && totals.bytes > totals.cold_bytes && tiering != Tiering::Never;
+            std::io::Result::Ok(may_hurry && keeper.is_short_of_space().await?)
+        };
+        if self.round.is_none() && since < interval && !is_hurried().await? {
+            return Ok(false);
+        }
+        let start = self.round.take().unwrap_or([0; _]);
+        self.last_round = Some(Instant::now());
+        let view = keeper.store.payload_view();
+        if tiering == Tiering::Never {
+            let (rows, rest) = keeper.look(&view, move |view| view.cold(&start)).await?;
+            self.round = rest;
+            recall(&keeper, &view, rows).await?;
+        } else {
+            let cold_before = keeper.cold_before().await?;
+            let (rows, rest) = keeper.look(&view, move |view| view.unpacked(&start, cold_before)).await?;
+            // Before it can fail, so that the rest of the round goes on without these.
+            self.round = rest;
+            let groups = group(rows, true, keeper.bucket.object_bytes);
+            upload(&keeper, tenure, &view, groups).await?.into_iter().collect::<Result<(), _>>()?;
+        }
+        Ok(self.round.is_some())
+    }
+}
+
+impl Chores {
+    fn count(&mut self, object: &BucketObject) {
+        self.count += 1;
+        if object.stale_since > 0 && !object.is_missing {
+            self.scrubbed = self.scrubbed.min(object.stale_since - 1);
+        }
+    }
+}
+
+/// Sends cold payloads through the log again, so that every member keeps them.
+async fn recall(keeper: &Keeper, view: &PayloadView, rows: Vec<pombal_store::LargeRow>) -> Result<(), WorkError> {
+    let mut payloads = view.reader(Some(keeper.bucket.clone()), &rows);
+    let mut append = Append::default();
+    let mut bytes = 0;
+    let count = rows.len();
+    for (number, row) in (1..).zip(rows) {
+        let message = payloads.next().await?.unwrap_or_default();
+        let row = NewRow { message, is_recalled: true, ..keeper.look(view, move |view| view.new_row(&row)).await? };
+        bytes += prost::Message::encoded_len(&row) + 8;
+        append.rows.push(row);
+        if bytes >= PROPOSAL_BYTES || number == count {
+            if keeper.presence.disk_pressure() > 0 {
+                return Err(BucketError::NoRoom.into());
+            }
+            keeper.leader.propose_as_leader(Kind::Append(std::mem::take(&mut append))).await?;
+            bytes = 0;
+        }
+    }
+    Ok(())
+}
+
+impl Worker for TendObjects {
+    const NAME: &'static str = "tend objects";
+
+    async fn wait(&mut self) {
+        sleep(if self.has_failed { RETRY_PAUSE } else { TICK }).await;
+    }
+
+    async fn work(&mut self) -> Result<Worked, WorkError> {
+        let outcome = self.step().await;
+        self.has_failed = outcome.is_err();
+        self.keeper.state.note(Self::NAME, outcome)
+    }
+}
