@@ -328,3 +328,65 @@ tests:
             exp_annotations:
               summary: "ill has lost messages to a damaged spool file"
               runbook_url: docs/runbooks.md#a-data-folder-is-damaged
+  - interval: 1m
+    input_series:
+      - { series: 'pombal_bucket_failing{job="pombal", instance="well"}', values: 0+0x300 }
+      - { series: 'pombal_bucket_failing{job="pombal", instance="ill"}', values: 1+0x300 }
+    alert_rule_test:
+      - alertname: PombalBucketFailing
+        eval_time: 5h
+        exp_alerts:
+          - exp_labels: { job: pombal, instance: ill, severity: warning }
+            exp_annotations:
+              summary: "ill cannot use the bucket"
+              runbook_url: docs/runbooks.md#the-bucket-fails
+  - interval: 1m
+    input_series:
+      - { series: 'pombal_bucket_backup_age_seconds{job="pombal", instance="well"}', values: 4+0x300 }
+      - { series: 'pombal_bucket_backup_age_seconds{job="pombal", instance="ill"}', values: 0+60x300 }
+    alert_rule_test:
+      - alertname: PombalBackupOld
+        eval_time: 5h
+        exp_alerts:
+          - exp_labels: { job: pombal, instance: ill, severity: critical }
+            exp_annotations:
+              summary: "ill has changes that a restore from the bucket would miss"
+              runbook_url: docs/runbooks.md#the-bucket-fails
+  - interval: 1m
+    input_series:
+      - { series: 'pombal_erasure_within_seconds{job="pombal", instance="well"}', values: 86400+0x300 }
+      - { series: 'pombal_erasure_within_seconds{job="pombal", instance="ill"}', values: 86400+0x300 }
+      - { series: 'pombal_bucket_unscrubbed_seconds{job="pombal", instance="well"}', values: 50000+60x300 }
+      - { series: 'pombal_bucket_unscrubbed_seconds{job="pombal", instance="ill"}', values: 60000+60x300 }
+    alert_rule_test:
+      - alertname: PombalBucketErasureOverdue
+        eval_time: 5h
+        exp_alerts:
+          - exp_labels: { job: pombal, instance: ill, severity: critical }
+            exp_annotations:
+              summary: "ill may not get erased messages out of the bucket within erasure.within"
+              runbook_url: docs/runbooks.md#an-erasure-is-overdue
+  - interval: 1m
+    input_series:
+      - { series: 'pombal_bucket_missing_objects{job="pombal", instance="well"}', values: 0+0x300 }
+      - { series: 'pombal_bucket_missing_objects{job="pombal", instance="ill"}', values: 2+0x300 }
+    alert_rule_test:
+      - alertname: PombalBucketObjectsMissing
+        eval_time: 5h
+        exp_alerts:
+          - exp_labels: { job: pombal, instance: ill, severity: critical }
+            exp_annotations:
+              summary: "ill names objects that the bucket lacks"
+              runbook_url: docs/runbooks.md#an-object-is-missing-or-damaged
+  - interval: 1m
+    input_series:
+      - { series: 'pombal_api_bucket_errors_total{job="pombal", instance="well"}', values: 5+0x300 }
+      - { series: 'pombal_api_bucket_errors_total{job="pombal", instance="ill"}', values: 0+1x300 }
+    alert_rule_test:
+      - alertname: PombalColdReadsFailing
+        eval_time: 5h
+        exp_alerts:
+          - exp_labels: { job: pombal, instance: ill, severity: warning }
+            exp_annotations:
+              summary: "ill keeps failing reads of cold messages"
+              runbook_url: docs/runbooks.md#an-object-is-missing-or-damaged

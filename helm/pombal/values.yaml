@@ -34,6 +34,11 @@ settings:
   log:
     format: json
 
+# The credentials of settings.bucket: a Secret whose keys are variables such as AWS_ACCESS_KEY_ID. For a workload identity
+# leave it empty, and set serviceAccount.annotations.
+bucket:
+  existingSecret: ""
+
 # For settings that are secrets, such as POMBAL_CHAIN__RPC_URLS or POMBAL_CHAIN__GRAPH_URL with an API key.
 extraEnv: []
 # For every pod, as for a file that settings.overlay.ca_file names.
@@ -133,12 +138,15 @@ backup:
   keep: 7
   # How long the backups of an earlier, unrelated cluster stay in the claim.
   keepOther: 30d
-  # Required if enabled. A claim on other disks than the members'.
+  # One of these two is required if enabled: a claim on other disks than the members', or a URL like s3://name/backups.
   existingClaim: ""
+  url: ""
 
 # Stops the members, and runs a Job that restores the newest backup onto member 0's empty volume.
 restore:
   enabled: false
+  # The continuous backup in settings.bucket, and not one that backup.enabled has made.
+  fromBucket: false
   # Which one, if not the newest. Required if the claim has backups of several clusters.
   backup: ""
   # Claims with the data folders of former members. The erasures and blocks that they know are applied.

@@ -7,6 +7,8 @@ services:
     environment:
       POMBAL_API__LISTEN: "[::]:8443"
       POMBAL_ADMIN__LISTEN: "[::]:7401"
+    # The settings and credentials of a bucket, if there is one. See docs/bucket.md.
+    env_file: [{ path: bucket.env, required: false }]
     ports: ["443:8443", "127.0.0.1:7401:7401"]
     # The settings, the key and the data.
     volumes: ["pombal:/var/lib/pombal"]

@@ -11,6 +11,8 @@ x-member: &member
   mem_limit: 1536m
   stop_grace_period: 30s
   restart: unless-stopped
+  # The settings and credentials of a bucket, if there is one. See docs/bucket.md.
+  env_file: [{ path: bucket.env, required: false }]
   secrets: [provider.key]
   configs: [{ source: settings, target: /etc/pombal/pombal.toml }]
 

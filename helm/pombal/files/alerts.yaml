@@ -72,6 +72,41 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} may not get erased messages off its disk within erasure.within"
           runbook_url: docs/runbooks.md#an-erasure-is-overdue
+      - alert: PombalBucketFailing
+        expr: pombal_bucket_failing > 0
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} cannot use the bucket"
+          runbook_url: docs/runbooks.md#the-bucket-fails
+      - alert: PombalBackupOld
+        expr: pombal_bucket_backup_age_seconds > 300
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} has changes that a restore from the bucket would miss"
+          runbook_url: docs/runbooks.md#the-bucket-fails
+      - alert: PombalBucketErasureOverdue
+        expr: pombal_bucket_unscrubbed_seconds > 0.875 * pombal_erasure_within_seconds
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} may not get erased messages out of the bucket within erasure.within"
+          runbook_url: docs/runbooks.md#an-erasure-is-overdue
+      - alert: PombalBucketObjectsMissing
+        expr: pombal_bucket_missing_objects > 0
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: "{{ $labels.instance }} names objects that the bucket lacks"
+          runbook_url: docs/runbooks.md#an-object-is-missing-or-damaged
+      - alert: PombalColdReadsFailing
+        expr: increase(pombal_api_bucket_errors_total[10m]) > 0
+        for: 10m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} keeps failing reads of cold messages"
+          runbook_url: docs/runbooks.md#an-object-is-missing-or-damaged
       - alert: PombalSpoolDamaged
         expr: increase(pombal_spool_drained_total{outcome="damaged"}[1h]) > 0
         for: 0m

@@ -162,6 +162,9 @@ env:
   {{- with $.Values.extraEnv }}
   {{- toYaml . | nindent 2 }}
   {{- end }}
+{{- with ($.Values.bucket).existingSecret }}
+envFrom: [{ secretRef: { name: {{ quote . }} } }]
+{{- end }}
 volumeMounts:
   - { name: settings, mountPath: /etc/pombal/settings, readOnly: true }
   - { name: key, mountPath: /etc/pombal/key, readOnly: true }

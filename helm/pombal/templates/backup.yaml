@@ -19,11 +19,15 @@ spec:
           {{- include "pombal.pod" . | nindent 10 }}
           restartPolicy: Never
           containers:
-            - args: [backup, /backups, --keep, "{{ .Values.backup.keep }}"{{ with .Values.backup.keepOther }}, --keep-other, {{ quote . }}{{ end }}]
+            - args: [backup, {{ .Values.backup.url | default "/backups" | quote }}, --keep, "{{ .Values.backup.keep }}"{{ with .Values.backup.keepOther }}, --keep-other, {{ quote . }}{{ end }}]
               {{- include "pombal.tool" . | nindent 14 }}
+                {{- if not .Values.backup.url }}
                 - { name: backups, mountPath: /backups }
+                {{- end }}
           volumes:
             {{- include "pombal.volumes" . | nindent 12 }}
+            {{- if not .Values.backup.url }}
             - name: backups
               persistentVolumeClaim: { claimName: {{ .Values.backup.existingClaim | quote }} }
+            {{- end }}
 {{- end }}

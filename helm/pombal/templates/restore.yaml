@@ -1,5 +1,6 @@
 {{- if .Values.restore.enabled }}
 {{- $name := include "pombal.name" . }}
+{{- $hasClaim := not (or .Values.restore.fromBucket .Values.backup.url) }}
 # Under the name that the StatefulSet will look for.
 apiVersion: v1
 kind: PersistentVolumeClaim
@@ -30,7 +31,7 @@ spec:
       containers:
         - args:
             - restore
-            - /backups
+            - {{ ternary "--from-bucket" (.Values.backup.url | default "/backups") (not (empty .Values.restore.fromBucket)) | quote }}
             {{- with .Values.restore.backup }}
             - {{ printf "--backup=%s" . | quote }}
             {{- end }}
@@ -39,7 +40,9 @@ spec:
             {{- end }}
           {{- include "pombal.tool" . | nindent 10 }}
             - { name: data, mountPath: /var/lib/pombal }
+            {{- if $hasClaim }}
             - { name: backups, mountPath: /backups, readOnly: true }
+            {{- end }}
             {{- range $number, $claim := .Values.restore.erasureClaims }}
             - { name: former-{{ $number }}, mountPath: /former/{{ $number }}, readOnly: true }
             {{- end }}
@@ -47,8 +50,10 @@ spec:
         {{- include "pombal.volumes" . | nindent 8 }}
         - name: data
           persistentVolumeClaim: { claimName: data-{{ $name }}-0 }
+        {{- if $hasClaim }}
         - name: backups
           persistentVolumeClaim: { claimName: {{ .Values.backup.existingClaim | quote }} }
+        {{- end }}
         {{- range $number, $claim := .Values.restore.erasureClaims }}
         - name: former-{{ $number }}
           persistentVolumeClaim: { claimName: {{ quote $claim }} }

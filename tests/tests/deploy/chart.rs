@@ -61,6 +61,8 @@ async fn the_schema_refuses_bad_values() {
         (json!({ "expose": { "kind": "loadBalancer" } }), "tls"),
         (json!({ "tls": { "certManager": { "enabled": true } } }), "issuerRef"),
         (json!({ "backup": { "enabled": true } }), "existingClaim"),
+        (json!({ "restore": { "enabled": true, "fromBucket": true } }), "bucket"),
+        (json!({ "settings": { "bucket": { "cold_after": "1h" } } }), "url"),
         (json!({ "podSecurityContext": { "runAsUser": 0 } }), "runAsUser"),
     ] {
         let refusal = render(&[&values]).await.unwrap_err().to_string();
@@ -123,11 +125,41 @@ async fn common_values_reach_every_object_and_every_pod() {
     }
 }
 
+#[tokio::test]
+async fn a_bucket_reaches_every_pod_and_needs_no_claim_for_backups_or_a_restore() {
+    let bucket = json!({
+        "settings": { "bucket": { "url": "s3://name/live" } }, "bucket": { "existingSecret": "s3" },
+        "backup": { "enabled": true, "url": "s3://name/backups" },
+    });
+    let running = render(&[&bucket]).await.unwrap();
+    assert!(find(&running, "ConfigMap", "pombal")["data"].to_string().contains(r#"bucket.url = \"s3://name/live\""#));
+    let restoring = async |from_bucket: bool| {
+        let objects =
+            render(&[&bucket, &json!({ "restore": { "enabled": true, "fromBucket": from_bucket } })]).await.unwrap();
+        find(&objects, "Job", "pombal-restore")["spec"]["template"].clone()
+    };
+    for (pod, arguments) in [
+        (&find(&running, "StatefulSet", "pombal")["spec"]["template"], &["serve"][..]),
+        (
+            &find(&running, "CronJob", "pombal-backup")["spec"]["jobTemplate"]["spec"]["template"],
+            &["backup", "s3://name/backups"],
+        ),
+        (&restoring(true).await, &["restore", "--from-bucket"]),
+        (&restoring(false).await, &["restore", "s3://name/backups"]),
+    ] {
+        let container = &pod["spec"]["containers"][0];
+        assert_eq!(container["args"].as_array().unwrap()[..arguments.len()], *arguments);
+        assert_eq!(container["envFrom"], json!([{ "secretRef": { "name": "s3" } }]));
+        assert!(!pod["spec"]["volumes"].to_string().contains("backups"), "{pod}");
+    }
+}
+
 /// `helm upgrade --reuse-values` passes the old chart's values, without the defaults that are new.
 #[tokio::test]
 async fn values_that_an_earlier_chart_lacked_may_be_absent() {
     let absent = json!({
-        "clusterSecret": null, "serviceAccount": null, "commonLabels": null, "ipFamilyPolicy": null, "extraVolumes": null,
+        "clusterSecret": null, "bucket": null, "backup": { "url": null }, "restore": { "fromBucket": null },
+        "serviceAccount": null, "commonLabels": null, "ipFamilyPolicy": null, "extraVolumes": null,
         "extraVolumeMounts": null, "restartWhileUnready": null, "image": { "digest": null },
         "expose": { "extraHosts": null, "envoyGateway": null },
     });
