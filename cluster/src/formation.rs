@@ -141,7 +141,7 @@ impl Formation {
             (true, None) => Id::random(),
             // Decided afresh until a leader has sent something, so that a member that waits can follow a recovery.
             (false, _)
-                if answers.iter().all(|it| cluster_of(it).is_none())
+                if answers.iter().all(|it| it.1.is_ok() && cluster_of(it).is_none())
                     && let Some(reason) = self.bucket_in_use().await =>
             {
                 tokio::time::sleep(BUCKET_INTERVAL).await;

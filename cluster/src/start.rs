@@ -9,7 +9,7 @@ use pombal_proto::{
     archive::{Declaration, Member, MemberSettings},
     memory::Memory,
 };
-use pombal_store::{Bucket, Headroom, files::blocking};
+use pombal_store::{Bucket, Headroom, NewestRows, files::blocking};
 use tokio::net::TcpListener;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
@@ -66,6 +66,7 @@ pub struct Settings {
     pub headroom: Headroom,
     pub memory: Memory,
     pub bucket: Option<Arc<Bucket>>,
+    pub newest_rows: NewestRows,
 }
 
 pub struct Peering {
@@ -90,6 +91,7 @@ impl Cluster {
             headroom,
             memory,
             bucket,
+            newest_rows,
         } = settings;
         let (server_tls, client_tls) = peer::tls::configs(&secret)?;
         if tokio::fs::try_exists(data_dir.join(RESTORING)).await.unwrap_or(false) {
@@ -145,6 +147,7 @@ impl Cluster {
                 folder: folder.clone(),
                 presence: presence.clone(),
                 cold_after: declared.cold_after.map(Duration::from_millis),
+                newest_rows,
                 uploading: Default::default(),
                 waiting_operators: Default::default(),
             })
@@ -297,7 +300,7 @@ fn bucket_jobs(keeper: &Arc<Keeper>, workers: &Workers) -> [BoxFuture<'static, (
         workers.run(ShipChanges::new(keeper.clone())).boxed(),
         workers.run(TakeCheckpoint::new(keeper.clone())).boxed(),
         workers.run(TendObjects::new(keeper.clone())).boxed(),
-        workers.run(SurveyBucket(keeper.clone())).boxed(),
+        workers.run(SurveyBucket::new(keeper.clone())).boxed(),
     ]
 }
 

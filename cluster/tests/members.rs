@@ -62,6 +62,7 @@ impl Site {
                 headroom: Default::default(),
                 memory: Default::default(),
                 bucket: None,
+                newest_rows: |_, _| 0,
             };
             adjust(&mut settings);
             Cluster::start(settings).await

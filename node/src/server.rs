@@ -20,7 +20,7 @@ use crate::{
     facts::{ConfirmStreams, FactReader, OnDemand},
     ingest::Ingest,
     observations::OwnObservations,
-    policy::quota,
+    policy::{model, quota},
     ports::{bind, connections_max},
     quota_guard::QuotaGuard,
     streams::Streams,
@@ -98,6 +98,7 @@ impl Server {
             headroom,
             memory,
             bucket,
+            newest_rows: model::rows_read_on_opening,
         })
         .await?;
         let settings = AgreedSettings::new(cluster.clone(), config);

@@ -1,18 +1,23 @@
 //! What the leader asks of the rows to keep the bucket in order. Everything here blocks.
 
-use std::{io, sync::Arc};
+use std::{
+    collections::{HashMap, HashSet, hash_map::Entry},
+    io,
+    sync::Arc,
+};
 
-use pombal_proto::archive::{BucketObject, LargePayload, NewRow, Progress, RowIndex};
+use pombal_proto::archive::{BucketObject, ContentKind, LargePayload, NewRow, Progress, RowIndex};
 use prost::Message;
 
 use crate::{
     database::Database,
     error::damaged,
     families::{DEFAULT, INDEX, PROGRESS},
-    key::{self, Position, RowKey},
+    key::{self, PartitionKey, Position, RowKey},
     location::Location,
     payload_keys::{self as keys, ATTENTION, OBJECT, PAYLOAD, UNPACKED, UNSHIPPED},
     payload_reader::{Holder, PayloadReader},
+    scan::start_of_newest,
     view::{Lease, View},
 };
 
@@ -35,6 +40,9 @@ impl LargeRow {
         self.payload.fingerprint.as_ref().map_or(0, |it| it.bytes.into())
     }
 }
+
+/// For a stream id and a partition, among how many of its newest rows no JSON message goes cold.
+pub type NewestRows = fn(&str, u32) -> usize;
 
 /// Some rows, and the key from which the search for more goes on. That is `None` at the end.
 pub type Batch = (Vec<LargeRow>, Option<RowKey>);
@@ -107,6 +115,34 @@ impl PayloadView {
         self.batch(PAYLOAD, start, |value| Ok(LargePayload::decode(value).map_err(damaged)?.is_cold))
     }
 
+    /// Takes out of `rows` the JSON ones that are among the newest of their partition, and returns them.
+    pub fn take_recent_text(&self, rows: &mut Vec<LargeRow>, newest: NewestRows) -> io::Result<Vec<LargeRow>> {
+        self.0.read(|view| {
+            let numbers: HashSet<_> =
+                rows.iter().flat_map(|row| key::parse_partition(&row.key)).map(|it| it.0).collect();
+            let ids = view.database().catalog.read().ids_of(&numbers);
+            // By partition, the key of the oldest of its newest rows.
+            let mut bounds: HashMap<PartitionKey, RowKey> = HashMap::new();
+            let mut recent = Vec::new();
+            for row in std::mem::take(rows) {
+                let (number, partition) = key::parse_partition(&row.key)?;
+                let count = ids.get(&number).map_or(0, |id| newest(id.as_str(), partition));
+                let is_text = |index: RowIndex| index.content_kind() == ContentKind::Json;
+                let is_recent = count > 0 && view.get(INDEX, &row.key)?.is_some_and(is_text) && {
+                    let bound = match bounds.entry(key::partition_of(&row.key)) {
+                        Entry::Occupied(known) => *known.get(),
+                        Entry::Vacant(unknown) => {
+                            *unknown.insert(start_of_newest(view, key::partition_of(&row.key), count)?)
+                        }
+                    };
+                    row.key >= bound
+                };
+                if is_recent { &mut recent } else { &mut *rows }.push(row);
+            }
+            Ok(recent)
+        })
+    }
+
     /// In the order of their offsets.
     pub fn contents(&self, object: u64) -> io::Result<Vec<LargeRow>> {
         self.0.read(|view| view.contents(object)?.into_iter().map(|(key, _)| large_row(view, key)).collect())
@@ -143,7 +179,8 @@ impl PayloadView {
     pub fn new_row(&self, row: &LargeRow) -> io::Result<NewRow> {
         self.0.read(|view| {
             let (number, partition) = key::parse_partition(&row.key)?;
-            let stream_id = view.database().catalog.read().id_of(number).map(ToString::to_string);
+            let stream_id =
+                view.database().catalog.read().ids_of(&[number].into()).remove(&number).map(|id| id.to_string());
             let found = stream_id.zip(view.get::<RowIndex>(INDEX, &row.key)?);
             let (stream_id, index) = found.ok_or_else(|| damaged("a payload has no row"))?;
             let Position { timestamp, sequence } = Position::of(&row.key);

@@ -1,7 +1,7 @@
 //! What is kept of the rows database in memory.
 
 use std::{
-    collections::{BTreeSet, HashMap},
+    collections::{BTreeSet, HashMap, HashSet},
     io,
 };
 
@@ -80,8 +80,9 @@ impl Catalog {
     }
 
     /// This looks through all streams.
-    pub(crate) fn id_of(&self, number: u64) -> Option<&StreamId> {
-        self.streams.iter().find(|(_, entry)| entry.number == number).map(|(id, _)| id)
+    pub(crate) fn ids_of(&self, numbers: &HashSet<u64>) -> HashMap<u64, StreamId> {
+        let wanted = self.streams.iter().filter(|(_, entry)| numbers.contains(&entry.number));
+        wanted.map(|(id, entry)| (entry.number, id.clone())).collect()
     }
 
     pub fn payload_totals(&self) -> PayloadTotals {

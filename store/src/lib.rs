@@ -62,7 +62,7 @@ pub use self::{
     apply::{command_weight, is_sparse},
     backup::{BackupDir, BackupError, Held, KeepPolicy, OtherBackups, describe_file, read_block},
     bucket::{Bucket, BucketError, BucketSettings, BucketUrl},
-    bucket_work::{BATCH_BYTES, LargeRow, OBJECTS_MAX, PayloadView},
+    bucket_work::{BATCH_BYTES, LargeRow, NewestRows, OBJECTS_MAX, PayloadView},
     catalog::{Catalog, UnverifiedCount},
     checkpoint::{Checkpoint, Outstanding},
     database::Database,

@@ -206,6 +206,14 @@ fn seek_to_newest(index: &mut DBRawIterator<'_>, count: usize) -> io::Result<()>
     Ok(())
 }
 
+/// The key at which the partition's newest `count` rows begin.
+pub fn start_of_newest(view: &View, partition: PartitionKey, count: usize) -> io::Result<RowKey> {
+    let span = key::span(partition, Position::FIRST, Position::LAST);
+    let mut index = view.cursor(INDEX, span, false);
+    seek_to_newest(&mut index, count)?;
+    Ok(key_at(&index)?.unwrap_or(span.0))
+}
+
 /// For each position, whether it has a row that `counts`.
 pub fn find(
     database: &Database,

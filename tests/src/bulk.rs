@@ -50,6 +50,17 @@ impl Bulk {
 
     /// The same, with the first message dated `first_timestamp`.
     pub async fn publish_from(testbed: &Testbed, provider: &Provider, bytes: usize, first_timestamp: u64) -> Bulk {
+        Bulk::publish_paced(testbed, provider, bytes, first_timestamp, async || ()).await
+    }
+
+    /// The same, and it waits for `pace` after every few messages.
+    pub async fn publish_paced(
+        testbed: &Testbed,
+        provider: &Provider,
+        bytes: usize,
+        first_timestamp: u64,
+        pace: impl AsyncFn(),
+    ) -> Bulk {
         let (account, owner) = testbed.sdk.user(Server::Own).await;
         let stream = owner.create_public_stream("/files").await;
         owner.assign(&stream, provider.address()).await;
@@ -72,6 +83,7 @@ impl Bulk {
                 Ok(())
             })
             .await;
+            pace().await;
         }
         publisher.stop().await;
         bulk

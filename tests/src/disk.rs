@@ -13,6 +13,7 @@ use crate::{
 
 /// A file system of a fixed size, which outlasts the restarts of the member that uses it.
 pub struct SmallDisk {
+    folder: PathBuf,
     /// It keeps the mount namespace alive.
     _keeper: Process,
 }
@@ -30,7 +31,14 @@ impl SmallDisk {
         eventually("the disk is mounted", is_mounted).await;
         let seen_from_here = format!("/proc/{}/root{}", keeper.id(), mount_point.display());
         std::os::unix::fs::symlink(seen_from_here, folder).expect("cannot link to the disk");
-        SmallDisk { _keeper: keeper }
+        SmallDisk { folder: folder.to_owned(), _keeper: keeper }
+    }
+
+    pub fn empty(&self) {
+        for path in fs::read_dir(&self.folder).expect("cannot read the disk").flatten().map(|entry| entry.path()) {
+            if path.is_dir() { fs::remove_dir_all(path) } else { fs::remove_file(path) }
+                .expect("cannot empty the disk");
+        }
     }
 }
 

@@ -364,6 +364,12 @@ impl Member {
         self.process().processor_time()
     }
 
+    /// What it has given the kernel to write to disks, whether or not it was deleted before it got there.
+    pub fn written_bytes(&self) -> u64 {
+        let counters = std::fs::read_to_string(format!("/proc/{}/io", self.process().id())).expect("it has exited");
+        counters.lines().find_map(|line| line.strip_prefix("write_bytes: ")?.parse().ok()).expect("there is no count")
+    }
+
     pub fn resident_bytes(&self) -> anyhow::Result<u64> {
         self.memory("VmRSS:")
     }

@@ -11,6 +11,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use futures::{StreamExt, stream};
 use pombal_proto::archive::{BucketCheckpoint, bucket_checkpoint::File};
 use pombal_store::{Checkpoint, files::blocking};
 use tokio::time::sleep;
@@ -33,7 +34,9 @@ const CHANGES_BYTES_MAX: u64 = 256 << 20;
 const EXPIRY_WAIT: Duration = Duration::from_secs(30);
 /// A checkpoint is read through before it replaces a sound one, but a large index cannot be for each.
 const CHECK_INTERVAL: Duration = Duration::from_secs(6 * 3600);
-const RETRY_PAUSE: Duration = Duration::from_secs(3);
+/// Most files are small. The large ones are held back by the memory that uploads may take.
+const UPLOADS_AT_ONCE: usize = 16;
+const RETRY_PAUSE: Duration = Duration::from_secs(1);
 const POLL: Duration = Duration::from_millis(100);
 
 pub struct TakeCheckpoint {
@@ -154,21 +157,22 @@ impl TakeCheckpoint {
         if needs_check {
             self.checked_at = Some(Instant::now());
         }
-        let mut files = Vec::new();
-        for path in paths {
-            let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-            if let Some(file) = self.uploaded.get(&name) {
-                files.push(file.clone());
-                continue;
-            }
-            keeper.confirm_before_writing(tenure).await?;
-            let upload = keeper.bucket.put_checkpoint_file(tenure.claim.generation, &path);
-            let file = checkpoint.recalled.run_until_cancelled(upload).await.transpose()?;
-            checkpoint.check_wanted()?;
+        let name_of = |path: &PathBuf| path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+        let (old, new): (Vec<_>, Vec<_>) = paths.into_iter().partition(|it| self.uploaded.contains_key(&name_of(it)));
+        let mut files: Vec<_> = old.iter().map(|path| self.uploaded[&name_of(path)].clone()).collect();
+        keeper.confirm_before_writing(tenure).await?;
+        let uploads: Vec<_> =
+            new.iter().map(|it| keeper.bucket.put_checkpoint_file(tenure.claim.generation, it)).collect();
+        let mut uploads = stream::iter(uploads).buffer_unordered(UPLOADS_AT_ONCE);
+        while let Some(file) = checkpoint.recalled.run_until_cancelled(uploads.next()).await.flatten() {
+            let file = file?;
             // The other files keep their names, and change.
-            self.uploaded.extend(file.clone().filter(|_| name.ends_with(".sst")).map(|file| (name, file)));
-            files.extend(file);
+            if file.name.ends_with(".sst") {
+                self.uploaded.insert(file.name.clone(), file.clone());
+            }
+            files.push(file);
         }
+        checkpoint.check_wanted()?;
         Ok((log_index, files))
     }
 }

@@ -14,7 +14,9 @@ use pombal_proto::archive::{
     command::Kind,
     object_change::{self, Ids},
 };
-use pombal_store::{Applied, Bucket, BucketError, Catalog, OBJECTS_MAX, PayloadView, Store, files::blocking};
+use pombal_store::{
+    Applied, Bucket, BucketError, Catalog, LargeRow, NewestRows, OBJECTS_MAX, PayloadView, Store, files::blocking,
+};
 use tokio::time::Instant;
 
 use super::{report::BucketState, tenure::Tenure};
@@ -40,6 +42,7 @@ pub struct Keeper {
     pub presence: Arc<Presence>,
     /// This member's own setting.
     pub cold_after: Option<Duration>,
+    pub newest_rows: NewestRows,
     /// The staged objects that this process is still writing.
     pub uploading: Mutex<HashSet<u64>>,
     /// How many operators are waiting for the workers.
@@ -141,11 +144,25 @@ impl Keeper {
         Ok(self.presence.disk_pressure() > 0 || blocking(move || store.is_short_of_space()).await?)
     }
 
-    /// Payloads that were received before this time are to go cold. A disk that is filling up does not wait.
+    /// Payloads that were received before this time are old enough to go cold. A disk that is filling up does not wait.
     pub async fn cold_before(&self) -> io::Result<u64> {
         let Tiering::After(age) = self.tiering() else { return Ok(0) };
         let now = UNIX_EPOCH.elapsed().unwrap_or_default();
         Ok(if self.is_short_of_space().await? { u64::MAX } else { now.saturating_sub(age).as_millis() as u64 })
+    }
+
+    /// Splits rows that are old enough into those that go cold, and those that clients need when they open a stream.
+    pub async fn spare_recent_text(
+        &self,
+        view: &PayloadView,
+        mut rows: Vec<LargeRow>,
+    ) -> io::Result<[Vec<LargeRow>; 2]> {
+        // Or a stranger could fill the disks with them.
+        if rows.is_empty() || self.presence.disk_pressure() > 0 {
+            return Ok([rows, Vec::new()]);
+        }
+        let newest = self.newest_rows;
+        self.look(view, move |view| view.take_recent_text(&mut rows, newest).map(|recent| [rows, recent])).await
     }
 
     /// Of the other members that answer.

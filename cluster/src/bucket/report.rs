@@ -10,7 +10,7 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use pombal_proto::archive::BucketReport;
+use pombal_proto::archive::{BucketReport, FIRST_FORMAT};
 use pombal_store::{Applied, BucketError};
 
 use super::tenure::Tenure;
@@ -84,6 +84,7 @@ impl BucketState {
     pub(super) fn note(&self, worker: &'static str, outcome: Result<Worked, WorkError>) -> Result<Worked, WorkError> {
         let mut problems = self.problems.lock();
         match outcome.as_ref().map_err(bucket_error) {
+            Ok(Worked::Nothing) => _ = problems.remove(worker),
             Ok(_) if problems.remove(worker).is_some() => tracing::info!(worker, "the bucket works again"),
             Err(Some(error)) => {
                 let since = problems.get(worker).map(|(_, since)| *since).unwrap_or_else(|| {
@@ -117,7 +118,7 @@ impl BucketState {
                 let chain = tenure.chain.lock();
                 [chain.restorable(), chain.scrubbed()]
             }
-            None if self.node.is_leader() => [0, 0],
+            None if self.node.is_leader() && applied.format > FIRST_FORMAT => [0, 0],
             None => [u64::MAX, u64::MAX],
         };
         BucketReport {

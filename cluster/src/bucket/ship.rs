@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use pombal_proto::archive::{LogEntry, command::Kind, log_entry::Payload};
+use pombal_proto::archive::{FIRST_FORMAT, LogEntry, command::Kind, log_entry::Payload};
 use pombal_store::{PayloadView, bucket::ChangesName};
 use tokio::time::{Instant, sleep};
 
@@ -21,8 +21,6 @@ const INTERVAL: Duration = Duration::from_secs(3);
 const RETRY_PAUSE: Duration = Duration::from_secs(2);
 /// An object of changes is closed once it has this many bytes.
 const CHANGES_BYTES: usize = 2 << 20;
-/// The first format whose log knows of a bucket.
-const BUCKET_FORMAT: u32 = 2;
 
 pub struct ShipChanges {
     keeper: Arc<Keeper>,
@@ -43,7 +41,7 @@ impl ShipChanges {
         let keeper = self.keeper.clone();
         match keeper.state.tenure() {
             Some(tenure) => self.ship(&tenure).await,
-            None if keeper.node.is_leader() && keeper.applied().format >= BUCKET_FORMAT => {
+            None if keeper.node.is_leader() && keeper.applied().format > FIRST_FORMAT => {
                 keeper.state.set_tenure(Some(Arc::new(take_over(&keeper).await?)));
                 Ok(Worked::More)
             }

@@ -23,14 +23,14 @@ const INTERVAL: Duration = Duration::from_secs(86_400);
 /// While objects are missing, or strays cannot be deleted yet.
 const UNSETTLED_INTERVAL: Duration = Duration::from_secs(600);
 const RETRY_PAUSE: Duration = Duration::from_secs(5);
-const COPIES_AT_ONCE: usize = 4;
+/// Each holds the ids of its objects in memory.
+const SHARDS_AT_ONCE: usize = 4;
+const COPIES_AT_ONCE: usize = 2;
 
 /// Returns whether it has left nothing undone.
 pub async fn survey(keeper: &Keeper, tenure: &Tenure) -> Result<bool, WorkError> {
-    let mut strays = Vec::new();
-    for shard in 0..SHARDS {
-        strays.extend(survey_shard(keeper, shard).await?);
-    }
+    let shards: Vec<_> = (0..SHARDS).map(|shard| survey_shard(keeper, shard)).collect();
+    let strays: Vec<u64> = stream::iter(shards).buffer_unordered(SHARDS_AT_ONCE).try_concat().await?;
     // While an object is missing, a stray may be the only holder of its payloads.
     let may_delete = tenure.chain.lock().checkpoint.is_some() && keeper.totals().missing_objects == 0;
     if may_delete && !strays.is_empty() {
@@ -113,22 +113,29 @@ async fn survey_history(keeper: &Keeper, tenure: &Tenure) -> Result<(), WorkErro
     Ok(())
 }
 
-pub struct SurveyBucket(pub Arc<Keeper>);
+pub struct SurveyBucket {
+    keeper: Arc<Keeper>,
+    has_failed: bool,
+}
 
 impl SurveyBucket {
+    pub fn new(keeper: Arc<Keeper>) -> SurveyBucket {
+        SurveyBucket { keeper, has_failed: false }
+    }
+
     async fn step(&self) -> Result<Worked, WorkError> {
-        let Some(tenure) = self.0.state.tenure() else { return Ok(Worked::Nothing) };
+        let Some(tenure) = self.keeper.state.tenure() else { return Ok(Worked::Nothing) };
         // Strays cannot be deleted before there is a backup, but a move need not wait for one.
-        let is_ready = tenure.chain.lock().checkpoint.is_some() || self.0.bucket.previous().is_some();
+        let is_ready = tenure.chain.lock().checkpoint.is_some() || self.keeper.bucket.previous().is_some();
         if !is_ready || Instant::now() < *tenure.next_survey.lock() {
             return Ok(Worked::Nothing);
         }
         *tenure.next_survey.lock() = Instant::now() + INTERVAL;
-        match survey(&self.0, &tenure).await {
+        match survey(&self.keeper, &tenure).await {
             Ok(true) => {}
             Ok(false) => tenure.survey_within(UNSETTLED_INTERVAL),
             Err(error) => {
-                tenure.survey_within(RETRY_PAUSE);
+                tenure.survey_within(Duration::ZERO);
                 return Err(error);
             }
         }
@@ -140,11 +147,12 @@ impl Worker for SurveyBucket {
     const NAME: &'static str = "survey bucket";
 
     async fn wait(&mut self) {
-        sleep(TICK).await;
+        sleep(if self.has_failed { RETRY_PAUSE } else { TICK }).await;
     }
 
     async fn work(&mut self) -> Result<Worked, WorkError> {
         let outcome = self.step().await;
-        self.0.state.note(Self::NAME, outcome)
+        self.has_failed = outcome.is_err();
+        self.keeper.state.note(Self::NAME, outcome)
     }
 }

@@ -121,17 +121,16 @@ impl TendObjects {
         }
         chores.count(object);
         let holds_erased = (1..=scrubbed).contains(&object.stale_since);
+        // A round of packing empties the objects that it thins.
+        let wants_rewrite = holds_erased || (is_sparse(object) && self.round.is_none());
         let is_shipped = object.since <= restorable;
         match object.state() {
             State::Staged if !self.keeper.uploading.lock().contains(&id) => add(&mut chores.abandon, id),
             State::Dead if is_shipped => add(&mut chores.delete, (id, if holds_erased { 0 } else { object.since })),
             State::Live if object.is_missing => {}
-            // A round of packing empties the objects that it thins.
-            State::Live if holds_erased || (is_sparse(object) && self.round.is_none()) => {
-                if chores.rewrite_bytes < BATCH_BYTES {
-                    chores.rewrite_bytes += object.live_bytes;
-                    add(&mut chores.rewrite, (id, object.is_packed));
-                }
+            State::Live if wants_rewrite && chores.rewrite_bytes < BATCH_BYTES => {
+                chores.rewrite_bytes += object.live_bytes;
+                add(&mut chores.rewrite, (id, object.is_packed));
             }
             State::Live if is_shipped && object.is_packed && !object.is_released => add(&mut chores.release, id),
             _ => {}
@@ -225,6 +224,7 @@ impl TendObjects {
             let (rows, rest) = keeper.look(&view, move |view| view.unpacked(&start, cold_before)).await?;
             // Before it can fail, so that the rest of the round goes on without these.
             self.round = rest;
+            let [rows, _] = keeper.spare_recent_text(&view, rows).await?;
             let groups = group(rows, true, keeper.bucket.object_bytes);
             upload(&keeper, tenure, &view, groups).await?.into_iter().collect::<Result<(), _>>()?;
         }

@@ -115,7 +115,8 @@ impl UploadPayloads {
         // What is old already, as when a bucket is first added, is uploaded once and not twice.
         let cold_before = keeper.cold_before().await?;
         let (old, new) = rows.into_iter().partition(|row| row.payload.received_at < cold_before);
-        let mut groups = group(new, false, keeper.bucket.object_bytes);
+        let [old, recent] = keeper.spare_recent_text(&view, old).await?;
+        let mut groups = group([new, recent].concat(), false, keeper.bucket.object_bytes);
         groups.extend(group(old, true, keeper.bucket.object_bytes));
         upload(keeper, &tenure, &view, groups).await?.into_iter().collect::<Result<(), _>>()?;
         Ok(if rest.is_some() { Worked::More } else { Worked::Done })

@@ -39,6 +39,12 @@ impl Role {
     }
 }
 
+/// How many of a partition's newest rows the apps may ask for when they open a channel or an inbox. Pieces of images and of
+/// snapshots are among them, so those stay on the members, and opening never waits for the bucket.
+pub fn rows_read_on_opening(stream: &str, partition: u32) -> usize {
+    if Role::of(stream).is_some() && partition < 3 { 300 } else { 0 }
+}
+
 /// What the streams of a channel or an inbox have in common.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Base {

@@ -28,7 +28,8 @@ const SECONDS_BUCKETS: [f64; 12] = [0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1
 pub fn start(level: &str, settings: &Telemetry, instance: &str) -> anyhow::Result<PrometheusHandle> {
     let wanted = std::env::var("POMBAL_LOG").unwrap_or_else(|_| level.to_owned());
     // openraft logs every failed heartbeat as an error. What matters of it reaches us as a fault or a change of leader.
-    let filter = EnvFilter::try_new(format!("openraft=off,{level},{wanted}"))
+    // object_store logs every retry, which any reader can cause.
+    let filter = EnvFilter::try_new(format!("openraft=off,object_store=warn,{level},{wanted}"))
         .context("POMBAL_LOG is not a log filter; try warn, info or debug")?;
     let logs = tracing_subscriber::fmt::layer().with_writer(std::io::stderr);
     let logs = match settings.logs_json {

@@ -274,6 +274,7 @@ impl Run<'_> {
         let workload = self.workload;
         let _ = writeln!(self.diary, "  at {:.3?} ({}): a restore", workload.now(), crate::publisher::now());
         let spare = (0..HOSTS).find(|host| !self.voters.contains(host)).expect("there is a spare");
+        workload.is_split.set(true);
         let replacing = async {
             sleep(Duration::from_millis(self.rng.random_range(500..5000))).await;
             let successor = self.member(spare);

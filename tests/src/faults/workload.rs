@@ -56,6 +56,8 @@ pub struct Workload {
     pub large_one_in: Cell<usize>,
     /// Reads ask only for metadata, and so never for the bucket.
     pub skips_contents: Cell<bool>,
+    /// Two clusters are running, and a purge reaches only one. So its row is not published again.
+    pub is_split: Cell<bool>,
     /// Only the owner may publish in the last.
     partitions: Vec<Partition>,
     /// Every member that may ever run.
@@ -75,8 +77,11 @@ struct Row {
 
 impl Workload {
     pub fn new(channel: &Channel, guarded: Guarded, members: &[Member], publisher: Publisher, seed: u64) -> Workload {
-        let open =
-            (0..3).map(|number| Partition { stream: channel.stream(Role::Messages), number, author: throwaway_key() });
+        let open = [3, 4, 0].into_iter().map(|number| Partition {
+            stream: channel.stream(Role::Messages),
+            number,
+            author: throwaway_key(),
+        });
         // Only the owner may publish here, so these messages depend on the chain.
         let closed = Partition { stream: channel.stream(Role::Admin), number: 0, author: channel.owner.signing_key() };
         Workload {
@@ -85,6 +90,7 @@ impl Workload {
             guarded,
             large_one_in: 20.into(),
             skips_contents: false.into(),
+            is_split: false.into(),
             partitions: open.chain([closed]).collect(),
             members: members.iter().map(Member::remote).collect(),
             recent: RefCell::default(),
@@ -267,7 +273,9 @@ impl Workload {
         };
         assert_ne!(reply.results(), ["forbidden"]);
         self.history.borrow_mut().purges[place].end = Some(self.now());
-        self.send(row);
+        if !self.is_split.get() {
+            self.send(row);
+        }
         true
     }
 

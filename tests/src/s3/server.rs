@@ -106,6 +106,12 @@ impl Prefix {
         }
     }
 
+    /// Reads it, and keeps none of it.
+    pub async fn drain(&self, name: &str) {
+        let body = self.store.get(&name.into()).await.expect("cannot read from the bucket").into_stream();
+        body.try_for_each(async |_| Ok(())).await.expect("cannot read from the bucket");
+    }
+
     pub async fn put(&self, name: &str, bytes: impl Into<Bytes>) {
         self.store.put(&name.into(), bytes.into().into()).await.expect("cannot write to the bucket");
     }

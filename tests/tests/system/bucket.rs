@@ -5,6 +5,7 @@ use std::time::Duration;
 use http::StatusCode;
 use pombal_tests::{
     Journal, Member, Protocol, Provider, Testbed, Transport, data_path, disk_bytes, eventually, files_holding, holds,
+    pombo::{Channel, Kind, Role},
     publisher::{DAY, Note, Publisher, now},
     s3::{Contents, Front, Manners, S3},
 };
@@ -13,6 +14,8 @@ use serde_json::json;
 use crate::common::{CHUNK_BYTES, wait_for_cold, wait_for_failure};
 
 const EVERYTHING: &str = "from?fromTimestamp=0&format=raw";
+/// The segments' size when they hold only a piece of an image.
+const PIECE_ALONE: u64 = 230_000;
 
 async fn assert_never_a_short_200(member: &Member, stream: &str) {
     if let Ok(reply) = member.get(Protocol::Http1, &data_path(stream, 0, EVERYTHING)).await {
@@ -33,13 +36,17 @@ async fn files_go_cold_and_are_read_erased_and_expired_through_a_rough_front() {
     provider.start().await;
     let mut journal = Journal::assign(&testbed, &provider, Publisher::start(&testbed).await).await;
     let (stream, key) = (journal.stream.clone(), provider.account.signing_key());
+    let owner = testbed.sdk.new_account().await;
+    let chat = Channel::stored_by(&testbed, &provider, &owner, Kind::Open).await.stream(Role::Messages);
+    let piece = Note::json(&chat, 0, json!({ "image": "x".repeat(200_000) }));
+    let piece = journal.publisher.publish(&piece, &owner.signing_key()).await;
     for bytes in [CHUNK_BYTES, 100, 40_000, CHUNK_BYTES] {
         journal.add(&provider, 6, bytes).await;
     }
     wait_for_cold(&provider.members[0], &journal).await;
     for member in &provider.members {
         let segments = member.data_dir().join("segments");
-        member.eventually("has freed its copies", async || holds!(disk_bytes(&segments) < 64 << 10)).await;
+        member.eventually("has freed its copies", async || holds!(disk_bytes(&segments) < PIECE_ALONE)).await;
     }
     journal.assert_served(&provider).await;
     let last = provider.members[1].get(Protocol::Http2, &data_path(&stream, 0, "last?count=14&format=raw")).await;
@@ -57,7 +64,7 @@ async fn files_go_cold_and_are_read_erased_and_expired_through_a_rough_front() {
     provider.members[2].wipe();
     provider.start().await;
     provider.wait_for_voters(&[0, 1, 2]).await;
-    assert!(disk_bytes(&provider.members[2].data_dir().join("segments")) < 64 << 10);
+    assert!(disk_bytes(&provider.members[2].data_dir().join("segments")) < PIECE_ALONE);
     journal.assert_served(&provider).await;
 
     let member = &provider.members[0];
@@ -74,8 +81,10 @@ async fn files_go_cold_and_are_read_erased_and_expired_through_a_rough_front() {
     journal.assert_served(&provider).await;
     member.run("verify", &[]).await.unwrap();
 
-    // With the bucket away, only cold rows are out of reach.
+    // With the bucket away, only cold rows are out of reach. A conversation's newest images are not cold.
     front.behave(Manners::AWAY);
+    let opened = member.get(Protocol::Http1, &data_path(&chat, 0, "last?count=50&format=raw")).await;
+    assert_eq!(opened.unwrap().messages().unwrap(), [piece]);
     assert_never_a_short_200(member, &stream).await;
     let note = journal.note(CHUNK_BYTES);
     journal.rows.push((note.clone(), journal.publisher.publish(&note, &journal.key).await));

@@ -8,7 +8,7 @@ use std::{
 
 use bytes::Bytes;
 use pombal_tests::{
-    Journal, TIMEOUT, Testbed, holds,
+    Journal, Member, TIMEOUT, Testbed, holds,
     publisher::{Note, Publisher, now},
     stream_path,
 };
@@ -50,9 +50,9 @@ const CHUNKS: Work = Work {
     name: "240 KiB",
     content_bytes: CHUNK_BYTES,
     in_flight: 32,
-    per_second_max: 500,
+    per_second_max: 800,
     unit: ("MiB/s", CHUNK_BYTES as f64 / MIB),
-    target: 1.0,
+    target: 1.5,
 };
 
 /// Messages a second, and the three members' peak memory in MiB.
@@ -106,8 +106,9 @@ impl Feed {
         (pace, messages[0].clone())
     }
 
-    /// Returns the MiB/s that were held, and the longest that a chunk was sent and not readable.
-    async fn steady(mut self, bytes: f64) -> (f64, Duration) {
+    /// Returns the MiB/s that were held, the longest that a chunk was sent and not readable, and the most that one member
+    /// wrote for each byte of them.
+    async fn steady(mut self, bytes: f64) -> (f64, Duration, f64) {
         let Journal { stream, key, publisher, .. } = &self.journal;
         let (count, content) = ((bytes / CHUNK_BYTES as f64) as usize, note(stream, 0, 0, CHUNK_BYTES).content);
         let (start, unseen) = (Instant::now(), RefCell::new(VecDeque::new()));
@@ -132,7 +133,10 @@ impl Feed {
         };
         let ((), (seen, longest)) = tokio::join!(sending, watching);
         publisher.stop().await;
-        ((seen * CHUNK_BYTES) as f64 / MIB / start.elapsed().as_secs_f64(), longest)
+        let (stored, elapsed) = ((seen * CHUNK_BYTES) as f64, start.elapsed());
+        self.trio.wait_until_at_rest().await;
+        let written = self.trio.0.members.iter().map(Member::written_bytes).max().unwrap_or(0);
+        (stored / MIB / elapsed.as_secs_f64(), longest, written as f64 / stored)
     }
 }
 
@@ -175,11 +179,12 @@ pub async fn chunks(testbed: &Testbed, options: &Options, report: &mut Report) {
     let memories = race(testbed, options, report, &CHUNKS).await;
     report.ratio("Memory of three members meanwhile, to etcd's", "MiB", Target::AtMost(0.5), memories);
 
-    let (rate, longest) = Feed::start(testbed).await.steady(options.steady_gib * 1024.0 * MIB).await;
+    let (rate, longest, written) = Feed::start(testbed).await.steady(options.steady_gib * 1024.0 * MIB).await;
     report.value(
         &format!("24 MiB/s offered for {} GiB: MiB/s stored", options.steady_gib),
         Target::AtLeast(23.5),
         rate,
     );
     report.value("Meanwhile, the longest that a chunk was invisible, s", Target::AtMost(2.0), longest.as_secs_f64());
+    report.value("Bytes written to a member's disk for each of their bytes", Target::AtMost(1.3), written);
 }

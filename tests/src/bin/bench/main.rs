@@ -1,5 +1,6 @@
 //! Benchmarks of the real binary beside its peers. `docs/performance.md` has the method and the figures.
 
+mod bucket;
 mod client;
 mod dataset;
 mod idle;
@@ -21,7 +22,7 @@ use pombal_tests::Testbed;
 
 use self::report::Report;
 
-const PARTS: [&str; 6] = ["idle", "text", "chunks", "reads", "scenarios", "scale"];
+const PARTS: [&str; 7] = ["idle", "text", "chunks", "reads", "bucket", "scenarios", "scale"];
 
 #[derive(Parser)]
 enum Benchmark {
@@ -79,6 +80,7 @@ async fn speed(options: Options) {
             "text" => ingest::text(&testbed, &options, &mut report).await,
             "chunks" => ingest::chunks(&testbed, &options, &mut report).await,
             "reads" => reads::run(&testbed, &options, &mut report).await,
+            "bucket" => bucket::run(&testbed, &options, &mut report).await,
             "scenarios" => scenarios::run(&testbed, &options, &mut report).await,
             _ => scale::run(&testbed, &options, &mut report).await,
         }

@@ -1,5 +1,7 @@
 //! Promises that take gigabytes or minutes to check. `make test-long` runs them.
 
+mod bucket;
+
 use std::{
     cell::Cell,
     time::{Duration, Instant},
