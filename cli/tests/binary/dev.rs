@@ -52,6 +52,29 @@ fn its_printed_lines_work_and_its_data_outlives_ctrl_c() {
 }
 
 #[test]
+fn its_bucket_is_a_folder_that_restores_it() {
+    let (_turn, parent) = (Dev::turn(), tempfile::tempdir().unwrap());
+    let dir = parent.path().join("with a bucket");
+    let dev = Dev::start(&dir);
+    let oldest = dev.line("curl ").replace("last?count=3", "from?fromTimestamp=0");
+    let (first, status) = (rows(&oldest).remove(0), dev.line(" status ").to_owned());
+    dev.process.stop(Signal::INT);
+
+    let dev = Dev::start_with(&dir, &["--bucket"]);
+    // It returns once the bucket has a backup.
+    shell(&status.replace(" status ", " compact "));
+    dev.process.stop(Signal::INT);
+
+    for member in 1..=3 {
+        std::fs::remove_dir_all(dir.join(format!("member-{member}"))).unwrap();
+    }
+    shell(&status.replace(" status ", " restore --from-bucket "));
+    let dev = Dev::start(&dir);
+    assert_eq!(rows(&oldest)[0], first);
+    dev.process.stop(Signal::INT);
+}
+
+#[test]
 fn it_leaves_someone_elses_folder_alone() {
     let dir = tempfile::tempdir().unwrap();
     std::fs::write(dir.path().join("provider.key"), "precious").unwrap();

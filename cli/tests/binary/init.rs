@@ -23,6 +23,7 @@ fn it_writes_a_private_key_and_never_over_one() {
         (&["--url", "https://192.0.2.1", "--acme-email", "ops@example.org"], "has no host name"),
         (&[&FLAGS[..], &["--set", "retention.max_day=9"]].concat(), "retention.max_days"),
         (&[&FLAGS[..], &["--key-from", "/dev/null"]].concat(), "holds no key"),
+        (&[&FLAGS[..], &["--bucket", "name/prefix"]].concat(), "bucket.url is not valid"),
     ] {
         assert!(refusal(&mut init(dir, flags)).contains(expected), "{flags:?}");
     }
@@ -48,14 +49,19 @@ fn it_writes_a_private_key_and_never_over_one() {
 #[test]
 fn it_asks_on_a_terminal() {
     let dir = tempfile::tempdir().unwrap();
-    let answers = r"nonsense\nhttps://store.example.org\n\n\n\n";
+    let answers = r"nonsense\nhttps://store.example.org\n\n\n\ns3://name/prefix\nhttps://s3.example.org\n";
     let binary = env!("CARGO_BIN_EXE_pombal");
     let said = shell(&format!(
         "cd '{}' && printf '{answers}' | script -qec \"'{binary}' init\" /dev/null",
         dir.path().display()
     ));
     assert!(String::from_utf8(said).unwrap().contains("That will not do"));
-    assert!(fs::read_to_string(dir.path().join("pombal.toml")).unwrap().contains(r#"listen = "127.0.0.1:8080""#));
+    let settings = fs::read_to_string(dir.path().join("pombal.toml")).unwrap();
+    for line in
+        [r#"listen = "127.0.0.1:8080""#, r#"url = "s3://name/prefix""#, r#"endpoint = "https://s3.example.org""#]
+    {
+        assert!(settings.contains(line), "{settings}");
+    }
 }
 
 #[test]

@@ -86,7 +86,13 @@ struct Dev {
 impl Dev {
     /// The caller holds [`Dev::turn`].
     fn start(dir: &Path) -> Dev {
-        let mut process = Running(pombal().args(["dev", "--dir"]).arg(dir).stderr(Stdio::inherit()).spawn().unwrap());
+        Dev::start_with(dir, &[])
+    }
+
+    fn start_with(dir: &Path, flags: &[&str]) -> Dev {
+        let mut command = pombal();
+        command.args(["dev", "--dir"]).arg(dir).args(flags).stderr(Stdio::inherit());
+        let mut process = Running(command.spawn().unwrap());
         let (sender, printed) = mpsc::channel();
         let stdout = BufReader::new(process.0.stdout.take().unwrap());
         std::thread::spawn(move || stdout.lines().try_for_each(|line| sender.send(line.unwrap().trim().to_owned())));

@@ -123,11 +123,22 @@ fn each_mistake_gets_one_line_that_names_it() {
         ("node_id", "id", r#""id" is neither node_id nor url"#),
         ("[overlay]", "[memory]\nlimit = \"100MiB\"\n[overlay]", "memory.limit is not valid (it is under 256"),
         ("[overlay]", "[erasure]\nwithin = 24\n[overlay]", "erasure.within is not valid"),
+        ("[overlay]", "[bucket]\ncold_after = '1d'\n[overlay]", "bucket.url is missing"),
+        ("[overlay]", "[bucket]\nurl = 'https://s3.example.org/name'\n[overlay]", "none of s3://"),
+        ("[overlay]", "[bucket]\nurl = 'file:///srv/data/cold'\n[overlay]", "and data_dir lie within each other"),
+        ("[overlay]", "[bucket]\nurl = 's3://n'\ncold_after = 'soon'\n[overlay]", "bucket.cold_after is not valid"),
+        ("[overlay]", "[bucket]\nurl = 's3://n/a'\nmove_from = 's3://n'\n[overlay]", "name two places"),
     ] {
         assert!(SETTINGS.contains(from), "{from}");
         let error = parse(&SETTINGS.replace(from, to), &[]).err().expect(to).to_string();
         assert!(error.contains(expected) && !error.contains('\n'), "{to}: {error}");
     }
+}
+
+#[test]
+fn an_error_does_not_repeat_credentials_from_a_buckets_url() {
+    let error = parse(SETTINGS, &[("POMBAL_BUCKET__URL", "s3://key:hunter2@name")]).err().unwrap().to_string();
+    assert!(error.contains("credentials belong in the environment") && !error.contains("hunter2"), "{error}");
 }
 
 #[test]

@@ -103,6 +103,8 @@ async fn twenty_gigabytes_fit_disks_of_two_and_outlast_them() {
     }
     println!("erased a cold message in {took:.1?}; objects hold it {} times, and its neighbour {}", found[0], found[1]);
     assert_eq!(found, [0, 1]);
+    let index_bytes = prefix.bytes("").await - prefix.bytes("objects").await;
+    println!("the copy of the index has {} bytes for each chunk", index_bytes / bulk.hashes.len() as u64);
 
     let (start, before) = (Instant::now(), prefix.bytes("").await);
     bulk.owner.set_metadata(&bulk.stream, json!({ "partitions": 1, "storageDays": 1 })).await;
