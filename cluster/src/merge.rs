@@ -10,8 +10,8 @@ use std::{collections::VecDeque, io, sync::Arc, time::Duration};
 
 use futures::future::join_all;
 use pombal_proto::archive::{
-    self as pb, Append, Block, CatalogUpdate, DumpPage, DumpRequest, NewRow, RowOutcome, StreamListing, StreamUpdate,
-    command::Kind, dump_request::Rows,
+    self as pb, Append, Audit, AuditRecord, Block, CatalogUpdate, DumpPage, DumpRequest, NewRow, RowOutcome,
+    StreamListing, StreamUpdate, command::Kind, dump_request::Rows,
 };
 use pombal_store::{BucketError, Database, Dump, Store, files::blocking};
 use prost::Message;
@@ -91,7 +91,7 @@ impl MergeHistory {
     /// Erasures first, since the cluster is serving those rows meanwhile.
     async fn begin(&self) -> VecDeque<Step> {
         let _ = self.parts.node.raft.shutdown().await;
-        let tombstones = DumpRequest { tombstones: true, ..DumpRequest::default() };
+        let tombstones = DumpRequest { tombstones: true, audit: true, ..DumpRequest::default() };
         let rows = DumpRequest { rows: Rows::WithoutMessages.into(), ..DumpRequest::default() };
         let applied = self.parts.store.applied().borrow().index;
         [Step::BeginDump(tombstones), Step::ReadLog(applied + 1), Step::BeginDump(rows)].into()
@@ -154,7 +154,7 @@ impl MergeHistory {
         let mut steps = Vec::new();
         for command in entries.iter().filter_map(raft::command_of) {
             match command {
-                Kind::Append(_) => steps.push(Step::Commit(command.clone())),
+                Kind::Append(_) | Kind::Audit(_) => steps.push(Step::Commit(command.clone())),
                 Kind::Block(Block { subject, is_blocked: true }) => self.blocks.push(subject.clone()),
                 _ => steps.extend(erasing(tombstones_in(command))),
             }
@@ -163,11 +163,13 @@ impl MergeHistory {
         Ok(steps)
     }
 
-    fn steps_for(&mut self, DumpPage { streams, blocked, tombstones, rows, is_last }: DumpPage) -> Vec<Step> {
+    fn steps_for(&mut self, page: DumpPage) -> Vec<Step> {
+        let DumpPage { streams, blocked, tombstones, rows, audit, is_last, .. } = page;
         self.blocks.extend(blocked);
         let catalog = facts_of(streams);
         let rows = (!rows.is_empty()).then_some(Step::Compare(rows));
-        let steps = [catalog.map(Step::Commit), erasing(tombstones), rows, (!is_last).then_some(Step::ReadDump)];
+        let [catalog, audit] = [catalog, recording(audit)].map(|command| command.map(Step::Commit));
+        let steps = [catalog, audit, erasing(tombstones), rows, (!is_last).then_some(Step::ReadDump)];
         steps.into_iter().flatten().collect()
     }
 
@@ -210,6 +212,10 @@ impl MergeHistory {
 
 fn erasing(tombstones: Vec<pb::TombstoneRecord>) -> Option<Step> {
     (!tombstones.is_empty()).then(|| Step::Commit(Kind::Erase(tombstones::erase(tombstones))))
+}
+
+pub fn recording(records: Vec<AuditRecord>) -> Option<Kind> {
+    (!records.is_empty()).then_some(Kind::Audit(Audit { records }))
 }
 
 /// The command that passes on what the listings say of the chain, if they say anything.

@@ -34,6 +34,9 @@ impl Removal {
 
     pub fn log(&self, &Outcome { removed_rows: rows, removed_bytes: bytes, .. }: &Outcome) {
         match self {
+            Removal::Block(Block { subject, is_blocked: true }) if Block::publisher_in(subject).is_some() => {
+                tracing::info!(?subject, "blocked a publisher")
+            }
             Removal::Block(Block { subject, is_blocked: true }) => {
                 tracing::info!(?subject, "blocked a stream or owner")
             }

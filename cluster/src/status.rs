@@ -42,6 +42,8 @@ pub struct MemberStatus {
     /// What it last passed to [`crate::Cluster::set_observations`].
     pub observations: Bytes,
     pub trouble: Trouble,
+    /// How far its free space is into `disk.reserve`. Zero if it is not, or did not answer.
+    pub disk_pressure: u32,
     /// As it last declared them. `None` if it never has.
     pub settings: Option<MemberSettings>,
     /// How long the oldest erased message that may still be on its disk has been there.
@@ -55,6 +57,13 @@ pub enum Role {
     Leader,
     Follower,
     Learner,
+}
+
+impl Status {
+    /// That of the member with the least room, who decides for all.
+    pub fn disk_pressure(&self) -> u32 {
+        self.members.iter().map(|member| member.disk_pressure).max().unwrap_or(0)
+    }
 }
 
 /// `own` is the hello of the member whose view this is.
@@ -84,6 +93,7 @@ pub async fn gather(dialler: &Dialler, own: HelloResponse) -> Status {
             spool_bytes: hello.as_ref().map(|hello| hello.spool_bytes),
             format_max: hello.as_ref().map(|hello| hello.format_max),
             trouble: hello.as_ref().map_or(Trouble::None, HelloResponse::trouble),
+            disk_pressure: hello.as_ref().map_or(0, |hello| hello.disk_pressure),
             settings: declaration.and_then(|it| it.settings.clone()),
             unscrubbed_for: Duration::from_secs(hello.as_ref().map_or(0, |hello| hello.unscrubbed_seconds)),
             bucket: hello.as_ref().and_then(|hello| hello.bucket.clone()),

@@ -1,4 +1,5 @@
-//! Refuses messages for which the disk or their owner's quota has no room. [`crate::policy::quota`] has the rules.
+//! Refuses messages that the operator does not want, or for which the disk or a quota has no room.
+//! [`crate::policy::quota`] has the rules.
 
 use std::{
     collections::{BTreeSet, HashMap},
@@ -7,7 +8,10 @@ use std::{
 
 use parking_lot::RwLock;
 use pombal_cluster::{Catalog, Cluster};
-use pombal_proto::StreamId;
+use pombal_proto::{
+    StreamId,
+    archive::{NewRow, Tenants},
+};
 
 use crate::{
     agreed::AgreedSettings,
@@ -30,14 +34,20 @@ struct Tally {
     owners: HashMap<String, u64>,
     largest_stream_bytes: u64,
     blocked: BTreeSet<String>,
+    tenants: Arc<Tenants>,
     quotas: Quotas,
 }
 
 impl Tally {
     fn of(catalog: &Catalog, settings: &AgreedSettings) -> Tally {
         let quotas = settings.rules_in(catalog).quotas;
-        let mut tally =
-            Tally { log_index: catalog.log_index(), blocked: catalog.blocked().clone(), quotas, ..Tally::default() };
+        let mut tally = Tally {
+            log_index: catalog.log_index(),
+            blocked: catalog.blocked().clone(),
+            tenants: catalog.tenants().clone(),
+            quotas,
+            ..Tally::default()
+        };
         let mut all_rows = 0;
         let mut all_bytes = 0;
         for stream in catalog.ids() {
@@ -61,15 +71,25 @@ impl QuotaGuard {
 
     /// Whether the stream may grow by `bytes`.
     pub fn admit(&self, stream: &StreamId, bytes: u64) -> Result<(), Refusal> {
-        let stored = self.cluster.with_catalog(|it| (!it.is_blocked(stream)).then(|| it.used_bytes(stream.as_str())));
+        let (stream_bytes, tenants) = self.cluster.with_catalog(|catalog| match catalog.is_blocked(stream) {
+            true => Err(Refusal::Blocked),
+            false => Ok((catalog.used_bytes(stream.as_str()), catalog.tenants().clone())),
+        })?;
+        if !tenants.admit(stream) {
+            return Err(Refusal::NotListed);
+        }
         let tally = self.tally.read();
         let usage = Usage {
-            stream_bytes: stored.ok_or(Refusal::Blocked)?,
+            stream_bytes,
             owner_bytes: tally.owners.get(stream.owner()).copied().unwrap_or(0),
             largest_stream_bytes: tally.largest_stream_bytes,
             disk_pressure: self.cluster.disk_pressure(),
         };
-        tally.quotas.admit(usage, bytes)
+        tally.quotas.for_stream(stream, &tenants).admit(usage, bytes)
+    }
+
+    pub fn is_author_blocked(&self, row: &NewRow) -> bool {
+        row.index.as_ref().is_some_and(|index| self.cluster.with_catalog(|catalog| catalog.is_author_blocked(index)))
     }
 
     /// Whether the log has moved on since the last count.
@@ -78,7 +98,7 @@ impl QuotaGuard {
         self.cluster.with_catalog(Catalog::log_index) != counted
     }
 
-    /// Adds up the owners' streams again. Returns whether the blocks or the quotas have changed.
+    /// Adds up the owners' streams again. Returns whether the blocks, the tenants or the quotas have changed.
     pub fn count(&self) -> bool {
         let counted = self.tally.read().log_index;
         let new = self
@@ -87,7 +107,7 @@ impl QuotaGuard {
         new.is_some_and(|new| {
             let mut tally = self.tally.write();
             let old = std::mem::replace(&mut *tally, new);
-            old.blocked != tally.blocked || old.quotas != tally.quotas
+            old.blocked != tally.blocked || old.tenants != tally.tenants || old.quotas != tally.quotas
         })
     }
 }

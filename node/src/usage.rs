@@ -1,20 +1,34 @@
 //! One stream's use of the provider, as `pombal streams`, `pombal doctor` and the status page show it.
 
+use std::collections::{HashMap, HashSet};
+
+use bytesize::ByteSize;
 use pombal_cluster::{Catalog, Inventory, TOMBSTONE_BYTES};
 use pombal_proto::{
     StreamId,
-    archive::{PartitionTotals, StreamListing},
+    archive::{PartitionTotals, StreamFacts, StreamListing, Tenants},
 };
 use serde::Serialize;
 
-use crate::policy::{model::Role, retention::held_streams, settings::Rules};
+use crate::policy::{
+    ingest::Refusal,
+    model::Role,
+    quota::{Quotas, Usage},
+    retention::held_streams,
+    settings::Rules,
+};
+
+/// A stream counts as full once a chunk of a file would not fit.
+pub const CHUNK_BYTES: u64 = 256 << 10;
 
 #[derive(Serialize)]
 pub struct StreamUsage {
     pub id: String,
     pub role: &'static str,
-    /// `assigned`, `unassigned`, `deleted`, `blocked` or `over quota`.
+    /// `assigned`, `unassigned`, `deleted`, `blocked`, `not listed`, `over quota` or `short of disk`.
     pub state: &'static str,
+    /// Why some or all of its new messages are refused.
+    pub refusal: Option<String>,
     pub partitions: u32,
     pub rows: u64,
     pub bytes: u64,
@@ -27,46 +41,124 @@ pub struct StreamUsage {
 }
 
 impl StreamUsage {
-    pub fn list(Inventory { streams, blocked }: Inventory, rules: &Rules) -> Vec<StreamUsage> {
-        let is_blocked = |id: &StreamId| blocked.iter().any(|subject| subject == id.as_str() || subject == id.owner());
-        streams.into_iter().map(|it| StreamUsage::of(it, is_blocked, rules)).collect()
+    pub fn list(inventory: &Inventory, rules: &Rules, disk_pressure: u32) -> Vec<StreamUsage> {
+        let streams: Vec<(StreamId, _)> =
+            inventory.streams.iter().filter_map(|it| Some((it.stream_id.parse().ok()?, it))).collect();
+        let limits = Limits::new(inventory, &streams, rules.quotas, disk_pressure);
+        let usage = |(id, listing): &(StreamId, &StreamListing)| {
+            let PartitionTotals { rows, bytes, cold_bytes, .. } = listing.totals.unwrap_or_default();
+            let (state, refusal) = limits.state(id, listing);
+            let asked_days = facts_of(listing).and_then(|facts| facts.storage_days);
+            StreamUsage {
+                id: id.to_string(),
+                role: role_of(id.as_str()),
+                state,
+                refusal,
+                partitions: facts_of(listing).map_or(0, |facts| facts.partitions),
+                rows,
+                bytes,
+                cold_bytes,
+                quota_bytes: rules.quotas.for_stream(id, &inventory.tenants).stream_bytes,
+                asked_days,
+                kept_days: rules.window.retention.days(id.as_str(), asked_days),
+            }
+        };
+        streams.iter().map(usage).collect()
+    }
+}
+
+fn role_of(id: &str) -> &'static str {
+    match Role::of(id) {
+        Some(Role::Conversation) if id.ends_with("/Pombo-DM-1") => "inbox",
+        Some(Role::Conversation) => "conversation",
+        Some(Role::Ephemeral) => "ephemeral",
+        Some(Role::Admin) => "admin",
+        Some(Role::Keys) => "keys",
+        Some(Role::Interactions) => "interactions",
+        None => "plain",
+    }
+}
+
+pub fn facts_of(listing: &StreamListing) -> Option<&StreamFacts> {
+    listing.entry.as_ref()?.facts.as_ref()
+}
+
+/// What the stream takes of its quota.
+pub fn used_bytes(listing: &StreamListing) -> u64 {
+    listing.totals.map_or(0, |totals| totals.bytes + totals.tombstones * TOMBSTONE_BYTES)
+}
+
+/// What ingest and the listeners go by, worked out from an inventory.
+struct Limits<'a> {
+    quotas: Quotas,
+    disk_pressure: u32,
+    tenants: &'a Tenants,
+    blocked: HashSet<&'a str>,
+    owner_bytes: HashMap<&'a str, u64>,
+    largest_stream_bytes: u64,
+    partition_shares: HashMap<&'a StreamId, u32>,
+}
+
+impl<'a> Limits<'a> {
+    fn new(
+        Inventory { blocked, tenants, .. }: &'a Inventory,
+        streams: &'a [(StreamId, &StreamListing)],
+        quotas: Quotas,
+        disk_pressure: u32,
+    ) -> Limits<'a> {
+        let blocked: HashSet<_> = blocked.iter().map(String::as_str).collect();
+        let mut owner_bytes = HashMap::new();
+        let mut wanted = Vec::new();
+        for (id, listing) in streams {
+            *owner_bytes.entry(id.owner()).or_default() += used_bytes(listing);
+            let is_wanted = tenants.admit(id) && !blocked.contains(id.as_str()) && !blocked.contains(id.owner());
+            if let Some(facts) = facts_of(listing).filter(|facts| facts.assigned && is_wanted) {
+                wanted.push((listing.entry.as_ref().map(|entry| entry.number), id, facts.partitions));
+            }
+        }
+        wanted.sort_unstable();
+        Limits {
+            partition_shares: quotas.share_partitions(wanted.into_iter().map(|(_, id, partitions)| (id, partitions))),
+            largest_stream_bytes: streams.iter().map(|(_, listing)| used_bytes(listing)).max().unwrap_or(0),
+            quotas,
+            disk_pressure,
+            tenants,
+            blocked,
+            owner_bytes,
+        }
     }
 
-    pub fn of(
-        listing: StreamListing,
-        is_blocked: impl Fn(&StreamId) -> bool,
-        Rules { window, quotas, .. }: &Rules,
-    ) -> StreamUsage {
-        let StreamListing { stream_id: id, entry, totals, .. } = listing;
-        let (facts, PartitionTotals { rows, bytes, tombstones, cold_bytes }) =
-            (entry.and_then(|entry| entry.facts), totals.unwrap_or_default());
-        let state = match &facts {
-            _ if id.parse().is_ok_and(|id| is_blocked(&id)) => "blocked",
-            Some(facts) if !facts.exists => "deleted",
-            // Within one file chunk of it.
-            Some(facts)
-                if facts.assigned && bytes + tombstones * TOMBSTONE_BYTES + (256 << 10) > quotas.stream_bytes =>
-            {
-                "over quota"
+    /// With why its new messages are refused, if they are.
+    fn state(&self, id: &StreamId, listing: &StreamListing) -> (&'static str, Option<String>) {
+        let refused = |state, why: &str| (state, Some(why.to_owned()));
+        let facts = match facts_of(listing) {
+            _ if self.blocked.contains(id.as_str()) => return refused("blocked", "it is blocked"),
+            _ if self.blocked.contains(id.owner()) => return refused("blocked", "its owner is blocked"),
+            Some(facts) if !facts.exists => return ("deleted", None),
+            Some(facts) if facts.assigned => facts,
+            _ => return ("unassigned", None),
+        };
+        if !self.tenants.admit(id) {
+            return refused("not listed", "its owner is not listed");
+        }
+        let quotas = self.quotas.for_stream(id, self.tenants);
+        let usage = Usage {
+            stream_bytes: used_bytes(listing),
+            owner_bytes: self.owner_bytes.get(id.owner()).copied().unwrap_or(0),
+            largest_stream_bytes: self.largest_stream_bytes,
+            disk_pressure: self.disk_pressure,
+        };
+        let full = |who, bytes| refused("over quota", &format!("{who} has reached its quota of {}", ByteSize(bytes)));
+        let share = self.partition_shares.get(id).copied().unwrap_or(0);
+        match quotas.admit(usage, CHUNK_BYTES) {
+            Err(Refusal::DiskReserve) => refused("short of disk", "a member's free space is below disk.reserve"),
+            Err(_) if usage.stream_bytes + CHUNK_BYTES > quotas.stream_bytes => full("it", quotas.stream_bytes),
+            Err(_) => full("its owner", quotas.owner_bytes),
+            Ok(()) if share < facts.partitions => {
+                refused("over quota", &format!("the quotas on partitions leave it {share} of its {}", facts.partitions))
             }
-            Some(facts) if facts.assigned => "assigned",
-            _ => "unassigned",
-        };
-        let role = match Role::of(&id) {
-            Some(Role::Conversation) if id.ends_with("/Pombo-DM-1") => "inbox",
-            Some(Role::Conversation) => "conversation",
-            Some(Role::Ephemeral) => "ephemeral",
-            Some(Role::Admin) => "admin",
-            Some(Role::Keys) => "keys",
-            Some(Role::Interactions) => "interactions",
-            None => "plain",
-        };
-        let facts = facts.unwrap_or_default();
-        let asked_days = facts.storage_days;
-        let kept_days = window.retention.days(&id, facts.storage_days);
-        let partitions = facts.partitions;
-        let quota_bytes = quotas.stream_bytes;
-        StreamUsage { id, role, state, partitions, rows, bytes, cold_bytes, quota_bytes, asked_days, kept_days }
+            Ok(()) => ("assigned", None),
+        }
     }
 }
 
@@ -79,4 +171,58 @@ pub fn held_in_inventory(inventory: &Inventory) -> usize {
     held_streams(
         inventory.streams.iter().filter_map(|it| Some((it.entry.as_ref()?, it.totals.unwrap_or_default().rows))),
     )
+}
+
+#[cfg(test)]
+mod tests {
+    use pombal_proto::archive::{CatalogEntry, MemberSettings, TenantChange, tenant_change::Change};
+
+    use super::*;
+
+    #[test]
+    fn each_refusal_is_named() {
+        let listing = |(number, (id, mib, partitions)): (u64, (&str, u64, u32))| {
+            let facts = Some(StreamFacts { exists: true, assigned: true, partitions, ..StreamFacts::default() });
+            StreamListing {
+                stream_id: id.into(),
+                entry: Some(CatalogEntry { number, facts, ..CatalogEntry::default() }),
+                totals: Some(PartitionTotals { bytes: mib << 20, ..PartitionTotals::default() }),
+                undecidable_rows: 0,
+            }
+        };
+        let cases = [
+            (("a/full", 10, 1), "it has reached its quota of 10.0 MiB"),
+            (("a/raised", 10, 1), ""),
+            (("a/wide", 0, 9), "the quotas on partitions leave it 3 of its 9"),
+            (("b/small", 2, 1), "its owner has reached its quota of 2.0 MiB"),
+            (("c/large", 8, 1), ""),
+            (("c/spam", 0, 1), "it is blocked"),
+            (("d/any", 0, 1), "its owner is blocked"),
+            (("e/any", 0, 1), "its owner is not listed"),
+        ];
+        let mut inventory = Inventory {
+            streams: (1..).zip(cases.map(|(stream, _)| stream)).map(listing).collect(),
+            blocked: vec!["c/spam".into(), "d".into()],
+            ..Inventory::default()
+        };
+        let quotas = [("a/raised", Change::QuotaBytes(20 << 20)), ("b", Change::QuotaBytes(2 << 20))];
+        let listed = ["a", "b", "c"].map(|owner| (owner, Change::IsListed(true)));
+        for (subject, change) in quotas.into_iter().chain(listed).chain([("", Change::OnlyListed(true))]) {
+            inventory.tenants.change(TenantChange { subject: subject.into(), change: Some(change) });
+        }
+        let settings = MemberSettings {
+            stream_bytes: 10 << 20,
+            owner_bytes: 100 << 20,
+            stream_partitions: 100,
+            owner_partitions: 5,
+            ..MemberSettings::default()
+        };
+        let rules = Rules::most_careful(&settings, std::iter::empty());
+        let refusals = |pressure| {
+            let streams = StreamUsage::list(&inventory, &rules, pressure);
+            Vec::from_iter(streams.into_iter().map(|stream| stream.refusal.unwrap_or_default()))
+        };
+        assert_eq!(refusals(0), cases.map(|(_, refusal)| refusal));
+        assert!(refusals(1)[4].contains("disk.reserve"));
+    }
 }

@@ -25,6 +25,7 @@ pub mod reading;
 pub mod request;
 pub mod signature;
 mod stream;
+mod tenants;
 
 pub use account::{Address, InvalidAddress, InvalidKey, SigningKey, keccak256, personal_hash};
 pub use draft::Draft;
@@ -52,8 +53,11 @@ pub mod archive {
                 | command::Kind::Declare(_)
                 | command::Kind::Succeed(_)
                 | command::Kind::Objects(_)
+                | command::Kind::Audit(_)
+                | command::Kind::TenantChange(_)
                 | command::Kind::CatalogUpdate(CatalogUpdate { search: Some(_), .. }) => 2,
                 command::Kind::Append(append) if append.rows.iter().any(|row| row.fingerprint.is_some()) => 2,
+                command::Kind::Block(block) if Block::publisher_in(&block.subject).is_some() => 2,
                 command::Kind::Open(open) => open.format,
                 _ => FIRST_FORMAT,
             }

@@ -3,13 +3,14 @@
 use std::{
     collections::{BTreeSet, HashMap, HashSet},
     io,
+    sync::Arc,
 };
 
 use pombal_proto::{
     StreamId,
     archive::{
-        CatalogEntry, ChainSearch, Declaration, Declarations, Lineage, MemberSettings, PartitionTotals, PayloadTotals,
-        Progress, StreamFacts, StreamListing, Unverified,
+        Block, CatalogEntry, ChainSearch, Declaration, Declarations, Lineage, MemberSettings, PartitionTotals,
+        PayloadTotals, Progress, RowIndex, StreamFacts, StreamListing, Tenants, Unverified,
     },
 };
 use prost::Message;
@@ -17,7 +18,7 @@ use rocksdb::{DB, Direction, IteratorMode};
 
 use crate::{
     error::damaged,
-    families::{BLOCKED, CATALOG, DECLARATIONS, LINEAGE, TOTALS, UNVERIFIED, read_progress},
+    families::{BLOCKED, CATALOG, DECLARATIONS, LINEAGE, TENANTS, TOTALS, UNVERIFIED, read_progress},
     key,
     limits::TOMBSTONE_BYTES,
     rocks::{decode, family, to_io},
@@ -34,7 +35,10 @@ pub struct Catalog {
     pub(crate) totals: HashMap<u64, PartitionTotals>,
     /// By stream number, a log index since which none of its rows has changed.
     pub(crate) versions: HashMap<u64, u64>,
-    pub(crate) blocked: BTreeSet<String>,
+    blocked: BTreeSet<String>,
+    /// The ids among those, since every row is checked against them.
+    blocked_publishers: HashSet<Vec<u8>>,
+    pub(crate) tenants: Arc<Tenants>,
     /// By stream number, for the streams that have any.
     unverified: HashMap<u64, UnverifiedCount>,
     /// A log index since which no stream has been added and no facts have changed.
@@ -138,13 +142,38 @@ impl Catalog {
         })
     }
 
-    /// Stream ids and owners.
+    /// The subjects of all blocks.
     pub fn blocked(&self) -> &BTreeSet<String> {
         &self.blocked
     }
 
     pub fn is_blocked(&self, stream: &StreamId) -> bool {
         self.blocked.contains(stream.as_str()) || self.blocked.contains(stream.owner())
+    }
+
+    /// Whether its publisher is blocked, or the account that signed it through a gate.
+    pub fn is_author_blocked(&self, row: &RowIndex) -> bool {
+        [&row.publisher, &row.signer].into_iter().any(|id| self.blocked_publishers.contains(&id[..]))
+    }
+
+    pub(crate) fn change_block(&mut self, Block { subject, is_blocked }: Block) {
+        let publisher = Block::publisher_in(&subject);
+        if is_blocked {
+            self.blocked_publishers.extend(publisher);
+            self.blocked.insert(subject);
+        } else {
+            self.blocked_publishers.remove(&publisher.unwrap_or_default());
+            self.blocked.remove(&subject);
+        }
+    }
+
+    pub fn tenants(&self) -> &Arc<Tenants> {
+        &self.tenants
+    }
+
+    /// Whether the operator lets its new messages be stored.
+    pub fn is_wanted(&self, stream: &StreamId) -> bool {
+        !self.is_blocked(stream) && self.tenants.admit(stream)
     }
 
     /// It changes whenever anything here may have.
@@ -188,6 +217,7 @@ impl Catalog {
         catalog.lineage =
             Lineage { applied: catalog.log_index(), ..decode(db.get_pinned(LINEAGE))?.unwrap_or_default() };
         catalog.declarations = decode(db.get_pinned(DECLARATIONS))?.unwrap_or_default();
+        catalog.tenants = Arc::new(decode(db.get_pinned(TENANTS))?.unwrap_or_default());
         let pairs = |name| db.iterator_cf(family(db, name), IteratorMode::Start).map(|it| it.map_err(to_io));
         for pair in pairs(CATALOG) {
             let (key, value) = pair?;
@@ -206,7 +236,8 @@ impl Catalog {
         for pair in db.iterator(IteratorMode::From(BLOCKED.as_bytes(), Direction::Forward)) {
             let (key, _) = pair.map_err(to_io)?;
             let Some(subject) = key.strip_prefix(BLOCKED.as_bytes()) else { break };
-            catalog.blocked.insert(str::from_utf8(subject).map_err(damaged)?.to_owned());
+            let subject = str::from_utf8(subject).map_err(damaged)?.to_owned();
+            catalog.change_block(Block { subject, is_blocked: true });
         }
         for pair in pairs(UNVERIFIED) {
             let (key, note) = pair?;

@@ -5,8 +5,12 @@
 use std::{collections::VecDeque, io, sync::Arc};
 
 use bytes::Bytes;
-use pombal_proto::archive::{
-    DumpPage, DumpRequest, NewRow, RowIndex, StreamListing, Tombstone, TombstoneRecord, dump_request::Rows,
+use pombal_proto::{
+    archive::{
+        AuditRecord, DumpPage, DumpRequest, NewRow, RowIndex, StreamListing, Target, Tenants, Tombstone,
+        TombstoneRecord, dump_request::Rows,
+    },
+    limits::PARTITIONS_MAX,
 };
 use prost::Message;
 use rocksdb::DBRawIterator;
@@ -16,10 +20,11 @@ use crate::{
     cold_rows::ColdRows,
     database::Database,
     error::damaged,
-    families::{INDEX, TOMBSTONES, UNVERIFIED},
-    key,
+    families::{AUDIT, INDEX, TOMBSTONES, UNVERIFIED},
+    key::{self, Position},
     limits::{PAGE_BYTES, PAGE_ROWS_MAX, PAGE_STREAMS_MAX},
     location::Found,
+    payload_keys::end_of,
     rocks::to_io,
     view::{Lease, View},
 };
@@ -28,6 +33,9 @@ pub struct Dump {
     lease: Arc<Lease>,
     listings: Vec<StreamListing>,
     blocked: Vec<String>,
+    tenants: Option<Tenants>,
+    /// The key at which the audit records go on.
+    audit_start: Option<Vec<u8>>,
     walks: VecDeque<Walk>,
     with_messages: bool,
 }
@@ -37,7 +45,7 @@ struct Walk {
     stream_id: String,
     family: &'static str,
     start: Vec<u8>,
-    end: [u8; 8],
+    end: Vec<u8>,
     cold: ColdRows,
 }
 
@@ -60,18 +68,24 @@ impl Dump {
         for StreamListing { stream_id, entry, .. } in &listings {
             let number = entry.as_ref().map_or(0, |entry| entry.number);
             for family in request.tombstones.then_some(TOMBSTONES).into_iter().chain(rows) {
-                let (start, end) = (number.to_be_bytes().into(), (number + 1).to_be_bytes());
-                walks.push_back(Walk { stream_id: stream_id.clone(), family, start, end, cold: ColdRows::default() });
+                let walk =
+                    |(start, end)| Walk { stream_id: stream_id.clone(), family, start, end, cold: ColdRows::default() };
+                walks.extend(key_ranges(number, request.at).into_iter().map(walk));
             }
         }
         let blocked = catalog.blocked().iter().cloned().collect();
         let with_messages = request.rows() != Rows::WithoutMessages;
-        Dump { lease, listings, blocked, walks, with_messages }
+        let tenants = Some(Tenants::clone(catalog.tenants())).filter(|it| *it != Tenants::default());
+        let audit_start = request.audit.then(|| AUDIT.to_vec());
+        Dump { lease, listings, blocked, tenants, audit_start, walks, with_messages }
     }
 
     pub fn next_page(&mut self) -> io::Result<DumpPage> {
         let mut page = DumpPage::default();
-        if self.listings.is_empty() && self.blocked.is_empty() {
+        if self.listings.is_empty() && self.blocked.is_empty() && self.tenants.is_none() {
+            if let Some(start) = &self.audit_start {
+                self.audit_start = self.lease.read(|view| fill_audit(view, start, &mut page))?;
+            }
             while page == DumpPage::default()
                 && let Some(walk) = self.walks.front_mut()
             {
@@ -82,13 +96,45 @@ impl Dump {
                     self.walks.pop_front();
                 }
             }
-            page.is_last = self.walks.is_empty();
+            page.is_last = self.walks.is_empty() && self.audit_start.is_none();
         } else {
+            page.tenants = self.tenants.take();
             page.streams = self.listings.drain(..self.listings.len().min(PAGE_STREAMS_MAX)).collect();
             page.blocked = self.blocked.drain(..self.blocked.len().min(PAGE_STREAMS_MAX)).collect();
         }
         Ok(page)
     }
+}
+
+/// Of a stream's rows or tombstones. The ends are excluded.
+fn key_ranges(stream_number: u64, at: Option<Target>) -> Vec<(Vec<u8>, Vec<u8>)> {
+    let Some(Target { timestamp, sequence }) = at else {
+        return vec![(stream_number.to_be_bytes().into(), (stream_number + 1).to_be_bytes().into())];
+    };
+    let range = |partition| {
+        let partition = key::partition(stream_number, partition);
+        let start = key::tombstone(partition, Position { timestamp, sequence }, &[]);
+        let end = match sequence.checked_add(1) {
+            Some(sequence) => key::tombstone(partition, Position { timestamp, sequence }, &[]),
+            None => key::moment(partition, timestamp.saturating_add(1)),
+        };
+        (start, end)
+    };
+    (0..PARTITIONS_MAX).map(range).collect()
+}
+
+/// Returns where the next page starts, if there is more.
+fn fill_audit(view: &View, start: &[u8], page: &mut DumpPage) -> io::Result<Option<Vec<u8>>> {
+    let mut bytes = 0;
+    for pair in view.walk(start, &end_of(AUDIT)) {
+        let (key, value) = pair?;
+        if bytes >= PAGE_BYTES || page.audit.len() >= PAGE_ROWS_MAX {
+            return Ok(Some(key.into()));
+        }
+        bytes += value.len();
+        page.audit.push(AuditRecord::decode(&*value).map_err(damaged)?);
+    }
+    Ok(None)
 }
 
 impl Walk {

@@ -15,7 +15,9 @@
 //! | `default` | `progress` | `Progress` |
 //! | `default` | `lineage` | `Lineage`, with its epochs alone |
 //! | `default` | `declarations` | `Declarations` |
-//! | `default` | `blocked/` and a stream id or owner | nothing |
+//! | `default` | `blocked/` and the subject of a `Block` | nothing |
+//! | `default` | `tenants` | `Tenants` |
+//! | `default` | `audit/`, time, id | `AuditRecord` |
 //! | `default` | those of [`crate::payload_keys`] | the records of large payloads and of objects |
 //!
 //! `erased` lists the rows whose bytes may still be in a file, and each member clears it in its own time. All else is the
@@ -47,6 +49,8 @@ pub const PROGRESS: &[u8] = b"progress";
 pub const LINEAGE: &[u8] = b"lineage";
 pub const DECLARATIONS: &[u8] = b"declarations";
 pub const BLOCKED: &str = "blocked/";
+pub const TENANTS: &[u8] = b"tenants";
+pub const AUDIT: &[u8] = b"audit/";
 
 pub fn read_progress(db: &DB) -> io::Result<Progress> {
     let progress: Progress = decode(db.get_pinned(PROGRESS))?.unwrap_or_default();

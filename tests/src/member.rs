@@ -163,6 +163,12 @@ impl Member {
         serde_json::from_str(&printed).expect("it did not print JSON")
     }
 
+    /// The records of `pombal audit`, oldest first.
+    pub async fn audit(&self) -> Vec<serde_json::Value> {
+        let lines = self.run("audit", &["--json"]).await.unwrap();
+        lines.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+
     pub async fn status(&self) -> anyhow::Result<Status> {
         Ok(serde_json::from_str(&self.run("status", &["--json"]).await?)?)
     }

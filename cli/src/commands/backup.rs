@@ -11,7 +11,7 @@ use pombal_proto::archive::BackupManifest;
 use serde_json::{Value, json};
 use tokio::task::block_in_place;
 
-use super::backup_place::BackupPlace;
+use super::{audit::Reason, backup_place::BackupPlace};
 use crate::terminal::{remark, say};
 
 #[derive(Args)]
@@ -49,6 +49,7 @@ impl Backup {
         let operator = config.operator()?;
         let backups = block_in_place(|| self.dir.create(&config))?;
         let name = humantime::format_rfc3339_millis(now).to_string().replace(':', "");
+        Reason::default().record(&operator, "backup", &format!("{name} in {}", self.dir)).await?;
         let BackupReport { manifest, bytes_copied } =
             operator.back_up(&backups, &name, config.read_key()?.address(), clock::millis(now)).await?;
         let keep = KeepPolicy { count: self.keep.get(), others_for: self.keep_other.into() };

@@ -1,11 +1,12 @@
 //! `pombal read` and `pombal purge`.
 
 use std::{
+    collections::BTreeSet,
     io::{self, Write},
     path::{Path, PathBuf},
 };
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, anyhow, bail, ensure};
 use clap::Args;
 use futures::future::join_all;
 use pombal_client::{self as client, BaseUrl, Rotation, http_client, providers};
@@ -13,11 +14,9 @@ use pombal_node::{
     certificates,
     config::{self, read_key},
 };
-use pombal_proto::{
-    Address, StreamId, StreamPart,
-    limits::{PARTITIONS_MAX, TIMESTAMP_MAX},
-};
+use pombal_proto::{Address, StreamId, StreamPart, limits::PARTITIONS_MAX};
 
+use super::point::{Point, point};
 use crate::terminal;
 
 #[derive(Args)]
@@ -70,21 +69,6 @@ pub struct Purge {
     /// The account that signs: the messages' author, or an admin of the stream
     #[arg(long, value_name = "FILE")]
     key_file: PathBuf,
-}
-
-#[derive(Clone, Copy)]
-pub struct Point {
-    pub timestamp: i64,
-    pub sequence: Option<u32>,
-}
-
-pub fn point(text: &str) -> Result<Point, &'static str> {
-    let (timestamp, sequence) = text.split_once(':').map_or((text, None), |(first, second)| (first, Some(second)));
-    let timestamp = timestamp.trim().parse().ok().filter(|it| (0..=TIMESTAMP_MAX).contains(it));
-    match (timestamp, sequence.map(|it| it.trim().parse()).transpose()) {
-        (Some(timestamp), Ok(sequence)) => Ok(Point { timestamp, sequence }),
-        _ => Err("write milliseconds since 1970, as in 1789000000000 or 1789000000000:2"),
-    }
 }
 
 fn with_cure(error: client::Error) -> anyhow::Error {
@@ -157,7 +141,10 @@ impl Purge {
         let key = read_key(&self.key_file, "--key-file")?;
         let http = self.destination.http()?;
         let part = self.destination.part();
-        let targets: Vec<_> = self.targets.iter().map(|it| (it.timestamp, it.sequence.unwrap_or(0).into())).collect();
+        let mut targets: Vec<_> =
+            self.targets.iter().map(|it| (it.timestamp, it.sequence.unwrap_or(0).into())).collect();
+        targets.sort_unstable();
+        targets.dedup();
         let providers = self.destination.providers(settings).await?;
         let purge = async |(_, urls): &(String, Vec<BaseUrl>)| {
             Rotation::new(urls.clone(), &http).purge(&part, &targets, &key).await.map_err(with_cure)
@@ -167,6 +154,7 @@ impl Purge {
         // A closed pipe must not hide a failure from the exit code.
         let say = |line: String| drop(terminal::say(line));
         let mut erased = 0;
+        let mut unmatched = BTreeSet::from_iter(&targets);
         for ((provider, _), outcome) in providers.iter().zip(outcomes) {
             match outcome {
                 Ok(results) => {
@@ -174,16 +162,28 @@ impl Purge {
                         ["deleted", "not_found"].map(|wanted| results.iter().filter(|it| *it == wanted).count());
                     let forbidden = results.len() - deleted - not_found;
                     erased += usize::from(forbidden == 0);
+                    for (target, _) in targets.iter().zip(&results).filter(|(_, result)| *result != "not_found") {
+                        unmatched.remove(target);
+                    }
                     say(format!("{provider}: {deleted} deleted, {not_found} not found, {forbidden} forbidden"));
                 }
                 Err(cause) => say(format!("{provider}: {cause}")),
             }
         }
-        say(format!("erased on {erased} of {} providers", providers.len()));
-        ensure!(
-            erased == providers.len(),
-            "the messages may remain at the other providers; it is safe to run this again"
-        );
-        Ok(())
+        let is_done = erased == providers.len();
+        let is_in_vain = is_done && unmatched.len() == targets.len();
+        if !is_in_vain {
+            say(format!("erased on {erased} of {} providers", providers.len()));
+        }
+        ensure!(is_done, "the messages may remain at the other providers; it is safe to run this again");
+        let Some(&&(timestamp, _)) = unmatched.first() else { return Ok(()) };
+        let outcome = match is_in_vain {
+            true => "nothing was erased".to_owned(),
+            false => format!("{} of {} targets matched nothing", unmatched.len(), targets.len()),
+        };
+        let cause = Point { timestamp, sequence: None }.wrong_unit().unwrap_or_else(|| {
+            "it may be in another --partition, have another sequence number, or be erased already".to_owned()
+        });
+        bail!("{outcome}: no provider has a message at {timestamp} in partition {}; {cause}", part.partition)
     }
 }

@@ -10,10 +10,7 @@ use std::{
 use anyhow::{Context, anyhow, ensure};
 use clap::Args;
 use pombal_client::BaseUrl;
-use pombal_node::{
-    config::Config,
-    text::{is_blank, read_text},
-};
+use pombal_node::{config::Config, text::read_text};
 use pombal_proto::SigningKey;
 use serde_json::Value as Json;
 use toml::{Table, Value};
@@ -212,10 +209,10 @@ fn new_key() -> SigningKey {
 fn read_foreign_key(file: &Path) -> anyhow::Result<(SigningKey, Option<String>)> {
     let text = read_text(file).with_context(|| format!("cannot read --key-from {file:?}"))?;
     let settings = serde_json::from_str::<Json>(&text).unwrap_or_default();
-    let digits = settings["client"]["auth"]["privateKey"].as_str().unwrap_or(&text).split(is_blank).collect::<String>();
-    let key = digits.parse().map_err(|_| {
-        anyhow!("{file:?} holds no key; it needs 64 hex digits, alone or as client.auth.privateKey in JSON")
-    })?;
+    let key = pombal_node::config::parse_key(settings["client"]["auth"]["privateKey"].as_str().unwrap_or(&text))
+        .map_err(|_| {
+            anyhow!("{file:?} holds no key; it needs 64 hex digits, alone or as client.auth.privateKey in JSON")
+        })?;
     let graph_url = settings["client"]["contracts"]["theGraphUrl"].as_str().filter(|url| !url.trim().is_empty());
     Ok((key, graph_url.map(str::to_owned)))
 }

@@ -58,7 +58,7 @@ fn inspect(mut input: impl BufRead, out: &mut impl Write) -> anyhow::Result<()> 
     Ok(())
 }
 
-fn describe(message: &Message) -> Value {
+pub fn describe(message: &Message) -> Value {
     let signed = signature::verify(message).ok();
     let verdict = match signed {
         None => "invalid_signature",

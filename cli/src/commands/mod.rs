@@ -1,5 +1,6 @@
 //! The commands and their arguments.
 
+pub mod audit;
 mod backup;
 mod backup_place;
 mod client;
@@ -9,12 +10,15 @@ mod examples;
 mod init;
 mod inspect;
 mod output;
+mod point;
 mod register;
 mod restore;
 mod serve;
 mod status;
 mod streams;
+mod subject;
 mod takedown;
+mod tenants;
 mod transfer;
 
 use std::{io::Write, path::PathBuf, time::Duration};
@@ -77,12 +81,21 @@ enum Command {
     Export(transfer::Export),
     /// Copy history in, from another storage node or from an export
     Import(transfer::Import),
-    /// Erase a row, a publisher's rows, or a whole stream from this provider
+    /// Print one stored message, of a private stream too
+    Show(takedown::Show),
+    /// Erase a row, a time range, a publisher's rows, a stream or a channel from this provider
     Erase(takedown::Erase),
-    /// Stop storing a stream, or all of an owner's
-    Block(streams::Block),
-    /// Store a blocked stream or owner again
-    Unblock(streams::Block),
+    /// Stop storing a stream, a channel, an owner's streams or a publisher's messages
+    Block(takedown::Block),
+    /// Lift a block
+    Unblock(takedown::Block),
+    /// Give one stream or owner a quota of its own
+    Quota(tenants::Quota),
+    /// Store only for the owners that you list
+    #[command(subcommand)]
+    Owners(tenants::OwnersCommand),
+    /// List the operators' commands that read private rows, erased or blocked
+    Audit(audit::Audit),
     /// Judge the rows that are still unverified by today's chain
     Recheck(takedown::Recheck),
     /// Drop the rows of streams that are kept because so many seem deleted at once
@@ -125,6 +138,10 @@ pub fn run() -> anyhow::Result<()> {
         Command::Erase(erase) => block_on(erase.run(Config::load(&config)?)),
         Command::Block(block) => block_on(block.block(Config::load(&config)?)),
         Command::Unblock(block) => block_on(block.unblock(Config::load(&config)?)),
+        Command::Show(show) => block_on(show.run(Config::load(&config)?)),
+        Command::Quota(quota) => block_on(quota.run(Config::load(&config)?)),
+        Command::Owners(command) => block_on(command.run(Config::load(&config)?)),
+        Command::Audit(audit) => block_on(audit.run(Config::load(&config)?)),
         Command::Recheck(recheck) => block_on(recheck.run(Config::load(&config)?)),
         Command::DropDeleted(drop) => block_on(drop.run(Config::load(&config)?)),
         Command::Status(Output { json }) => block_on(status::run(Config::load(&config)?, json)),

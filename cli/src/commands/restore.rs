@@ -1,10 +1,6 @@
 //! `restore`.
 
-use std::{
-    collections::HashSet,
-    path::PathBuf,
-    time::{Duration, SystemTime},
-};
+use std::{collections::HashSet, path::PathBuf};
 
 use anyhow::{anyhow, ensure};
 use clap::Args;
@@ -12,7 +8,7 @@ use pombal_cluster::{BucketRestore, Erasures, RestoreTarget, Restored};
 use pombal_node::config::Config;
 use tokio::task::block_in_place;
 
-use super::{backup::describe, backup_place::BackupPlace};
+use super::{audit::Reason, backup::describe, backup_place::BackupPlace, point::time};
 use crate::terminal::{confirm, is_attended, remark, say};
 
 #[derive(Args)]
@@ -34,10 +30,6 @@ pub struct Restore {
     yes: bool,
 }
 
-fn time(millis: u64) -> impl std::fmt::Display {
-    humantime::format_rfc3339_seconds(SystemTime::UNIX_EPOCH + Duration::from_millis(millis))
-}
-
 impl Restore {
     pub async fn run(self, config: Config) -> anyhow::Result<()> {
         if let Ok(operator) = config.operator()
@@ -49,11 +41,13 @@ impl Restore {
             );
         }
         let key = config.read_key()?;
+        let source = self.dir.as_ref().map_or("from the bucket".to_owned(), |place| format!("from {place}"));
         let target = RestoreTarget {
             data_dir: config.data_dir.clone(),
             provider: key.address(),
             address: config.cluster.as_ref().map(|cluster| cluster.advertise.clone()).unwrap_or_default(),
             bucket: config.open_bucket(&key)?,
+            record: Reason::default().to_record("restore", &source),
         };
         let Restored { cluster_id, erased_rows, blocked } = match &self.dir {
             Some(place) => self.restore_backup(place, &config, target).await?,

@@ -21,6 +21,7 @@ use pombal_proto::{
 use serde_json::json;
 use tokio::task::block_in_place;
 
+use super::audit::Reason;
 use crate::{
     import::{self, Importer, Options, Source, node::Outcome},
     terminal::{confirm, remark, say},
@@ -75,6 +76,8 @@ pub struct Export {
     /// Leave the rows out: for `pombal restore --erasures`
     #[arg(long)]
     tombstones_only: bool,
+    #[command(flatten)]
+    reason: Reason,
 }
 
 impl Import {
@@ -155,9 +158,15 @@ impl Export {
         ensure!(!file.is_file(), "{file:?} exists already; name a new file");
         let stream_ids: Vec<_> = self.streams.iter().map(|id| id.canonical().to_string()).collect();
         let rows = if self.tombstones_only { Rows::None } else { Rows::Whole };
-        let request = DumpRequest { stream_ids: stream_ids.clone(), tombstones: true, rows: rows.into(), route: None };
+        let request =
+            DumpRequest { stream_ids: stream_ids.clone(), tombstones: true, rows: rows.into(), ..Default::default() };
+        let operator = config.operator()?;
+        if !self.tombstones_only {
+            let names = if stream_ids.is_empty() { "all streams".to_owned() } else { stream_ids.join(", ") };
+            self.reason.record(&operator, "export", &format!("to {file:?}: {names}")).await?;
+        }
         let started_at = clock::now_millis();
-        let (inventory, pages) = config.operator()?.dump(request).await?;
+        let (inventory, pages) = operator.dump(request).await?;
         if let Some(unknown) = stream_ids.iter().find(|id| inventory.stream(id).is_none()) {
             bail!("this provider holds no stream {unknown:?}; see `pombal streams`");
         }

@@ -143,6 +143,7 @@ fn greeting(dir: &Path, settings: &Path, configs: &[Config], provider: Address) 
     let read = format!("{}/streams/{}/data/partitions/0/last?count=3", urls[0], stream.replace('/', "%2F"));
     let program = std::env::current_exe().unwrap_or_else(|_| PathBuf::from("pombal"));
     let [program, ca, settings, dir] = [&program, &dir.join(folder::CA_FILE), settings, dir].map(shell_word);
+    let admin = configs[0].admin_address();
     let client = format!("{program} read --url {} --allow-loopback --ca-file {ca} --last 3", urls[0]);
     format!(
         "Pombal is running: three members of provider {provider}
@@ -158,7 +159,7 @@ A gated channel is served only to its members, and an inbox only to its owner:
   {client} --key-file {member_key} {gated}
   {client} --key-file {owner_key} {inbox}
 
-See the cluster:
+See the cluster at http://{admin}, or with:
 
   {program} status --config {settings}
 

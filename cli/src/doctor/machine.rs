@@ -73,7 +73,7 @@ pub async fn cluster(config: &Config) -> Vec<Finding> {
     match operator.inventory().await {
         Ok(inventory) => {
             let reported = members::examine(&status, &inventory);
-            let usage = StreamUsage::list(inventory, &rules_of_cluster(config, &status));
+            let usage = StreamUsage::list(&inventory, &rules_of_cluster(config, &status), status.disk_pressure());
             members.into_iter().chain(reported).chain(streams(&usage)).collect()
         }
         Err(error) => [failure("cluster", error)].into_iter().chain(members::failures(&status, 0)).collect(),
@@ -82,7 +82,8 @@ pub async fn cluster(config: &Config) -> Vec<Finding> {
 
 fn streams(streams: &[StreamUsage]) -> Vec<Finding> {
     let named = |is_meant: &dyn Fn(&StreamUsage) -> bool| {
-        let mut meant = streams.iter().filter(|it| matches!(it.state, "assigned" | "over quota") && is_meant(it));
+        let mut meant =
+            streams.iter().filter(|it| matches!(it.state, "assigned" | "over quota" | "short of disk") && is_meant(it));
         let first = meant.next()?;
         Some((
             first,
@@ -109,6 +110,9 @@ fn streams(streams: &[StreamUsage]) -> Vec<Finding> {
         },
     };
     let full = named(&|it| it.state == "over quota");
-    let cure = "raise quota.stream_bytes, or erase some of it";
-    [retention].into_iter().chain(full.map(|(_, names)| warn("quota", format!("{names} is full"), cure))).collect()
+    let full = full.map(|(first, names)| {
+        let detail = format!("{names} is full: {}", first.refusal.as_deref().unwrap_or_default());
+        warn("quota", detail, "raise the quota with `pombal quota` or in [quota], or erase some of it")
+    });
+    [retention].into_iter().chain(full).collect()
 }

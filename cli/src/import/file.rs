@@ -18,6 +18,7 @@ use pombal_proto::{
 use tokio::task::block_in_place;
 
 use super::{Importer, Tally, progress::Progress};
+use crate::commands::audit::Reason;
 
 const BATCH_BYTES: u64 = 1 << 20;
 const BATCHES_AT_ONCE: usize = 4;
@@ -47,6 +48,10 @@ pub async fn run(
     let doomed = count_covered(importer, &tombstones).await?;
     if doomed > 0 || !blocks.is_empty() {
         allow(doomed, &blocks)?;
+    }
+    if (!tombstones.is_empty() || !blocks.is_empty()) && !importer.options.is_dry_run {
+        let detail = format!("{path:?}, which erases {doomed} rows and blocks {blocks:?}");
+        Reason::default().record(&importer.operator, "import", &detail).await?;
     }
 
     file.rewind()?;

@@ -28,6 +28,9 @@ fn its_printed_lines_work_and_its_data_outlives_ctrl_c() {
     let trespass = format!("{} 2>&1; test $? = 1", inbox.replace("owner.key", "member.key"));
     assert!(String::from_utf8(shell(&trespass)).unwrap().contains("403 Forbidden"));
 
+    let page = dev.line("See the cluster").split([' ', ',']).find(|word| word.starts_with("http:")).unwrap();
+    assert!(String::from_utf8(shell(&format!("curl -fsS {page}"))).unwrap().contains("Largest streams"));
+
     let status = dev.line(" status ");
     let text = String::from_utf8(shell(status)).unwrap();
     assert_eq!(text.matches(" follower ").count(), 2);

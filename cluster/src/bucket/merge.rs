@@ -20,7 +20,7 @@ use pombal_store::{
 
 use super::keeper::Keeper;
 use crate::{
-    merge::{facts_of, next_append},
+    merge::{facts_of, next_append, recording},
     tombstones,
     worker::WorkError,
 };
@@ -41,7 +41,7 @@ pub async fn merge(keeper: &Keeper, backup: &Backup) -> Result<(), WorkError> {
     // Erasures first, since the cluster is serving those rows meanwhile.
     for (tombstones, rows) in [(true, Rows::None), (false, Rows::WithoutMessages)] {
         let database = theirs.database();
-        let request = DumpRequest { tombstones, rows: rows.into(), ..DumpRequest::default() };
+        let request = DumpRequest { tombstones, audit: tombstones, rows: rows.into(), ..DumpRequest::default() };
         let mut rest = Some(blocking(move || Ok(Dump::new(database, &request))).await?);
         while let Some(mut dump) = rest {
             let (page, dump) = blocking(move || Ok((dump.next_page()?, dump))).await?;
@@ -84,11 +84,12 @@ struct Merging<'a> {
 }
 
 impl Merging<'_> {
-    async fn take(&mut self, DumpPage { streams, blocked, tombstones, rows, .. }: DumpPage) -> Result<(), WorkError> {
+    async fn take(&mut self, page: DumpPage) -> Result<(), WorkError> {
+        let DumpPage { streams, blocked, tombstones, rows, audit, .. } = page;
         let Keeper { leader, store, presence, bucket, .. } = self.keeper;
         self.blocked.extend(blocked);
-        if let Some(update) = facts_of(streams) {
-            leader.propose_as_leader(update).await?;
+        for command in [facts_of(streams), recording(audit)].into_iter().flatten() {
+            leader.propose_as_leader(command).await?;
         }
         let mut next = (!tombstones.is_empty()).then(|| tombstones::erase(tombstones));
         while let Some(erase) = next {

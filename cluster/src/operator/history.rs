@@ -5,11 +5,12 @@ use std::io::Write;
 use pombal_proto::{
     Address,
     archive::{
-        self as pb, Append, BackupManifest, Block, CatalogUpdate, DumpPage, DumpRequest, Expire, Judge, NewRow,
-        RowOutcome, RowVerdict, Ruling, StreamListing, StreamUpdate, TombstoneRecord, backup_part::Part, command::Kind,
+        self as pb, Append, Audit, AuditRecord, BackupManifest, Block, CatalogUpdate, DumpPage, DumpRequest, Expire,
+        Judge, NewRow, RowOutcome, RowVerdict, Ruling, StreamListing, StreamUpdate, TenantChange, Tenants,
+        TombstoneRecord, backup_part::Part, command::Kind,
     },
 };
-use pombal_store::{BackupDir, Position, key, limits::PAGE_ROWS_MAX};
+use pombal_store::{BackupDir, Catalog, Position, key, limits::PAGE_ROWS_MAX};
 use prost::Message;
 use tokio::task::block_in_place;
 use tonic::Streaming;
@@ -28,6 +29,7 @@ pub struct Inventory {
     /// Sorted by id.
     pub streams: Vec<StreamListing>,
     pub blocked: Vec<String>,
+    pub tenants: Tenants,
 }
 
 /// The rest of a dump.
@@ -157,7 +159,15 @@ impl Operator {
         }
     }
 
-    /// `subject` is a stream id or an owner.
+    pub async fn add_to_audit(&self, record: AuditRecord) -> Result<(), OperatorError> {
+        self.commit(Kind::Audit(Audit { records: vec![record] })).await.map(drop)
+    }
+
+    pub async fn change_tenants(&self, change: TenantChange) -> Result<(), OperatorError> {
+        self.commit(Kind::TenantChange(change)).await.map(drop)
+    }
+
+    /// `subject` is as in a [`Block`].
     pub async fn set_blocked(&self, subject: String, is_blocked: bool) -> Result<(), OperatorError> {
         self.commit(Kind::Block(Block { subject, is_blocked })).await.map(drop)
     }
@@ -209,12 +219,13 @@ impl Operator {
         let mut pages = Pages { first: None, rest: Some(self.ask_any(ask).await?) };
         let mut inventory = Inventory::default();
         while let Some(page) = pages.next().await? {
-            if page.streams.is_empty() && page.blocked.is_empty() {
+            if page.streams.is_empty() && page.blocked.is_empty() && page.tenants.is_none() {
                 pages.first = Some(page);
                 break;
             }
             inventory.streams.extend(page.streams);
             inventory.blocked.extend(page.blocked);
+            inventory.tenants = page.tenants.unwrap_or(inventory.tenants);
         }
         Ok((inventory, pages))
     }
@@ -273,6 +284,13 @@ impl Operator {
 }
 
 impl Inventory {
+    pub fn of(catalog: &Catalog) -> Inventory {
+        let mut streams: Vec<_> = catalog.listings().collect();
+        streams.sort_unstable_by(|one, other| one.stream_id.cmp(&other.stream_id));
+        let blocked = catalog.blocked().iter().cloned().collect();
+        Inventory { streams, blocked, tenants: Tenants::clone(catalog.tenants()) }
+    }
+
     pub fn stream(&self, id: &str) -> Option<&StreamListing> {
         self.streams.binary_search_by(|stream| stream.stream_id.as_str().cmp(id)).ok().map(|at| &self.streams[at])
     }

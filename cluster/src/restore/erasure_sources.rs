@@ -9,7 +9,7 @@ use std::{
 
 use pombal_proto::{
     Address,
-    archive::{BackupManifest, DumpRequest, TombstoneRecord, command::Kind},
+    archive::{AuditRecord, BackupManifest, DumpRequest, TombstoneRecord, command::Kind},
     export::{Reader, Record},
 };
 use pombal_store::{BackupDir, Database, Dump, Store};
@@ -31,6 +31,7 @@ pub enum ErasureSource {
 pub enum Known {
     Tombstone(TombstoneRecord),
     Blocked(String),
+    Audit(Vec<AuditRecord>),
     /// It knows of everything from before this time, in milliseconds since the epoch.
     Until(u64),
 }
@@ -60,9 +61,13 @@ impl ErasureSource {
 }
 
 fn read_rows(database: Database, visit: Visit<'_>) -> io::Result<()> {
-    let mut dump = Dump::new(Arc::new(database), &DumpRequest { tombstones: true, ..DumpRequest::default() });
+    let request = DumpRequest { tombstones: true, audit: true, ..DumpRequest::default() };
+    let mut dump = Dump::new(Arc::new(database), &request);
     loop {
         let page = dump.next_page()?;
+        if !page.audit.is_empty() {
+            visit(Known::Audit(page.audit))?;
+        }
         let blocks = page.blocked.into_iter().map(Known::Blocked);
         blocks.chain(page.tombstones.into_iter().map(Known::Tombstone)).try_for_each(&mut *visit)?;
         if page.is_last {
@@ -99,6 +104,7 @@ fn read_data_folder(path: &Path, provider: Address, visit: Visit<'_>) -> io::Res
         let Some(command) = raft::command_of(&entry) else { return Ok(()) };
         match command {
             Kind::Block(block) if block.is_blocked => visit(Known::Blocked(block.subject.clone()))?,
+            Kind::Audit(audit) => visit(Known::Audit(audit.records.clone()))?,
             Kind::Append(append) => {
                 let times = append.rows.iter().filter_map(|row| row.index.as_ref()?.stored_at?.try_into().ok());
                 newest = times.fold(newest, u64::max);

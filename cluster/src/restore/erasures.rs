@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, io, path::PathBuf};
 
 use pombal_proto::{
     Address,
-    archive::{Block, TombstoneRecord, command::Kind},
+    archive::{Audit, Block, TombstoneRecord, command::Kind},
 };
 use pombal_store::{Store, limits::PAGE_ROWS_MAX};
 
@@ -96,6 +96,7 @@ impl Eraser<'_> {
                 self.blocked.insert(subject.clone());
                 self.store.apply_outside_log(Kind::Block(Block { subject, is_blocked: true }))?;
             }
+            Known::Audit(records) => _ = self.store.apply_outside_log(Kind::Audit(Audit { records }))?,
             Known::Blocked(_) | Known::Until(_) => {}
         }
         if self.waiting.len() < PAGE_ROWS_MAX { Ok(()) } else { self.erase_waiting() }

@@ -8,7 +8,11 @@ use std::{
     sync::Arc,
 };
 
-use pombal_proto::{Address, memory::Memory};
+use pombal_proto::{
+    Address,
+    archive::{Audit, AuditRecord, command::Kind},
+    memory::Memory,
+};
 use pombal_store::{
     BackupError, Bucket, BucketError, Headroom, Store,
     files::{blocking, sync_folder},
@@ -30,13 +34,15 @@ pub struct RestoreTarget {
     pub address: String,
     /// The one that the new cluster will use.
     pub bucket: Option<Arc<Bucket>>,
+    /// Of the restore itself.
+    pub record: AuditRecord,
 }
 
 pub struct Restored {
     pub cluster_id: Id,
     /// The backup's rows that have been erased since.
     pub erased_rows: u64,
-    /// The streams and owners that have been blocked since.
+    /// The subjects that have been blocked since.
     pub blocked: BTreeSet<String>,
 }
 
@@ -71,7 +77,7 @@ impl RestoreTarget {
         erasures: Erasures,
         fill: impl AsyncFnOnce(&Arc<Store>, Id) -> io::Result<()>,
     ) -> Result<Restored, OperatorError> {
-        let RestoreTarget { data_dir, provider, address, bucket } = self;
+        let RestoreTarget { data_dir, provider, address, bucket, record } = self;
         let latch = FaultLatch::new(data_dir);
         let storage =
             Storage::open(data_dir, *provider, Memory::MIN, Headroom::default(), bucket.clone(), &latch).await?;
@@ -81,7 +87,9 @@ impl RestoreTarget {
             File::create(&marker).and_then(|_| sync_folder(data_dir))?;
             fill(&storage.store, cluster_id).await?;
             let (store, predecessors) = (storage.store.clone(), erasures.predecessors.clone());
-            let (erased_rows, blocked) = blocking(move || erasures.apply(&store)).await?;
+            let audit = Kind::Audit(Audit { records: vec![record.clone()] });
+            let (erased_rows, blocked) =
+                blocking(move || store.apply_outside_log(audit).and_then(|_| erasures.apply(&store))).await?;
             if !found_cluster(storage, cluster_id, address.clone(), predecessors).await? {
                 return Err(io::Error::other("the backup is empty"));
             }

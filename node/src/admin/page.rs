@@ -164,13 +164,10 @@ fn workers(report: &Report) -> Markup {
 }
 
 fn largest_streams(admin: &Admin) -> Markup {
-    let streams: Vec<_> = admin.cluster.with_catalog(|catalog| {
-        let mut listings: Vec<_> = catalog.listings().collect();
-        listings.sort_by_cached_key(|it| (Reverse(it.totals.unwrap_or_default().bytes), it.stream_id.clone()));
-        let rules = admin.settings.rules_in(catalog);
-        let usage = |listing| StreamUsage::of(listing, |id| catalog.is_blocked(id), &rules);
-        listings.into_iter().take(STREAMS_SHOWN).map(usage).collect()
-    });
+    let inventory = admin.cluster.with_catalog(pombal_cluster::Inventory::of);
+    let mut streams = StreamUsage::list(&inventory, &admin.settings.rules(), admin.cluster.disk_pressure());
+    streams.sort_by_key(|stream| Reverse(stream.bytes));
+    streams.truncate(STREAMS_SHOWN);
     html! {
         section.wide {
             h2 { "Largest streams" }
@@ -180,7 +177,7 @@ fn largest_streams(admin: &Admin) -> Markup {
                     tr {
                         td.id { code { (stream.id) } }
                         td { (stream.role) }
-                        td { (stream.state) }
+                        td title=[&stream.refusal] { (stream.state) }
                         td.number { (stream.rows) }
                         td.number { (ByteSize(stream.bytes).to_string()) }
                         td.number { (stream.kept_days) }

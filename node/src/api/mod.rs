@@ -155,7 +155,7 @@ impl Api {
         self.consult_chain(&stream, READ_TIMEOUT).await?;
         let known = self.look_up(&stream, READ_TIMEOUT).await?.1;
         let facts =
-            known.filter(|it| !self.cluster.with_catalog(|catalog| catalog.is_blocked(&it.id))).map(|it| it.facts);
+            known.filter(|it| self.cluster.with_catalog(|catalog| catalog.is_wanted(&it.id))).map(|it| it.facts);
         Ok(match facts.is_some_and(|facts| facts.assigned && target.stored_partition() < facts.partitions) {
             true => json(serde_json::json!({})),
             false => StatusCode::NOT_FOUND.into_response(),

@@ -16,5 +16,5 @@ mod values;
 
 pub use self::bucket::Bucket;
 pub use self::types::{
-    Api, Certificate, Chain, Cluster, Config, Overlay, POLL_INTERVAL, Telemetry, TlsFiles, read_key,
+    Api, Certificate, Chain, Cluster, Config, Overlay, POLL_INTERVAL, Telemetry, TlsFiles, parse_key, read_key,
 };

@@ -170,6 +170,20 @@ fn a_key_file_may_be_untidy_and_is_never_quoted() {
 }
 
 #[test]
+fn a_key_may_be_quoted_or_assigned_but_not_one_of_several() {
+    let key = "ab".repeat(32);
+    for form in ["\"0xK\"", "'K'\r\n", "\u{201c}K\u{201d}", "PRIVATE_KEY=0xK\n", "export PRIVATE_KEY = \"K\""] {
+        let at = form.rfind('K').unwrap();
+        let text = format!("{}{key}{}", &form[..at], &form[at + 1..]);
+        assert_eq!(parse_key(&text).unwrap().secret_bytes(), [0xab; 32], "{form}");
+    }
+    for text in [format!("A={key}\nB={key}"), format!("{key}\nB={key}")] {
+        let error = parse_key(&text).unwrap_err().to_string();
+        assert!(error.contains("the key alone") && !error.contains("abab"), "{error}");
+    }
+}
+
+#[test]
 fn the_manual_lists_every_setting() {
     let manual = include_str!("../../../docs/settings.md");
     for (key, _) in source::KEYS {

@@ -7,7 +7,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{anyhow, ensure};
+use anyhow::{anyhow, bail, ensure};
 use pombal_chain::Contracts;
 use pombal_client::BaseUrl;
 use pombal_cluster::{LogKeep, Operator};
@@ -207,6 +207,17 @@ pub fn read_key(file: &Path, setting: &str) -> anyhow::Result<SigningKey> {
     let text = read_text(file).map_err(|error| {
         anyhow!("cannot read the key file {file:?}: {error}; correct {setting}, or make a new key with `pombal init`")
     })?;
-    let digits: String = text.split(is_blank).collect();
-    digits.parse().map_err(|cause| anyhow!("{file:?} holds no key: {cause}; correct it, or {setting}"))
+    parse_key(&text).map_err(|cause| anyhow!("{file:?} holds no key: {cause}; correct it, or {setting}"))
+}
+
+/// As people paste one: also in quotes, or as the one line of a `.env` file. An error never quotes it.
+pub fn parse_key(text: &str) -> anyhow::Result<SigningKey> {
+    let text: String = text.split(is_blank).collect();
+    let value = match text.split('=').collect::<Vec<_>>()[..] {
+        [value] => value,
+        // A longer name could be another key.
+        [name, value] if name.len() < 64 => value,
+        _ => bail!("it has more than one NAME=value, and must have the key alone"),
+    };
+    Ok(value.trim_matches(['"', '\'', '`', '\u{2018}', '\u{2019}', '\u{201c}', '\u{201d}']).parse()?)
 }

@@ -225,11 +225,12 @@ impl Ingest {
             let facts = self.streams.facts(message.part.stream.as_str());
             check_locally(message, facts.as_ref(), clock::millis_at(arrived_at), window)
         });
-        match checked {
-            Ok(candidate) if self.cluster.blocking_has_erased(&candidate.to_row(false)) => count("erased"),
-            Ok(candidate) => return Some(candidate),
+        match checked.map(|candidate| (candidate.to_row(false), candidate)) {
+            Ok((row, _)) if self.quota_guard.is_author_blocked(&row) => refuse(&part, Refusal::Blocked),
+            Ok((row, _)) if self.cluster.blocking_has_erased(&row) => count("erased"),
+            Ok((_, candidate)) => return Some(candidate),
             // The members hear each other acknowledge assignments there.
-            Err(Refusal::NotAssigned) if part.stream == self.assignments_stream => {}
+            Err(Refusal::NotAssigned | Refusal::NotListed) if part.stream == self.assignments_stream => {}
             Err(refusal) => refuse(&part, refusal),
         }
         None

@@ -42,6 +42,7 @@ pub enum Refusal {
     MissingPermission,
     ReadOnly,
     Blocked,
+    NotListed,
     OverQuota,
     DiskReserve,
 }
@@ -60,6 +61,7 @@ impl Refusal {
             Refusal::Expired => "expired",
             Refusal::ReadOnly => "read_only",
             Refusal::Blocked => "blocked",
+            Refusal::NotListed => "not_listed",
             Refusal::OverQuota => "over_quota",
             Refusal::DiskReserve => "disk_reserve",
         }

@@ -28,7 +28,7 @@ impl Role {
         Role::ALL.into_iter().find(|role| stream.ends_with(role.suffix()))
     }
 
-    fn suffix(self) -> &'static str {
+    pub fn suffix(self) -> &'static str {
         match self {
             Role::Conversation => "-1",
             Role::Ephemeral => "-2",

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use pombal_proto::StreamId;
+use pombal_proto::{StreamId, archive::Tenants};
 
 use super::ingest::Refusal;
 
@@ -27,6 +27,15 @@ pub struct Usage {
 }
 
 impl Quotas {
+    /// With what the operator has set for this stream and for its owner.
+    pub fn for_stream(self, stream: &StreamId, tenants: &Tenants) -> Quotas {
+        Quotas {
+            stream_bytes: tenants.quota_bytes(stream.as_str()).unwrap_or(self.stream_bytes),
+            owner_bytes: tenants.quota_bytes(stream.owner()).unwrap_or(self.owner_bytes),
+            ..self
+        }
+    }
+
     /// Under pressure the largest streams are refused first: at the first step those over half the size of the largest,
     /// then those over a quarter, and so on.
     pub fn admit(&self, usage: Usage, message_bytes: u64) -> Result<(), Refusal> {

@@ -75,7 +75,7 @@ const METRICS: &[(&str, Kind, &str)] = &[
     ("overlay_routed_for_others_total", Counter, "Messages and lookups relayed for the network"),
     ("overlay_samples_total", CounterBy("outcome", "listed not_listed no_answer"), "Lookups of this member's entries that an entry point made for it"),
     ("overlay_surveys_total", CounterBy("outcome", "listed not_listed no_answer"), "Lookups of this member's own entries"),
-    ("quota_partitions_refused", Gauge, "Assigned partitions that are left out, by a quota or a block"),
+    ("quota_partitions_refused", Gauge, "Assigned partitions that are left out, by a quota, a block or the list of owners"),
     ("recheck_rows_total", CounterBy("outcome", "confirmed removed undecided"), "Unverified rows that this member judged as the leader"),
     ("resident_bytes", Gauge, "Resident memory"),
     ("retention_last_run_timestamp_seconds", Gauge, "When this member, as the leader, last completed a retention run; 0 if never"),

@@ -208,7 +208,7 @@ impl Listener {
         let assigned = || assigned.iter().map(|(id, partitions)| (id, *partitions));
         let mut wanted: Vec<_> = self.cluster.with_catalog(|catalog| {
             let age = |id: &StreamId| catalog.entry(id.as_str()).map_or(u64::MAX, |entry| entry.number);
-            assigned().filter(|(id, _)| !catalog.is_blocked(id)).map(|stream| (age(stream.0), stream)).collect()
+            assigned().filter(|(id, _)| catalog.is_wanted(id)).map(|stream| (age(stream.0), stream)).collect()
         });
         wanted.sort_unstable_by_key(|&(age, (id, _))| (age, id.as_str()));
         let shares = self.settings.rules().quotas.share_partitions(wanted.into_iter().map(|(_, stream)| stream));

@@ -15,7 +15,11 @@ impl Changes<'_> {
         let (Ok(id), Ok(digest), Some(index)) = (row.stream_id.parse(), row.digest[..].try_into(), row.index) else {
             return Ok(RowOutcome::Invalid);
         };
-        if !row.is_recalled && self.database.catalog.read().is_blocked(&id) {
+        let is_blocked = {
+            let catalog = self.database.catalog.read();
+            catalog.is_blocked(&id) || (!self.is_first_format() && catalog.is_author_blocked(&index))
+        };
+        if is_blocked && !row.is_recalled {
             return Ok(RowOutcome::Blocked);
         }
         let entry = self.stream(id);

@@ -1,12 +1,11 @@
-//! Changes to what is known of streams: their facts, and who is blocked.
+//! Changes to what is known of streams.
 
 use pombal_proto::{
     StreamId,
-    archive::{Blank, Block, CatalogEntry, CatalogUpdate, ChainCursor, NoteMissing, StreamFacts},
+    archive::{CatalogEntry, CatalogUpdate, ChainCursor, NoteMissing, StreamFacts},
 };
 
 use super::Changes;
-use crate::families::{BLOCKED, DEFAULT};
 
 impl Changes<'_> {
     /// The stream's entry, numbered now if it is new. A row may well arrive before the leader has seen its assignment.
@@ -45,15 +44,6 @@ impl Changes<'_> {
             }
             (old, new) => old.or(new),
         };
-    }
-
-    pub(super) fn block(&mut self, block: Block) {
-        let key = format!("{BLOCKED}{}", block.subject);
-        match block.is_blocked {
-            true => self.put(DEFAULT, key.as_bytes(), &Blank {}),
-            false => self.delete(DEFAULT, key.as_bytes()),
-        }
-        self.block = Some(block);
     }
 
     /// Only if the catalog agrees that the stream is gone, so that its return is sure to clear the note.

@@ -10,13 +10,14 @@ mod erasure;
 mod members;
 mod nonces;
 mod objects;
+mod operator;
 mod readings;
 mod removal;
 
 use std::{
     collections::{BTreeMap, HashMap},
     io,
-    sync::atomic::Ordering,
+    sync::{Arc, atomic::Ordering},
 };
 
 use bytes::Bytes;
@@ -24,7 +25,7 @@ use pombal_proto::{
     StreamId,
     archive::{
         Block, BucketObject, CatalogEntry, Declarations, FIRST_FORMAT, Lineage, LogEntry, Outcome, PartitionTotals,
-        Progress, Tombstone, Unverified, command::Kind, log_entry::Payload,
+        Progress, Tenants, Tombstone, Unverified, command::Kind, log_entry::Payload,
     },
 };
 use prost::Message;
@@ -36,7 +37,7 @@ use crate::{
     catalog::Growth,
     database::Database,
     error::{check_format, damaged},
-    families::{CATALOG, DECLARATIONS, LINEAGE, PROGRESS, TOMBSTONES, TOTALS, UNVERIFIED},
+    families::{CATALOG, DECLARATIONS, LINEAGE, PROGRESS, TENANTS, TOMBSTONES, TOTALS, UNVERIFIED},
     key::{self, PartitionKey, RowKey},
     limits::ROW_OVERHEAD_BYTES,
     rocks::{decode, to_io},
@@ -97,7 +98,8 @@ struct Changes<'a> {
     objects: BTreeMap<u64, Option<BucketObject>>,
     has_freed_places: bool,
     progress: Progress,
-    /// These two are `None` until they change.
+    /// These three are `None` until they change.
+    tenants: Option<Tenants>,
     lineage: Option<Lineage>,
     declarations: Option<Declarations>,
     streams: HashMap<StreamId, CatalogEntry>,
@@ -119,6 +121,7 @@ impl Changes<'_> {
             objects: BTreeMap::new(),
             has_freed_places: false,
             progress,
+            tenants: None,
             lineage: None,
             declarations: None,
             removed: (0, 0),
@@ -172,6 +175,8 @@ impl Changes<'_> {
             Kind::Declare(declaration) => self.declare(declaration),
             Kind::Succeed(succeed) => self.succeed(succeed),
             Kind::Block(block) => self.block(block),
+            Kind::TenantChange(change) => self.change_tenants(change),
+            Kind::Audit(audit) => self.add_to_audit(audit),
             Kind::Expire(expire) => outcome.has_more = self.expire(&expire)?,
             Kind::Resolve(resolve) => self.resolve(&resolve)?,
             Kind::Judge(judge) => self.judge(judge)?,
@@ -287,6 +292,9 @@ impl Changes<'_> {
         if let Some(declarations) = &self.declarations {
             batch.put(DECLARATIONS, declarations.encode_to_vec());
         }
+        if let Some(tenants) = &self.tenants {
+            batch.put(TENANTS, tenants.encode_to_vec());
+        }
         batch.put(PROGRESS, self.progress.encode_to_vec());
         let mut options = WriteOptions::default();
         options.disable_wal(true);
@@ -313,10 +321,11 @@ impl Changes<'_> {
         if let Some(declarations) = self.declarations.take() {
             catalog.declarations = declarations;
         }
-        match self.block.take() {
-            Some(Block { subject, is_blocked: true }) => _ = catalog.blocked.insert(subject),
-            Some(Block { subject, .. }) => _ = catalog.blocked.remove(&subject),
-            None => {}
+        if let Some(tenants) = self.tenants.take() {
+            catalog.tenants = Arc::new(tenants);
+        }
+        if let Some(block) = self.block.take() {
+            catalog.change_block(block);
         }
         Ok(())
     }

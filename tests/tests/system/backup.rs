@@ -34,7 +34,7 @@ async fn a_restore_applies_every_later_erasure_and_block_that_it_can_find() {
     let take_down = async |member: &Member, number: usize| {
         let purged = member.purge(&journal.key, &journal.stream, 0, &[journal.rows[number].0.target()]).await;
         assert_eq!(purged.unwrap().results(), ["deleted"]);
-        member.run("block", &[&owners[number], "--yes"]).await.unwrap();
+        member.run("block", &[&owners[number], "--owner", "--yes"]).await.unwrap();
     };
     take_down(member, 0).await;
     let second = member.report("backup", &[&dir]).await;
@@ -70,6 +70,10 @@ async fn a_restore_applies_every_later_erasure_and_block_that_it_can_find() {
         let served = member.eventually("serves", async || member.history(&journal.stream, 0).await).await.messages;
         assert!(served.iter().eq(journal.rows[known..].iter().map(|(_, message)| message)));
         assert_eq!(member.report("streams", &[]).await["blocked"], serde_json::json!(owners[..known]));
+        // An export carries no audit records.
+        let commands: Vec<_> = member.audit().await.iter().map(|record| record["command"].clone()).collect();
+        let later = if known == 3 { &["block", "block"][..] } else { &[] };
+        assert_eq!(commands, [&["backup", "block", "backup"], later, &["restore"]].concat());
         member.run("compact", &[]).await.unwrap();
         assert_eq!(files_holding(&member.data_dir(), &journal.rows[0].0.content[..48]).len(), 0);
         member.wipe();

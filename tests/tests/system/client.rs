@@ -126,6 +126,14 @@ async fn read_outlasts_dying_endpoints_and_purge_erases_at_both_providers() {
     bare.with(&loopback).signing(&testbed, &key).assert_read_fails(settings).await;
 
     stranger.with(&[&times[0]]).assert_purges_at(settings, 0).await;
+    let in_seconds = &times[0][..10];
+    for (targets, cause) in [(&[in_seconds][..], "looks like seconds"), (&[&format!("{}:7", times[0])], "--partition")]
+    {
+        let output = cli.with(targets).run(settings, "purge").await;
+        let [printed, said] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
+        assert!(said.contains("nothing was erased") && said.contains(cause), "{said}");
+        assert!(!output.status.success() && !printed.contains("erased on"), "{printed}");
+    }
     cli.with(&[&times[1], &format!("{}:0", times[2])]).assert_purges_at(settings, 2).await;
     assert_eq!(held(&providers, &key, &stream).await.unwrap(), vec![json!([0, 3, 4, 5]); 6]);
 

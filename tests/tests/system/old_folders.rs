@@ -11,7 +11,7 @@ async fn commit_much(provider: &Provider, journal: &mut Journal) -> History {
     let member = provider.running().next().unwrap();
     let purged = member.purge(&journal.key, &journal.stream, 0, &[journal.rows.remove(0).0.target()]).await;
     assert_eq!(purged.unwrap().results(), ["deleted"]);
-    member.run("block", &[BLOCKED, "--yes"]).await.unwrap();
+    member.run("block", &[BLOCKED, "--owner", "--yes"]).await.unwrap();
     provider.agreed_history(&journal.stream, 0, journal.rows.len()).await
 }
 
@@ -40,6 +40,7 @@ async fn assert_merged(provider: &Provider, holder: usize, journal: &mut Journal
     provider.wait_for_voters(&[0, 1, 2]).await;
     assert_eq!(provider.agreed_history(&journal.stream, 0, 0).await, first);
     assert_eq!(holder.report("streams", &[]).await["blocked"][0], BLOCKED);
+    assert_eq!(holder.audit().await[0]["detail"], format!("the owner {BLOCKED}"));
     holder.wait_for_log(&["merged what this member knew"]).await;
     journal.add(provider, 1, 100).await;
     holder.run("verify", &[]).await.unwrap();

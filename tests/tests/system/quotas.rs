@@ -45,6 +45,61 @@ async fn a_stream_or_an_owner_stops_at_its_quota_and_goes_on_when_there_is_room(
         Ok(())
     };
     member.eventually("listens on five of the owner's eight partitions", is_held_to_five).await;
+    assert!(member.run("streams", &[]).await.unwrap().contains("the quotas on partitions leave it 1 of its 4"));
+}
+
+#[tokio::test]
+async fn commands_set_one_tenants_quota_and_the_list_of_owners_on_every_member() {
+    let testbed = Testbed::start().await;
+    let variables = [("POMBAL_QUOTA__STREAM_BYTES", "1MiB")];
+    let mut provider = Provider::launch_with(&testbed, 3, Transport::Plain, &variables).await;
+    let mut friend = Journal::assign(&testbed, &provider, Publisher::start(&testbed).await).await;
+    let mut stranger = Journal::assign(&testbed, &provider, Publisher::start(&testbed).await).await;
+    let [(ours, listed), (theirs, other)] =
+        [&friend, &stranger].map(|it| (it.stream.clone(), it.stream.split('/').next().unwrap().to_owned()));
+    let refusal = async |provider: &Provider, stream: &str| {
+        let report = provider.members[2].report("streams", &[]).await;
+        report["streams"].as_array().unwrap().iter().find(|it| it["id"] == stream).unwrap()["refusal"].clone()
+    };
+
+    let member = &provider.members[0];
+    for (size, cause) in [("50", "with its unit"), ("0GiB", "pombal block")] {
+        let output = member.output("quota", &[&ours, size]).await.unwrap();
+        assert!(!output.status.success() && String::from_utf8(output.stderr).unwrap().contains(cause));
+    }
+    member.run("quota", &[&ours, "3 MiB"]).await.unwrap();
+    friend.add(&provider, 6, CHUNK_BYTES).await;
+    stranger.add(&provider, 2, CHUNK_BYTES).await;
+    assert!(member.refusal("quota", &[&other, "100KiB"]).await.contains("will be dropped"));
+    member.run("quota", &[&other, "100KiB", "--yes"]).await.unwrap();
+    assert_eq!(refusal(&provider, &theirs).await, "its owner has reached its quota of 100.0 KiB");
+    stranger.publisher.publish(&stranger.note(CHUNK_BYTES), &stranger.key).await;
+    provider.wait_for_outcome("over_quota", 1).await;
+    member.run("quota", &[&other, "default"]).await.unwrap();
+
+    assert!(member.refusal("owners", &["only-listed"]).await.contains("the list is empty"));
+    member.run("owners", &["add", &listed.to_uppercase()]).await.unwrap();
+    assert!(member.refusal("owners", &["only-listed"]).await.contains(&theirs));
+    member.run("owners", &["only-listed", "--yes"]).await.unwrap();
+    member
+        .eventually("leaves the stranger's stream", async || holds!(stranger.publisher.neighbours(&theirs, 0) == 0))
+        .await;
+
+    provider.kill();
+    provider.start().await;
+    let member = &provider.members[1];
+    assert_eq!(member.report("owners", &["list"]).await, json!({ "only_listed": true, "owners": [listed] }));
+    assert_eq!(member.report("quota", &[]).await["quotas"][0]["quota_bytes"], 3 << 20);
+    assert_eq!(refusal(&provider, &theirs).await, "its owner is not listed");
+    assert_eq!(refusal(&provider, &ours).await, json!(null));
+    member.wait_for_gauge("pombal_quota_partitions_refused", 1.0).await;
+    assert_eq!(member.history(&theirs, 0).await.unwrap().messages.len(), 2);
+
+    member.run("owners", &["anyone"]).await.unwrap();
+    stranger.publisher.join(&theirs, 0, 2).await;
+    stranger.add(&provider, 1, 100).await;
+    assert_eq!(member.audit().await.len(), 6);
+    member.run("verify", &[]).await.unwrap();
 }
 
 #[tokio::test]

@@ -1,12 +1,12 @@
 //! The operator erases, blocks and rechecks.
 
 use pombal_tests::{
-    Journal, Provider, Testbed, Transport, files_holding, holds,
+    Journal, Provider, Server, Testbed, Transport, files_holding, holds,
     publisher::{Note, Publisher},
     rpc_proxy::{Fault, RpcProxy},
     signed::throwaway_key,
 };
-use serde_json::json;
+use serde_json::{Value, json};
 
 #[tokio::test]
 async fn rows_publishers_and_streams_are_erased_for_good_and_a_block_keeps_new_ones_out() {
@@ -58,6 +58,82 @@ async fn rows_publishers_and_streams_are_erased_for_good_and_a_block_keeps_new_o
     assert!(member.refusal("unblock", &[stream]).await.contains("is not blocked"));
     let again = publisher.publish(&Note::json(stream, 0, json!("again")), &alice).await;
     assert_eq!(provider.agreed_history(stream, 0, 1).await.messages, [again]);
+}
+
+#[tokio::test]
+async fn a_notice_is_looked_at_and_acted_on_and_every_member_has_the_record() {
+    let testbed = Testbed::start().await;
+    let provider = Provider::launch(&testbed, 3, Transport::Plain).await;
+    let (account, owner) = testbed.sdk.user(Server::None).await;
+    let (key, publisher) = (account.signing_key(), Publisher::start(&testbed).await);
+    let mut channel = Vec::new();
+    for path in ["/room-1", "/room-3"] {
+        channel.push(owner.create_stream(path, json!({ "partitions": 2 })).await);
+        owner.assign(&channel[channel.len() - 1], provider.address()).await;
+    }
+    let open = Journal::assign(&testbed, &provider, Publisher::start(&testbed).await).await;
+    let notes = [0, 0, 0, 0, 1].map(|stream| Note::json(&channel[stream], 1, json!("private \u{1b}[2J")));
+    let times = notes.each_ref().map(|note| note.timestamp.to_string());
+    let mut sent = Vec::new();
+    for note in &notes {
+        sent.push(publisher.publish(note, &key).await);
+    }
+    let (member, room) = (&provider.members[1], channel[0].as_str());
+    let wait_for_rows = async |expected: [u64; 3]| {
+        let has_them = async || {
+            let report = member.report("streams", &[]).await;
+            let rows = |id: &String| report["streams"].as_array()?.iter().find(|it| it["id"] == **id)?["rows"].as_u64();
+            holds!([&channel[0], &channel[1], &open.stream].map(rows) == expected.map(Some))
+        };
+        member.eventually(&format!("has {expected:?} rows"), has_them).await;
+    };
+    wait_for_rows([4, 1, 0]).await;
+
+    let shown = member.run("show", &[room, "--at", &times[1], "--reason", "notice 7"]).await.unwrap();
+    let shown: Value = serde_json::from_str(&shown).unwrap();
+    assert_eq!(
+        [&shown["contentText"], &shown["publisherId"]],
+        [r#""private \u001b[2J""#, &account.address.to_lowercase()]
+    );
+    assert!(member.output("show", &[room, "--at", &times[1], "--raw"]).await.unwrap().stdout[4..] == sent[1]);
+    assert!(member.refusal("show", &[room, "--at", &times[1][..10]]).await.contains("looks like seconds"));
+    member.signed_get(&key, room, 1, "last?count=9").await.unwrap().ok().unwrap();
+
+    assert!(member.refusal("erase", &[room, "--from", &times[1][..10], "--yes"]).await.contains("looks like seconds"));
+    member.run("erase", &[room, "--from", &times[1], "--to", &times[2], "--yes"]).await.unwrap();
+    wait_for_rows([2, 1, 0]).await;
+    assert!(member.refusal("show", &[room, "--at", &times[1]]).await.contains("has been erased"));
+
+    let spammer = throwaway_key();
+    let [spam_address, owner_address] = [&spammer, &key].map(|key| key.address().to_string());
+    assert!(member.refusal("block", &[&spam_address, "--yes"]).await.contains("no stream and no message"));
+    for author in [&spammer, &spammer, &key] {
+        open.publisher.publish(&open.note(100), author).await;
+    }
+    wait_for_rows([2, 1, 3]).await;
+    assert!(member.refusal("block", &[&owner_address, "--yes"]).await.contains("also writes in"));
+    assert!(member.run("block", &[&spam_address, "--yes"]).await.unwrap().contains("Blocked the publisher"));
+    // Each member has applied the block once it has answered a read.
+    provider.agreed_history(&open.stream, 0, 3).await;
+    open.publisher.publish(&open.note(100), &spammer).await;
+    provider.wait_for_outcome("blocked", 1).await;
+    member.run("erase", &["--everywhere", "--publisher", &spam_address, "--yes"]).await.unwrap();
+    wait_for_rows([2, 1, 1]).await;
+    member.run("erase", &[room, "--channel", "--yes"]).await.unwrap();
+    wait_for_rows([0, 0, 1]).await;
+    member.run("unblock", &[&spam_address]).await.unwrap();
+    open.publisher.publish(&open.note(100), &spammer).await;
+    wait_for_rows([0, 0, 2]).await;
+    open.publisher.stop().await;
+
+    let export = testbed.folder().join("history.export");
+    member.run("export", &[export.to_str().unwrap()]).await.unwrap();
+    let records = provider.members[2].audit().await;
+    let commands = Vec::from_iter(records.iter().map(|record| record["command"].as_str().unwrap())).join(" ");
+    assert_eq!(commands, "show show show erase show block erase erase unblock export");
+    assert_eq!([&records[0]["reason"], &records[0]["detail"]], ["notice 7", &format!("{room} at {}", times[1])]);
+    assert_eq!(provider.members[0].audit().await, records);
+    member.run("verify", &[]).await.unwrap();
 }
 
 #[tokio::test]

@@ -13,7 +13,10 @@ use pombal_node::{
 };
 use pombal_proto::archive::StreamListing;
 
-use crate::terminal::{confirm, remark, say, say_table};
+use crate::{
+    commands::audit::Reason,
+    terminal::{confirm, remark, say, say_table},
+};
 
 const READINGS_AT_ONCE: usize = 100;
 const CHAIN_CURE: &str = "nothing was changed, since the chain gave no answer; check chain.rpc_urls";
@@ -64,6 +67,9 @@ impl DropDeleted {
             streams.len()
         ));
         confirm("drop", self.yes)?;
+        let names: Vec<_> = streams.iter().map(|listing| listing.stream_id.as_str()).collect();
+        let detail = format!("{} streams: {}", names.len(), names.join(", "));
+        Reason::default().record(&operator, "drop-deleted", &detail).await?;
         let mut rows = 0;
         for listing in &streams {
             rows += operator.drop_stream(&listing.stream_id, cautious_now(clock::now_millis(), head.timestamp)).await?;

@@ -1,7 +1,9 @@
-//! `erase`, `recheck` and `drop-deleted`: the operator's ways of removing rows.
+//! The operator's ways of looking at a message, keeping messages out, and removing them.
 
+mod block;
 mod deleted;
 mod erase;
 mod recheck;
+mod show;
 
-pub use self::{deleted::DropDeleted, erase::Erase, recheck::Recheck};
+pub use self::{block::Block, deleted::DropDeleted, erase::Erase, recheck::Recheck, show::Show};

@@ -20,7 +20,10 @@ use pombal_proto::{
 };
 use serde_json::json;
 
-use crate::terminal::{confirm, remark, say};
+use crate::{
+    commands::audit::Reason,
+    terminal::{confirm, remark, say},
+};
 
 const QUESTIONS_AT_ONCE: usize = 100;
 
@@ -62,12 +65,14 @@ impl Recheck {
         let contracts = config.real_chain()?.contracts(config.read_key()?.address())?;
         let checker = AccessChecker::new(Arc::new(contracts), streams, None);
 
+        Reason::default().record(&operator, "recheck", "read the unverified rows").await?;
         let mut counts = pass(&operator, &checker, None).await?;
         if self.apply {
             let refused: u64 = counts.values().map(|it| it.refused).sum();
             if refused > 0 {
                 remark(format!("This removes {refused} unverified rows whose publishers the chain refuses today."));
                 confirm("remove", self.yes)?;
+                Reason::default().record(&operator, "recheck", &format!("removed {refused} unverified rows")).await?;
             }
             counts = pass(&operator, &checker, Some(&counts)).await?;
         }
