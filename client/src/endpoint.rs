@@ -85,17 +85,10 @@ impl Endpoint {
     /// It signs only when asked to, so that a provider learns who reads no more often than it must.
     pub async fn read(&mut self, read: &Read, key: Option<&SigningKey>) -> Result<std::fs::File, Failure> {
         self.require(&read.needs).await?;
-        let query = form_urlencoded::Serializer::new(String::new()).extend_pairs(&read.query).finish();
-        let url = format!("{}?{query}", self.route(&read.part, read.kind));
-        let mut response = send(self.http.get(&url)).await?;
+        let mut response = send(read.request(&self.http, &self.url, None)).await?;
         if response.status() == StatusCode::UNAUTHORIZED {
             let key = key.ok_or_else(|| Failure::Final(Error::Private(self.url.clone())))?;
-            let subject =
-                Subject::read(read.part.stream.as_str(), read.part.partition.into(), read.kind, read.query.clone());
-            let Envelope { user, issued_at, nonce, signature } = sign(&subject, key);
-            let headers = HEADERS.into_iter().zip([user, issued_at.to_string(), nonce, signature]);
-            let request = headers.fold(self.http.get(&url), |request, (name, value)| request.header(name, value));
-            response = send(request).await?;
+            response = send(read.request(&self.http, &self.url, Some(key))).await?;
         }
         let mut response = self.successful(response).await?;
         let no_room = |cause| Failure::Final(Error::TemporaryFile(cause));
@@ -172,6 +165,20 @@ async fn send(request: RequestBuilder) -> Result<Response, Failure> {
 pub fn partition_path(part: &StreamPart, section: &str) -> String {
     let stream = utf8_percent_encode(part.stream.as_str(), NON_ALPHANUMERIC);
     format!("/streams/{stream}/{section}/partitions/{}", part.partition)
+}
+
+impl Read {
+    /// One that is signed can be sent only once.
+    pub fn request(&self, http: &Client, url: &BaseUrl, key: Option<&SigningKey>) -> RequestBuilder {
+        let Read { part, kind, query, .. } = self;
+        let pairs = form_urlencoded::Serializer::new(String::new()).extend_pairs(query).finish();
+        let request = http.get(format!("{}{}/{kind}?{pairs}", url.as_str(), partition_path(part, "data")));
+        let Some(key) = key else { return request };
+        let subject = Subject::read(part.stream.as_str(), part.partition.into(), kind, query.clone());
+        let Envelope { user, issued_at, nonce, signature } = sign(&subject, key);
+        let headers = HEADERS.into_iter().zip([user, issued_at.to_string(), nonce, signature]);
+        headers.fold(request, |request, (name, value)| request.header(name, value))
+    }
 }
 
 /// Every attempt has a nonce of its own.

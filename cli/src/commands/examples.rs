@@ -33,6 +33,7 @@ const EXAMPLES: &[&str] = &[
     "export history.export",
     "export --tombstones-only erasures.export",
     "import --from https://old.example.org --dry-run",
+    "import --from https://other.example.org --stream example.eth/chat-1 --key-file my.key",
     "import history.export --stream example.eth/chat-1",
     "erase example.eth/chat-1 --partition 0 --at 1789000000000",
     "erase example.eth/chat-1 --publisher 0x1111111111111111111111111111111111111111",

@@ -11,10 +11,13 @@ use bytesize::ByteSize;
 use clap::{ArgGroup, Args};
 use pombal_client::BaseUrl;
 use pombal_cluster::Pages;
-use pombal_node::{certificates, clock, config::Config};
+use pombal_node::{
+    certificates, clock,
+    config::{Config, read_key},
+};
 use pombal_proto::{
     StreamId,
-    archive::{DumpRequest, ExportedRow, dump_request::Rows},
+    archive::{DumpRequest, ExportedRow, TombstoneRecord, dump_request::Rows},
     export::{Record, Writer},
     limits::PARTITIONS_MAX,
 };
@@ -23,7 +26,7 @@ use tokio::task::block_in_place;
 
 use super::audit::Reason;
 use crate::{
-    import::{self, Importer, Options, Source, node::Outcome},
+    import::{self, Importer, Options, Source, missing::count_by_stream, node::Outcome},
     terminal::{confirm, remark, say},
 };
 
@@ -45,7 +48,13 @@ pub struct Import {
     /// Leave out rows that are past this provider's retention, instead of refusing to start
     #[arg(long)]
     drop_expired: bool,
-    /// Do not ask before the export erases rows that are here, or blocks streams
+    /// Erase the rows that are here and that the node no longer has, as after a purge there
+    #[arg(long, requires = "from", conflicts_with = "dry_run")]
+    erase_missing: bool,
+    /// An account that may read the private streams
+    #[arg(long, value_name = "FILE", requires = "from")]
+    key_file: Option<PathBuf>,
+    /// Do not ask before it erases rows that are here, or blocks streams
     #[arg(long)]
     yes: bool,
     /// How many partitions to read of each stream [default: as the chain says]
@@ -81,6 +90,29 @@ pub struct Export {
 }
 
 impl Import {
+    async fn offer_erasure(&self, importer: &Importer, missing: Vec<TombstoneRecord>) -> anyhow::Result<()> {
+        let (Some(url), count @ 1..) = (&self.from, missing.len()) else { return Ok(()) };
+        if self.erase_missing {
+            for TombstoneRecord { stream_id, partition, timestamp, sequence, .. } in &missing {
+                remark(format!("missing {:?} at {timestamp}:{sequence}", format!("{stream_id}#{partition}")));
+            }
+        }
+        for (stream, count) in count_by_stream(&missing) {
+            remark(format!("{stream}: {count} rows are here that the node has purged, has let expire or never had."));
+        }
+        if !self.erase_missing {
+            remark("To list them and erase them, run this again with --erase-missing.");
+            return Ok(());
+        }
+        confirm("erase", self.yes)?;
+        let streams = Vec::from_iter(count_by_stream(&missing).into_keys()).join(", ");
+        let detail = format!("erased {count} rows that {} lacks, in {streams}", url.as_str());
+        Reason::default().record(&importer.operator, "import", &detail).await?;
+        importer.operator.erase(missing).await?;
+        remark(format!("Erased {count} rows."));
+        Ok(())
+    }
+
     pub async fn run(self, config: Config) -> anyhow::Result<()> {
         let mut streams: Vec<_> = self.streams.iter().map(StreamId::canonical).collect();
         streams.sort_by(|one, other| one.as_str().cmp(other.as_str()));
@@ -89,11 +121,12 @@ impl Import {
             Importer::new(&config, Options { streams, is_dry_run: self.dry_run, may_drop_expired: self.drop_expired })
                 .await?;
         let search_gap = importer.search_gap.clone().filter(|_| self.from.is_some() && importer.may_lack_streams());
-        let Outcome { tally, failures, has_stamps } = match (self.from, &self.file) {
+        let Outcome { tally, failures, has_stamps, seen } = match (self.from.clone(), &self.file) {
             (Some(url), _) => {
                 let trusted = self.ca_file.as_deref().map(|file| ("--ca-file", file));
                 let tls = if trusted.is_some() { certificates::client(trusted) } else { config.overlay.tls() };
-                let source = Source { url, http: pombal_client::http_client(tls?)?, timeout: self.timeout.into() };
+                let key = self.key_file.as_deref().map(|file| read_key(file, "--key-file")).transpose()?;
+                let source = Source { url, http: pombal_client::http_client(tls?)?, timeout: self.timeout.into(), key };
                 import::node::run(&importer, &source, &self.state, self.partitions).await?
             }
             (None, file) => {
@@ -107,16 +140,22 @@ impl Import {
                     confirm(if count > 0 { "erase" } else { "block" }, self.yes || self.dry_run)
                 };
                 let tally = import::file::run(&importer, file.as_deref().unwrap_or("-".as_ref()), allow).await?;
-                Outcome { tally, failures: Default::default(), has_stamps: true }
+                Outcome { tally, failures: Default::default(), has_stamps: true, seen: Default::default() }
             }
         };
 
         importer.look_up(&config, tally.streams.keys().filter_map(|id| id.parse().ok()).collect()).await?;
 
+        let missing = seen.missing(&importer).await?;
+
         if self.json {
-            say(
-                json!({ "dry_run": self.dry_run, "streams": tally.streams, "failures": failures, "search_gap": search_gap }),
-            )?;
+            say(json!({
+                "dry_run": self.dry_run,
+                "streams": tally.streams,
+                "failures": failures,
+                "search_gap": search_gap,
+                "missing_at_source": count_by_stream(&missing),
+            }))?;
         }
         for (id, counts) in tally.streams.iter().filter(|_| !self.json) {
             let verb = if self.dry_run { "to import" } else { "imported" };
@@ -134,9 +173,15 @@ impl Import {
             remark("The node has no metadata format, so these rows have no storedAt.");
         }
         for id in importer.unassigned(&tally) {
-            remark(format!("{id} cannot be read here until its owner assigns it to this provider."));
+            remark(format!("Clients will not look for {id} here until its owner assigns it to this provider."));
         }
         failures.iter().for_each(|(part, cause)| remark(format!("cannot copy {part}: {cause}")));
+        if seen.is_overfull {
+            remark(
+                "There were too many rows to look for all that the node has purged; do so with a few --stream at a time.",
+            );
+        }
+        self.offer_erasure(&importer, missing).await?;
         if let Some((part, cause)) = failures.first_key_value() {
             bail!(
                 "{} partitions are incomplete, and running this again goes on with them; the first is {part}: {cause}",

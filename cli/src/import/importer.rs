@@ -29,7 +29,7 @@ pub struct Options {
 }
 
 pub struct Importer {
-    pub(super) operator: Operator,
+    pub operator: Operator,
     pub(super) inventory: Inventory,
     /// If there is one, `inventory` may lack streams that are assigned to us.
     pub search_gap: Option<String>,
@@ -107,9 +107,11 @@ impl Importer {
         )
     }
 
-    /// Streams whose rows nobody can read until the chain has tied them to this provider.
+    /// Streams that are not assigned to this provider.
     pub fn unassigned<'a>(&self, tally: &'a Tally) -> Vec<&'a String> {
-        tally.streams.keys().filter(|id| id.parse::<StreamId>().is_ok() && self.facts(id).is_none()).collect()
+        let is_assigned = |id: &str| self.facts(id).is_some_and(|facts| facts.assigned);
+        let ids = tally.streams.keys().filter(|id| id.contains('/'));
+        ids.filter(|id| !is_assigned(id)).collect()
     }
 
     /// `origin` is the stream and partition that the rows were asked for in, if they were.

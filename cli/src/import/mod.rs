@@ -6,6 +6,7 @@
 mod answer;
 pub mod file;
 mod importer;
+pub mod missing;
 pub mod node;
 mod pairing;
 mod progress;

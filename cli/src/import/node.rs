@@ -13,7 +13,7 @@ use anyhow::{Context, bail, ensure};
 use futures::{StreamExt, TryStreamExt, stream};
 use http::StatusCode;
 use pombal_proto::{
-    StreamId, StreamPart, keccak256,
+    Message, StreamId, StreamPart, keccak256,
     limits::{MESSAGE_BYTES_MAX, TIMESTAMP_MAX},
 };
 use serde::{Deserialize, Serialize};
@@ -22,6 +22,7 @@ use tokio::task::block_in_place;
 use super::{
     Importer, Tally,
     answer::{ANSWER_BYTES_MAX, Place},
+    missing::Seen,
     pairing::{OVERLAP_MILLIS, PageAgreement, after, compare},
     progress::Progress,
     source::{Failure, Format, Source, retry},
@@ -34,6 +35,8 @@ const WINDOW_ROWS: usize = 4096;
 const WINDOW_MILLIS_MIN: i64 = 6 * OVERLAP_MILLIS;
 /// Rows remembered so that the overlap does not send them twice. Past that they are only counted twice.
 const REMEMBERED_ROWS_MAX: usize = 200_000;
+/// A row that came here so shortly before the import may not have been readable at the node yet.
+const SETTLING_MILLIS: u64 = 10_000;
 const SAVE_INTERVAL: Duration = Duration::from_secs(1);
 
 /// How far an import has got. It is kept in a file until the import is complete.
@@ -43,7 +46,7 @@ struct State {
     cluster: String,
     /// For each partition, the first place that is not in yet.
     cursors: BTreeMap<String, Place>,
-    /// For each partition, the last place that was passed over. Every later run must report it too.
+    /// For each partition, the last place that was passed over. A run that goes on from its cursor must report it too.
     #[serde(default)]
     crowded: BTreeMap<String, Place>,
     bytes: u64,
@@ -55,12 +58,14 @@ pub struct Outcome {
     /// The partitions that could not be copied, and why.
     pub failures: BTreeMap<String, String>,
     pub has_stamps: bool,
+    pub seen: Seen,
 }
 
 struct Copier<'a> {
     importer: &'a Importer,
     source: &'a Source,
     state: RefCell<State>,
+    seen: RefCell<Seen>,
     state_file: &'a Path,
     saved_at: Cell<Instant>,
     twin_format: Cell<Format>,
@@ -82,6 +87,7 @@ pub async fn run(
         importer,
         source,
         state,
+        seen: RefCell::default(),
         state_file,
         saved_at: Instant::now().into(),
         twin_format: Format::Metadata.into(),
@@ -111,14 +117,12 @@ pub async fn run(
         stream::iter(todo).map(async |(part, newest)| anyhow::Ok((part, copier.copy(part, newest, &progress).await?)));
     let copied = copies.buffer_unordered(PARTITIONS_AT_ONCE).try_collect::<Vec<_>>().await;
     copier.save()?;
-    failures.extend(copied?.into_iter().filter_map(|(part, failure)| Some((part.to_string(), failure?.to_string()))));
-    if failures.is_empty() && !importer.may_lack_streams() && !importer.options.is_dry_run {
-        fs::remove_file(state_file).with_context(|| format!("cannot remove {state_file:?}"))?;
-    }
-    let mut tally = copier.state.take().tally;
+    let copied = copied?;
+    let mut tally = copier.end_run(&copied)?;
+    failures.extend(copied.into_iter().filter_map(|(part, failure)| Some((part.to_string(), failure?.to_string()))));
     let has_stamps = copier.twin_format.get() == Format::Metadata;
     parts.iter().for_each(|part| _ = tally.stream(part.stream.as_str()));
-    Ok(Outcome { tally, failures, has_stamps })
+    Ok(Outcome { tally, failures, has_stamps, seen: copier.seen.take() })
 }
 
 fn wanted_parts(importer: &Importer, partitions: Option<u32>) -> anyhow::Result<Vec<StreamPart>> {
@@ -182,6 +186,24 @@ impl Copier<'_> {
         Ok(())
     }
 
+    /// The next run counts from zero. It reads the finished partitions again, since the node may have more by then.
+    fn end_run(&self, copied: &[(&StreamPart, Option<Failure>)]) -> anyhow::Result<Tally> {
+        let mut state = self.state.borrow_mut();
+        for (part, _) in copied.iter().filter(|(_, failure)| matches!(failure, None | Some(Failure::Crowded(_)))) {
+            state.cursors.remove(&part.to_string());
+            state.crowded.remove(&part.to_string());
+        }
+        state.bytes = 0;
+        let (tally, is_complete) = (std::mem::take(&mut state.tally), state.cursors.is_empty());
+        drop(state);
+        let file = self.state_file;
+        match is_complete && !self.importer.options.is_dry_run {
+            true => fs::remove_file(file).with_context(|| format!("cannot remove {file:?}"))?,
+            false => self.save()?,
+        }
+        Ok(tally)
+    }
+
     async fn survey(&self, part: &StreamPart) -> Result<Survey, Failure> {
         let newest = retry(|| self.source.newest(part)).await?;
         let expired_until = self.importer.cutoff(part.stream.as_str()).cast_signed() - 1;
@@ -239,6 +261,8 @@ impl Copier<'_> {
         let mut from = self.state.borrow().cursors.get(&part.to_string()).copied().unwrap_or_default();
         // What is published from now on reaches us live. Without an end, a busy partition would never be done.
         let end = newest.unwrap_or(0).clamp(self.importer.started_at.cast_signed(), TIMESTAMP_MAX) + OVERLAP_MILLIS;
+        // After a resumed start, a row of a clock that ran ahead may have been shown only to the earlier run.
+        let first_compared = if from == (0, 0) { 0 } else { from.0.saturating_add(OVERLAP_MILLIS).cast_unsigned() };
         let mut done_until = from.0.max(self.importer.cutoff(part.stream.as_str()).cast_signed());
         let mut width = if newest.is_some() { FIRST_WINDOW_MILLIS } else { end };
         let mut rows_in_window = 0;
@@ -257,6 +281,11 @@ impl Copier<'_> {
                 }
                 Err(failure) => return Ok(Some(failure)),
                 Ok(PageAgreement::Rows { rows, next }) => {
+                    for (place, row) in &rows {
+                        if let Ok(message) = Message::parse(row.message.clone()) {
+                            self.seen.borrow_mut().add(part, *place, &message.publisher);
+                        }
+                    }
                     let new = rows.into_iter().filter(|(place, row)| recent.insert((place.0, keccak256(&row.message))));
                     let new: Vec<_> = block_in_place(|| new.map(|(_, row)| row).collect());
                     bytes = new.iter().map(|row| row.message.len() as u64).sum();
@@ -281,7 +310,13 @@ impl Copier<'_> {
             progress.advance(bytes);
             self.record(part, from, tally, bytes)?;
         }
-        Ok(self.state.borrow().crowded.get(&part.to_string()).copied().map(Failure::Crowded))
+        let crowded = self.state.borrow().crowded.get(&part.to_string()).copied();
+        if crowded.is_none() {
+            self.seen
+                .borrow_mut()
+                .finish(part, first_compared..self.importer.started_at.saturating_sub(SETTLING_MILLIS));
+        }
+        Ok(crowded.map(Failure::Crowded))
     }
 
     fn record(&self, part: &StreamPart, cursor: Place, tally: Tally, bytes: u64) -> anyhow::Result<()> {

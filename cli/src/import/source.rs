@@ -6,8 +6,9 @@ use anyhow::bail;
 use backon::{ExponentialBuilder, Retryable};
 use bytes::{Bytes, BytesMut};
 use http::StatusCode;
-use pombal_client::{BaseUrl, partition_path, root_cause};
-use pombal_proto::StreamPart;
+use pombal_client::{BaseUrl, Read, partition_path, root_cause};
+use pombal_proto::{SigningKey, StreamPart};
+use reqwest::RequestBuilder;
 use serde::Deserialize;
 use tokio::time::timeout;
 
@@ -25,14 +26,22 @@ pub struct Source {
     pub http: reqwest::Client,
     /// How long it may be silent.
     pub timeout: Duration,
+    /// For private streams.
+    pub key: Option<SigningKey>,
 }
 
 #[derive(Debug, thiserror::Error)]
 pub enum Failure {
     #[error("{0}")]
     Transient(String),
-    #[error("it is private (401); run the old node on loopback with signed reads off, and import from there")]
+    #[error(
+        "it is private (401); pass a --key-file that may read it, or run the old node on loopback with signed reads off"
+    )]
     Private,
+    #[error(
+        "it refuses the key of --key-file ({0}); check that this account may read the stream, and this machine's clock"
+    )]
+    KeyRefused(StatusCode),
     #[error("the rows at {}:{} are more than one answer may hold, and were left out", .0.0, .0.1)]
     Crowded(Place),
     #[error("it answers {0}")]
@@ -57,9 +66,34 @@ pub enum Format {
 }
 
 impl Source {
-    /// The body as far as it came, and whether it came to its end.
     async fn get(&self, path: &str, bytes_max: usize) -> Result<(Bytes, bool), Failure> {
-        let sent = timeout(self.timeout, self.http.get(format!("{}{path}", self.url.as_str())).send()).await;
+        self.fetch(self.http.get(format!("{}{path}", self.url.as_str())), bytes_max).await
+    }
+
+    /// It signs only after a 401, so that the node does not learn who copies a public stream.
+    async fn read(
+        &self,
+        part: &StreamPart,
+        kind: &'static str,
+        query: &[(&str, &dyn ToString)],
+        bytes_max: usize,
+    ) -> Result<(Bytes, bool), Failure> {
+        let query = query.iter().map(|(name, value)| (name.to_string(), value.to_string())).collect();
+        let read = Read { part: part.clone(), kind, query, needs: Vec::new() };
+        let ask = |key| self.fetch(read.request(&self.http, &self.url, key), bytes_max);
+        match (ask(None).await, &self.key) {
+            (Err(Failure::Private), Some(key)) => ask(Some(key)).await.map_err(|failure| match failure {
+                Failure::Private => Failure::KeyRefused(StatusCode::UNAUTHORIZED),
+                Failure::Refused(StatusCode::FORBIDDEN) => Failure::KeyRefused(StatusCode::FORBIDDEN),
+                failure => failure,
+            }),
+            (answer, _) => answer,
+        }
+    }
+
+    /// The body as far as it came, and whether it came to its end.
+    async fn fetch(&self, request: RequestBuilder, bytes_max: usize) -> Result<(Bytes, bool), Failure> {
+        let sent = timeout(self.timeout, request.send()).await;
         let response = sent.map_err(|_| Failure::Transient("it stalls".into()))?;
         let mut response = match response.map_err(|cause| Failure::Transient(root_cause(&cause)))? {
             response if response.status() == StatusCode::OK => response,
@@ -105,8 +139,13 @@ impl Source {
         // Old nodes answer wrongly when both ends are in one millisecond and a sequence number is given.
         let ((timestamp, sequence), end) = (from, if from.1 > 0 { to.max(from.0 + 1) } else { to });
         let name = if format == Format::Raw { "raw" } else { "metadata" };
-        let query = format!("fromTimestamp={timestamp}&fromSequenceNumber={sequence}&toTimestamp={end}&format={name}");
-        let (body, has_ended) = self.get(&format!("{}/range?{query}", partition_path(part, "data")), bytes_max).await?;
+        let query: [(_, &dyn ToString); 4] = [
+            ("fromTimestamp", &timestamp),
+            ("fromSequenceNumber", &sequence),
+            ("toTimestamp", &end),
+            ("format", &name),
+        ];
+        let (body, has_ended) = self.read(part, "range", &query, bytes_max).await?;
         let mut answer = match format {
             Format::Raw => Answer::from_raw(body, has_ended),
             Format::Metadata => Answer::from_metadata(&body, has_ended),
@@ -117,8 +156,7 @@ impl Source {
 
     /// The timestamp of the newest row.
     pub async fn newest(&self, part: &StreamPart) -> Result<Option<i64>, Failure> {
-        let path = format!("{}/last?count=1&format=raw", partition_path(part, "data"));
-        let (body, has_ended) = self.get(&path, ANSWER_BYTES_MAX).await?;
+        let (body, has_ended) = self.read(part, "last", &[("count", &1), ("format", &"raw")], ANSWER_BYTES_MAX).await?;
         match Answer::from_raw(body, has_ended) {
             Answer { lines, seems_whole: true } => Ok(lines.last().map(|line| line.place.0)),
             _ => Err(Failure::Transient("it cuts its answers short".into())),

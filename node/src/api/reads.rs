@@ -96,7 +96,8 @@ impl Api {
 
     /// Reads the stream's state if what this member knows of it is too old to answer by, or if it knows nothing.
     pub(super) async fn consult_chain(&self, stream: &str, time_limit: Duration) -> Result<(), ApiError> {
-        match self.chain.on_demand.before_request(stream).await {
+        let is_held = || self.cluster.with_catalog(|catalog| catalog.entry(stream).is_some());
+        match self.chain.on_demand.before_request(stream, is_held).await {
             Ok(()) => Ok(()),
             Err(Undecided::Access) => Err(ApiError::AccessUnknown),
             Err(Undecided::Assignment) if self.chain.observations.get().is_search_complete => Ok(()),

@@ -87,13 +87,17 @@ impl OnDemand {
     }
 
     /// Returns once this member's facts about the stream, or its lack of any, are fit to answer a request by.
-    pub async fn before_request(&self, stream: &str) -> Result<(), Undecided> {
+    ///
+    /// `is_held` says whether the catalog has the stream at all. An import can have put it there without facts.
+    pub async fn before_request(&self, stream: &str, is_held: impl FnOnce() -> bool) -> Result<(), Undecided> {
         let age = self.reader.time_since_confirmed(stream);
         if age.is_some_and(|age| age <= self.settings.rules().access_ttl) {
             return Ok(());
         }
         let Ok(id) = stream.parse::<StreamId>() else { return Ok(()) };
-        let Some(facts) = self.reader.streams.facts(stream) else { return Box::pin(self.look_up(id)).await };
+        let Some(facts) = self.reader.streams.facts(stream) else {
+            return if is_held() { Box::pin(self.learn(id)).await } else { Box::pin(self.look_up(id)).await };
+        };
         // An admin stream is served to anyone, whatever the chain says of its readers.
         let is_open_anyway = facts.exists && Role::of(stream) == Some(Role::Admin);
         if is_open_anyway
@@ -139,6 +143,14 @@ impl OnDemand {
             due.waiting.push(id.clone());
             self.has_due.notify_one();
         }
+    }
+
+    /// Whether or not the stream is assigned, since its rows are served by these facts.
+    async fn learn(&self, id: StreamId) -> Result<(), Undecided> {
+        let (reader, stream) = (self.reader.clone(), id.clone());
+        let refresh = async move { reader.refresh(&stream, Reason::Event, Priority::Lookup).await };
+        let outcome = timeout(LOOKUP_TIMEOUT, self.confirming.run(id, refresh)).await;
+        outcome.ok().and_then(Result::ok).map(drop).ok_or(Undecided::Assignment)
     }
 
     /// Strangers can name any number of streams, so only a few wait at a time.

@@ -1,7 +1,7 @@
 //! History from an old node arrives whole, however badly that node behaves.
 
 use pombal_tests::{
-    Provider, Testbed, Transport,
+    Journal, Protocol, Provider, Server, Testbed, Transport, data_path,
     migration::Migration,
     old_node::{Manners, OldNode, OldRow},
     publisher::{DAY, Note, Publisher},
@@ -72,6 +72,67 @@ async fn rows_from_a_plain_streamr_node_get_no_stamp() {
     migration.old.behave(Manners { lacks_metadata: true, ..FLAKY });
     migration.import(&provider.members[0], &["--timeout", "1s", "--stream", &migration.stream], || false).await;
     assert_eq!(migration.assert_arrived(&provider.members[0], false).await, 899);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_second_import_finds_what_the_node_has_purged_and_erases_it_only_when_told() {
+    let testbed = Testbed::start().await;
+    let provider = Provider::launch(&testbed, 1, Transport::Plain).await;
+    let (member, mut migration) = (&provider.members[0], Migration::prepare(&testbed, &provider, 900).await);
+    let stream = migration.stream.clone();
+    assert_eq!(migration.import(member, &[], || false).await.0.unwrap()["missing_at_source"], json!({}));
+
+    let mut partitions = migration.old.partitions().to_vec();
+    let is_alone = |rows: &[OldRow]| rows.iter().filter(|it| it.timestamp == rows[1].timestamp).count() == 1;
+    let purged = 200 + partitions[2][199..].windows(3).position(is_alone).unwrap();
+    migration.left_out.push(partitions[2].remove(purged).message);
+    let whole = std::mem::replace(&mut migration.old, OldNode::start(partitions).await);
+    migration.old.behave(FLAKY);
+    let report = migration.import(member, &["--timeout", "1s", "--yes"], || false).await.0.unwrap();
+    assert_eq!(report["missing_at_source"], json!({ &stream: 1 }));
+    assert_eq!(member.report("streams", &[]).await["streams"][0]["rows"], 899);
+
+    migration.old.behave(Manners::default());
+    migration.import(member, &["--erase-missing", "--yes"], || false).await;
+    migration.old = whole;
+    assert_eq!(migration.assert_arrived(member, true).await, 898);
+    assert_eq!(member.audit().await[0]["command"], "import");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_key_opens_private_streams_and_a_second_run_copies_and_counts_only_what_is_new() {
+    let testbed = Testbed::start().await;
+    let old = Provider::launch(&testbed, 1, Transport::Plain).await;
+    let new = Provider::launch(&testbed, 1, Transport::Plain).await;
+    let mut open = Journal::assign(&testbed, &old, Publisher::start(&testbed).await).await;
+    open.add(&old, 3, 100).await;
+    let (account, owner) = testbed.sdk.user(Server::None).await;
+    let (key, private) = (account.signing_key(), owner.create_stream("/private", json!({ "partitions": 1 })).await);
+    owner.assign(&private, old.address()).await;
+    let secret = open.publisher.publish(&Note::json(&private, 0, json!("secret")), &key).await;
+    old.wait_for_outcome("stored", 4).await;
+
+    let [state, right, wrong] = ["state.json", "right.key", "wrong.key"].map(|name| testbed.folder().join(name));
+    std::fs::write(&right, format!("PRIVATE_KEY=\"0x{}\"\n", hex::encode(key.secret_bytes()))).unwrap();
+    std::fs::write(&wrong, "ab".repeat(32)).unwrap();
+    let (member, stream) = (&new.members[0], open.stream.clone());
+    let from = ["--from", &old.members[0].url, "--state", state.to_str().unwrap(), "--partitions", "1"];
+    let args = [&from[..], &["--stream", &stream, "--stream", &private]].concat();
+    let with = |file: &'_ std::path::Path| ["--key-file".to_owned(), file.display().to_string()];
+    let [right, wrong] = [with(&right), with(&wrong)];
+    assert!(member.refusal("import", &args).await.contains("pass a --key-file"));
+    assert!(member.refusal("import", &[&args[..], &[&wrong[0], &wrong[1]]].concat()).await.contains("refuses the key"));
+
+    open.add(&old, 2, 100).await;
+    let counts = &member.report("import", &[&args[..], &[&right[0], &right[1]]].concat()).await["streams"];
+    assert_eq!([&counts[&stream]["stored"], &counts[&stream]["present"], &counts[&private]["stored"]], [2, 3, 1]);
+
+    // Neither is assigned to the new provider.
+    assert_eq!(member.history(&stream, 0).await.unwrap().messages.len(), 5);
+    let unsigned = member.get(Protocol::Http1, &data_path(&private, 0, "last?count=1")).await.unwrap();
+    assert_eq!(unsigned.status, 401);
+    let signed = member.signed_get(&key, &private, 0, "last?count=1&format=raw").await.unwrap();
+    assert_eq!(signed.messages().unwrap(), [secret]);
 }
 
 #[tokio::test(flavor = "multi_thread")]
