@@ -88,7 +88,10 @@ async fn a_restore_applies_every_later_erasure_and_block_that_it_can_find() {
     let said = member.output("backup", &[&dir, "--keep", "1"]).await.unwrap().stderr;
     assert!(String::from_utf8(said).unwrap().contains("backups of another cluster"));
     assert_eq!(backup_names(member, &dir).await.len(), 3);
-    assert!(member.refusal("restore", &[&dir]).await.contains("--backup"));
+    provider.kill();
+    assert!(provider.members[0].refusal("restore", &[&dir]).await.contains("--backup"));
+    provider.start().await;
+    let member = &provider.members[0];
     member.run("backup", &[&dir, "--keep", "1", "--keep-other", "1ms"]).await.unwrap();
     assert_eq!(backup_names(member, &dir).await.len(), 1);
     assert_eq!(files_holding(dir.as_ref(), &journal.rows[0].0.content[..48]).len(), 0);

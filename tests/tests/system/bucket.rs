@@ -60,7 +60,8 @@ async fn files_go_cold_and_are_read_erased_and_expired_through_a_rough_front() {
         );
     }
 
-    // A new member gets the index, and no cold payload.
+    // A new member gets the index, and no cold payload. This publisher would offer it the last chunks again.
+    std::mem::replace(&mut journal.publisher, Publisher::start(&testbed).await).stop().await;
     provider.members[2].wipe();
     provider.start().await;
     provider.wait_for_voters(&[0, 1, 2]).await;
