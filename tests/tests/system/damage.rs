@@ -45,9 +45,9 @@ async fn storage_error_halfway_breaks_the_transfer_and_stops_the_member() {
     let mut provider = Provider::launch(&testbed, 1, Transport::Tls).await;
     let bulk = Bulk::publish(&testbed, &provider, 30 << 20).await;
 
-    // A clean stop flushes, so that the rows are in table files and the log does not restore them.
+    // A clean stop flushes, so that the next start applies nothing, and only a read meets the damage.
     provider.members[0].stop().await;
-    flip_bit(&largest(&provider.members[0], "rows", "sst"), 0.5);
+    flip_bit(&largest(&provider.members[0], "segments", "seg"), 0.5);
 
     for protocol in Protocol::BOTH {
         provider.start().await;

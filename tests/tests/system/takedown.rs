@@ -1,5 +1,6 @@
 //! The operator erases, blocks and rechecks.
 
+use pombal_proto::SigningKey;
 use pombal_tests::{
     Journal, Provider, Server, Testbed, Transport, files_holding, holds,
     publisher::{Note, Publisher},
@@ -71,7 +72,10 @@ async fn a_notice_is_looked_at_and_acted_on_and_every_member_has_the_record() {
         channel.push(owner.create_stream(path, json!({ "partitions": 2 })).await);
         owner.assign(&channel[channel.len() - 1], provider.address()).await;
     }
-    let open = Journal::assign(&testbed, &provider, Publisher::start(&testbed).await).await;
+    let host = testbed.sdk.new_account().await;
+    let open = host.create_open_streams(&testbed, "open", 1, 1).await;
+    host.assign(&testbed, &open, &provider).await;
+    let post = async |author: &SigningKey| publisher.publish(&Note::json(&open[0], 0, json!("post")), author).await;
     let notes = [0, 0, 0, 0, 1].map(|stream| Note::json(&channel[stream], 1, json!("private \u{1b}[2J")));
     let times = notes.each_ref().map(|note| note.timestamp.to_string());
     let mut sent = Vec::new();
@@ -83,7 +87,7 @@ async fn a_notice_is_looked_at_and_acted_on_and_every_member_has_the_record() {
         let has_them = async || {
             let report = member.report("streams", &[]).await;
             let rows = |id: &String| report["streams"].as_array()?.iter().find(|it| it["id"] == **id)?["rows"].as_u64();
-            holds!([&channel[0], &channel[1], &open.stream].map(rows) == expected.map(Some))
+            holds!([&channel[0], &channel[1], &open[0]].map(rows) == expected.map(Some))
         };
         member.eventually(&format!("has {expected:?} rows"), has_them).await;
     };
@@ -108,23 +112,22 @@ async fn a_notice_is_looked_at_and_acted_on_and_every_member_has_the_record() {
     let [spam_address, owner_address] = [&spammer, &key].map(|key| key.address().to_string());
     assert!(member.refusal("block", &[&spam_address, "--yes"]).await.contains("no stream and no message"));
     for author in [&spammer, &spammer, &key] {
-        open.publisher.publish(&open.note(100), author).await;
+        post(author).await;
     }
     wait_for_rows([2, 1, 3]).await;
     assert!(member.refusal("block", &[&owner_address, "--yes"]).await.contains("also writes in"));
     assert!(member.run("block", &[&spam_address, "--yes"]).await.unwrap().contains("Blocked the publisher"));
     // Each member has applied the block once it has answered a read.
-    provider.agreed_history(&open.stream, 0, 3).await;
-    open.publisher.publish(&open.note(100), &spammer).await;
+    provider.agreed_history(&open[0], 0, 3).await;
+    post(&spammer).await;
     provider.wait_for_outcome("blocked", 1).await;
     member.run("erase", &["--everywhere", "--publisher", &spam_address, "--yes"]).await.unwrap();
     wait_for_rows([2, 1, 1]).await;
     member.run("erase", &[room, "--channel", "--yes"]).await.unwrap();
     wait_for_rows([0, 0, 1]).await;
     member.run("unblock", &[&spam_address]).await.unwrap();
-    open.publisher.publish(&open.note(100), &spammer).await;
+    post(&spammer).await;
     wait_for_rows([0, 0, 2]).await;
-    open.publisher.stop().await;
 
     let export = testbed.folder().join("history.export");
     member.run("export", &[export.to_str().unwrap()]).await.unwrap();
