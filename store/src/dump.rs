@@ -2,7 +2,11 @@
 //!
 //! Everything here blocks, and where rows are cold it must be on a blocking thread of a Tokio runtime.
 
-use std::{collections::VecDeque, io, sync::Arc};
+use std::{
+    collections::{HashSet, VecDeque},
+    io,
+    sync::Arc,
+};
 
 use bytes::Bytes;
 use pombal_proto::{
@@ -51,11 +55,11 @@ struct Walk {
 
 impl Dump {
     pub fn new(database: Arc<Database>, request: &DumpRequest) -> Dump {
+        let wanted: HashSet<_> = request.stream_ids.iter().collect();
         // First, so that the catalog has every stream that the view has.
         let lease = Lease::of(database.clone());
         let catalog = database.catalog.read();
-        let is_wanted =
-            |it: &StreamListing| request.stream_ids.is_empty() || request.stream_ids.contains(&it.stream_id);
+        let is_wanted = |it: &StreamListing| wanted.is_empty() || wanted.contains(&it.stream_id);
         let mut listings: Vec<_> = catalog.listings().filter(is_wanted).collect();
         listings.sort_by(|one, other| one.stream_id.cmp(&other.stream_id));
 

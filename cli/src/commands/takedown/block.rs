@@ -136,6 +136,12 @@ impl Block {
     /// Returns the subjects in words.
     async fn change(&self, operator: &Operator, subjects: Vec<String>, is_blocked: bool) -> anyhow::Result<String> {
         let names = subjects.iter().map(|subject| describe(subject)).collect::<Vec<_>>().join(", ");
+        // A leader of the first release would take a publisher's block, and not act on it.
+        let names_publisher = subjects.iter().any(|subject| archive::Block::publisher_in(subject).is_some());
+        ensure!(
+            !names_publisher || operator.confirmed_status().await?.format > archive::FIRST_FORMAT,
+            "a publisher can be blocked only once every member has been upgraded; see `pombal status`"
+        );
         self.reason.record(operator, if is_blocked { "block" } else { "unblock" }, &names).await?;
         for subject in subjects {
             operator.set_blocked(subject, is_blocked).await?;
