@@ -24,7 +24,10 @@ pub fn cluster_of(hello: &HelloResponse) -> Option<Id> {
 /// `voters` is their number in this member's cluster, `listed` is the number of `cluster.peers`, and
 /// `hellos` are the answers of all who were asked.
 pub fn judge(own: &Identity, predecessors: &[u64], voters: usize, listed: usize, hellos: &[&HelloResponse]) -> Verdict {
-    let is_ours = |id: &u64| *id == own.cluster_id || predecessors.contains(id);
+    // A member that is still joining has yet to learn its cluster's predecessors.
+    let fellows = hellos.iter().filter(|hello| cluster_of(hello) == Some(Id(own.cluster_id)));
+    let predecessors: Vec<_> = fellows.flat_map(|hello| &hello.predecessors).chain(predecessors).collect();
+    let is_ours = |id: &u64| *id == own.cluster_id || predecessors.contains(&id);
     let of_provider =
         hellos.iter().filter(|hello| hello.identity.as_ref().is_some_and(|it| it.provider == own.provider));
     let others = of_provider.filter_map(|hello| Some((cluster_of(hello)?, hello))).filter(|(id, _)| !is_ours(&id.0));
@@ -45,14 +48,15 @@ pub fn judge(own: &Identity, predecessors: &[u64], voters: usize, listed: usize,
 #[test]
 fn a_member_merges_into_its_successor_and_never_into_its_predecessor_or_a_stranger() {
     let identity = |cluster_id| Identity { cluster_id, ..Identity::default() };
+    let hello = |(cluster_id, predecessors): (u64, &[u64])| HelloResponse {
+        identity: Some(identity(cluster_id)),
+        has_log: cluster_id != 0,
+        predecessors: predecessors.into(),
+        ..HelloResponse::default()
+    };
     // This member is of cluster 2, which was recovered from cluster 1.
     let verdict = |peers: [(u64, &[u64]); 2]| {
-        let hellos = peers.map(|(cluster_id, predecessors)| HelloResponse {
-            identity: Some(identity(cluster_id)),
-            has_log: cluster_id != 0,
-            predecessors: predecessors.into(),
-            ..HelloResponse::default()
-        });
+        let hellos = peers.map(hello);
         judge(&identity(2), &[1], 1 + peers.iter().filter(|peer| peer.0 == 2).count(), 3, &hellos.each_ref())
     };
     assert_eq!(verdict([(2, &[1]), (3, &[1, 2])]), Verdict::MergeInto(Id(3)));
@@ -62,4 +66,8 @@ fn a_member_merges_into_its_successor_and_never_into_its_predecessor_or_a_strang
     assert_eq!(verdict([(4, &[1]), (4, &[1])]), Verdict::MergeInto(Id(4)));
     assert_eq!(verdict([(9, &[]), (2, &[1])]), Verdict::Stay);
     assert_eq!(verdict([(9, &[]), (9, &[])]), Verdict::Foreign(Id(9)));
+
+    // It has only just joined, and most of the five have yet to merge.
+    let hellos = [hello((2, &[1])), hello((1, &[])), hello((1, &[])), hello((1, &[]))];
+    assert_eq!(judge(&identity(2), &[], 1, 5, &hellos.each_ref()), Verdict::Stay);
 }

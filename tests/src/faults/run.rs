@@ -278,7 +278,9 @@ impl Run<'_> {
         let replacing = async {
             sleep(Duration::from_millis(self.rng.random_range(500..5000))).await;
             let successor = self.member(spare);
-            let address = successor.cluster_address.clone();
+            // The voters may still list its old address, and would then merge into it instead of running on.
+            let address = format!("127.0.0.1:{}", crate::free_port());
+            successor.move_to(address.clone());
             successor.set("POMBAL_CLUSTER__PEERS", &address);
             successor.run("restore", &["--from-bucket"]).await.unwrap_or_else(|error| panic!("{error:#}"));
             successor.spawn();
