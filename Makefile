@@ -37,8 +37,6 @@ sandbox: ## Start a local chain, Streamr network and provider for app developmen
 	$(CARGO) build $(WORKSPACE)
 	$(TESTBED) "$(BIN_DIR)/sandbox" $(ARGS)
 
-# One more than the cores, since system tests spend much of their time waiting for elections and timeouts.
-test: export RUST_TEST_THREADS ?= $(shell expr $$(nproc) + 1)
 test: test-tools ## Run the unit and system tests; ARGS picks some
 	$(CARGO) build $(WORKSPACE) --all-targets
 	$(TESTBED) $(CARGO) test $(WORKSPACE) $(ISOLATED) --no-fail-fast $(ARGS)
