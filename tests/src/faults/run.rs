@@ -277,10 +277,10 @@ impl Run<'_> {
         workload.is_split.set(true);
         let replacing = async {
             sleep(Duration::from_millis(self.rng.random_range(500..5000))).await;
-            let successor = self.member(spare);
             // The voters may still list its old address, and would then merge into it instead of running on.
-            let address = format!("127.0.0.1:{}", crate::free_port());
-            successor.move_to(address.clone());
+            self.move_member(spare);
+            let successor = self.member(spare);
+            let address = successor.cluster_address.clone();
             successor.set("POMBAL_CLUSTER__PEERS", &address);
             successor.run("restore", &["--from-bucket"]).await.unwrap_or_else(|error| panic!("{error:#}"));
             successor.spawn();
