@@ -44,29 +44,28 @@ pub async fn survey(keeper: &Keeper, tenure: &Tenure) -> Result<bool, WorkError>
     Ok(may_delete)
 }
 
+/// Each with whether it is noted as missing. No view is kept for long, since a scrub would close it.
+async fn live_objects(keeper: &Keeper, shard: u64) -> io::Result<Vec<(u64, bool)>> {
+    let mut live = Vec::new();
+    let mut after = shard_start(shard).saturating_sub(1);
+    while shard_of(after) <= shard
+        && let objects @ [.., (last, _)] =
+            &keeper.look(&keeper.store.payload_view(), move |view| view.objects(after)).await?[..]
+    {
+        let wanted = objects.iter().filter(|(id, object)| shard_of(*id) == shard && object.state() == State::Live);
+        live.extend(wanted.map(|(id, object)| (*id, object.is_missing)));
+        after = *last;
+    }
+    Ok(live)
+}
+
 /// Returns the objects that the cluster does not know.
 async fn survey_shard(keeper: &Keeper, shard: u64) -> Result<Vec<u64>, WorkError> {
     // What was live before the listing must be in it, and what is in it was staged before the listing ended.
-    let view = keeper.store.payload_view();
+    let live = live_objects(keeper, shard).await?;
     let listed: HashSet<u64> = keeper.bucket.list_objects(shard).try_collect().await?;
-    let (mut absent, mut found) = (Vec::new(), Vec::new());
-    let mut after = shard_start(shard).saturating_sub(1);
-    while let objects @ [.., (last, _)] = &keeper.look(&view, move |view| view.objects(after)).await?[..] {
-        for (id, object) in
-            objects.iter().filter(|(id, object)| shard_of(*id) == shard && object.state() == State::Live)
-        {
-            match (listed.contains(id), object.is_missing) {
-                (true, true) => found.push(*id),
-                (false, is_missing) => absent.push((*id, is_missing)),
-                (true, false) => {}
-            }
-        }
-        after = *last;
-        if shard_of(after) > shard {
-            break;
-        }
-    }
-    drop(view);
+    let (absent, present): (Vec<_>, Vec<_>) = live.into_iter().partition(|(id, _)| !listed.contains(id));
+    let mut found: Vec<_> = present.into_iter().filter_map(|(id, is_missing)| is_missing.then_some(id)).collect();
 
     let copy = async |(id, is_missing)| keeper.bucket.copy_from_previous(id).await.map(|has| (id, is_missing, has));
     let mut copies = stream::iter(absent.into_iter().map(copy).collect::<Vec<_>>()).buffer_unordered(COPIES_AT_ONCE);
