@@ -6,8 +6,8 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::ensure;
-use futures::future::join_all;
+use anyhow::{Context, ensure};
+use futures::future::{join_all, try_join_all};
 use http::StatusCode;
 use pombal_proto::{SigningKey, wire::ContentType};
 use rand::{
@@ -33,6 +33,8 @@ const PURGE_PAUSE: Duration = Duration::from_millis(400);
 const STRANGER_PAUSE: Duration = Duration::from_millis(300);
 /// A member that is stopped by a signal never answers.
 const CALL_TIMEOUT: Duration = Duration::from_secs(6);
+/// A whole history is tens of megabytes, and many runs share the cores.
+const REPLICA_TIMEOUT: Duration = Duration::from_secs(30);
 /// Most reads ask only for this much of the past.
 const RECENT_MILLIS: u64 = 4000;
 
@@ -197,18 +199,34 @@ impl Workload {
 
     /// The reply, if it is a 200. A member may be down or refuse, but it has no cause to blame the request.
     async fn call(&self, request: impl Future<Output = anyhow::Result<Reply>>) -> Option<Reply> {
-        let reply = timeout(CALL_TIMEOUT, request).await.ok()?.ok()?;
-        // A member that has just started with a wrong clock finds a signature out of date.
-        assert!(!reply.status.is_client_error() || reply.status == StatusCode::UNAUTHORIZED, "{reply:?}");
-        Some(reply).filter(|reply| reply.status == StatusCode::OK)
+        self.call_within(CALL_TIMEOUT, request).await.ok()
     }
 
-    async fn rows(&self, member: usize, index: usize, from: u64, format: &str) -> Option<Vec<(RowId, u64)>> {
+    async fn call_within(
+        &self,
+        time: Duration,
+        request: impl Future<Output = anyhow::Result<Reply>>,
+    ) -> anyhow::Result<Reply> {
+        let reply = timeout(time, request).await??;
+        // A member that has just started with a wrong clock finds a signature out of date.
+        assert!(!reply.status.is_client_error() || reply.status == StatusCode::UNAUTHORIZED, "{reply:?}");
+        ensure!(reply.status == StatusCode::OK, "{reply:?}");
+        Ok(reply)
+    }
+
+    async fn rows(
+        &self,
+        member: usize,
+        index: usize,
+        from: u64,
+        format: &str,
+        time: Duration,
+    ) -> anyhow::Result<Vec<(RowId, u64)>> {
         let Partition { stream, number, .. } = &self.partitions[index];
         // No partition has that many rows. Answers to `last` are cached, and must be as current as any.
         let query = if from == 0 { "last?count=10000".into() } else { format!("from?fromTimestamp={from}") };
         let path = data_path(stream, *number, &format!("{query}&format={format}"));
-        let reply = self.call(self.members[member].get(Protocol::Http1, &path)).await?;
+        let reply = self.call_within(time, self.members[member].get(Protocol::Http1, &path)).await?;
         let rows: Vec<Row> = reply.json().expect("a whole 200 does not parse");
         // The readings of one message count as one row.
         let merge = |readings: &[Row]| {
@@ -226,7 +244,7 @@ impl Workload {
             }
             ((index, *timestamp), *stored_at)
         };
-        Some(rows.chunk_by(|one, other| one.timestamp == other.timestamp).map(merge).collect())
+        Ok(rows.chunk_by(|one, other| one.timestamp == other.timestamp).map(merge).collect())
     }
 
     async fn read_forever(&self, member: usize) {
@@ -241,7 +259,8 @@ impl Workload {
             } else {
                 let from = if kind <= 2 { 0 } else { timestamp - RECENT_MILLIS };
                 let has_contents = kind.is_multiple_of(3) && !self.skips_contents.get();
-                let rows = self.rows(member, index, from, if has_contents { "object" } else { "metadata" }).await;
+                let format = if has_contents { "object" } else { "metadata" };
+                let rows = self.rows(member, index, from, format, CALL_TIMEOUT).await.ok();
                 let rows = rows.map(|rows| rows.into_iter().map(|(row, stored_at)| (row, Some(stored_at))).collect());
                 (((index, from), (index, u64::MAX)), rows)
             };
@@ -293,9 +312,9 @@ impl Workload {
 
     /// Every row that one member serves.
     pub async fn replica(&self, member: usize) -> anyhow::Result<BTreeMap<RowId, u64>> {
-        let partitions = join_all((0..self.partitions.len()).map(|index| self.rows(member, index, 0, "object"))).await;
-        ensure!(partitions.iter().all(Option::is_some), "member {member} does not answer");
-        Ok(partitions.into_iter().flatten().flatten().collect())
+        let reads = (0..self.partitions.len()).map(|index| self.rows(member, index, 0, "object", REPLICA_TIMEOUT));
+        let partitions = try_join_all(reads).await.with_context(|| format!("member {member} does not answer"))?;
+        Ok(partitions.into_iter().flatten().collect())
     }
 
     /// Reads everything from one member, and writes that down too.
