@@ -86,6 +86,17 @@ pub fn decode<C: SolCall>(data: &[u8]) -> Result<C::Return, Unreachable> {
     })
 }
 
+impl Node {
+    /// As the provider wrote them. There are none if its metadata is not what clients expect.
+    pub fn urls(&self) -> Vec<String> {
+        #[derive(Default, serde::Deserialize)]
+        struct Metadata {
+            urls: Vec<String>,
+        }
+        serde_json::from_str::<Metadata>(&self.metadata).unwrap_or_default().urls
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use alloy_sol_types::SolValue;

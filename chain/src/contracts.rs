@@ -1,6 +1,6 @@
 //! The real registries and gates.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use alloy_primitives::U256;
 use alloy_sol_types::SolCall;
@@ -10,7 +10,7 @@ use backon::{ConstantBuilder, Retryable};
 use bytes::Bytes;
 use ethers_core::types::{H160, H256, U64};
 use ethers_providers::{Middleware, Provider};
-use futures::FutureExt;
+use futures::{FutureExt, StreamExt, TryStreamExt, stream};
 use pombal_proto::{Address, StreamId, archive::BlockRange};
 use serde::Deserialize;
 use serde_json::json;
@@ -20,8 +20,8 @@ use tokio::{
 };
 
 use crate::{
-    At, ChainTime, EventPage, Gate, Head, Listing, LogQuery, Priority, Question, QueueKey, Registry, Settings,
-    StreamReading, StreamState, Subject, Unreachable, Until, abi, assignments_stream, forever_if,
+    At, ChainTime, EventPage, Gate, Head, Listing, LogQuery, Priority, ProviderUrls, Question, QueueKey, Registry,
+    Settings, StreamReading, StreamState, Subject, Unreachable, Until, abi, assignments_stream, forever_if,
     logs::Logs,
     rpc::{
         Answers, BatchKey, Failure, Refusal, Rpc, View,
@@ -44,6 +44,9 @@ const FIRST_REGISTRATION_NONCE_MAX: u64 = 2;
 const REGISTRATION_BLOCKS: u64 = 200;
 /// A subgraph that is further ahead of the RPCs than this indexes another chain.
 const SUBGRAPH_LEAD_BLOCKS_MAX: u64 = 1000;
+/// The streams that are looked up in this time share one list of the registered providers.
+const PROVIDER_LIST_LIFETIME: Duration = Duration::from_secs(2);
+const PROVIDERS_ASKED_AT_ONCE: usize = 100;
 
 pub struct Contracts {
     pub(crate) rpc: Rpc,
@@ -53,6 +56,8 @@ pub struct Contracts {
     provider: Address,
     /// Shared by the readings of many streams, where there is no Multicall3 to tell the block. With when it was asked for.
     shared_head: Mutex<Option<(Instant, u64)>>,
+    /// With when it came.
+    provider_list: Mutex<Option<(Instant, Arc<[ProviderUrls]>)>>,
 }
 
 #[derive(Deserialize)]
@@ -91,6 +96,7 @@ impl Contracts {
             settings,
             provider,
             shared_head: Mutex::default(),
+            provider_list: Mutex::default(),
         })
     }
 
@@ -154,6 +160,35 @@ impl Contracts {
     ) -> Result<bool, Unreachable> {
         let call = abi::isStorageNodeOfCall { id: stream.to_string(), provider: abi::address(provider) };
         self.view(self.settings.storage_registry, call, queue_key).await
+    }
+
+    /// No view lists a stream's providers, so each registered one is asked about.
+    pub(crate) async fn providers_of(
+        &self,
+        stream: &StreamId,
+        except: Option<Address>,
+        priority: Priority,
+    ) -> Result<Vec<ProviderUrls>, Unreachable> {
+        let registered = &self.registered_providers().await?;
+        let queue_key = &priority.about(stream);
+        let check = |at: usize| async move {
+            let candidate = &registered[at];
+            let is_storing =
+                Some(candidate.provider) != except && self.is_stored_by(stream, candidate.provider, queue_key).await?;
+            Ok(is_storing.then(|| candidate.clone()))
+        };
+        let checked = stream::iter(0..registered.len()).map(check).buffered(PROVIDERS_ASKED_AT_ONCE);
+        checked.try_filter_map(|found| std::future::ready(Ok(found))).try_collect().await
+    }
+
+    async fn registered_providers(&self) -> Result<Arc<[ProviderUrls]>, Unreachable> {
+        let mut shared = self.provider_list.lock().await;
+        if let Some((_, list)) = shared.as_ref().filter(|(came_at, _)| came_at.elapsed() < PROVIDER_LIST_LIFETIME) {
+            return Ok(list.clone());
+        }
+        let nodes = self.view(self.settings.node_registry, abi::getNodesCall {}, &Priority::Known.into()).await?;
+        let entry = |node: abi::Node| ProviderUrls { provider: Address(node.provider.into()), urls: node.urls() };
+        Ok(shared.insert((Instant::now(), nodes.into_iter().map(entry).collect())).1.clone())
     }
 
     /// `None` if the provider is not registered.
@@ -304,6 +339,10 @@ impl Registry for Contracts {
 
     async fn is_assigned(&self, stream: &StreamId, priority: Priority) -> Result<bool, Unreachable> {
         self.is_stored_by(stream, self.provider, &priority.about(stream)).await
+    }
+
+    async fn other_providers(&self, stream: &StreamId, priority: Priority) -> Result<Vec<ProviderUrls>, Unreachable> {
+        self.providers_of(stream, Some(self.provider), priority).await
     }
 
     async fn stream(&self, stream: &StreamId, priority: Priority) -> Result<StreamReading, Unreachable> {

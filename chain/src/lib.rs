@@ -34,9 +34,9 @@ mod time;
 pub use self::{
     contracts::Contracts,
     registry::{
-        At, ChainTime, Event, EventPage, Gate, Head, Listing, LogQuery, Priority, Question, QueueKey, Registry,
-        StreamReading, StreamState, Subject, Unreachable, Until, assignments_stream, forever_if,
+        At, ChainTime, Event, EventPage, Gate, Head, Listing, LogQuery, Priority, ProviderUrls, Question, QueueKey,
+        Registry, StreamReading, StreamState, Subject, Unreachable, Until, assignments_stream, forever_if,
     },
-    rpc::http::client as http_client,
+    rpc::http::{builder as http_builder, client as http_client},
     settings::Settings,
 };

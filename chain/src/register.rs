@@ -16,7 +16,7 @@ use ethers_providers::Middleware;
 use pombal_proto::{Address, SigningKey, keccak256};
 use tokio::time::{Instant, sleep};
 
-use crate::{Contracts, Priority, abi, assignments_stream, providers, registry::ASSIGNMENTS_PATH};
+use crate::{Contracts, Priority, abi, assignments_stream, registry::ASSIGNMENTS_PATH};
 
 const RECEIPT_TIMEOUT: Duration = Duration::from_secs(180);
 /// How long a transaction that a node has turned down may still turn out to have been taken by another.
@@ -99,7 +99,7 @@ pub async fn plan(contracts: &Contracts, provider: Address, urls: &[&str]) -> an
 
 /// As the provider has registered them. `None` if it is not registered.
 pub async fn registered_urls(contracts: &Contracts, provider: Address) -> anyhow::Result<Option<Vec<String>>> {
-    Ok(contracts.node(provider).await?.map(|node| providers::urls_in(&node.metadata)))
+    Ok(contracts.node(provider).await?.map(|node| node.urls()))
 }
 
 fn with_margin(amount: U256) -> U256 {

@@ -143,6 +143,13 @@ pub struct StreamState {
     pub public_subscribe_until: u64,
 }
 
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ProviderUrls {
+    pub provider: Address,
+    /// As the provider wrote them.
+    pub urls: Vec<String>,
+}
+
 /// What a gate fixes when it is created.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Gate {
@@ -226,6 +233,9 @@ pub trait Registry: Send + Sync {
     async fn is_first_registration(&self, block: u64, transaction: [u8; 32]) -> Result<bool, Unreachable>;
 
     async fn is_assigned(&self, stream: &StreamId, priority: Priority) -> Result<bool, Unreachable>;
+
+    /// Every provider but this one that the stream is assigned to.
+    async fn other_providers(&self, stream: &StreamId, priority: Priority) -> Result<Vec<ProviderUrls>, Unreachable>;
 
     /// At the newest block that the RPC has. Behind a balancer that may be older than one seen before.
     async fn stream(&self, stream: &StreamId, priority: Priority) -> Result<StreamReading, Unreachable>;

@@ -7,10 +7,13 @@
 //! signed only if the provider asks for that. The rows are passed on as they came: checking their signatures is up to the
 //! caller.
 //!
+//! [`history`] copies a whole partition from one node, for an import or a backfill.
+//!
 //! The crate knows nothing of RocksDB, Raft or the command line.
 
 mod endpoint;
 mod error;
+pub mod history;
 mod rotation;
 pub mod tls;
 mod urls;

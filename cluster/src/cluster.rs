@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use bytes::Bytes;
 use pombal_proto::{
     Address, Message, StreamPart,
-    archive::{CatalogUpdate, NewRow, Nonce, RowOutcome, command::Kind},
+    archive::{BackfillNote, CatalogUpdate, NewRow, Nonce, RowOutcome, command::Kind},
 };
 use pombal_store::{Catalog, Reader, StorageError, Store, files::blocking};
 use prost::Message as _;
@@ -52,6 +52,7 @@ pub(crate) struct Parts {
     pub barrier: Barrier,
     pub writer: Arc<Writer<NewRow>>,
     pub nonces: Arc<Writer<Nonce>>,
+    pub backfill_notes: Arc<Writer<BackfillNote>>,
     pub workers: Workers,
     pub latch: FaultLatch,
     pub stop: CancellationToken,
@@ -71,6 +72,17 @@ impl Cluster {
             return Ok(Appended::Committed(RowOutcome::Invalid));
         }
         self.0.spool.commit_or_keep(&self.0.writer, row).await
+    }
+
+    /// For a row that can be had again, and so is never spooled. It waits for as long as there is no quorum.
+    pub async fn commit(&self, row: NewRow) -> Result<RowOutcome, Unavailable> {
+        if row.encoded_len() > ROW_BYTES_MAX { Ok(RowOutcome::Invalid) } else { self.0.writer.write(row).await }
+    }
+
+    /// Resolves once this replica has applied the note. It waits for as long as there is no quorum.
+    pub async fn note_backfill(&self, note: BackfillNote) -> Result<(), Unavailable> {
+        let index = self.0.backfill_notes.write(note).await?;
+        self.0.store.applied().wait_for(|applied| applied.index >= index).await.map(drop).map_err(|_| Unavailable)
     }
 
     /// This member's disk for rows that may not be committed yet.

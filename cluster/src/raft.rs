@@ -44,6 +44,7 @@ impl fmt::Display for Command {
             Kind::Erase(erase) => write!(f, "erase at {} places", erase.tombstones.len()),
             Kind::Block(_) => write!(f, "block or unblock"),
             Kind::TenantChange(_) => f.write_str("change a tenant"),
+            Kind::Backfill(_) => f.write_str("note the progress of backfill"),
             Kind::Audit(_) => f.write_str("record an operator's command"),
             Kind::Declare(_) => f.write_str("declare a member's settings"),
             Kind::Succeed(_) => f.write_str("succeed another cluster"),

@@ -158,6 +158,7 @@ impl Cluster {
         let (barrier, barrier_task) = Barrier::new(leader.clone(), store.clone());
         let (writer, writer_task) = Writer::new(leader.clone(), memory);
         let (nonces, nonces_task) = Writer::new(leader.clone(), memory);
+        let (backfill_notes, backfill_notes_task) = Writer::new(leader.clone(), memory);
         let erase_within = Duration::from_millis(declared.erase_within);
         let declaration = Declaration { member_id, settings: Some(declared) };
         let hello = Arc::new(HelloSource {
@@ -223,6 +224,7 @@ impl Cluster {
         let spool_latch = latch.clone();
         let jobs = [
             nonces_task.boxed(),
+            backfill_notes_task.boxed(),
             barrier_task.boxed(),
             others_first.then(|()| writer_task).boxed(),
             spool_task.run().map(move |outcome| outcome.unwrap_or_else(|error| spool_latch.fail(&error))).boxed(),
@@ -285,6 +287,7 @@ impl Cluster {
             barrier,
             writer,
             nonces,
+            backfill_notes,
             workers,
             latch,
             stop,

@@ -1,4 +1,4 @@
-//! Gathers small things, rows or nonces, into commands, and sends each until it is committed.
+//! Gathers small things, such as rows or nonces, into commands, and sends each until it is committed.
 //!
 //! There is no timer: a lone item goes at once, and those that arrive while earlier commands are under way share the next.
 
@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use futures::{StreamExt, stream::FuturesUnordered};
 use pombal_proto::{
-    archive::{Append, NewRow, Nonce, Outcome, RowOutcome, SpendNonces, command::Kind},
+    archive::{Append, BackfillNote, BackfillNotes, NewRow, Nonce, Outcome, RowOutcome, SpendNonces, command::Kind},
     memory::{Memory, Share},
 };
 use pombal_store::limits::ROW_OVERHEAD_BYTES;
@@ -28,7 +28,8 @@ pub trait Item: Message + Clone {
 
     fn command(items: Vec<Self>) -> Kind;
 
-    fn results(outcome: Outcome) -> Vec<Self::Result>;
+    /// One for each of the command's items, in their order. Any further ones are passed over.
+    fn results(outcome: Outcome) -> impl Iterator<Item = Self::Result>;
 }
 
 impl Item for NewRow {
@@ -39,8 +40,8 @@ impl Item for NewRow {
         Kind::Append(Append { rows })
     }
 
-    fn results(outcome: Outcome) -> Vec<RowOutcome> {
-        outcome.rows().collect()
+    fn results(outcome: Outcome) -> impl Iterator<Item = RowOutcome> {
+        outcome.rows.into_iter().map(|row| row.try_into().unwrap_or(RowOutcome::Invalid))
     }
 }
 
@@ -54,8 +55,22 @@ impl Item for Nonce {
         Kind::SpendNonces(SpendNonces { nonces })
     }
 
-    fn results(outcome: Outcome) -> Vec<Option<u64>> {
-        outcome.fresh.iter().map(|fresh| fresh.then_some(outcome.index)).collect()
+    fn results(outcome: Outcome) -> impl Iterator<Item = Option<u64>> {
+        outcome.fresh.into_iter().map(move |fresh| fresh.then_some(outcome.index))
+    }
+}
+
+impl Item for BackfillNote {
+    /// The log index at which it was applied.
+    type Result = u64;
+    const PARTIAL_PROPOSALS_MAX: usize = 1;
+
+    fn command(notes: Vec<BackfillNote>) -> Kind {
+        Kind::Backfill(BackfillNotes { notes })
+    }
+
+    fn results(outcome: Outcome) -> impl Iterator<Item = u64> {
+        std::iter::repeat(outcome.index)
     }
 }
 

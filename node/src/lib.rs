@@ -24,6 +24,7 @@ pub mod clock;
 pub mod config;
 mod deferred;
 pub mod facts;
+mod fair_shares;
 mod ingest;
 pub mod observations;
 pub mod policy;

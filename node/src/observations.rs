@@ -1,4 +1,4 @@
-//! What this member has seen of the chain and of its own clock. The other members, the admin port and `doctor` read it.
+//! What this member has seen of the chain, its own clock and the listeners. The other members, the admin port and `doctor` read it.
 
 use std::sync::Arc;
 
@@ -33,6 +33,18 @@ impl OwnObservations {
 pub fn of_leader(cluster: &Cluster) -> Option<Observations> {
     let leader = cluster.leader()?;
     Observations::decode(cluster.peer_reports().into_iter().find(|report| report.id == leader)?.observations).ok()
+}
+
+/// The earliest time since which another member knows that every partition has had a listener.
+pub fn others_listening_since(cluster: &Cluster) -> Option<u64> {
+    let reports = cluster.peer_reports().into_iter().filter_map(|it| Observations::decode(it.observations).ok());
+    reports.map(|observations| observations.listening_since).filter(|&since| since != 0).min()
+}
+
+/// The leader's time since which every partition has had a listener. Zero if it has none, or there is no leader.
+pub fn listening_since(status: &Status) -> u64 {
+    let leader = status.members.iter().find(|member| Some(member.id) == status.leader);
+    leader.and_then(|it| Observations::decode(it.observations.clone()).ok()).map_or(0, |it| it.listening_since)
 }
 
 /// The word of the member whose search has got furthest. `None` if no member says anything of it.

@@ -27,6 +27,7 @@ use crate::{
     tls,
     workers::{
         agree_on_time::{CompareClocks, LatestChainTime, ReadChainTime},
+        backfill::{self, FetchHistory},
         follow_chain::{self, Follower},
         known_nodes::SaveKnownNodes,
         listen::{self, Listener},
@@ -132,9 +133,17 @@ impl Server {
         let follower = Follower::new(registry.clone(), streams.clone(), reader.clone(), poll_interval);
         let following = follow_chain::start(follower, &cluster, observations.clone());
         // After the catalog has been taken over and before anything new is found, so that only new streams are acknowledged.
-        let listener =
-            Listener::new(cluster.clone(), overlay.clone(), streams.clone(), key, settings.clone(), leaving.clone());
+        let listener = Listener::new(
+            cluster.clone(),
+            overlay.clone(),
+            streams.clone(),
+            key,
+            settings.clone(),
+            observations.clone(),
+            leaving.clone(),
+        );
         let deferred = listener.deferred();
+        let partition_counts = listener.partition_counts();
         background.spawn(workers.run(listener));
         background.spawn(following);
 
@@ -161,8 +170,18 @@ impl Server {
             settings.clone(),
             config.retention_interval,
         )));
-        background.spawn(workers.run(ForgetNonces { cluster: cluster.clone(), registry }));
+        background.spawn(workers.run(ForgetNonces { cluster: cluster.clone(), registry: registry.clone() }));
         background.spawn(workers.run(MeasureUsage::new(cluster.clone(), quota_guard.clone(), streams.clone(), config)));
+        let context = backfill::Context::new(
+            cluster.clone(),
+            overlay.clone(),
+            registry.clone(),
+            streams.clone(),
+            checker.clone(),
+            quota_guard.clone(),
+            config,
+        )?;
+        background.spawn(workers.run(FetchHistory::new(context, observations.clone(), partition_counts)));
         background.extend(certificate_worker.map(|worker| worker.run(workers)));
 
         let ingest = Ingest::new(
@@ -179,7 +198,13 @@ impl Server {
             time_is_settled.await;
             ingest.run(inbox).await
         };
-        let chain = api::ChainView { streams: streams.clone(), checker, on_demand, observations: observations.clone() };
+        let chain = api::ChainView {
+            registry,
+            streams: streams.clone(),
+            checker,
+            on_demand,
+            observations: observations.clone(),
+        };
         let api = Arc::new(Api::new(cluster.clone(), chain, overlay.clone(), quota_guard, config));
         let api_listener = listener::Listener::new(api_listener, "api", connections_max(), memory.of(Share::Requests));
         let api = api::server::serve(api_listener, server_tls.map(Into::into), api, closing.clone());

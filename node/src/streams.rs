@@ -59,7 +59,11 @@ impl Streams {
 
     /// Whether this member has learned new facts about the stream in the last `time`.
     pub fn has_changed_within(&self, stream: &StreamId, time: Duration) -> bool {
-        self.table.read().changed_at.get(stream).is_some_and(|at| at.elapsed() < time)
+        self.time_since_changed(stream).is_some_and(|age| age < time)
+    }
+
+    pub fn time_since_changed(&self, stream: &StreamId) -> Option<Duration> {
+        self.table.read().changed_at.get(stream).map(Instant::elapsed)
     }
 
     /// With their partition counts.

@@ -1,6 +1,9 @@
 //! One stream's use of the provider, as `pombal streams`, `pombal doctor` and the status page show it.
 
-use std::collections::{HashMap, HashSet};
+use std::{
+    collections::{BTreeMap, HashMap, HashSet},
+    time::{Duration, UNIX_EPOCH},
+};
 
 use bytesize::ByteSize;
 use pombal_cluster::{Catalog, Inventory, TOMBSTONE_BYTES};
@@ -10,7 +13,9 @@ use pombal_proto::{
 };
 use serde::Serialize;
 
+use crate::clock;
 use crate::policy::{
+    backfill::History,
     ingest::Refusal,
     model::Role,
     quota::{Quotas, Usage},
@@ -29,6 +34,12 @@ pub struct StreamUsage {
     pub state: &'static str,
     /// Why some or all of its new messages are refused.
     pub refusal: Option<String>,
+    /// `complete`, `fetching`, `incomplete` or `private`. `None` unless it is assigned.
+    pub history: Option<&'static str>,
+    /// Why it is incomplete.
+    pub history_obstacle: Option<String>,
+    /// When a private stream was assigned, in milliseconds, if that is known. Only an import brings anything older.
+    pub history_since: Option<u64>,
     pub partitions: u32,
     pub rows: u64,
     pub bytes: u64,
@@ -41,7 +52,8 @@ pub struct StreamUsage {
 }
 
 impl StreamUsage {
-    pub fn list(inventory: &Inventory, rules: &Rules, disk_pressure: u32) -> Vec<StreamUsage> {
+    /// `listening_since` is as the leader has it.
+    pub fn list(inventory: &Inventory, rules: &Rules, disk_pressure: u32, listening_since: u64) -> Vec<StreamUsage> {
         let streams: Vec<(StreamId, _)> =
             inventory.streams.iter().filter_map(|it| Some((it.stream_id.parse().ok()?, it))).collect();
         let limits = Limits::new(inventory, &streams, rules.quotas, disk_pressure);
@@ -49,7 +61,14 @@ impl StreamUsage {
             let PartitionTotals { rows, bytes, cold_bytes, .. } = listing.totals.unwrap_or_default();
             let (state, refusal) = limits.state(id, listing);
             let asked_days = facts_of(listing).and_then(|facts| facts.storage_days);
+            let history = facts_of(listing).filter(|facts| facts.assigned).map(|facts| {
+                let backfill = listing.entry.as_ref().and_then(|entry| entry.backfill.clone()).unwrap_or_default();
+                History::of(id.as_str(), facts, &backfill, listening_since, clock::now_millis())
+            });
             StreamUsage {
+                history: history.as_ref().map(History::label),
+                history_since: if let Some(History::Private(since)) = history { since } else { None },
+                history_obstacle: if let Some(History::Incomplete(why)) = history { Some(why) } else { None },
                 id: id.to_string(),
                 role: role_of(id.as_str()),
                 state,
@@ -65,6 +84,28 @@ impl StreamUsage {
         };
         streams.iter().map(usage).collect()
     }
+
+    /// For a table's cell.
+    pub fn describe_history(&self) -> String {
+        let time = self.history_since.and_then(|since| UNIX_EPOCH.checked_add(Duration::from_millis(since)));
+        match time.map(|time| humantime::format_rfc3339_seconds(time).to_string()) {
+            Some(time) => format!("private, since {}", time.split('T').next().unwrap_or_default()),
+            None => self.history.unwrap_or("-").to_owned(),
+        }
+    }
+}
+
+/// A sentence for each reason why some history is incomplete. One provider that has gone may be that of thousands.
+pub fn describe_obstacles(streams: &[StreamUsage]) -> Vec<String> {
+    let mut by_obstacle = BTreeMap::<_, Vec<_>>::new();
+    for stream in streams {
+        stream.history_obstacle.iter().for_each(|why| by_obstacle.entry(why).or_default().push(&stream.id));
+    }
+    let describe = |(why, ids): (&String, Vec<&String>)| match ids[..] {
+        [id] => format!("Incomplete: {id}: {why}"),
+        _ => format!("Incomplete: {} streams: {why}", ids.len()),
+    };
+    by_obstacle.into_iter().map(describe).collect()
 }
 
 fn role_of(id: &str) -> &'static str {
@@ -219,7 +260,7 @@ mod tests {
         };
         let rules = Rules::most_careful(&settings, std::iter::empty());
         let refusals = |pressure| {
-            let streams = StreamUsage::list(&inventory, &rules, pressure);
+            let streams = StreamUsage::list(&inventory, &rules, pressure, 0);
             Vec::from_iter(streams.into_iter().map(|stream| stream.refusal.unwrap_or_default()))
         };
         assert_eq!(refusals(0), cases.map(|(_, refusal)| refusal));

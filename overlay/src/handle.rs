@@ -43,6 +43,7 @@ use crate::{
     inbox::{self, Inbox, InboxSender},
     limits::{CONNECT_TIMEOUT, SHUTDOWN_TIMEOUT},
     net::{
+        address_rule::AddressRule,
         buffers::{Buffers, Metered},
         dial::Dialler,
         socket,
@@ -196,6 +197,11 @@ impl Overlay {
     /// They are dialled only while no entry point answers.
     pub fn add_known_nodes(&self, nodes: Vec<EntryPoint>) {
         self.shared.peer.lock().add_known_nodes(nodes);
+    }
+
+    /// Which addresses this peer dials when a stranger names them.
+    pub fn address_rule(&self) -> AddressRule {
+        self.shared.dialler.rule.clone()
     }
 
     pub fn endpoint(&self) -> &Endpoint {

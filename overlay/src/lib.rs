@@ -66,6 +66,7 @@ mod timers;
 pub use address::{Endpoint, EntryPoint, InvalidEndpoint, InvalidNodeId, NodeId};
 pub use handle::{Config, Overlay};
 pub use inbox::{Inbox, Received};
+pub use net::address_rule::AddressRule;
 #[cfg(fuzzing)]
 pub use peer::fuzzing;
 pub use peer::{PublishError, Status};

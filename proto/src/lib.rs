@@ -10,6 +10,7 @@
 //! Anything that parses here may be given a stranger's bytes. It returns an error for them, and never panics.
 
 mod account;
+mod backfill;
 mod chain_search;
 pub mod connection_budget;
 mod draft;
@@ -55,6 +56,7 @@ pub mod archive {
                 | command::Kind::Objects(_)
                 | command::Kind::Audit(_)
                 | command::Kind::TenantChange(_)
+                | command::Kind::Backfill(_)
                 | command::Kind::CatalogUpdate(CatalogUpdate { search: Some(_), .. }) => 2,
                 command::Kind::Append(append) if append.rows.iter().any(|row| row.fingerprint.is_some()) => 2,
                 command::Kind::Block(block) if Block::publisher_in(&block.subject).is_some() => 2,

@@ -43,6 +43,8 @@ pub enum Share {
     Uploads,
     /// The buffers of answers from the bucket that are asked for ahead of their reader.
     ColdReads,
+    /// History that has been fetched from other providers, and not yet committed.
+    Backfill,
 }
 
 impl Share {
@@ -51,11 +53,11 @@ impl Share {
         match self {
             Share::Window | Share::Memtable | Share::Uploads | Share::ColdReads => 1,
             Share::Inbox | Share::Replay | Share::Ingest | Share::Waiting | Share::Pending | Share::Uncommitted => 2,
-            Share::HeldEntries => 2,
+            Share::HeldEntries | Share::Backfill => 2,
             Share::Answers => 3,
             Share::Frames | Share::Requests | Share::Outboxes => 4,
             Share::BlockCache | Share::Sockets => 6,
-            Share::Unsent => 10,
+            Share::Unsent => 8,
         }
     }
 }

@@ -24,7 +24,7 @@ use crate::{
 };
 
 /// Anyone can put any number of rows at one position. Past these, proposing is cheaper than looking.
-const TIES_EXAMINED_MAX: usize = 8;
+pub(crate) const TIES_EXAMINED_MAX: usize = 8;
 
 impl Database {
     /// Whether a verified row has exactly these bytes.

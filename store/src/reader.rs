@@ -1,12 +1,14 @@
 //! What a client's read may ask of one stream.
 
-use std::sync::Arc;
+use std::{cell::Cell, sync::Arc};
 
 use pombal_proto::archive::{CatalogEntry, RowIndex};
 
 use crate::{
+    copies::TIES_EXAMINED_MAX,
     database::Database,
     error::StorageError,
+    families::INDEX,
     files::blocking,
     key::{self, Position},
     scan::{self, Query, Scan, Summary},
@@ -58,6 +60,50 @@ impl Reader {
         let database = self.database;
         let partition = key::partition(entry.number, partition);
         Ok(blocking(move || database.faults.check(scan::find(&database, partition, &positions, counts))).await?)
+    }
+
+    /// For each item, whether its position has at least that many rows that match it. Only the index is read, and only
+    /// the first few rows of a position.
+    pub async fn has_each<T: Send + 'static>(
+        self,
+        partition: u32,
+        items: Vec<(Position, usize, T)>,
+        matches: fn(&T, &RowIndex) -> bool,
+    ) -> Result<Vec<bool>, StorageError> {
+        let Some(entry) = self.entry else { return Ok(vec![false; items.len()]) };
+        let database = self.database;
+        let partition = key::partition(entry.number, partition);
+        let search = move || {
+            let has = |(position, count, item): &(Position, usize, T)| {
+                let (first, last) = key::span(partition, *position, *position);
+                let (examined, found) = (Cell::new(0), Cell::new(0));
+                let is_settled = |row: &RowIndex| {
+                    examined.update(|rows| rows + 1);
+                    found.update(|rows| rows + usize::from(matches(item, row)));
+                    found.get() >= *count || examined.get() >= TIES_EXAMINED_MAX
+                };
+                database.first_row(&first, &last, is_settled).map(|_| found.get() >= *count)
+            };
+            database.faults.check(items.iter().map(has).collect())
+        };
+        Ok(blocking(search).await?)
+    }
+
+    /// Whether there are at least `count` rows from the one position up to and including the other.
+    pub async fn has_rows(
+        self,
+        partition: u32,
+        (from, to): (Position, Position),
+        count: usize,
+    ) -> Result<bool, StorageError> {
+        let Some(entry) = self.entry.filter(|_| from <= to) else { return Ok(count == 0) };
+        let database = self.database;
+        let (first, last) = key::span(key::partition(entry.number, partition), from, to);
+        let search = move || {
+            let mut rows = database.walk(INDEX, &first, &key::after(&last)).take(count);
+            database.faults.check(rows.try_fold(0, |found, row| row.map(|_| found + 1)))
+        };
+        Ok(blocking(search).await? == count)
     }
 
     pub async fn summary(self, partition: u32) -> Result<Summary, StorageError> {

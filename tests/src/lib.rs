@@ -5,11 +5,13 @@
 //! log and keeps its folder.
 
 pub mod altered;
+pub mod bad_source;
 pub mod browser;
 mod bulk;
 mod ca;
 mod disk;
 mod driver;
+pub mod exports;
 pub mod faults;
 mod http;
 mod journal;
@@ -25,6 +27,7 @@ mod registry;
 pub mod rpc_proxy;
 pub mod s3;
 mod sdk;
+pub mod second_provider;
 pub mod signed;
 pub mod stock;
 mod testbed;

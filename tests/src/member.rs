@@ -280,6 +280,16 @@ impl Member {
         self.eventually("has declared its settings", has_declared).await;
     }
 
+    /// The stream's line of `pombal streams`, once its history is in this state.
+    pub async fn wait_for_history(&self, stream: &str, state: &str) -> serde_json::Value {
+        self.eventually(&format!("calls the history of {stream} {state}"), async || {
+            let report = self.report("streams", &[]).await;
+            let line = report["streams"].as_array().into_iter().flatten().find(|it| it["id"] == stream);
+            line.filter(|line| line["history"] == state).cloned().with_context(|| format!("it has {line:?}"))
+        })
+        .await
+    }
+
     /// Without naming any stream, which would make the member look that one up.
     pub async fn wait_for_streams(&self, count: usize) {
         self.wait_for_gauge("pombal_streams_assigned", count as f64).await;
@@ -328,6 +338,11 @@ impl Member {
 
     pub async fn admin(&self, path: &str) -> anyhow::Result<Bytes> {
         self.http.get(Protocol::Http1, &format!("{}{path}", self.admin_url)).await?.ok()
+    }
+
+    /// Every message of a partition, in order.
+    pub async fn messages(&self, stream: &str, partition: u32) -> anyhow::Result<Vec<Bytes>> {
+        self.get(Protocol::Http1, &data_path(stream, partition, "from?fromTimestamp=0&format=raw")).await?.messages()
     }
 
     /// Fails if a row arrives between its two requests.

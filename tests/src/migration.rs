@@ -8,7 +8,7 @@ use rand::{Rng, SeedableRng, rngs::StdRng};
 use serde_json::{Value, json};
 
 use crate::{
-    Account, Member, Protocol, Provider, Server, Testbed, data_path,
+    Account, Client, Member, Protocol, Provider, Server, Testbed, data_path,
     old_node::{BUCKET_ROWS, OldNode, OldRow},
     process::memory,
     publisher::{DAY, Note, now},
@@ -49,10 +49,20 @@ fn history(stream: &str, partition: u32, count: usize, authors: &[SigningKey]) -
 impl Migration {
     /// The stream is public and assigned. Of its three authors, two may no longer publish, and one row is forged.
     pub async fn prepare(testbed: &Testbed, provider: &Provider, rows: usize) -> Migration {
+        let (migration, client) = Migration::create(testbed, rows).await;
+        client.assign(&migration.stream, provider.address()).await;
+        let member = &provider.members[0];
+        let has_facts =
+            async || crate::holds!(member.report("streams", &[]).await.to_string().contains(&migration.stream));
+        member.eventually("lists the stream", has_facts).await;
+        migration
+    }
+
+    /// The same, assigned to nobody. With the owner's client.
+    pub async fn create(testbed: &Testbed, rows: usize) -> (Migration, Client) {
         let (owner, client) = testbed.sdk.user(Server::None).await;
         let stream = client.create_public_stream("/old").await;
         client.set_metadata(&stream, json!({ "partitions": PARTITIONS })).await;
-        client.assign(&stream, provider.address()).await;
         let authors = [owner.signing_key(), throwaway_key(), throwaway_key()];
         let (id, each) = (&stream, rows.div_ceil(PARTITIONS as usize));
         let mut partitions: Vec<_> = std::thread::scope(|scope| {
@@ -67,10 +77,7 @@ impl Migration {
         forged[content_end] ^= 1;
         partitions[1][7].message = forged.into();
         let left_out = vec![partitions[1][7].message.clone()];
-        let has_facts =
-            async || crate::holds!(provider.members[0].report("streams", &[]).await.to_string().contains(id));
-        provider.members[0].eventually("lists the stream", has_facts).await;
-        Migration { owner, stream, old: OldNode::start(partitions).await, left_out }
+        (Migration { owner, stream, old: OldNode::start(partitions).await, left_out }, client)
     }
 
     /// Erases a place at the new provider, before its rows are there.

@@ -134,7 +134,12 @@ impl Shared {
         } else if section == "metadata" {
             return plain(
                 StatusCode::OK,
-                json!({ "totalBytes": rows.iter().map(|row| row.message.len()).sum::<usize>() }),
+                json!({
+                    "totalBytes": rows.iter().map(|row| row.message.len()).sum::<usize>(),
+                    "totalMessages": rows.len(),
+                    "firstMessage": rows.first().map_or(0, |row| row.timestamp),
+                    "lastMessage": rows.last().map_or(0, |row| row.timestamp),
+                }),
             );
         } else if manners.lacks_metadata && !is_raw {
             return plain(StatusCode::BAD_REQUEST, json!({ "error": "Query parameter \"format\" is invalid" }));

@@ -5,6 +5,16 @@ use serde_json::json;
 
 use crate::{Account, Provider, Testbed};
 
+impl Provider {
+    /// One that has no member, and whose URLs lead to something else that the test has started.
+    pub async fn stand_in(testbed: &Testbed, urls: &[&str]) -> Provider {
+        let account = testbed.sdk.new_account().await;
+        let metadata = json!([json!({ "urls": urls }).to_string()]);
+        testbed.sdk.transact(&account, &testbed.registries.nodes, "createOrUpdateNodeSelf(string)", metadata).await;
+        Provider { account, members: Vec::new() }
+    }
+}
+
 impl Account {
     /// Creates `count` streams that everyone may read and write, and returns their ids.
     pub async fn create_open_streams(

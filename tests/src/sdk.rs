@@ -179,6 +179,11 @@ impl Sdk {
         self.call("resend", json!({ "stream": stream, "partition": partition, "options": options })).await
     }
 
+    /// The same, but a provider's refusal is an error.
+    pub async fn try_resend(&self, stream: &str, partition: u32, options: Value) -> Result<Vec<Published>, String> {
+        self.call("tryResend", json!({ "stream": stream, "partition": partition, "options": options })).await
+    }
+
     /// What a new subscriber delivers when just these two messages of one chain reach it live.
     pub async fn fill_gap(&self, before: &Published, after: &Published) -> Vec<Published> {
         self.call("fillGap", json!({ "before": before.hex, "after": after.hex, "port": free_port() })).await

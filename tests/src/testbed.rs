@@ -50,7 +50,7 @@ pub struct Testbed {
 pub(crate) struct Registries {
     pub(crate) streams: String,
     pub(crate) storage: String,
-    nodes: String,
+    pub(crate) nodes: String,
 }
 
 impl Testbed {

@@ -161,6 +161,18 @@ const operations = {
             return messages
         }),
 
+    tryResend: ({ stream, partition, options }) =>
+        withLoneClient(null, async (client) => {
+            const messages = []
+            try {
+                const resent = await client.resend({ id: stream, partition }, options)
+                for await (const message of resent) messages.push(describeDelivered(message))
+            } catch (error) {
+                return { Err: String(error) }
+            }
+            return { Ok: messages }
+        }),
+
     fillGap: ({ before, after, port }) =>
         withLoneClient(port, async (client) => {
             const [first, last] = [decode(before), decode(after)]

@@ -18,7 +18,12 @@ const SECRET_BYTES_MIN: usize = 6;
 /// It follows no redirect, and uses no proxy.
 ///
 /// Some RPCs refuse a request without a `User-Agent`. A URL's `user:password@` becomes basic authentication.
-pub fn client(mut tls: rustls::ClientConfig) -> reqwest::Result<reqwest::Client> {
+pub fn client(tls: rustls::ClientConfig) -> reqwest::Result<reqwest::Client> {
+    builder(tls).build()
+}
+
+/// For a client that is like [`client`] in all that it does not change.
+pub fn builder(mut tls: rustls::ClientConfig) -> reqwest::ClientBuilder {
     tls.alpn_protocols = vec![b"h2".to_vec(), b"http/1.1".to_vec()];
     reqwest::Client::builder()
         .tls_backend_preconfigured(tls)
@@ -28,7 +33,6 @@ pub fn client(mut tls: rustls::ClientConfig) -> reqwest::Result<reqwest::Client>
         // One connection carries all calls, so a dead one must be noticed.
         .http2_keep_alive_interval(Duration::from_secs(5))
         .http2_keep_alive_timeout(Duration::from_secs(5))
-        .build()
 }
 
 pub struct Server {

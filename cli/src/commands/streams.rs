@@ -4,7 +4,12 @@ use std::cmp::Reverse;
 
 use bytesize::ByteSize;
 use clap::{Args, ValueEnum};
-use pombal_node::{agreed::rules_of_cluster, config::Config, usage::StreamUsage};
+use pombal_node::{
+    agreed::rules_of_cluster,
+    config::Config,
+    observations::listening_since,
+    usage::{StreamUsage, describe_obstacles},
+};
 use serde_json::json;
 
 use crate::terminal::{say, say_table};
@@ -33,7 +38,12 @@ impl Streams {
         let operator = config.operator()?;
         let inventory = operator.inventory().await?;
         let (blocked, status) = (&inventory.blocked, operator.status().await?);
-        let mut streams = StreamUsage::list(&inventory, &rules_of_cluster(&config, &status), status.disk_pressure());
+        let mut streams = StreamUsage::list(
+            &inventory,
+            &rules_of_cluster(&config, &status),
+            status.disk_pressure(),
+            listening_since(&status),
+        );
         match self.sort {
             Order::Bytes => streams.sort_by_key(|it| Reverse(it.bytes)),
             Order::Rows => streams.sort_by_key(|it| Reverse(it.rows)),
@@ -46,8 +56,11 @@ impl Streams {
         }
         let refusals =
             streams.iter().filter_map(|it| Some(format!("Refused: {}, since {}", it.id, it.refusal.as_ref()?)));
-        let notes: Vec<_> = refusals.chain(blocked.iter().map(|subject| format!("Blocked: {subject}"))).collect();
-        let row = |StreamUsage { id, role, state, rows, bytes, cold_bytes, quota_bytes, kept_days, .. }| {
+        let blocks = blocked.iter().map(|subject| format!("Blocked: {subject}"));
+        let notes: Vec<_> = refusals.chain(describe_obstacles(&streams)).chain(blocks).collect();
+        let row = |stream: StreamUsage| {
+            let history = stream.describe_history();
+            let StreamUsage { id, role, state, rows, bytes, cold_bytes, quota_bytes, kept_days, .. } = stream;
             let used = format!("{:.1}%", 100.0 * bytes as f64 / quota_bytes.max(1) as f64);
             [
                 role.to_string(),
@@ -57,11 +70,12 @@ impl Streams {
                 ByteSize(cold_bytes).to_string(),
                 kept_days.to_string(),
                 used,
+                history,
                 id,
             ]
         };
         say_table(
-            ["ROLE", "STATE", "ROWS", "BYTES", "COLD", "DAYS", "QUOTA", "STREAM"],
+            ["ROLE", "STATE", "ROWS", "BYTES", "COLD", "DAYS", "QUOTA", "HISTORY", "STREAM"],
             &[2, 3, 4, 5, 6],
             streams.into_iter().map(row),
         )?;

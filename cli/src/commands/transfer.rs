@@ -9,7 +9,7 @@ use std::{
 use anyhow::{Context, bail, ensure};
 use bytesize::ByteSize;
 use clap::{ArgGroup, Args};
-use pombal_client::BaseUrl;
+use pombal_client::{BaseUrl, history::Source};
 use pombal_cluster::Pages;
 use pombal_node::{
     certificates, clock,
@@ -26,7 +26,7 @@ use tokio::task::block_in_place;
 
 use super::audit::Reason;
 use crate::{
-    import::{self, Importer, Options, Source, missing::count_by_stream, node::Outcome},
+    import::{self, Importer, Options, missing::count_by_stream, node::Outcome},
     terminal::{confirm, remark, say},
 };
 
@@ -126,8 +126,9 @@ impl Import {
                 let trusted = self.ca_file.as_deref().map(|file| ("--ca-file", file));
                 let tls = if trusted.is_some() { certificates::client(trusted) } else { config.overlay.tls() };
                 let key = self.key_file.as_deref().map(|file| read_key(file, "--key-file")).transpose()?;
-                let source = Source { url, http: pombal_client::http_client(tls?)?, timeout: self.timeout.into(), key };
-                import::node::run(&importer, &source, &self.state, self.partitions).await?
+                let limits = import::node::limits(self.timeout.into());
+                let source = Source { url, http: pombal_client::http_client(tls?)?, key, limits };
+                import::node::run(&importer, source, &self.state, self.partitions).await?
             }
             (None, file) => {
                 let allow = |count: usize, blocks: &[String]| {

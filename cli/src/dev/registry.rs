@@ -4,8 +4,8 @@ use std::sync::LazyLock;
 
 use async_trait::async_trait;
 use pombal_chain::{
-    At, ChainTime, Event, EventPage, Gate, Head, Listing, LogQuery, Priority, Question, QueueKey, Registry,
-    StreamReading, StreamState, Subject, Unreachable, Until, forever_if,
+    At, ChainTime, Event, EventPage, Gate, Head, Listing, LogQuery, Priority, ProviderUrls, Question, QueueKey,
+    Registry, StreamReading, StreamState, Subject, Unreachable, Until, forever_if,
 };
 use pombal_node::{
     clock,
@@ -116,6 +116,10 @@ impl Registry for BuiltInRegistry {
 
     async fn is_assigned(&self, stream: &StreamId, _: Priority) -> Result<bool, Unreachable> {
         Ok(STREAMS.iter().any(|(id, _)| id == stream))
+    }
+
+    async fn other_providers(&self, _: &StreamId, _: Priority) -> Result<Vec<ProviderUrls>, Unreachable> {
+        Ok(Vec::new())
     }
 
     async fn stream(&self, stream: &StreamId, _: Priority) -> Result<StreamReading, Unreachable> {

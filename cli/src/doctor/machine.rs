@@ -73,7 +73,12 @@ pub async fn cluster(config: &Config) -> Vec<Finding> {
     match operator.inventory().await {
         Ok(inventory) => {
             let reported = members::examine(&status, &inventory);
-            let usage = StreamUsage::list(&inventory, &rules_of_cluster(config, &status), status.disk_pressure());
+            let usage = StreamUsage::list(
+                &inventory,
+                &rules_of_cluster(config, &status),
+                status.disk_pressure(),
+                pombal_node::observations::listening_since(&status),
+            );
             members.into_iter().chain(reported).chain(streams(&usage)).collect()
         }
         Err(error) => [failure("cluster", error)].into_iter().chain(members::failures(&status, 0)).collect(),

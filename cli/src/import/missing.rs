@@ -8,12 +8,13 @@ use std::{
     ops::Range,
 };
 
+use pombal_client::history::Place;
 use pombal_proto::{
     StreamPart,
     archive::{DumpRequest, NewRow, TombstoneRecord, dump_request::Rows},
 };
 
-use super::{Importer, answer::Place};
+use super::Importer;
 
 /// Over all partitions. They take about 70 MiB at the most.
 const SEEN_ROWS_MAX: usize = 3_500_000;

@@ -3,18 +3,14 @@
 //! An import checks signatures only: those who were members once have their rows kept. It may be run again at any time,
 //! since a row that is there stays one row, and one that has been erased stays out.
 
-mod answer;
 pub mod file;
 mod importer;
 pub mod missing;
 pub mod node;
-mod pairing;
 mod progress;
-mod source;
 mod tally;
 
 pub use self::{
     importer::{Importer, Options},
-    source::Source,
     tally::Tally,
 };

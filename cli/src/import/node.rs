@@ -10,24 +10,26 @@ use std::{
 };
 
 use anyhow::{Context, bail, ensure};
+use backon::{ExponentialBuilder, Retryable};
 use futures::{StreamExt, TryStreamExt, stream};
-use http::StatusCode;
-use pombal_proto::{
-    Message, StreamId, StreamPart, keccak256,
-    limits::{MESSAGE_BYTES_MAX, TIMESTAMP_MAX},
+use pombal_client::history::{
+    Failure, Format, Limits, Line, OVERLAP_MILLIS, Page, Pager, Place, Source, Wanted, after,
 };
+use pombal_proto::{Message, StreamId, StreamPart, archive::ExportedRow, keccak256, limits::TIMESTAMP_MAX};
 use serde::{Deserialize, Serialize};
 use tokio::task::block_in_place;
 
-use super::{
-    Importer, Tally,
-    answer::{ANSWER_BYTES_MAX, Place},
-    missing::Seen,
-    pairing::{OVERLAP_MILLIS, PageAgreement, after, compare},
-    progress::Progress,
-    source::{Failure, Format, Source, retry},
-};
+use super::{Importer, Tally, missing::Seen, progress::Progress};
 
+const ANSWER_BYTES_MAX: usize = 16 << 20;
+const ANSWER_TIME_MAX: Duration = Duration::from_secs(3600);
+/// About half a minute in all.
+const RETRY: ExponentialBuilder = ExponentialBuilder::new()
+    .with_min_delay(Duration::from_millis(40))
+    .with_max_delay(Duration::from_secs(5))
+    .with_max_times(11);
+/// The first question is retried less, so that a mistyped URL fails soon.
+const FIRST_QUESTION_RETRY: ExponentialBuilder = RETRY.with_max_times(3);
 const PARTITIONS_AT_ONCE: usize = 4;
 const FIRST_WINDOW_MILLIS: i64 = 86_400_000;
 /// A window that held fewer rows is followed by a wider one.
@@ -63,35 +65,57 @@ pub struct Outcome {
 
 struct Copier<'a> {
     importer: &'a Importer,
-    source: &'a Source,
+    pager: Pager,
     state: RefCell<State>,
     seen: RefCell<Seen>,
     state_file: &'a Path,
     saved_at: Cell<Instant>,
-    twin_format: Cell<Format>,
-    /// From then on, a refusal of that format is a failure, and no reason to do without stamps.
-    has_shown_metadata: Cell<bool>,
+}
+
+/// For a node that may be silent for this long.
+pub fn limits(silence: Duration) -> Limits {
+    Limits { bytes: ANSWER_BYTES_MAX, silence, time: ANSWER_TIME_MAX }
+}
+
+async fn retry<T, F: Future<Output = Result<T, Failure>>>(attempt: impl FnMut() -> F) -> Result<T, Failure> {
+    attempt.retry(RETRY).when(Failure::is_transient).await
+}
+
+/// With its cure, where the command line has one.
+fn describe(failure: &Failure) -> String {
+    match failure {
+        Failure::Private => {
+            format!(
+                "{failure}; pass a --key-file that may read it, or run the old node on loopback with signed reads off"
+            )
+        }
+        Failure::KeyRefused(status) => format!(
+            "it refuses the key of --key-file ({status}); check that this account may read the stream, and this machine's clock"
+        ),
+        _ => failure.to_string(),
+    }
 }
 
 /// `partitions` overrides every stream's count. A stream that the catalog does not know needs it.
 pub async fn run(
     importer: &Importer,
-    source: &Source,
+    source: Source,
     state_file: &Path,
     partitions: Option<u32>,
 ) -> anyhow::Result<Outcome> {
     let parts = wanted_parts(importer, partitions)?;
-    let lists_metadata = source.lists_metadata().await?;
-    let state = load_state(importer, source, state_file).await?.into();
+    let capabilities = match (|| source.capabilities()).retry(FIRST_QUESTION_RETRY).await {
+        Ok(capabilities) => capabilities,
+        Err(cause) => bail!("cannot read from {}: {cause}; check --from", source.url.as_str()),
+    };
+    let state = load_state(importer, &source, state_file).await?.into();
     let copier = Copier {
         importer,
-        source,
+        pager: Pager::new(source, capabilities),
         state,
         seen: RefCell::default(),
         state_file,
         saved_at: Instant::now().into(),
-        twin_format: Format::Metadata.into(),
-        has_shown_metadata: lists_metadata.into(),
     };
 
     let surveys = stream::iter(&parts).map(async |part| (part, copier.survey(part).await));
@@ -107,7 +131,7 @@ pub async fn run(
                 todo.push((part, newest));
                 total += bytes;
             }
-            Err(failure) => _ = failures.insert(part.to_string(), failure.to_string()),
+            Err(failure) => _ = failures.insert(part.to_string(), describe(&failure)),
         }
     }
 
@@ -119,8 +143,8 @@ pub async fn run(
     copier.save()?;
     let copied = copied?;
     let mut tally = copier.end_run(&copied)?;
-    failures.extend(copied.into_iter().filter_map(|(part, failure)| Some((part.to_string(), failure?.to_string()))));
-    let has_stamps = copier.twin_format.get() == Format::Metadata;
+    failures.extend(copied.into_iter().filter_map(|(part, failure)| Some((part.to_string(), describe(&failure?)))));
+    let has_stamps = copier.pager.has_metadata();
     parts.iter().for_each(|part| _ = tally.stream(part.stream.as_str()));
     Ok(Outcome { tally, failures, has_stamps, seen: copier.seen.take() })
 }
@@ -205,50 +229,21 @@ impl Copier<'_> {
     }
 
     async fn survey(&self, part: &StreamPart) -> Result<Survey, Failure> {
-        let newest = retry(|| self.source.newest(part)).await?;
+        let source = &self.pager.source;
+        let newest = retry(|| source.newest(part)).await?;
         let expired_until = self.importer.cutoff(part.stream.as_str()).cast_signed() - 1;
         let has_any_expired = async || {
-            let raw = self.source.range(part, (0, 0), expired_until, Format::Raw, 2 * MESSAGE_BYTES_MAX).await?;
-            Ok(!raw.lines.is_empty() || self.read(part, (0, 0), expired_until, true).await? != PageAgreement::Nothing)
+            let raw = source.range(part, (0, 0), expired_until, Format::Raw).await?;
+            Ok(!raw.lines.is_empty() || self.read(part, (0, 0), expired_until, true).await?.next.is_some())
         };
         let has_expired = expired_until >= 0 && retry(has_any_expired).await?;
-        let bytes = if newest.is_some() { self.source.total_bytes(part).await } else { 0 };
-        Ok(Survey { newest, bytes, has_expired })
+        // It is good only for showing progress, so a failure does not matter.
+        let summary = if newest.is_some() { source.summary(part).await.unwrap_or_default() } else { None };
+        Ok(Survey { newest, bytes: summary.map_or(0, |summary| summary.total_bytes), has_expired })
     }
 
-    /// Asks twice.
-    async fn read(&self, part: &StreamPart, from: Place, to: i64, is_lenient: bool) -> Result<PageAgreement, Failure> {
-        if from.0 > to {
-            return Ok(PageAgreement::Nothing);
-        }
-        let ask = async |to, format| self.source.range(part, from, to, format, ANSWER_BYTES_MAX).await;
-        let raw = ask(to, Format::Raw).await?;
-        let to = raw.lines.iter().map(|line| line.place.0.max(from.0)).max().unwrap_or(to);
-        let format = self.twin_format.get();
-        let twin = match ask(to, format).await {
-            // A plain Streamr node, which has no receipt times.
-            Err(Failure::Refused(StatusCode::BAD_REQUEST)) if !self.has_shown_metadata.get() => {
-                self.twin_format.set(Format::Raw);
-                ask(to, Format::Raw).await?
-            }
-            twin => twin.inspect(|_| self.has_shown_metadata.update(|shown| shown || format == Format::Metadata))?,
-        };
-        let raw_bytes: usize = raw.lines.iter().map(|line| line.message.len()).sum();
-        let is_full = raw_bytes > ANSWER_BYTES_MAX / 2;
-        match compare(from, &raw, &twin, is_lenient || is_full) {
-            PageAgreement::Unsure if is_full && raw.lines.iter().all(|line| line.place == from) => {
-                Err(Failure::Crowded(from))
-            }
-            PageAgreement::Unsure => {
-                Err(Failure::Transient(format!("its answers from {}:{} on do not agree", from.0, from.1)))
-            }
-            // Once more, since two answers that were both cut to nothing would look the same.
-            PageAgreement::Nothing => match ask(to, Format::Raw).await? {
-                again if again.seems_whole && again.lines.is_empty() => Ok(PageAgreement::Nothing),
-                _ => Err(Failure::Transient("it cuts its answers short".into())),
-            },
-            agreement => Ok(agreement),
-        }
+    async fn read(&self, part: &StreamPart, from: Place, to: i64, is_lenient: bool) -> Result<Page, Failure> {
+        self.pager.page(part, (from, to), Wanted::StampedMessages, is_lenient).await
     }
 
     /// Returns how the source failed, if it did. An error is the cluster's, and ends the whole import.
@@ -280,14 +275,16 @@ impl Copier<'_> {
                     from = after(place);
                 }
                 Err(failure) => return Ok(Some(failure)),
-                Ok(PageAgreement::Rows { rows, next }) => {
-                    for (place, row) in &rows {
+                Ok(Page { rows, next: Some(next), .. }) => {
+                    for row in &rows {
                         if let Ok(message) = Message::parse(row.message.clone()) {
-                            self.seen.borrow_mut().add(part, *place, &message.publisher);
+                            self.seen.borrow_mut().add(part, row.place, &message.publisher);
                         }
                     }
-                    let new = rows.into_iter().filter(|(place, row)| recent.insert((place.0, keccak256(&row.message))));
-                    let new: Vec<_> = block_in_place(|| new.map(|(_, row)| row).collect());
+                    let new = rows.into_iter().filter(|row| recent.insert((row.place.0, keccak256(&row.message))));
+                    let exported =
+                        |Line { message, stored_at, .. }| ExportedRow { message, stored_at, unverified: false };
+                    let new: Vec<_> = block_in_place(|| new.map(exported).collect());
                     bytes = new.iter().map(|row| row.message.len() as u64).sum();
                     (from, rows_in_window) = (next, rows_in_window + new.len());
                     let is_crowded = recent.len() > REMEMBERED_ROWS_MAX;

@@ -45,6 +45,8 @@ impl<K, T> Expiry<K, Dated<T>> for AtItsDate {
 pub enum Purpose {
     Message,
     Request,
+    /// A row that another provider holds.
+    Backfill,
     /// A row that is stored already.
     Recheck,
 }
@@ -76,7 +78,7 @@ pub struct AnswerCache {
 impl Inquiry {
     fn queue_key(&self, is_known: bool) -> QueueKey {
         let priority = match self.purpose {
-            Purpose::Recheck => Priority::Background,
+            Purpose::Backfill | Purpose::Recheck => Priority::Background,
             _ if is_known => Priority::Known,
             _ => Priority::Unknown,
         };

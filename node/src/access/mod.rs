@@ -87,6 +87,12 @@ impl AccessChecker {
         self.judge(present(&author.stream, &facts, Purpose::Message), &facts, author).await
     }
 
+    /// The same, but its questions wait behind those of live messages and readers.
+    pub async fn judge_fetched(&self, author: &Authorship) -> Verdict {
+        let facts = self.streams.facts(author.stream.as_str()).unwrap_or_default();
+        self.judge(present(&author.stream, &facts, Purpose::Backfill), &facts, author).await
+    }
+
     /// As the chain stood at `at`, with permissions running out by the row's time of arrival.
     pub async fn judge_stored(&self, author: &Authorship, at: At, stored_at: u64) -> Verdict {
         let facts = self.streams.facts(author.stream.as_str()).unwrap_or_default();

@@ -15,7 +15,12 @@ use super::{
     activity::{INTERVAL, SAMPLES_KEPT},
     report,
 };
-use crate::{telemetry::Readings, usage::StreamUsage};
+use crate::{
+    observations,
+    policy::backfill::History,
+    telemetry::Readings,
+    usage::{StreamUsage, describe_obstacles},
+};
 
 const STREAMS_SHOWN: usize = 10;
 const CHART_HEIGHT: f64 = 40.0;
@@ -165,26 +170,37 @@ fn workers(report: &Report) -> Markup {
 
 fn largest_streams(admin: &Admin) -> Markup {
     let inventory = admin.cluster.with_catalog(pombal_cluster::Inventory::of);
-    let mut streams = StreamUsage::list(&inventory, &admin.settings.rules(), admin.cluster.disk_pressure());
+    let leaders = observations::of_leader(&admin.cluster).unwrap_or_else(|| admin.observations.get());
+    let pressure = admin.cluster.disk_pressure();
+    let mut streams = StreamUsage::list(&inventory, &admin.settings.rules(), pressure, leaders.listening_since);
+    let counts = History::LABELS
+        .map(|label| format!("{} {label}", streams.iter().filter(|stream| stream.history == Some(label)).count()));
+    let obstacles = describe_obstacles(&streams);
     streams.sort_by_key(|stream| Reverse(stream.bytes));
     streams.truncate(STREAMS_SHOWN);
     html! {
         section.wide {
             h2 { "Largest streams" }
             table {
-                tr { th { "Stream" } th { "Role" } th { "State" } th.number { "Rows" } th.number { "Size" } th.number { "Days kept" } }
+                tr { th { "Stream" } th { "Role" } th { "State" } th { "History" } th.number { "Rows" } th.number { "Size" } th.number { "Days kept" } }
                 @for stream in &streams {
                     tr {
                         td.id { code { (stream.id) } }
                         td { (stream.role) }
                         td title=[&stream.refusal] { (stream.state) }
+                        td title=[&stream.history_obstacle] { (stream.describe_history()) }
                         td.number { (stream.rows) }
                         td.number { (ByteSize(stream.bytes).to_string()) }
                         td.number { (stream.kept_days) }
                     }
                 }
             }
-            @if streams.is_empty() { p.detail { "No stream has been assigned to this provider yet." } }
+            @if streams.is_empty() {
+                p.detail { "No stream has been assigned to this provider yet." }
+            } @else {
+                p.detail { "History of all assigned streams: " (counts.join(", ")) "." }
+            }
+            @for obstacle in obstacles.iter().take(STREAMS_SHOWN) { p.detail { (obstacle) } }
         }
     }
 }

@@ -36,6 +36,8 @@ pub enum ApiError {
     AccessUnknown,
     #[error("Cannot tell right now whether this stream is stored here")]
     AssignmentUnknown,
+    #[error("This stream's history is still being fetched from its other providers")]
+    Fetching,
     #[error("The cluster has no quorum right now")]
     NoQuorum,
     #[error("Older files cannot be fetched right now")]
@@ -73,6 +75,7 @@ impl IntoResponse for ApiError {
             ApiError::Storage => StatusCode::INTERNAL_SERVER_ERROR,
             ApiError::AccessUnknown
             | ApiError::AssignmentUnknown
+            | ApiError::Fetching
             | ApiError::NoQuorum
             | ApiError::BucketAway
             | ApiError::Overloaded => StatusCode::SERVICE_UNAVAILABLE,

@@ -5,6 +5,7 @@
 
 mod budget;
 mod cors;
+mod coverage;
 mod envelope;
 mod error;
 mod format;
@@ -32,6 +33,7 @@ use http::{HeaderValue, Method, Request, StatusCode, header};
 use http_body::Body as _;
 use http_body_util::{BodyExt, Limited};
 use hyper::body::Incoming;
+use pombal_chain::Registry;
 use pombal_cluster::Cluster;
 use pombal_overlay::Overlay;
 use pombal_proto::{StreamId, memory::Share};
@@ -43,6 +45,7 @@ use tracing::{Instrument, debug_span, field};
 
 use self::{
     budget::Budget,
+    coverage::CoverageCheck,
     error::{ApiError, json},
     last_cache::LastCache,
     limits::{BODIES_AT_ONCE, BODY_BYTES_MAX, DISCARD_BYTES_MAX, DISCARD_TIMEOUT, HEADER_BYTES_MAX, READ_TIMEOUT},
@@ -55,6 +58,7 @@ use crate::{
 
 /// What the API knows of the chain, and how it asks for more.
 pub struct ChainView {
+    pub registry: Arc<dyn Registry>,
     pub streams: Streams,
     pub checker: Arc<AccessChecker>,
     pub on_demand: Arc<OnDemand>,
@@ -69,6 +73,7 @@ pub struct Api {
     quota_guard: QuotaGuard,
     budget: Arc<Budget>,
     last_cache: LastCache,
+    coverage: CoverageCheck,
     cors: CorsLayer,
     bodies: Semaphore,
 }
@@ -86,7 +91,24 @@ impl Api {
         let budget = Arc::new(Budget::new(config.memory.of(Share::Unsent)));
         let last_cache = LastCache::new(config.memory.of(Share::Answers));
         let bodies = Semaphore::new(BODIES_AT_ONCE);
-        Api { cluster, chain, overlay, settings, quota_guard, budget, last_cache, cors: cors::layer(), bodies }
+        let coverage = CoverageCheck::new(
+            cluster.clone(),
+            chain.streams.clone(),
+            chain.registry.clone(),
+            config.backfill.is_enabled,
+        );
+        Api {
+            cluster,
+            chain,
+            overlay,
+            settings,
+            quota_guard,
+            budget,
+            last_cache,
+            coverage,
+            cors: cors::layer(),
+            bodies,
+        }
     }
 
     async fn answer(&self, mut request: Request<Incoming>) -> Response {

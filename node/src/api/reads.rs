@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use axum::response::{IntoResponse, Response};
 use http::request::Parts;
-use pombal_cluster::Reader;
+use pombal_cluster::{Filter, Position, Reader, Selection};
 use pombal_proto::{
     StreamId,
     archive::StreamFacts,
@@ -75,7 +75,7 @@ impl Api {
         let grant = self.admit(read).await?;
         let wanted = request::history(kind, request.uri.query().unwrap_or_default())?;
         let marks = grant.marks();
-        let reader = self.redeem(grant, read).await?;
+        let reader = self.redeem(grant, read, &wanted.1).await?;
         Ok((marks, self.send_rows(reader, target.stored_partition(), wanted, request).await?).into_response())
     }
 
@@ -83,7 +83,8 @@ impl Api {
         let read = Read { target, kind: "", request };
         let grant = self.admit(read).await?;
         let marks = grant.marks();
-        let reader = self.redeem(grant, read).await?;
+        let everything = Selection::Range { from: Position::FIRST, to: Position::LAST, filter: Filter::default() };
+        let reader = self.redeem(grant, read, &everything).await?;
         let summary = reader.summary(target.stored_partition()).await.map_err(storage_failed)?;
         let summary = json(PartitionSummary {
             total_bytes: summary.bytes,
@@ -185,9 +186,10 @@ impl Api {
         }
     }
 
-    async fn redeem(&self, grant: ReadGrant, read: Read<'_>) -> Result<Reader, ApiError> {
+    async fn redeem(&self, grant: ReadGrant, read: Read<'_>, selection: &Selection) -> Result<Reader, ApiError> {
         let (verified, judged_by) = match grant {
-            ReadGrant::Open(reader) | ReadGrant::Stale(reader) => return Ok(reader),
+            ReadGrant::Open(reader) => return self.coverage.pass(reader, read.target, selection, read.request).await,
+            ReadGrant::Stale(reader) => return Ok(reader),
             ReadGrant::Signed(verified, facts) => (verified, facts),
         };
         let stream = &read.target.stream;

@@ -12,7 +12,7 @@ use super::{
     source::{Source, scalar},
     values::{self, HostPort},
 };
-use crate::policy::{ingest::Window, quota::Quotas, retention::Retention};
+use crate::policy::{backfill, ingest::Window, quota::Quotas, retention::Retention};
 
 impl Config {
     pub(super) fn from_source(mut source: Source) -> anyhow::Result<Config> {
@@ -38,6 +38,11 @@ impl Config {
                     deleted_grace: duration(source, "retention.deleted_grace")?
                         .unwrap_or(Duration::from_secs(7 * 86_400)),
                 },
+            },
+            backfill: backfill::Settings {
+                is_enabled: source.get("backfill.enabled")?.unwrap_or(true),
+                compare_interval: duration(source, "backfill.compare_interval")?
+                    .unwrap_or(Duration::from_secs(12 * 3600)),
             },
             retention_interval: duration(source, "retention.interval")?.unwrap_or(Duration::from_secs(3600)),
             log_keep: LogKeep {

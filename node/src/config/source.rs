@@ -55,6 +55,8 @@ pub const KEYS: &[(&str, &str)] = &[
     ("overlay.ca_file", r#""ca.pem""#),
     ("overlay.allow_plain_public", "true"),
     ("ingest.max_ahead", r#""1h""#),
+    ("backfill.enabled", "true"),
+    ("backfill.compare_interval", r#""12h""#),
     ("storage.log_keep", r#""256MiB""#),
     ("storage.log_age", r#""1d""#),
     ("storage.spool_max", r#""4GiB""#),

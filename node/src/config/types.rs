@@ -18,7 +18,7 @@ use url::Url;
 use super::bucket::Bucket;
 use crate::{
     certificates, clock,
-    policy::{ingest::Window, quota::Quotas},
+    policy::{backfill, ingest::Window, quota::Quotas},
     text::{is_blank, read_text},
 };
 
@@ -40,6 +40,7 @@ pub struct Config {
     /// How long the chain's word on a reader is kept.
     pub access_ttl: Duration,
     pub window: Window,
+    pub backfill: backfill::Settings,
     pub retention_interval: Duration,
     pub log_keep: LogKeep,
     pub spool_bytes_max: u64,

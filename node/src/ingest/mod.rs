@@ -4,12 +4,12 @@
 //! into the log, so a slow answer about one holds up no other. When too many bytes are under way we stop reading the
 //! overlay, which slows the senders; being busy is never a reason to drop a message or to skip a check.
 //!
-//! A message that has to wait for the chain gives those bytes back, and moves to its owner's share of the [`waiting`]
+//! A message that has to wait for the chain gives those bytes back, and moves to its owner's share of the waiting
 //! room. Otherwise one stream's flood of strangers would stop the overlay being read for everyone.
 //!
 //! Where another member listens first, a message waits a moment, and goes on only if our replica still lacks it.
 
-mod waiting;
+mod group;
 
 use std::{
     num::NonZero,
@@ -30,7 +30,7 @@ use tokio::{
 };
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 
-use self::waiting::{Group, Place, WaitingRoom};
+use self::group::Group;
 use crate::{
     access::{AccessChecker, Authorship, REFUSAL_LIFETIME},
     agreed::AgreedSettings,
@@ -38,9 +38,10 @@ use crate::{
     config::Config,
     deferred::Deferred,
     facts::OnDemand,
+    fair_shares::{FairShares, Reservation},
     policy::{
         deferral::{DEFERRAL, Wait},
-        ingest::{Candidate, Refusal, Verdict, Window, check_locally},
+        ingest::{Candidate, Refusal, Verdict, Window, check_locally, label_of},
     },
     quota_guard::QuotaGuard,
     streams::Streams,
@@ -75,7 +76,7 @@ pub struct Ingest {
     cores: Arc<Semaphore>,
     /// One permit a byte.
     under_way: Arc<Semaphore>,
-    waiting: WaitingRoom,
+    waiting: FairShares<Group>,
     /// Where messages wait that have no room in `waiting`.
     held: Arc<HeldRows>,
     /// Cancelled when nothing may wait in memory any longer.
@@ -114,7 +115,10 @@ impl Ingest {
             quota_guard,
             cores: Arc::new(Semaphore::new(std::thread::available_parallelism().map_or(1, NonZero::get))),
             under_way: Arc::new(Semaphore::new(config.memory.of(Share::Ingest))),
-            waiting: WaitingRoom::new(config.memory.of(Share::Waiting) as u64),
+            waiting: FairShares::new(
+                config.memory.of(Share::Waiting) as u64,
+                metrics::gauge!("pombal_ingest_waiting_bytes", "place" => "memory"),
+            ),
             stopping: CancellationToken::new(),
             tasks: TaskTracker::new(),
         }
@@ -246,7 +250,7 @@ impl Ingest {
         }
 
         let group = Group::new(author.stream.owner(), self.checker.is_known_author(&author));
-        let Some(_place) = self.waiting.enter(group, cost(&candidate.message.bytes).into()) else {
+        let Some(_place) = self.waiting.reserve(group, cost(&candidate.message.bytes).into()) else {
             // Its question must not keep a place in the RPC's queue.
             asking.set(Fuse::terminated());
             return match answer {
@@ -295,7 +299,7 @@ impl Ingest {
                 let group = Group(file.group).of_held();
                 let bytes = file.bytes + HELD_FILE_OVERHEAD_BYTES;
                 if !self.waiting.has(group)
-                    && let Some(place) = self.waiting.enter(group, bytes)
+                    && let Some(place) = self.waiting.reserve(group, bytes)
                 {
                     self.tasks.spawn(self.clone().judge_held(file, place));
                 }
@@ -305,7 +309,7 @@ impl Ingest {
     }
 
     /// If the member stops meanwhile, the file stays, and is judged again after the next start.
-    async fn judge_held(self: Arc<Self>, file: HeldFile, _place: Place) {
+    async fn judge_held(self: Arc<Self>, file: HeldFile, _place: Reservation<Group>) {
         let Ok(rows) = self.held.take(file).await else { return };
         let core = self.cores.acquire().await;
         let verify = move || rows.into_iter().filter_map(Candidate::from_row).collect::<Vec<_>>();
@@ -333,15 +337,8 @@ impl Ingest {
         let waited = Duration::from_millis(clock::now_millis().saturating_sub(candidate.arrived_at));
         metrics::histogram!("pombal_ingest_seconds").record(waited);
         count(match appended {
-            Ok(Appended::Committed(outcome)) => match outcome {
-                RowOutcome::Stored | RowOutcome::Replaced if unverified => "stored_unverified",
-                RowOutcome::Stored | RowOutcome::Replaced => "stored",
-                RowOutcome::Duplicate => "duplicate",
-                RowOutcome::Erased => "erased",
-                RowOutcome::Expired => Refusal::Expired.label(),
-                RowOutcome::Blocked => Refusal::Blocked.label(),
-                RowOutcome::Invalid => Refusal::Malformed.label(),
-            },
+            Ok(Appended::Committed(RowOutcome::Stored | RowOutcome::Replaced)) if unverified => "stored_unverified",
+            Ok(Appended::Committed(outcome)) => label_of(outcome),
             Ok(Appended::Spooled) => "spooled",
             Ok(Appended::SpoolFull) => "spool_full",
             Err(_) => "stopped",

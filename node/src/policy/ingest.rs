@@ -9,7 +9,7 @@ use bytes::Bytes;
 use pombal_chain::Gate;
 use pombal_proto::{
     Address, Message,
-    archive::{ContentKind, NewRow, RowIndex, StreamFacts},
+    archive::{ContentKind, NewRow, RowIndex, RowOutcome, StreamFacts},
     limits::{KEY_ID_BYTES_MAX, TIMESTAMP_MIN},
     signature::{self, Signed},
     wire::{ContentType, Encryption},
@@ -65,6 +65,18 @@ impl Refusal {
             Refusal::OverQuota => "over_quota",
             Refusal::DiskReserve => "disk_reserve",
         }
+    }
+}
+
+/// What a row that has gone through the log is counted as.
+pub fn label_of(outcome: RowOutcome) -> &'static str {
+    match outcome {
+        RowOutcome::Stored | RowOutcome::Replaced => "stored",
+        RowOutcome::Duplicate => "duplicate",
+        RowOutcome::Erased => "erased",
+        RowOutcome::Expired => Refusal::Expired.label(),
+        RowOutcome::Blocked => Refusal::Blocked.label(),
+        RowOutcome::Invalid => Refusal::Malformed.label(),
     }
 }
 

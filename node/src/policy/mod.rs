@@ -1,5 +1,7 @@
 //! The product's rules, as pure functions of facts and a time. Nothing here does I/O or reads a clock.
 
+pub mod backfill;
+pub mod continuity;
 pub mod deferral;
 pub mod erase;
 pub mod ingest;

@@ -25,14 +25,22 @@ use tokio_util::sync::CancellationToken;
 use super::acknowledge::Acknowledger;
 use crate::{
     agreed::AgreedSettings,
+    clock,
     deferred::Deferred,
-    policy::listeners::{self, ListenerClaim, Turn},
+    observations::{OwnObservations, others_listening_since},
+    policy::{
+        continuity::{Continuity, Listeners},
+        listeners::{self, ListenerClaim, Turn},
+    },
     streams::Streams,
 };
 
 /// Enough for any one stream's partitions to wait side by side.
 const ACKNOWLEDGEMENTS_AT_ONCE: usize = 128;
 const CLAIM_INTERVAL: Duration = Duration::from_millis(250);
+
+/// For each assigned stream, how many of its partitions are stored. It is zero for a stream that is refused.
+pub type PartitionCounts = Arc<HashMap<StreamId, u32>>;
 
 struct Assigned {
     seed: u64,
@@ -56,6 +64,11 @@ pub struct Listener {
     settings: AgreedSettings,
     leaving: CancellationToken,
     assigned: HashMap<StreamPart, Assigned>,
+    counts: PartitionCounts,
+    /// The same, once the overlay has been told to join them.
+    joined_counts: watch::Sender<PartitionCounts>,
+    continuity: Continuity,
+    observations: OwnObservations,
     version: u64,
     /// The version that the overlay last followed. Partitions that are newer than this are joined first.
     shared_out: u64,
@@ -123,6 +136,8 @@ impl Worker for Listener {
         let live_peers = self.live_peers.borrow_and_update().clone().unwrap_or_default();
         self.note_peers(&live_peers);
         self.share_out().await;
+        self.joined_counts
+            .send_if_modified(|counts| !Arc::ptr_eq(&std::mem::replace(counts, self.counts.clone()), &self.counts));
         Ok(Worked::Done)
     }
 }
@@ -136,6 +151,7 @@ impl Listener {
         streams: Streams,
         key: SigningKey,
         settings: AgreedSettings,
+        observations: OwnObservations,
         leaving: CancellationToken,
     ) -> Listener {
         let mut live_peers = cluster.live_peers();
@@ -156,6 +172,10 @@ impl Listener {
             leaving,
             deferred: Deferred::default(),
             assigned: HashMap::new(),
+            counts: PartitionCounts::default(),
+            joined_counts: watch::Sender::default(),
+            continuity: Continuity::default(),
+            observations,
             version: 0,
             shared_out: 1,
             digest: 0,
@@ -171,6 +191,10 @@ impl Listener {
 
     pub fn deferred(&self) -> Deferred {
         self.deferred.clone()
+    }
+
+    pub fn partition_counts(&self) -> watch::Receiver<PartitionCounts> {
+        self.joined_counts.subscribe()
     }
 
     fn start_acknowledgements(&mut self) {
@@ -193,6 +217,8 @@ impl Listener {
             }
         }
         self.version += 1;
+        self.counts =
+            Arc::new(assigned.iter().map(|(id, _)| (id.clone(), shares.get(id).copied().unwrap_or(0))).collect());
         let parts = shares.iter().flat_map(|(id, &count)| (0..count).map(|partition| id.part(partition)));
         let new: Vec<_> = parts.filter(|part| !self.assigned.contains_key(part)).collect();
         for part in &new {
@@ -232,7 +258,14 @@ impl Listener {
                 agreed,
             }
         };
-        self.peers = live_peers.iter().map(peer).collect();
+        let peers: Vec<_> = live_peers.iter().map(peer).collect();
+        for before in std::mem::replace(&mut self.peers, peers) {
+            let is_there =
+                self.peers.iter().any(|it| (it.claim.member, it.node_id) == (before.claim.member, before.node_id));
+            if !is_there && !before.claim.roster.is_empty() {
+                self.continuity.note_lost_member(clock::now_millis());
+            }
+        }
         self.overlay
             .set_cluster_peers(self.peers.iter().filter_map(|peer| Some((peer.node_id?, peer.endpoint.clone()))));
     }
@@ -278,5 +311,13 @@ impl Listener {
             self.duty.assignments = self.digest;
         }
         self.cluster.set_note(self.duty.encode_to_vec().into());
+
+        let listeners = Listeners {
+            is_own_listening: !self.duty.roster.is_empty() && overlay.connections > 0,
+            is_own_joining: overlay.joining > 0,
+            is_another_listening: self.peers.iter().any(|peer| !peer.claim.roster.is_empty()),
+        };
+        let since = self.continuity.observe(clock::now_millis(), listeners, || others_listening_since(&self.cluster));
+        self.observations.update(|own| own.listening_since = since.unwrap_or(0));
     }
 }

@@ -2,6 +2,7 @@
 
 pub mod acknowledge;
 pub mod agree_on_time;
+pub mod backfill;
 pub mod follow_chain;
 pub mod known_nodes;
 pub mod listen;

@@ -1,22 +1,8 @@
-//! Opens outbound WebSockets, and keeps other nodes from making us dial into our own network.
-//!
-//! Any node can send us any address. So each IP address has a scope: public, private or loopback, in that order. Public
-//! addresses are always allowed. A narrower scope is allowed only once an entry point has resolved to that scope or a
-//! narrower one, because the operator chose the entry points. Link-local and multicast addresses from other nodes are
-//! never allowed.
-//!
-//! The check is made after DNS resolution, and the checked address is the one dialled. A name therefore cannot resolve
-//! differently in between. Ports are not restricted.
+//! Opens outbound WebSockets, to the addresses that the [`AddressRule`] allows.
 
-use std::{
-    io,
-    net::{IpAddr, Ipv4Addr, SocketAddr},
-    sync::Arc,
-    time::Duration,
-};
+use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
 use futures::{StreamExt, stream::FuturesUnordered};
-use parking_lot::Mutex;
 use rustls::pki_types::ServerName;
 use tokio::net::{TcpStream, lookup_host};
 use tokio_rustls::{TlsConnector, client::TlsStream};
@@ -26,6 +12,7 @@ use tokio_util::either::Either;
 use crate::{
     address::Endpoint,
     net::{
+        address_rule::AddressRule,
         buffers::{Buffers, Metered},
         socket,
     },
@@ -47,52 +34,20 @@ pub enum DialError {
     WebSocket(#[from] tungstenite::Error),
 }
 
-/// How local an address is, from least to most.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Scope {
-    Public,
-    Private,
-    Loopback,
-}
-
-/// `None` for addresses where no peer listens, such as the link-local ones of cloud metadata services.
-fn scope(address: IpAddr) -> Option<Scope> {
-    match address.to_canonical() {
-        IpAddr::V4(address) => match address.octets() {
-            [127, ..] => Some(Scope::Loopback),
-            [0, ..] | [169, 254, ..] | [224..=255, ..] => None,
-            [10, ..] | [172, 16..=31, ..] | [192, 168, ..] => Some(Scope::Private),
-            [100, 64..=127, ..] | [192, 0, 0, _] | [198, 18..=19, ..] => Some(Scope::Private),
-            _ => Some(Scope::Public),
-        },
-        IpAddr::V6(address) => match address.segments() {
-            _ if address.is_loopback() => Some(Scope::Loopback),
-            // NAT64 and 6to4 carry an IPv4 address inside.
-            [0x64, 0xff9b, 0, 0, 0, 0, high, low] | [0x2002, high, low, ..] => {
-                scope(Ipv4Addr::from(u32::from(high) << 16 | u32::from(low)).into())
-            }
-            [0x2000..=0x3fff, ..] => Some(Scope::Public),
-            [0xfc00..=0xfdff, ..] => Some(Scope::Private),
-            _ => None,
-        },
-    }
-}
-
 pub struct Dialler {
     tls: TlsConnector,
-    allowed: Mutex<Scope>,
+    pub rule: AddressRule,
 }
 
 impl Dialler {
     pub fn new(tls: Arc<rustls::ClientConfig>) -> Dialler {
-        Dialler { tls: tls.into(), allowed: Mutex::new(Scope::Public) }
+        Dialler { tls: tls.into(), rule: AddressRule::default() }
     }
 
     /// Resolves an entry point. From then on, addresses in its scope or a less local one may be dialled.
     pub async fn allow_scope_of(&self, entry_point: &Endpoint) -> io::Result<Vec<SocketAddr>> {
-        let addresses = resolve(entry_point).await?;
-        let mut allowed = self.allowed.lock();
-        *allowed = addresses.iter().filter_map(|address| scope(address.ip())).fold(*allowed, Scope::max);
+        let addresses: Vec<_> = lookup_host((entry_point.bare_host(), entry_point.port)).await?.collect();
+        addresses.iter().for_each(|address| self.rule.allow_scope_of(address.ip()));
         Ok(addresses)
     }
 
@@ -105,10 +60,7 @@ impl Dialler {
         let addresses = if is_entry_point {
             self.allow_scope_of(endpoint).await?
         } else {
-            let mut addresses = resolve(endpoint).await?;
-            let allowed = *self.allowed.lock();
-            addresses.retain(|address| scope(address.ip()).is_some_and(|scope| scope <= allowed));
-            addresses
+            self.rule.resolve(endpoint.bare_host(), endpoint.port).await?
         };
         let tcp = connect(addresses).await?;
         tcp.set_nodelay(true)?;
@@ -122,10 +74,6 @@ impl Dialler {
             .await?
             .0)
     }
-}
-
-async fn resolve(endpoint: &Endpoint) -> io::Result<Vec<SocketAddr>> {
-    Ok(lookup_host((endpoint.bare_host(), endpoint.port)).await?.collect())
 }
 
 async fn connect(addresses: Vec<SocketAddr>) -> Result<TcpStream, DialError> {
@@ -150,20 +98,6 @@ mod tests {
     use tokio::net::TcpListener;
 
     use super::*;
-
-    #[test]
-    fn addresses_are_classed_by_how_close_they_lie() {
-        for (addresses, expected) in [
-            ("203.0.113.7 172.32.0.1 2001:db8::1 64:ff9b::cb00:7107", Some(Scope::Public)),
-            ("10.0.0.1 172.31.0.1 192.168.1.1 100.64.0.1 fd00::1 ::ffff:10.0.0.1 2002:a00:1::", Some(Scope::Private)),
-            ("127.0.0.1 127.9.9.9 ::1 ::ffff:127.0.0.1 64:ff9b::7f00:1", Some(Scope::Loopback)),
-            ("0.0.0.0 169.254.0.1 224.0.0.1 255.255.255.255 :: fe80::1 ff02::1", None),
-        ] {
-            for address in addresses.split(' ') {
-                assert_eq!(scope(address.parse().unwrap()), expected, "{address}");
-            }
-        }
-    }
 
     #[tokio::test]
     async fn a_learned_loopback_address_is_dialled_only_once_an_entry_point_is_there_too() {

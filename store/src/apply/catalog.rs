@@ -2,7 +2,7 @@
 
 use pombal_proto::{
     StreamId,
-    archive::{CatalogEntry, CatalogUpdate, ChainCursor, NoteMissing, StreamFacts},
+    archive::{Backfill, BackfillNotes, CatalogEntry, CatalogUpdate, ChainCursor, NoteMissing, StreamFacts},
 };
 
 use super::Changes;
@@ -22,8 +22,14 @@ impl Changes<'_> {
     pub(super) fn update_catalog(&mut self, update: CatalogUpdate) {
         for stream in update.streams {
             let (Ok(id), Some(facts)) = (stream.stream_id.parse(), stream.facts) else { continue };
+            let fresh =
+                (!self.is_first_format()).then(|| Backfill { assigned_in: self.index(), ..Backfill::default() });
             let entry = self.stream(id);
             if entry.facts.as_ref().is_none_or(|known| known.block <= facts.block) {
+                // In the same write, so that no replica knows the stream as assigned and takes it for complete.
+                if facts.assigned != entry.facts.as_ref().is_some_and(|known| known.assigned) {
+                    entry.backfill = fresh.filter(|_| facts.assigned);
+                }
                 if facts.exists {
                     entry.missing_since = 0;
                 }
@@ -44,6 +50,16 @@ impl Changes<'_> {
             }
             (old, new) => old.or(new),
         };
+    }
+
+    pub(super) fn note_backfill(&mut self, BackfillNotes { notes }: BackfillNotes) {
+        for note in notes {
+            let Ok(id) = note.stream_id.parse() else { continue };
+            let entry = self.stream(id);
+            if entry.facts.as_ref().is_some_and(|facts| facts.assigned) {
+                entry.backfill.get_or_insert_default().apply(note);
+            }
+        }
     }
 
     /// Only if the catalog agrees that the stream is gone, so that its return is sure to clear the note.

@@ -146,7 +146,7 @@ impl Changes<'_> {
         };
         let command = command.ok_or_else(|| damaged("a log entry is of an unknown kind"))?;
         // These come round on an idle provider too, and a restore can do without them.
-        if !matches!(command, Kind::CatalogUpdate(_) | Kind::ForgetNonces(_) | Kind::Verify(_)) {
+        if !matches!(command, Kind::CatalogUpdate(_) | Kind::ForgetNonces(_) | Kind::Verify(_) | Kind::Backfill(_)) {
             self.note_change();
         }
         match command {
@@ -155,6 +155,7 @@ impl Changes<'_> {
                 self.progress.active_format = self.progress.active_format.max(open.format);
             }
             Kind::CatalogUpdate(update) => self.update_catalog(update),
+            Kind::Backfill(notes) => self.note_backfill(notes),
             Kind::NoteMissing(note) => self.note_missing(&note),
             Kind::Append(append) => {
                 for row in append.rows {
@@ -269,10 +270,11 @@ impl Changes<'_> {
                 None => database.payloads().remove(&mut batch, &key),
             }
         }
-        {
+        let has_new_facts = {
             let catalog = database.catalog.read();
             self.streams.retain(|id, entry| catalog.streams.get(id) != Some(entry));
-        }
+            self.streams.iter().any(|(id, entry)| catalog.streams.get(id).is_none_or(|old| old.facts != entry.facts))
+        };
         for (id, entry) in &self.streams {
             batch.put_cf(database.family(CATALOG), id.as_str(), entry.encode_to_vec());
         }
@@ -303,9 +305,9 @@ impl Changes<'_> {
         if std::mem::take(&mut self.has_freed_places) {
             database.segments()?.note_change();
         }
-        database.has_new_catalog.fetch_or(!self.streams.is_empty(), Ordering::Relaxed);
+        database.has_new_catalog.fetch_or(has_new_facts, Ordering::Relaxed);
         let mut catalog = database.catalog.write();
-        if !self.streams.is_empty() || catalog.progress.search != self.progress.search {
+        if has_new_facts || catalog.progress.search != self.progress.search {
             catalog.facts_version = self.index();
         }
         catalog.streams.extend(self.streams.drain());

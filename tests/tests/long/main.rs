@@ -1,5 +1,6 @@
 //! Promises that take gigabytes or minutes to check. `make test-long` runs them.
 
+mod backfill;
 mod bucket;
 
 use std::{

@@ -5,6 +5,7 @@
 mod addresses;
 mod admission;
 mod assignment;
+mod backfill;
 mod backup;
 mod browser;
 mod bucket;

@@ -98,7 +98,7 @@ impl Follower {
             unsearched_blocks: gaps.iter().flatten().map(|gap| gap.blocks()).sum(),
             newest_gap: gaps.and_then(|gaps| gaps.last().copied()),
             search_obstacle: obstacles.join(", and "),
-            clock_error: 0,
+            ..Observations::default()
         }
     }
 }

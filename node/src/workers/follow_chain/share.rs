@@ -145,7 +145,9 @@ impl Follower {
         let progress = Observations { is_following: progress.is_following, ..leaders.unwrap_or(progress) };
         metrics::gauge!("pombal_chain_unsearched_blocks").set(progress.unsearched_blocks as f64);
         metrics::gauge!("pombal_chain_search_complete").set(u8::from(progress.is_search_complete));
-        own.update(|own| *own = Observations { clock_error: own.clock_error, ..progress });
+        own.update(|own| {
+            *own = Observations { clock_error: own.clock_error, listening_since: own.listening_since, ..progress }
+        });
     }
 
     /// What this member has read and not yet committed.

@@ -5,8 +5,8 @@ use std::{collections::HashMap, time::Duration};
 use async_trait::async_trait;
 use parking_lot::Mutex;
 use pombal_chain::{
-    At, ChainTime, Event, EventPage, Gate, Head, Listing, LogQuery, Priority, Question, QueueKey, Registry,
-    StreamReading, StreamState, Subject, Unreachable, Until,
+    At, ChainTime, Event, EventPage, Gate, Head, Listing, LogQuery, Priority, ProviderUrls, Question, QueueKey,
+    Registry, StreamReading, StreamState, Subject, Unreachable, Until,
 };
 use pombal_proto::{
     Address, StreamId,
@@ -103,6 +103,10 @@ impl Registry for FakeChain {
 
     async fn is_first_registration(&self, _: u64, transaction: [u8; 32]) -> Result<bool, Unreachable> {
         Ok(transaction == [1; 32])
+    }
+
+    async fn other_providers(&self, _: &StreamId, _: Priority) -> Result<Vec<ProviderUrls>, Unreachable> {
+        Ok(Vec::new())
     }
 
     async fn stream(&self, stream: &StreamId, _: Priority) -> Result<StreamReading, Unreachable> {

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use http::Method;
 use pombal_tests::{
-    Provider, Testbed, Transport, data_path, eventually,
+    Provider, Testbed, Transport, data_path, eventually, exports,
     faults::figure,
     holds,
     pombo::{Channel, Kind, Role},
@@ -16,7 +16,7 @@ use tokio::time::sleep;
 use crate::{
     Options,
     client::{Connection, MIB, get},
-    dataset::{CHUNK_BYTES, Trio, import, note, sign_all},
+    dataset::{CHUNK_BYTES, Trio, note, sign_all},
     report::{Report, Target},
 };
 
@@ -46,7 +46,7 @@ pub async fn run(testbed: &Testbed, options: &Options, report: &mut Report) {
             let chunks =
                 sign_all(FILE_CHUNKS, &key, |number| note(&stream, partition, first + number as u64, CHUNK_BYTES));
             stored += chunks.iter().map(|chunk| chunk.len() as u64).sum::<u64>();
-            import(member, chunks).await;
+            exports::import(member, chunks).await;
         }
         sleep(Duration::from_secs(30)).await;
         let is_settled = async || {

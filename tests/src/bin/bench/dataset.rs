@@ -1,13 +1,9 @@
-//! Signed messages made ahead of time, and histories that are put in by an import.
+//! Signed messages made ahead of time, and the provider that is measured.
 
-use std::{fs::File, io::BufWriter, time::Duration};
+use std::time::Duration;
 
 use bytes::Bytes;
-use pombal_proto::{
-    SigningKey,
-    archive::ExportedRow,
-    export::{Record, Writer},
-};
+use pombal_proto::SigningKey;
 use pombal_tests::{Member, Provider, Testbed, Transport, publisher::Note};
 use rand::{
     Rng,
@@ -41,28 +37,6 @@ pub fn sign_all(count: usize, key: &SigningKey, make: impl Fn(usize) -> Note + S
         let threads: Vec<_> = (0..count).step_by(each).map(|start| scope.spawn(move || sign(start))).collect();
         threads.into_iter().flat_map(|thread| thread.join().expect("signing does not fail")).collect()
     })
-}
-
-pub async fn import(member: &Member, messages: impl IntoIterator<Item = Bytes>) {
-    let path = member.settings_file().with_file_name("history.export");
-    let write = || {
-        let (mut writer, stored_at) =
-            (Writer::new(BufWriter::new(File::create(&path)?))?, pombal_tests::publisher::now());
-        for message in messages {
-            writer.write(Record::Row(ExportedRow {
-                message,
-                stored_at: Some(stored_at.cast_signed()),
-                unverified: false,
-            }))?;
-        }
-        writer.finish()
-    };
-    write().expect("cannot write an export");
-    let output =
-        tokio::process::Command::from(member.pombal("import")).arg(&path).output().await.expect("cannot run pombal");
-    let said = String::from_utf8_lossy(&output.stderr);
-    assert!(output.status.success() && !said.contains("skipped"), "{said}");
-    std::fs::remove_file(path).expect("cannot remove the export");
 }
 
 /// Three members with the default settings. Their folders go with it.

@@ -8,7 +8,7 @@ use std::{
 use bytes::Bytes;
 use http::{HeaderValue, Request, header};
 use pombal_tests::{
-    Testbed, data_path,
+    Testbed, data_path, exports,
     pombo::{Channel, Kind, Mode, Role},
     publisher::{DAY, now},
     signed::Envelope,
@@ -18,7 +18,7 @@ use tokio::time::sleep;
 use crate::{
     Options,
     client::{Connection, MIB, closed_loop, get},
-    dataset::{CHUNK_BYTES, TEXT_BYTES, Trio, import, note, sign_all},
+    dataset::{CHUNK_BYTES, TEXT_BYTES, Trio, note, sign_all},
     peers::{Etcd, Nginx},
     report::{Report, Target},
 };
@@ -46,7 +46,7 @@ pub async fn run(testbed: &Testbed, options: &Options, report: &mut Report) {
         sign_all(count, &key, |number| note(stream, partition, first + number as u64, bytes))
     };
     let texts = rows(&open, 0, 2000, TEXT_BYTES);
-    import(
+    exports::import(
         member,
         [texts.clone(), rows(&gated, 0, 2000, TEXT_BYTES), rows(&open, FILES, CHUNKS, CHUNK_BYTES)].concat(),
     )

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use pombal_tests::{
-    Testbed, data_path,
+    Testbed, data_path, exports,
     publisher::{DAY, now},
 };
 use tokio::time::sleep;
@@ -11,7 +11,7 @@ use tokio::time::sleep;
 use crate::{
     Options,
     client::{Connection, MIB, closed_loop, get},
-    dataset::{TEXT_BYTES, Trio, import, note, sign_all},
+    dataset::{TEXT_BYTES, Trio, note, sign_all},
     report::{Report, Target},
 };
 
@@ -65,7 +65,7 @@ pub async fn run(testbed: &Testbed, options: &Options, report: &mut Report) {
         while history.rows < rows {
             let (start, count) = (first + history.rows as u64, ROWS_PER_IMPORT.min(rows - history.rows));
             let make = |number| note(stream, (number % PARTITIONS) as u32, start + number as u64, TEXT_BYTES);
-            import(&history.trio.0.members[0], sign_all(count, &key, make)).await;
+            exports::import(&history.trio.0.members[0], sign_all(count, &key, make)).await;
             history.rows += count;
         }
         // What is left to merge depends on where the import happened to end, so the target is for members at rest.

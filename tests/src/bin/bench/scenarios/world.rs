@@ -4,12 +4,12 @@ use std::iter::repeat_n;
 
 use bytes::Bytes;
 use pombal_tests::{
-    Testbed,
+    Testbed, exports,
     pombo::{Channel, Kind, Mode, Role},
     publisher::{DAY, now},
 };
 
-use crate::dataset::{Trio, import, note, sign_all};
+use crate::dataset::{Trio, note, sign_all};
 
 const SPAN: u64 = 170 * DAY;
 const ROWS: usize = 2000;
@@ -48,7 +48,7 @@ impl World {
         let channels =
             world.channels.iter().enumerate().map(|(number, it)| world.channel_history(it, number % 100 == 0));
         let inboxes = world.inboxes.iter().enumerate().map(|(number, it)| world.inbox_history(it, number % 10 == 0));
-        import(&world.trio.0.members[0], channels.chain(inboxes).flatten()).await;
+        exports::import(&world.trio.0.members[0], channels.chain(inboxes).flatten()).await;
         // The members go on merging files and trimming their logs.
         tokio::time::sleep(std::time::Duration::from_secs(20)).await;
         world

@@ -6,8 +6,6 @@
 //! Nor are its rows always in order. It answers bucket by bucket, starting with the one in which the question starts,
 //! and a row from a clock that runs ahead lies in the bucket before its time. So questions overlap.
 
-use pombal_proto::archive::ExportedRow;
-
 use super::answer::{Answer, Line, Place};
 
 /// How far ahead a publisher's clock may have been.
@@ -17,7 +15,7 @@ pub const OVERLAP_MILLIS: i64 = 600_000;
 pub enum PageAgreement {
     /// Take these rows, some of which may have come before, and ask again from `next`.
     Rows {
-        rows: Vec<(Place, ExportedRow)>,
+        rows: Vec<Line>,
         next: Place,
     },
     /// There is nothing from the start of the question to the end of the window.
@@ -30,7 +28,7 @@ pub fn after((timestamp, sequence): Place) -> Place {
     if sequence < i32::MAX.into() { (timestamp, sequence + 1) } else { (timestamp.saturating_add(1), 0) }
 }
 
-/// `twin` is the same question, which starts at `from`, in the `metadata` format or in `raw` again.
+/// `twin` answers the same question, which starts at `from`. Its format is `metadata`, or else that of `raw`.
 ///
 /// With `is_lenient`, broken answers may move the start by less than the overlap, or dense history would never pass.
 pub fn compare(from: Place, raw: &Answer, twin: &Answer, is_lenient: bool) -> PageAgreement {
@@ -57,9 +55,7 @@ pub fn compare(from: Place, raw: &Answer, twin: &Answer, is_lenient: bool) -> Pa
         _ if may_creep && has_passed => after(from),
         _ => return PageAgreement::Unsure,
     };
-    let row = |(raw, twin): (&Line, &Line)| {
-        (twin.place, ExportedRow { message: raw.message.clone(), stored_at: twin.stored_at, unverified: false })
-    };
+    let row = |(raw, twin): (&Line, &Line)| Line { message: raw.message.clone(), ..twin.clone() };
     PageAgreement::Rows { rows: agreed.into_iter().map(row).collect(), next }
 }
 
@@ -86,7 +82,7 @@ mod tests {
             cuts in vec(cuts(), 60),
         ) {
             let line = |(number, (place, publisher)): (u8, (Place, u8))| {
-                Line { place, publisher: vec![publisher], message: vec![number].into(), stored_at: Some(number.into()) }
+                Line { place, publisher: vec![publisher], message: vec![number].into(), stored_at: Some(number.into()), size: None }
             };
             let mut lines: Vec<Line> = (0..).zip(rows).map(line).collect();
             lines.sort_by_key(|line| line.place);
@@ -95,12 +91,12 @@ mod tests {
             for (cuts, liar) in cuts.into_iter().chain(std::iter::repeat(([None; 2], 0))) {
                 let rest: Vec<Line> = lines.iter().filter(|line| line.place >= from).cloned().collect();
                 let answer = |which: usize| match cuts[which] {
-                    Some(cut) => Answer { lines: rest[..cut.index(rest.len() + 1)].to_vec(), seems_whole: which == liar },
-                    None => Answer { lines: rest.clone(), seems_whole: true },
+                    Some(cut) => Answer { lines: rest[..cut.index(rest.len() + 1)].to_vec(), seems_whole: which == liar, bytes: 0 },
+                    None => Answer { lines: rest.clone(), seems_whole: true, bytes: 0 },
                 };
                 match compare(from, &answer(0), &answer(1), true) {
                     PageAgreement::Rows { rows, next } => {
-                        taken.extend(rows.into_iter().map(|(_, row)| (row.message, row.stored_at)));
+                        taken.extend(rows.into_iter().map(|row| (row.message, row.stored_at)));
                         from = next;
                     }
                     PageAgreement::Nothing => break,
@@ -114,7 +110,8 @@ mod tests {
     #[test]
     fn no_stamp_is_shifted_and_no_row_is_passed_over() {
         let line = |at| Line { place: (at, 0), publisher: vec![1], stored_at: Some(at), ..Line::default() };
-        let answer = |places: &[i64]| Answer { lines: places.iter().copied().map(line).collect(), seems_whole: true };
+        let answer =
+            |places: &[i64]| Answer { lines: places.iter().copied().map(line).collect(), seems_whole: true, bytes: 0 };
         let far = 2 * OVERLAP_MILLIS;
         for (raw, twin, expected) in [
             (&[1, 2, 4][..], &[1, 2, 3, 4][..], Some((&[1, 2][..], 2))),
@@ -125,7 +122,7 @@ mod tests {
         ] {
             let found = match compare((0, 0), &answer(raw), &answer(twin), false) {
                 PageAgreement::Rows { rows, next } => {
-                    Some((rows.iter().flat_map(|(_, row)| row.stored_at).collect(), next.0))
+                    Some((rows.iter().flat_map(|row| row.stored_at).collect(), next.0))
                 }
                 _ => None,
             };
