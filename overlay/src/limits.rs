@@ -188,6 +188,13 @@ pub const RETAINED_TTL: Duration = Duration::from_secs(30);
 pub const REPLAY_MESSAGES_MAX: usize = 150;
 pub const REPLAY_COPIES: usize = 2;
 
+/// Relaying a smaller message to another server of the cluster costs no more than telling it of one.
+pub const RECEIPT_MESSAGE_BYTES_MIN: usize = 32 << 10;
+/// How long a relay to such a server waits for its receipt.
+pub const RECEIPT_TIMEOUT: Duration = Duration::from_millis(200);
+/// Receipts that came before their message, over all servers.
+pub const EARLY_RECEIPTS_MAX: usize = 256;
+
 // The slowest refresh that succeeds must still land before the entry expires.
 const _: () = assert!(REFRESH_PERIOD.as_secs() * 6 / 5 + STORE_TIMEOUT.as_secs() < ENTRY_TTL.as_secs());
 // All the entries of a key must fit an answer that another Pombal peer will read.

@@ -80,6 +80,7 @@ bodies! {
     delivery::InterleaveResponse = "InterleaveResponse",
     delivery::NeighborUpdate = "NeighborUpdate",
     delivery::LeavePartitionNotice = "LeaveStreamPartNotice",
+    delivery::Receipt = "pombal.Receipt",
 }
 
 /// The body of a `leaveNotice`, which has no fields.

@@ -2,11 +2,11 @@
 
 use std::{fmt, str::FromStr};
 
+use keccak_asm::{Digest, Keccak256};
 use secp256k1::{
     PublicKey, SecretKey,
     ecdsa::{RecoverableSignature, RecoveryId},
 };
-use sha3::{Digest, Keccak256};
 
 /// An account or a contract. Prints in lower case, with `0x`.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]

@@ -1,7 +1,8 @@
 //! Sends and receives stream messages.
 //!
 //! A new message goes to the inbox once, and to every neighbour except its sender. Its bytes are not changed. If too
-//! few neighbours get it, the replay buffer keeps it for later ones.
+//! few neighbours get it, the replay buffer keeps it for later ones. [`super::receipts`] spares the servers of
+//! one cluster some copies.
 //!
 //! Duplicates are detected by a hash of the bytes. Stock relays use the message id instead. That would let one forged
 //! message suppress the real one, and would discard messages that arrive late.
@@ -68,7 +69,7 @@ impl Peer {
         if !belongs_to(part, &message) {
             return Err(PublishError::WrongPartition);
         }
-        if !self.broadcast(&name, frame, None, retention) {
+        if !self.broadcast(&name, frame, None, Vec::new(), retention) {
             return Err(PublishError::Congested);
         }
         self.seen_messages.insert(&message);
@@ -92,7 +93,8 @@ impl Peer {
         // Copied out of the frame, so that the message holds no more memory than the inbox counts.
         let bytes = Bytes::copy_from_slice(&body.value);
         let frame = self.message_frame(name, body.value);
-        self.broadcast(name, frame, Some(from), Retention::UntilDelivered);
+        let served = self.send_receipts(name, from, &bytes, &frame);
+        self.broadcast(name, frame, Some(from), served, Retention::UntilDelivered);
         Some(Received { part, bytes, arrived_at: self.now })
     }
 
@@ -103,12 +105,20 @@ impl Peer {
     }
 
     /// Returns whether the frame was queued for a neighbour. If there is no neighbour to send it to, returns whether it
-    /// was kept for later ones.
-    fn broadcast(&mut self, name: &PartitionName, frame: Bytes, sender: Option<NodeId>, retention: Retention) -> bool {
+    /// was kept for later ones. The `served` neighbours get it in another way.
+    fn broadcast(
+        &mut self,
+        name: &PartitionName,
+        frame: Bytes,
+        sender: Option<NodeId>,
+        served: Vec<NodeId>,
+        retention: Retention,
+    ) -> bool {
         let Some(partition) = self.partitions.get_mut(name) else { return false };
         let others = partition.neighbors.iter().map(|neighbor| neighbor.id).filter(|&id| Some(id) != sender);
         let has_others = others.clone().next().is_some();
-        let recipients: Vec<NodeId> = others.filter(|&id| self.links.send(id, frame.clone())).collect();
+        let recipients: Vec<NodeId> =
+            others.filter(|&id| served.contains(&id) || self.links.send(id, frame.clone())).collect();
         let is_sent = !recipients.is_empty();
         if has_others && !is_sent {
             return false;

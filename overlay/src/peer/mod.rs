@@ -53,6 +53,7 @@ mod layer0;
 mod lookup;
 mod neighbors;
 mod partition;
+mod receipts;
 mod replication;
 mod routing;
 mod sample;
@@ -66,7 +67,7 @@ use std::{collections::VecDeque, time::Instant};
 use pombal_proto::memory::{Memory, Share};
 use rand::{SeedableRng, rngs::StdRng};
 
-use self::state::{Announcer, Discovery, Links, Lookups, PartitionName, Router, Samples, Surveyor, Timer};
+use self::state::{Announcer, Discovery, HeldRelays, Links, Lookups, PartitionName, Router, Samples, Surveyor, Timer};
 pub use self::{
     flood::PublishError,
     state::{Dial, Identity, Now, Peer, Priority, SocketId},
@@ -75,8 +76,8 @@ use crate::{
     address::{Contact, Endpoint, NodeId},
     dedup::DuplicateFilter,
     limits::{
-        CLUSTER_IDS_MAX, DISCOVERY_PERIOD, SAMPLE_PERIOD, SEEN_MESSAGES_MAX, SOCKET_BYTES, SWEEP_PERIOD,
-        WITHDRAWALS_AT_SHUTDOWN_MAX,
+        CLUSTER_IDS_MAX, DISCOVERY_PERIOD, RECEIPT_TIMEOUT, SAMPLE_PERIOD, SEEN_MESSAGES_MAX, SOCKET_BYTES,
+        SWEEP_PERIOD, WITHDRAWALS_AT_SHUTDOWN_MAX,
     },
     maps::HashMap,
     replay::ReplayBudget,
@@ -129,7 +130,8 @@ impl Peer {
             cluster_peers: Vec::new(),
             cluster_ids: VecDeque::new(),
             seen_messages: DuplicateFilter::new(SEEN_MESSAGES_MAX),
-            replay_budget: ReplayBudget::new(memory.of(Share::Replay)),
+            replay_budget: ReplayBudget::new(memory.of(Share::Replay) / 2),
+            held_relays: HeldRelays::new(memory.of(Share::Replay) / 2),
         };
         for entry_point in identity.entry_points {
             peer.add_entry_point(entry_point);
@@ -178,6 +180,7 @@ impl Peer {
                 Timer::JoinTimeout(name) => self.complete_join(&name),
                 Timer::FindNeighbors(name) => self.find_neighbors(&name),
                 Timer::Maintenance(name) => self.maintain_partition(&name),
+                Timer::HeldRelays => self.send_held_relays(self.now),
             }
         }
     }
@@ -212,6 +215,7 @@ impl Peer {
     /// partition.
     pub fn shut_down(&mut self) {
         self.stopped = true;
+        self.send_held_relays(self.now + RECEIPT_TIMEOUT);
         let names: Vec<PartitionName> = self.partitions.keys().cloned().collect();
         for (index, name) in names.iter().enumerate() {
             self.remove_partition(name, index < WITHDRAWALS_AT_SHUTDOWN_MAX);

@@ -20,6 +20,7 @@ use pombal_proto::overlay::{
 };
 use rand::seq::SliceRandom;
 
+use super::receipts;
 use super::state::{CallPurpose, HandshakeReason, Neighbor, Partition, PartitionName, Peer, Timer};
 use crate::{
     address::{Contact, NodeId},
@@ -47,6 +48,10 @@ impl Peer {
                 }
                 self.remember_reported_members(name, &update);
                 Ok(Some(NeighborUpdate { remove_me, ..self.own_update(name, from) }.pack()))
+            }
+            receipts::METHOD => {
+                self.receive_receipt(name, from, request.read()?);
+                Ok(None)
             }
             "interleaveRequest" => self.serve_interleave(name, from, request),
             "leaveStreamPartNotice" => {
@@ -190,7 +195,7 @@ impl Peer {
     fn add_neighbor(&mut self, name: &PartitionName, node: NodeId) -> bool {
         let Some(partition) = self.partitions.get_mut(name) else { return false };
         let Some(link) = self.links.get_mut(node) else { return false };
-        let fresh = Neighbor { id: node, last_heard: self.now, updates_missed: 0 };
+        let fresh = Neighbor { id: node, last_heard: self.now, updates_missed: 0, hears_directly: false };
         if let Some(neighbor) = partition.neighbor(node) {
             *neighbor = fresh;
         } else if partition.neighbors.len() < NEIGHBORS_MAX {

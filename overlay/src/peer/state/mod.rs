@@ -10,6 +10,7 @@ mod partition;
 mod pending;
 mod queue;
 mod rechecks;
+mod relays;
 
 use std::{
     collections::VecDeque,
@@ -29,6 +30,7 @@ pub use self::{
     },
     queue::Priority,
     rechecks::{RecheckReason, Rechecks},
+    relays::{HeldRelay, HeldRelays},
 };
 use crate::{
     address::{Contact, Endpoint, EntryPoint, NodeId},
@@ -69,6 +71,7 @@ pub enum Timer {
     JoinTimeout(PartitionName),
     FindNeighbors(PartitionName),
     Maintenance(PartitionName),
+    HeldRelays,
 }
 
 pub struct Peer {
@@ -100,6 +103,7 @@ pub struct Peer {
     pub(super) cluster_ids: VecDeque<NodeId>,
     pub(super) seen_messages: DuplicateFilter,
     pub(super) replay_budget: ReplayBudget,
+    pub(super) held_relays: HeldRelays,
 }
 
 impl Peer {

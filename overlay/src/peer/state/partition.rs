@@ -54,6 +54,8 @@ pub struct Neighbor {
     pub id: NodeId,
     pub last_heard: Instant,
     pub updates_missed: u8,
+    /// It is a server of our cluster, and has lately had this partition's large messages without our help.
+    pub hears_directly: bool,
 }
 
 impl Partition {

@@ -6,5 +6,6 @@ mod links;
 mod neighbors;
 mod network;
 mod public;
+mod receipts;
 mod routing;
 mod simulation;
