@@ -275,8 +275,11 @@ impl Changes<'_> {
             self.streams.retain(|id, entry| catalog.streams.get(id) != Some(entry));
             self.streams.iter().any(|(id, entry)| catalog.streams.get(id).is_none_or(|old| old.facts != entry.facts))
         };
-        for (id, entry) in &self.streams {
-            batch.put_cf(database.family(CATALOG), id.as_str(), entry.encode_to_vec());
+        for (id, entry) in &mut self.streams {
+            let encoded = entry.encode_to_vec();
+            // Decoded again, which copies. A field that is a slice of the leader's message would keep all of that in memory.
+            *entry = CatalogEntry::decode(&encoded[..]).map_err(damaged)?;
+            batch.put_cf(database.family(CATALOG), id.as_str(), encoded);
         }
         let unverified_changes = self.unverified_changes()?;
         for (family, keys) in self.pending.drain() {

@@ -10,6 +10,17 @@ fn admin() -> Option<Right> {
 }
 
 #[test]
+fn the_catalog_keeps_no_part_of_the_buffer_that_a_command_came_in() {
+    let (_dir, database) = newest_database();
+    let buffer = Bytes::from(vec![7; 1 << 20]);
+    let facts = StreamFacts { assigned: true, gate: buffer.slice(..20), ..StreamFacts::default() };
+    let streams = vec![StreamUpdate { stream_id: "a/b".into(), facts: Some(facts) }];
+    run(&database, Kind::CatalogUpdate(CatalogUpdate { streams, ..CatalogUpdate::default() }));
+    assert_eq!(database.catalog.read().facts("a/b").unwrap().gate, [7; 20][..]);
+    assert!(buffer.is_unique());
+}
+
+#[test]
 fn one_command_looks_at_few_rows_however_crowded_its_targets_are() {
     let (_dir, database) = newest_database();
     let crowd = 2 * ROWS_EXAMINED_PER_COMMAND_MAX + 10;
