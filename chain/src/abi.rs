@@ -27,8 +27,9 @@ sol! {
     function getPermissionsForUserId(string id, bytes user) returns (Permission);
     // The user's own.
     function getDirectPermissionsForUserId(string id, bytes user) returns (Permission);
-    function hasPublicPermission(string id, uint8 permission) returns (bool);
     function createStream(string path, string metadata);
+    function updateStreamMetadata(string id, string metadata);
+    function setMultipleStreamPermissionsForUserIds(string[] ids, bytes[][] users, Permission[][] permissions);
     function grantPublicPermission(string id, uint8 permission);
     event StreamCreated(string id, string metadata);
     event StreamUpdated(string id, string metadata);
@@ -37,6 +38,8 @@ sol! {
     event PermissionUpdatedForUserId(string id, bytes user, bool edit, bool remove, uint256 publish, uint256 subscribe, bool grant);
 
     function isStorageNodeOf(string id, address provider) returns (bool);
+    function addStorageNode(string id, address provider);
+    function removeStorageNode(string id, address provider);
     event Added(string id, address indexed provider);
     event Removed(string id, address indexed provider);
 

@@ -19,6 +19,7 @@
 //! short. The crate keeps nothing on disk, reads no settings file, and lets no ethers type out.
 
 mod abi;
+mod change;
 mod contracts;
 mod events;
 mod logs;
@@ -30,8 +31,10 @@ mod rpc;
 mod settings;
 mod subgraph;
 mod time;
+mod transactions;
 
 pub use self::{
+    change::{Change, Public},
     contracts::Contracts,
     registry::{
         At, ChainTime, Event, EventPage, Gate, Head, Listing, LogQuery, Priority, ProviderUrls, Question, QueueKey,
@@ -39,4 +42,5 @@ pub use self::{
     },
     rpc::http::{builder as http_builder, client as http_client},
     settings::Settings,
+    transactions::{Progress, Quote, WritableRegistry},
 };

@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use pombal_proto::{Address, StreamId, archive::BlockRange, signature::ContractCheck};
 
-pub(crate) const ASSIGNMENTS_PATH: &str = "/assignments";
+const ASSIGNMENTS_PATH: &str = "/assignments";
 
 /// No RPC gave an answer. It is never a no: a revert is an answer.
 #[derive(Clone, Debug, thiserror::Error)]

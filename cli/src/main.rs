@@ -1,7 +1,7 @@
 //! `pombal`, a replicated storage provider for the Streamr Network.
 //!
 //! This crate is the part that talks to a person: arguments, prompts, tables and progress. `serve` runs the server of
-//! `pombal-node`. The operator's commands reach a running cluster through `pombal-cluster`, and `read` and `purge` are a
+//! `pombal-node`. The operator's commands reach a running cluster through `pombal-cluster`, and a user's are a
 //! thin layer over `pombal-client`. A command that fails prints one line, with the cause and the cure, and exits with 1.
 
 mod commands;
@@ -9,6 +9,7 @@ mod dev;
 mod doctor;
 mod import;
 mod terminal;
+mod user;
 
 use std::{io, process::ExitCode};
 

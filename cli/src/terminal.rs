@@ -8,9 +8,20 @@ use std::{
 use anyhow::{Context, ensure};
 use comfy_table::{CellAlignment, Table, presets};
 
-/// Control characters are blanked, since stream ids and URLs come from strangers.
+/// Control characters, and those that break a line or reverse the text around them.
+fn is_unsafe(character: char) -> bool {
+    character.is_control() || matches!(character, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+}
+
+/// Unsafe characters are blanked, since messages, stream ids and URLs come from strangers.
 pub fn say(line: impl Display) -> anyhow::Result<()> {
-    Ok(writeln!(io::stdout(), "{}", line.to_string().replace(char::is_control, " "))?)
+    Ok(writeln!(io::stdout(), "{}", line.to_string().replace(is_unsafe, " "))?)
+}
+
+/// On one line. Unsafe characters are escaped, so a program still gets the exact text.
+pub fn say_json(value: &impl serde::Serialize) -> anyhow::Result<()> {
+    let escape = |it: char| if is_unsafe(it) { format!("\\u{:04x}", u32::from(it)) } else { it.to_string() };
+    say(serde_json::to_string(value)?.chars().map(escape).collect::<String>())
 }
 
 /// Prints rows under a header. The columns in `numbers` are aligned on the right.
@@ -21,7 +32,7 @@ pub fn say_table<const N: usize>(
 ) -> anyhow::Result<()> {
     let mut table = Table::new();
     table.load_preset(presets::NOTHING).set_header(header);
-    table.add_rows(rows.into_iter().map(|row| row.map(|cell| cell.replace(char::is_control, " "))));
+    table.add_rows(rows.into_iter().map(|row| row.map(|cell| cell.replace(is_unsafe, " "))));
     for (index, column) in table.column_iter_mut().enumerate() {
         column.set_padding((0, 2));
         if numbers.contains(&index) {
@@ -33,7 +44,7 @@ pub fn say_table<const N: usize>(
 
 /// On standard error, and never a reason to stop.
 pub fn remark(line: impl Display) {
-    let _ = writeln!(io::stderr(), "{}", line.to_string().replace(char::is_control, " "));
+    let _ = writeln!(io::stderr(), "{}", line.to_string().replace(is_unsafe, " "));
 }
 
 pub fn is_attended() -> bool {

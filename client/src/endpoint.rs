@@ -2,9 +2,10 @@
 
 use std::{
     io::{Seek, Write},
-    time::{Duration, UNIX_EPOCH},
+    time::Duration,
 };
 
+use bytes::Bytes;
 use http::StatusCode;
 use http_body_util::{BodyExt, Limited};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
@@ -17,12 +18,20 @@ use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::json;
 use tokio::time::timeout;
 
-use crate::{BaseUrl, Error, root_cause};
+use crate::{
+    BaseUrl, Error,
+    answer::Answer,
+    clock::now_millis,
+    root_cause,
+    window::{Collector, Newest, Window},
+};
 
 const PROBE_TIMEOUT: Duration = Duration::from_secs(8);
 /// For the headers, and then for each piece of the body. A provider may take 25 s over a purge.
 const SILENCE_TIMEOUT: Duration = Duration::from_secs(30);
-const SMALL_BODY_BYTES_MAX: usize = 1 << 20;
+/// For an answer of which only the newest rows are kept, and which could otherwise go on for ever.
+const WINDOW_TIMEOUT: Duration = Duration::from_secs(120);
+const SMALL_BODY_BYTES_MAX: usize = 4 << 20;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Failure {
@@ -61,9 +70,11 @@ impl Endpoint {
         Endpoint { url, http, features: None }
     }
 
-    async fn require(&mut self, needs: &[&'static str]) -> Result<(), Failure> {
+    /// What `/capabilities` lists. It is asked once.
+    pub async fn features(&mut self) -> Result<&[String], Failure> {
         #[derive(Deserialize)]
         struct Capabilities {
+            #[serde(default)]
             features: Vec<String>,
         }
         if self.features.is_none() {
@@ -76,35 +87,84 @@ impl Endpoint {
                 status => return Err(Failure::Transient(format!("/capabilities answers {status}"))),
             });
         }
-        let has = |feature| self.features.iter().flatten().any(|listed| listed == feature);
-        needs.iter().find(|feature| !has(**feature)).map_or(Ok(()), |feature| Err(Failure::Unsupported(feature)))
+        Ok(self.features.as_deref().unwrap_or_default())
     }
 
-    /// The whole body, in a temporary file: nothing of a transfer that breaks reaches the caller.
-    ///
+    async fn has(&mut self, feature: &str) -> Result<bool, Failure> {
+        Ok(self.features().await?.iter().any(|listed| listed == feature))
+    }
+
+    async fn require(&mut self, needs: &[&'static str]) -> Result<(), Failure> {
+        for feature in needs {
+            if !self.has(feature).await? {
+                return Err(Failure::Unsupported(feature));
+            }
+        }
+        Ok(())
+    }
+
     /// It signs only when asked to, so that a provider learns who reads no more often than it must.
-    pub async fn read(&mut self, read: &Read, key: Option<&SigningKey>) -> Result<std::fs::File, Failure> {
+    async fn open(&mut self, read: &Read, key: Option<&SigningKey>) -> Result<Response, Failure> {
         self.require(&read.needs).await?;
         let mut response = send(read.request(&self.http, &self.url, None)).await?;
         if response.status() == StatusCode::UNAUTHORIZED {
             let key = key.ok_or_else(|| Failure::Final(Error::Private(self.url.clone())))?;
             response = send(read.request(&self.http, &self.url, Some(key))).await?;
         }
-        let mut response = self.successful(response).await?;
+        self.successful(response).await
+    }
+
+    /// The whole body, in a temporary file: nothing of a transfer that breaks reaches the caller.
+    pub async fn read(&mut self, read: &Read, key: Option<&SigningKey>) -> Result<std::fs::File, Failure> {
+        let mut response = self.open(read, key).await?;
         let no_room = |cause| Failure::Final(Error::TemporaryFile(cause));
         let mut file = tempfile::tempfile().map_err(no_room)?;
-        while let Some(data) =
-            timeout(SILENCE_TIMEOUT, response.chunk()).await.map_err(transient)?.map_err(transient)?
-        {
+        while let Some(data) = next_piece(&mut response).await? {
             tokio::task::block_in_place(|| file.write_all(&data)).map_err(no_room)?;
         }
         file.rewind().map_err(no_room)?;
         Ok(file)
     }
 
-    /// The result for each target.
-    pub async fn purge(
+    /// The window's newest rows, with their receipt times if this endpoint has those.
+    pub async fn newest(&mut self, window: &Window, key: Option<&SigningKey>) -> Result<Newest, Failure> {
+        let is_pombal = self.has("lastBefore").await?;
+        let read = match window.to {
+            Some(to) if window.from > 0 || !is_pombal => Read::range(&window.part, window.from, to, "raw"),
+            to => Read::last(&window.part, window.count, to),
+        };
+        let mut newest = self.collect(&read, window, key).await?;
+        // Other nodes may end an answer early as if it were whole.
+        if !is_pombal && !newest.may_have_older {
+            let again = self.collect(&read, window, key).await?;
+            newest = std::cmp::max_by_key(newest, again, |answer| answer.lines.len());
+        }
+        if let Some((first, last)) = newest.lines.first().zip(newest.lines.last())
+            && self.has("storedAt").await?
+        {
+            let twin = self.open(&Read::range(&window.part, first.place.0, last.place.0, "metadata"), key).await?;
+            newest.stamp(Answer::from_metadata(&small_body(twin).await?, true).lines);
+        }
+        Ok(newest)
+    }
+
+    async fn collect(&mut self, read: &Read, window: &Window, key: Option<&SigningKey>) -> Result<Newest, Failure> {
+        let mut response = self.open(read, key).await?;
+        let mut collector = Collector::new(window);
+        let receive = async {
+            while let Some(piece) = next_piece(&mut response).await? {
+                collector.push(&piece).map_err(transient)?;
+            }
+            Ok::<_, Failure>(())
+        };
+        timeout(WINDOW_TIMEOUT, receive).await.map_err(transient)??;
+        collector.finish().map_err(transient)
+    }
+
+    /// The result for each target. `route` is `purge` or `stored`.
+    pub async fn post_targets(
         &mut self,
+        route: &'static str,
         part: &StreamPart,
         targets: &[(i64, i64)],
         key: &SigningKey,
@@ -117,13 +177,13 @@ impl Endpoint {
         struct Outcome {
             result: String,
         }
-        self.require(&["purge"]).await?;
-        let subject = Subject::targets("purge", part.stream.as_str(), part.partition.into(), targets);
+        self.require(&[route]).await?;
+        let subject = Subject::targets(route, part.stream.as_str(), part.partition.into(), targets);
         let Envelope { user, issued_at, nonce, signature } = sign(&subject, key);
         let list: Vec<_> =
             targets.iter().map(|(at, sequence)| json!({ "timestamp": at, "sequenceNumber": sequence })).collect();
         let body = json!({ "user": user, "issuedAt": issued_at as u64, "nonce": nonce, "signature": signature, "targets": list });
-        let response = send(self.http.post(self.route(part, "purge")).json(&body)).await?;
+        let response = send(self.http.post(self.route(part, route)).json(&body)).await?;
         let Answer { results } = small_json(self.successful(response).await?).await?;
         if results.len() != targets.len() {
             return Err(Failure::Transient(format!("it gave {} results for {} targets", results.len(), targets.len())));
@@ -161,6 +221,10 @@ async fn send(request: RequestBuilder) -> Result<Response, Failure> {
     timeout(SILENCE_TIMEOUT, request.send()).await.map_err(transient)?.map_err(transient)
 }
 
+async fn next_piece(response: &mut Response) -> Result<Option<Bytes>, Failure> {
+    timeout(SILENCE_TIMEOUT, response.chunk()).await.map_err(transient)?.map_err(transient)
+}
+
 /// Where a storage node serves a partition. `section` is `data` or `metadata`.
 pub fn partition_path(part: &StreamPart, section: &str) -> String {
     let stream = utf8_percent_encode(part.stream.as_str(), NON_ALPHANUMERIC);
@@ -168,6 +232,20 @@ pub fn partition_path(part: &StreamPart, section: &str) -> String {
 }
 
 impl Read {
+    fn of(part: &StreamPart, kind: &'static str, format: &str, numbers: &[(&str, Option<i64>)]) -> Read {
+        let numbers = numbers.iter().filter_map(|&(name, value)| Some((name.to_owned(), value?.to_string())));
+        let query = numbers.chain([("format".to_owned(), format.to_owned())]).collect();
+        Read { part: part.clone(), kind, query, needs: Vec::new() }
+    }
+
+    fn last(part: &StreamPart, count: usize, to: Option<i64>) -> Read {
+        Read::of(part, "last", "raw", &[("count", Some(count as i64)), ("toTimestamp", to)])
+    }
+
+    fn range(part: &StreamPart, from: i64, to: i64, format: &str) -> Read {
+        Read::of(part, "range", format, &[("fromTimestamp", Some(from)), ("toTimestamp", Some(to))])
+    }
+
     /// One that is signed can be sent only once.
     pub fn request(&self, http: &Client, url: &BaseUrl, key: Option<&SigningKey>) -> RequestBuilder {
         let Read { part, kind, query, .. } = self;
@@ -183,14 +261,16 @@ impl Read {
 
 /// Every attempt has a nonce of its own.
 fn sign(subject: &Subject<'_>, key: &SigningKey) -> Envelope {
-    let now_millis = UNIX_EPOCH.elapsed().unwrap_or_default().as_millis() as u64;
-    Envelope::sign(subject, key, now_millis, hex::encode(rand::random::<[u8; 16]>()))
+    Envelope::sign(subject, key, now_millis(), hex::encode(rand::random::<[u8; 16]>()))
+}
+
+async fn small_body(response: Response) -> Result<Bytes, Failure> {
+    let body =
+        timeout(SILENCE_TIMEOUT, Limited::new(reqwest::Body::from(response), SMALL_BODY_BYTES_MAX).collect()).await;
+    Ok(body.map_err(transient)?.map_err(|cause| Failure::Transient(cause.to_string()))?.to_bytes())
 }
 
 async fn small_json<T: DeserializeOwned>(response: Response) -> Result<T, Failure> {
-    let body =
-        timeout(SILENCE_TIMEOUT, Limited::new(reqwest::Body::from(response), SMALL_BODY_BYTES_MAX).collect()).await;
-    let body = body.map_err(transient)?.map_err(|cause| Failure::Transient(cause.to_string()))?;
-    serde_json::from_slice(&body.to_bytes())
+    serde_json::from_slice(&small_body(response).await?)
         .map_err(|_| Failure::Transient("its answer is not the JSON expected".into()))
 }

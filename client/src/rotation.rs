@@ -2,12 +2,14 @@
 
 use std::{collections::VecDeque, time::Duration};
 
+use futures::{FutureExt, future::BoxFuture};
 use pombal_proto::{SigningKey, StreamPart, request::TARGETS_MAX};
 use rand::seq::SliceRandom;
 
 use crate::{
     BaseUrl, Error,
     endpoint::{Endpoint, Failure, Read},
+    window::{Newest, Window},
 };
 
 /// An endpoint that fails this many times in a row leaves the rotation.
@@ -42,9 +44,22 @@ impl Rotation {
         }
     }
 
+    /// Whether every endpoint has been dropped.
+    pub fn is_empty(&self) -> bool {
+        self.endpoints.is_empty()
+    }
+
     /// The whole answer of one endpoint. Answers are never merged.
     pub async fn read(&mut self, read: &Read, key: Option<&SigningKey>) -> Result<std::fs::File, Error> {
-        self.attempt(async |endpoint| endpoint.read(read, key).await).await
+        self.attempt(&(read, key), |endpoint, (read, key)| endpoint.read(read, *key).boxed()).await
+    }
+
+    pub(crate) async fn newest(&mut self, window: &Window, key: Option<&SigningKey>) -> Result<Newest, Error> {
+        self.attempt(&(window, key), |endpoint, (window, key)| endpoint.newest(window, *key).boxed()).await
+    }
+
+    pub(crate) async fn features(&mut self) -> Result<Vec<String>, Error> {
+        self.attempt(&(), |endpoint, ()| endpoint.features().map(|it| it.map(Vec::from)).boxed()).await
     }
 
     /// The result for each target. A provider's endpoints are one archive, so one of them is enough.
@@ -54,26 +69,50 @@ impl Rotation {
         targets: &[(i64, i64)],
         key: &SigningKey,
     ) -> Result<Vec<String>, Error> {
+        self.post_targets("purge", part, targets, key).await
+    }
+
+    pub(crate) async fn post_targets(
+        &mut self,
+        route: &'static str,
+        part: &StreamPart,
+        targets: &[(i64, i64)],
+        key: &SigningKey,
+    ) -> Result<Vec<String>, Error> {
         let mut results = Vec::new();
         for batch in targets.chunks(TARGETS_MAX) {
-            results.extend(self.attempt(async |endpoint| endpoint.purge(part, batch, key).await).await?);
+            let request = (part, batch, key);
+            let answer = self.attempt(&request, |endpoint, (part, batch, key)| {
+                endpoint.post_targets(route, part, batch, key).boxed()
+            });
+            results.extend(answer.await?);
         }
         Ok(results)
     }
 
-    async fn attempt<T>(&mut self, request: impl AsyncFn(&mut Endpoint) -> Result<T, Failure>) -> Result<T, Error> {
-        while let Some((mut endpoint, failures)) = self.endpoints.pop_front() {
-            tokio::time::sleep(RETRY_PAUSE * failures).await;
-            match request(&mut endpoint).await {
+    /// Cancelling it drops no endpoint. It takes no async closure, with which its callers' futures could not be spawned.
+    async fn attempt<R: Sync, T>(
+        &mut self,
+        request: &R,
+        send: impl for<'a> Fn(&'a mut Endpoint, &'a R) -> BoxFuture<'a, Result<T, Failure>>,
+    ) -> Result<T, Error> {
+        while !self.endpoints.is_empty() {
+            self.endpoints.rotate_left(1);
+            let Some((endpoint, failures)) = self.endpoints.back_mut() else { break };
+            if *failures > 0 {
+                tokio::time::sleep(RETRY_PAUSE * *failures).await;
+            }
+            match send(endpoint, request).await {
                 Ok(answer) => {
-                    self.endpoints.push_back((endpoint, 0));
+                    *failures = 0;
                     return Ok(answer);
                 }
                 Err(Failure::Final(error)) => return Err(error),
-                Err(Failure::Transient(_)) if failures + 1 < FAILURES_MAX => {
-                    self.endpoints.push_back((endpoint, failures + 1))
+                Err(Failure::Transient(_)) if *failures + 1 < FAILURES_MAX => *failures += 1,
+                Err(failure) => {
+                    self.dropped.push(format!("{}: {failure}", endpoint.url.as_str()));
+                    self.endpoints.pop_back();
                 }
-                Err(failure) => self.dropped.push(format!("{}: {failure}", endpoint.url.as_str())),
             }
         }
         Err(if self.dropped.is_empty() { Error::NoUsableUrl } else { Error::NoAnswer(self.dropped.clone()) })

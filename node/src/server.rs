@@ -113,7 +113,7 @@ impl Server {
         let (overlay, inbox) = Overlay::start(pombal_overlay::Config {
             // Peers that still hold a dead connection to an old id would refuse us under it.
             node_id: NodeId::random(),
-            endpoint: config.overlay.endpoint.clone(),
+            endpoint: Some(config.overlay.endpoint.clone()),
             entry_points: config.overlay.entry_points.clone(),
             serve_as_entry_point: false,
             tls: client_tls,

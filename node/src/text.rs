@@ -6,14 +6,18 @@ use std::{
     path::Path,
 };
 
-const FILE_BYTES_MAX: u64 = 4 << 20;
+const FILE_MIB_MAX: u64 = 4;
 
 /// Reads UTF-8, or UTF-16 with a byte order mark.
 pub fn read_text(path: &Path) -> io::Result<String> {
+    read_text_up_to(path, FILE_MIB_MAX)
+}
+
+pub fn read_text_up_to(path: &Path, mib_max: u64) -> io::Result<String> {
     let mut bytes = Vec::new();
-    File::open(path)?.take(FILE_BYTES_MAX + 1).read_to_end(&mut bytes)?;
-    if bytes.len() as u64 > FILE_BYTES_MAX {
-        return Err(io::Error::other("it is larger than 4 MiB"));
+    File::open(path)?.take((mib_max << 20) + 1).read_to_end(&mut bytes)?;
+    if bytes.len() as u64 > mib_max << 20 {
+        return Err(io::Error::other(format!("it is larger than {mib_max} MiB")));
     }
     let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
     if is_malformed { Err(io::Error::other("it is not UTF-8 text")) } else { Ok(text.into_owned()) }

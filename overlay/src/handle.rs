@@ -55,8 +55,8 @@ use crate::{
 pub struct Config {
     /// Use a new random id at each start. A node that still holds a dead socket to an id may refuse that id.
     pub node_id: NodeId,
-    /// Our public address. It must reach this peer alone.
-    pub endpoint: Endpoint,
+    /// Our public address. It must reach this peer alone. Without one, the peer links only to nodes that it can dial.
+    pub endpoint: Option<Endpoint>,
     /// May include ourselves, so that all the peers of a network can share one list.
     pub entry_points: Vec<EntryPoint>,
     /// Whether to fetch and store entries for nodes that use us as their entry point. This is for running a private
@@ -78,7 +78,7 @@ pub struct Overlay {
 
 struct Shared {
     peer: Mutex<Peer>,
-    endpoint: Endpoint,
+    endpoint: Option<Endpoint>,
     inbox: InboxSender,
     dialler: Dialler,
     buffer_budget: ConnectionBudget,
@@ -117,7 +117,7 @@ impl Overlay {
             background: TaskTracker::new(),
             stop: CancellationToken::new(),
         });
-        shared.background.spawn(shared.clone().run(serve_as_entry_point.then_some(endpoint)));
+        shared.background.spawn(shared.clone().run(endpoint.filter(|_| serve_as_entry_point)));
         (Overlay { _stop_on_drop: Arc::new(shared.stop.clone().drop_guard()), shared }, inbox)
     }
 
@@ -204,8 +204,8 @@ impl Overlay {
         self.shared.dialler.rule.clone()
     }
 
-    pub fn endpoint(&self) -> &Endpoint {
-        &self.shared.endpoint
+    pub fn endpoint(&self) -> Option<&Endpoint> {
+        self.shared.endpoint.as_ref()
     }
 
     pub fn neighbor_count(&self, part: &StreamPart) -> usize {

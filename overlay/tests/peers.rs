@@ -93,7 +93,7 @@ fn config(address: &EntryPoint, entry_point: &EntryPoint, roots: RootCertStore) 
     let tls = ClientConfig::builder_with_provider(provider()).with_safe_default_protocol_versions().unwrap();
     Config {
         node_id: address.node_id,
-        endpoint: address.endpoint.clone(),
+        endpoint: Some(address.endpoint.clone()),
         entry_points: vec![entry_point.clone()],
         serve_as_entry_point: address == entry_point,
         sockets_max: usize::MAX,

@@ -22,12 +22,21 @@ impl Address {
         Address(std::array::from_fn(|i| hash[12 + i]))
     }
 
+    /// `None` unless the bytes are a point of the curve, compressed or not.
+    pub fn of_public_key(bytes: &[u8]) -> Option<Address> {
+        Some(Address::of(&PublicKey::from_slice(bytes).ok()?))
+    }
+
     /// Who signed `hash`, given `r ‖ s ‖ v` with `v` 27 or 28. A high `s` is accepted, as it is by Streamr.
     pub fn recover(hash: &[u8; 32], signature: &[u8]) -> Option<Address> {
-        let (compact, [v @ (27 | 28)]) = signature.split_at_checked(64)? else { return None };
-        let signature = RecoverableSignature::from_compact(compact, RecoveryId::from_u8_masked(v - 27)).ok()?;
-        Some(Address::of(&signature.recover_ecdsa(secp256k1::Message::from_digest(*hash)).ok()?))
+        Some(Address::of(&recover_key(hash, signature)?))
     }
+}
+
+pub(crate) fn recover_key(hash: &[u8; 32], signature: &[u8]) -> Option<PublicKey> {
+    let (compact, [v @ (27 | 28)]) = signature.split_at_checked(64)? else { return None };
+    let signature = RecoverableSignature::from_compact(compact, RecoveryId::from_u8_masked(v - 27)).ok()?;
+    signature.recover_ecdsa(secp256k1::Message::from_digest(*hash)).ok()
 }
 
 impl TryFrom<&[u8]> for Address {
@@ -89,6 +98,18 @@ impl SigningKey {
 
     pub fn address(&self) -> Address {
         self.address
+    }
+
+    /// Compressed.
+    pub fn public_key(&self) -> [u8; 33] {
+        PublicKey::from_secret_key(&self.secret).serialize()
+    }
+
+    /// The x coordinate of the Diffie-Hellman point, not hashed. `None` unless `public_key` is a point of the curve.
+    pub fn shared_secret(&self, public_key: &[u8]) -> Option<[u8; 32]> {
+        secp256k1::ecdh::shared_secret_point(&PublicKey::from_slice(public_key).ok()?, &self.secret)
+            .first_chunk()
+            .copied()
     }
 
     /// `r ‖ s ‖ v`, with a low `s` and `v` 27 or 28.

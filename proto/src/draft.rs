@@ -22,6 +22,12 @@ pub struct Draft {
 }
 
 impl Draft {
+    /// A JSON message in a chain of its own, since relays drop what looks old within a chain.
+    pub fn json(part: StreamPart, timestamp: u64, chain_id: [u8; 10], content: String) -> Draft {
+        let (chain_id, content_type) = (hex::encode(chain_id), ContentType::Json);
+        Draft { part, timestamp, sequence: 0, chain_id, content_type, content: content.into() }
+    }
+
     /// The encoded message, published and signed by `key`.
     pub fn sign(self, key: &SigningKey) -> Bytes {
         self.sign_with(key, key.address(), SignatureScheme::Evm)

@@ -125,6 +125,11 @@ pub fn verify(message: &Message) -> Result<Signed, InvalidSignature> {
     Ok(Signed { digest: std::array::from_fn(|i| identity[i]), signer, contract_check })
 }
 
+/// The compressed public key of the account that signed.
+pub fn signer_key(message: &Message) -> Option<[u8; 33]> {
+    Some(crate::account::recover_key(&personal_hash(&Payload::of(message).pieces()), &message.signature)?.serialize())
+}
+
 fn verify_ml_dsa(key: &[u8], payload: &[u8], signature: &[u8]) -> Option<()> {
     let signature = ml_dsa::Signature::<MlDsa87>::try_from(signature).ok()?;
     let key = ml_dsa::VerifyingKey::<MlDsa87>::decode(key.try_into().ok()?);

@@ -36,6 +36,8 @@ pub enum Misdeed {
     Endless,
     /// Every answer is a page of forgeries, dated just after the start of the question.
     Forges(fn(&str, u64) -> Bytes),
+    /// These rows, whatever is asked for.
+    Serves(Vec<Bytes>),
     /// To this URL.
     Redirects(String),
     /// A gigabyte of zeros, compressed.
@@ -118,6 +120,7 @@ async fn answer(request: Request<Incoming>, misdeed: Misdeed, counter: Arc<Atomi
             let stream = stream.into_owned();
             response.body(body(stream::iter(from + 1..).map(move |at| framed(&forge(&stream, at)))))
         }
+        Misdeed::Serves(rows) => response.body(body(stream::iter(rows).map(|row| framed(&row)))),
         Misdeed::Redirects(url) => response.status(StatusCode::FOUND).header(header::LOCATION, url).body(whole("")),
         Misdeed::Bomb => {
             let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());

@@ -31,6 +31,7 @@ pub mod second_provider;
 pub mod signed;
 pub mod stock;
 mod testbed;
+pub mod user;
 mod wait;
 
 pub use crate::http::{Http, Protocol, Reply};
@@ -42,5 +43,5 @@ pub use member::{History, Member, MemberStatus, Status, data_path, stream_path};
 pub use net::{free_address, free_port, require_loopback_only};
 pub use provider::{Provider, Transport};
 pub use sdk::{Account, Client, Forgery, Identity, Permission, Published, Sdk, Server, Who};
-pub use testbed::{Folder, Testbed};
+pub use testbed::{Folder, SCRIPTS, Testbed};
 pub use wait::{TIMEOUT, eventually};

@@ -62,7 +62,7 @@ impl Publisher {
         let listener = TcpListener::bind(("127.0.0.1", port)).await.expect("cannot listen");
         let (overlay, mut inbox) = Overlay::start(Config {
             node_id: NodeId::random(),
-            endpoint: Endpoint { host: "127.0.0.1".to_owned(), port, tls: false },
+            endpoint: Some(Endpoint { host: "127.0.0.1".to_owned(), port, tls: false }),
             serve_as_entry_point: entry_points.is_empty(),
             sockets_max: usize::MAX,
             entry_points,

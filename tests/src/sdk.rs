@@ -250,6 +250,26 @@ impl Client {
         self.call("delivered", json!({})).await
     }
 
+    /// Subscribes to a partition, for [`Client::next_pombo`].
+    pub async fn listen(&self, stream: &str, partition: u32) {
+        self.call("listen", json!({ "stream": stream, "partition": partition })).await
+    }
+
+    /// The next row's `author` and `message`, as JavaScript reads them. `secret` has a `password`, an inbox's `key`, or nothing.
+    pub async fn next_pombo(&self, secret: Value) -> Value {
+        let next = async || {
+            self.call::<Option<Value>>("nextPombo", secret.clone()).await.ok_or(anyhow::anyhow!("nothing has come"))
+        };
+        crate::eventually("the SDK delivers a message", next).await
+    }
+
+    /// Publishes as JavaScript writes it. `secret` has a `password`, the public key to seal it `to`, or nothing.
+    pub async fn send_pombo(&self, from: &Account, stream: &str, partition: u32, message: Value, mut secret: Value) {
+        let args = json!({ "key": from.key, "stream": stream, "partition": partition, "message": message });
+        args.as_object().into_iter().flatten().for_each(|(name, value)| secret[name] = value.clone());
+        self.call("sendPombo", secret).await
+    }
+
     /// Enters the network, which it otherwise does when it first publishes.
     pub async fn connect(&self) {
         self.call("connect", json!({})).await

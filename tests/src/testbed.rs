@@ -20,7 +20,7 @@ use crate::{
     require_loopback_only,
 };
 
-pub(crate) const SCRIPTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/testbed");
+pub const SCRIPTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/testbed");
 
 /// On any other chain the SDK batches and caches its calls.
 const CHAIN_ID: u64 = 31337;

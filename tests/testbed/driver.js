@@ -6,6 +6,7 @@ const { Chain } = require('./chain')
 const { serveGraph } = require('./graph')
 const { decode, describe, describeDelivered, sendVia, sign } = require('./messages')
 const { serve } = require('./operations')
+const { readPost, readSealed, writePost, writeSealed } = require('./pombo-formats')
 const { clientConfig, newPeer, sdk } = require('./streamr')
 
 /** @typedef {import('@streamr/sdk').StreamrClient} Client */
@@ -18,6 +19,8 @@ let network
 const clients = []
 /** What each client's subscriptions have delivered. @type {unknown[][]} */
 const deliveries = []
+/** What its last `listen` has, with each one's publisher. @type {{ publisher: string, content: unknown }[][]} */
+const heard = []
 
 /**
  * A client that has cached nothing and is its own entry point, so that it can learn of messages by HTTP alone.
@@ -127,6 +130,26 @@ const operations = {
     },
 
     delivered: async ({ client }) => deliveries[client] ?? [],
+
+    async listen({ client, stream, partition }) {
+        heard[client] = []
+        const rows = heard[client]
+        /** @type {import('@streamr/sdk').MessageListener} */
+        const note = (content, { publisherId }) => rows.push({ publisher: publisherId, content })
+        const subscription = await clients[client].subscribe({ id: stream, partition }, note)
+        await clients[client].getNode().join(subscription.streamPartId, { minCount: 1, timeout: 30_000 })
+    },
+
+    /** Takes the oldest that `listen` has delivered, if there is one, and decodes it. */
+    async nextPombo({ client, password, key }) {
+        const row = heard[client]?.shift()
+        return row && (key ? readSealed({ key, ...row }) : readPost({ password, ...row }))
+    },
+
+    async sendPombo({ client, stream, partition, ...args }) {
+        const { key, content } = args.to ? writeSealed(args) : writePost(args)
+        await sendVia(clients[client], await sign({ key, stream, partition, content }), partition)
+    },
 
     browse: (args) => browse({ ...args, config: clientConfig(network, newPeer()) }),
 

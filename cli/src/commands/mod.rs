@@ -3,7 +3,6 @@
 pub mod audit;
 mod backup;
 mod backup_place;
-mod client;
 mod cluster;
 mod doctor;
 mod examples;
@@ -11,6 +10,7 @@ mod init;
 mod inspect;
 mod output;
 mod point;
+mod raw;
 mod register;
 mod restore;
 mod serve;
@@ -23,10 +23,14 @@ mod transfer;
 
 use std::{io::Write, path::PathBuf, time::Duration};
 
-use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
+use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand};
 use pombal_node::config::Config;
 
 use self::output::Output;
+use crate::user::{
+    account, channel, dm,
+    session::{Flags, Session},
+};
 
 /// A replicated storage provider for the Streamr Network.
 #[derive(Parser)]
@@ -37,6 +41,15 @@ struct Cli {
     config: PathBuf,
     #[command(subcommand)]
     command: Command,
+}
+
+/// A group of a user's commands.
+#[derive(Args)]
+struct User<C: Subcommand> {
+    #[command(subcommand)]
+    command: C,
+    #[command(flatten)]
+    flags: Flags,
 }
 
 #[derive(Subcommand)]
@@ -100,10 +113,25 @@ enum Command {
     Recheck(takedown::Recheck),
     /// Drop the rows of streams that are kept because so many seem deleted at once
     DropDeleted(takedown::DropDeleted),
+    /// A user's key and device store, and the Pombo app's backup file
+    Account(User<account::Command>),
+    /// Create, join, read, write in and moderate Pombo channels
+    Channel(User<channel::Command>),
+    /// Create or repair the inbox that takes an account's DMs and syncs its devices
+    Inbox(User<dm::InboxCommand>),
+    /// Send and read direct messages
+    Dm(User<dm::Command>),
+    /// Bring this device and the account's others to the same state
+    Sync {
+        #[command(flatten)]
+        sync: dm::SyncCommand,
+        #[command(flatten)]
+        flags: Flags,
+    },
     /// Read a stream's history from its providers
-    Read(client::Read),
+    Read(raw::Read),
     /// Erase messages at every provider of a stream
-    Purge(client::Purge),
+    Purge(raw::Purge),
     /// Judge messages in the raw format offline, and print one JSON line for each
     Inspect {
         /// A response saved with format=raw [default: standard input]
@@ -148,6 +176,15 @@ pub fn run() -> anyhow::Result<()> {
         Command::Member(command) => block_on(command.run(Config::load(&config)?)),
         Command::Compact(Output { json }) => block_on(cluster::compact(Config::load(&config)?, json)),
         Command::Verify(Output { json }) => block_on(cluster::verify(Config::load(&config)?, json)),
+        Command::Account(User { command, flags }) => {
+            block_on(async { command.run(Session::new(flags, &config)).await })
+        }
+        Command::Channel(User { command, flags }) => {
+            block_on(async { command.run(Session::new(flags, &config)).await })
+        }
+        Command::Inbox(User { command, flags }) => block_on(async { command.run(Session::new(flags, &config)).await }),
+        Command::Dm(User { command, flags }) => block_on(async { command.run(Session::new(flags, &config)).await }),
+        Command::Sync { sync, flags } => block_on(async { sync.run(Session::new(flags, &config)).await }),
         Command::Read(read) => block_on(read.run(&config)),
         Command::Purge(purge) => block_on(purge.run(&config)),
         Command::Serve { idle_when_removed } => {

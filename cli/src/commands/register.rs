@@ -2,7 +2,7 @@
 
 use anyhow::{Context, ensure};
 use clap::Args;
-use pombal_chain::register::{self, Quote, Sender};
+use pombal_chain::{Change, Quote, WritableRegistry, register};
 use pombal_client::BaseUrl;
 use pombal_node::config::Config;
 use serde_json::json;
@@ -52,17 +52,17 @@ impl Register {
         let contracts = chain.contracts(provider)?;
         contracts.check_settings().await?;
         let steps = register::plan(&contracts, provider, &urls).await.context(UNREAD)?;
-        let Quote { costs, total, balance, is_affordable, price } =
-            register::quote(&contracts, provider, &steps).await.context(UNREAD)?;
+        let quote = contracts.quote(provider, &steps).await.context(UNREAD)?;
+        let Quote { costs, total, balance, is_affordable, .. } = &quote;
 
         // A closed pipe must not stop the work halfway.
         let tell = |line: String| if self.json { remark(line) } else { drop(say(line)) };
         if !steps.is_empty() {
             tell(format!("Provider {provider} will send these transactions on chain {chain_id}:"));
-            steps.iter().zip(&costs).for_each(|(step, cost)| tell(format!("  {} (at most {cost})", step.description)));
+            steps.iter().zip(costs).for_each(|(step, cost)| tell(format!("  {step} (at most {cost})")));
             tell(format!("They cost at most {total} of the chain's own coin, and the provider has {balance}."));
         }
-        let mut hashes = Vec::new();
+        let hashes = parking_lot::Mutex::new(Vec::new());
         if !self.dry_run && !steps.is_empty() {
             let lack = if balance == "0" { "has no funds" } else { "has too little" };
             ensure!(
@@ -70,12 +70,11 @@ impl Register {
                 "{provider} {lack}; send it {total} of the native coin of chain {chain_id}, and run this again"
             );
             confirm("yes", self.yes || !is_attended())?;
-            let mut sender = Sender::new(&contracts, &key, &urls, price);
-            for step in &steps {
-                let hash = sender.carry_out(step).await.with_context(|| format!("cannot {}", step.description))?;
-                tell(format!("done: {} ({})", step.description, hash.as_deref().unwrap_or("by an earlier run")));
-                hashes.push(hash);
-            }
+            let done = |step: &Change, hash: Option<&str>| {
+                tell(format!("done: {step} ({})", hash.unwrap_or("by an earlier run")));
+                hashes.lock().push(hash.map(str::to_owned));
+            };
+            contracts.make(&key, &steps, &quote, &done).await?;
         }
         let state = match (steps.is_empty(), self.dry_run) {
             (true, _) => "was already",
@@ -84,7 +83,8 @@ impl Register {
         };
         tell(format!("Provider {provider} {state} registered at {}", urls.join(", ")));
         if self.json {
-            let describe = |at: usize| json!({ "description": steps[at].description, "cost_max": costs[at], "hash": hashes.get(at) });
+            let hashes = hashes.into_inner();
+            let describe = |at: usize| json!({ "description": steps[at].to_string(), "cost_max": costs[at], "hash": hashes.get(at) });
             let transactions: Vec<_> = (0..steps.len()).map(describe).collect();
             say(
                 json!({ "provider": provider.to_string(), "urls": urls, "balance": balance, "transactions": transactions }),

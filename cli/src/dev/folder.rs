@@ -9,6 +9,7 @@ use std::{
 };
 
 use anyhow::{Context, bail};
+use pombal_client::dev::CA_FILE;
 use pombal_cluster::BucketUrl;
 use pombal_overlay::NodeId;
 use rcgen::{
@@ -16,9 +17,10 @@ use rcgen::{
     KeyUsagePurpose,
 };
 
-use super::registry::{MEMBER, OWNER, sample_key};
+use super::samples::{MEMBER, OWNER, sample_key};
 
-pub const CA_FILE: &str = "ca.pem";
+/// A link to the running binary, which `make run` leaves somewhere in the target folder.
+pub const PROGRAM: &str = "pombal";
 const MEMBERS: [u16; 3] = [1, 2, 3];
 /// Written first, to claim the folder.
 const MARKER: &str = ".pombal-dev";
@@ -53,6 +55,14 @@ pub fn add_bucket(dir: &Path, files: &[PathBuf; 3]) -> anyhow::Result<()> {
         }
     }
     Ok(())
+}
+
+pub fn link_program(dir: &Path) -> std::io::Result<()> {
+    let (program, link) = (std::env::current_exe()?, dir.join(PROGRAM));
+    if link.is_symlink() {
+        fs::remove_file(&link)?;
+    }
+    std::os::unix::fs::symlink(program, link)
 }
 
 pub fn key_file(dir: &Path, name: &str) -> PathBuf {

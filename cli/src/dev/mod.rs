@@ -1,10 +1,10 @@
 //! `pombal dev`: a whole provider on loopback, with nothing else installed.
 //!
-//! Its three members are what `serve` runs, from ordinary settings files; only their registry is built in. A fourth
+//! Its three members are what `serve` runs, from ordinary settings files; only their registry is a file. A fourth
 //! overlay peer is the network's entry point, and publishes the sample traffic.
 
 mod folder;
-mod registry;
+mod samples;
 
 use std::{
     io::Write,
@@ -17,6 +17,7 @@ use std::{
 use anyhow::{Context, ensure};
 use futures::future::join_all;
 use metrics_exporter_prometheus::PrometheusHandle;
+use pombal_client::dev::{CA_FILE, FileRegistry};
 use pombal_cluster::Cluster;
 use pombal_node::{Server, bind, clock, config::Config, lone_message, policy::model::Role};
 use pombal_overlay::{Inbox, Overlay};
@@ -24,8 +25,7 @@ use pombal_proto::{Address, StreamPart};
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
-pub use self::registry::BuiltInRegistry;
-use self::registry::{GATE, MEMBER, OWNER, Sample, sample_key};
+use self::samples::{GATE, MEMBER, OWNER, Sample, sample_key};
 
 const MESSAGE_INTERVAL: Duration = Duration::from_secs(2);
 const SAMPLES: [(&str, &str); 4] = [
@@ -54,9 +54,23 @@ pub async fn run(
     let entry_point = configs[0].overlay.entry_points[0].clone();
     let setting = format!("overlay.entry_points in {dir:?}, or use another --dir");
     let listener = bind(&setting, (Ipv4Addr::LOCALHOST, entry_point.endpoint.port).into())?;
+    let registry = FileRegistry::new(dir, key.address());
+    registry.update(|contents| {
+        contents.provider = key.address().to_string();
+        contents.urls = configs.iter().map(|config| config.api.public_url.as_str().to_owned()).collect();
+        contents.entry_point_id = entry_point.node_id.to_string();
+        contents.entry_point_url = entry_point.endpoint.to_string();
+        if contents.streams.is_empty() {
+            samples::add_to(contents);
+        }
+        Ok(())
+    })?;
+    if let Err(cause) = folder::link_program(dir) {
+        tracing::warn!("cannot link to this program in {dir:?}: {cause}");
+    }
     let (publisher, inbox) = Overlay::start(pombal_overlay::Config {
         node_id: entry_point.node_id,
-        endpoint: entry_point.endpoint.clone(),
+        endpoint: Some(entry_point.endpoint.clone()),
         entry_points: vec![entry_point],
         serve_as_entry_point: true,
         sockets_max: usize::MAX,
@@ -68,7 +82,7 @@ pub async fn run(
 
     let mut members = Vec::new();
     for (config, file) in configs.iter().zip(&files) {
-        let started = Server::start(config, key.clone(), Arc::new(BuiltInRegistry), metrics.clone());
+        let started = Server::start(config, key.clone(), Arc::new(registry.clone()), metrics.clone());
         members.push(started.await.with_context(|| format!("{file:?}"))?);
     }
     let cluster = members[0].cluster.clone();
@@ -103,10 +117,10 @@ async fn publish(publisher: &Overlay, sample: Sample) {
         while publisher.neighbor_count(&part) == 0 {
             sleep(Duration::from_millis(50)).await;
         }
-        let draft = lone_message(
-            part.clone(),
-            serde_json::json!({ "type": "text", "senderName": name, "text": text }).to_string(),
-        );
+        let (id, timestamp) = (pombal_client::format::payload::new_id(), clock::now_millis());
+        let content =
+            serde_json::json!({ "type": "text", "id": id, "senderName": name, "text": text, "timestamp": timestamp });
+        let draft = lone_message(part.clone(), content.to_string());
         let message = match sample {
             Sample::Gated => draft.sign_for(GATE, &sample_key(MEMBER)),
             Sample::Open | Sample::Inbox => draft.sign(&sample_key(name)),
@@ -142,7 +156,7 @@ fn greeting(dir: &Path, settings: &Path, configs: &[Config], provider: Address) 
     let [member_key, owner_key] = [MEMBER, OWNER].map(|name| shell_word(&folder::key_file(dir, name)));
     let read = format!("{}/streams/{}/data/partitions/0/last?count=3", urls[0], stream.replace('/', "%2F"));
     let program = std::env::current_exe().unwrap_or_else(|_| PathBuf::from("pombal"));
-    let [program, ca, settings, dir] = [&program, &dir.join(folder::CA_FILE), settings, dir].map(shell_word);
+    let [program, ca, settings, dir] = [&program, &dir.join(CA_FILE), settings, dir].map(shell_word);
     let admin = configs[0].admin_address();
     let client = format!("{program} read --url {} --allow-loopback --ca-file {ca} --last 3", urls[0]);
     format!(
@@ -158,6 +172,12 @@ A gated channel is served only to its members, and an inbox only to its owner:
 
   {client} --key-file {member_key} {gated}
   {client} --key-file {owner_key} {inbox}
+
+Make a channel of your own, write in it, and read it:
+
+  id=$({program} channel create --config {settings} --name Loft)
+  {program} channel send --config {settings} $id 'Anyone home?'
+  {program} channel history --config {settings} $id
 
 See the cluster at http://{admin}, or with:
 

@@ -2,9 +2,9 @@
 
 use futures::future::join_all;
 use pombal_chain::{
-    Contracts, Registry, Settings, assignments_stream,
+    Change, Contracts, Registry, Settings, WritableRegistry, assignments_stream,
     probe::{self, Limits, Measurements, ProbeFailure, RpcProbe},
-    register::{self, StepKind},
+    register,
 };
 use pombal_client::BaseUrl;
 use pombal_node::config::Config;
@@ -133,7 +133,7 @@ async fn registration(config: &Config, contracts: &Contracts, provider: Address)
     let own = [Some(&config.api.public_url), config.api.shared_url.as_ref()];
     let is_own =
         |url: &String| own.iter().flatten().map(|own| BaseUrl::as_str(own)).any(|own| own == url.trim_end_matches('/'));
-    let urls = register::registered_urls(contracts, provider).await?;
+    let urls = contracts.registered_urls(provider).await?;
     let registered = match &urls {
         None => fail("registration", format!("provider {provider} is not registered"), CURE),
         Some(urls) if urls.iter().any(is_own) => ok("registration", format!("at {}", urls.join(", "))),
@@ -144,9 +144,11 @@ async fn registration(config: &Config, contracts: &Contracts, provider: Address)
     };
     let steps = register::plan(contracts, provider, &[]).await?;
     let stream = assignments_stream(provider);
-    let assignments = match steps.first().map(|step| step.kind) {
-        Some(StepKind::CreateStream) => fail("assignments", format!("the stream {stream} is missing"), CURE),
-        Some(StepKind::OpenStream) => fail("assignments", format!("the public may not subscribe to {stream}"), CURE),
+    let assignments = match steps.first() {
+        Some(Change::Create { .. }) => fail("assignments", format!("the stream {stream} is missing"), CURE),
+        Some(Change::LetAnyoneSubscribe(_)) => {
+            fail("assignments", format!("the public may not subscribe to {stream}"), CURE)
+        }
         _ => ok("assignments", format!("the stream {stream} exists and is public")),
     };
     let cure = "mend the member or proxy behind it, or run `pombal register` without it";

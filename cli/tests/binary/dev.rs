@@ -28,6 +28,10 @@ fn its_printed_lines_work_and_its_data_outlives_ctrl_c() {
     let trespass = format!("{} 2>&1; test $? = 1", inbox.replace("owner.key", "member.key"));
     assert!(String::from_utf8(shell(&trespass)).unwrap().contains("403 Forbidden"));
 
+    let own_channel = ["channel create", "channel send", "channel history"].map(|command| dev.line(command));
+    let printed = String::from_utf8(shell(&own_channel.join(" && "))).unwrap();
+    assert!(printed.lines().count() == 2 && printed.ends_with(": Anyone home?\n"), "{printed}");
+
     let page = dev.line("See the cluster").split([' ', ',']).find(|word| word.starts_with("http:")).unwrap();
     assert!(String::from_utf8(shell(&format!("curl -fsS {page}"))).unwrap().contains("Largest streams"));
 
@@ -36,7 +40,7 @@ fn its_printed_lines_work_and_its_data_outlives_ctrl_c() {
     assert_eq!(text.matches(" follower ").count(), 2);
     assert!(text.lines().any(|line| line.contains("measure usage") && line.contains("s ago")), "{text}");
     let report: Value = serde_json::from_slice(&shell(&format!("{status} --json"))).unwrap();
-    assert_eq!(report["streams"], 8);
+    assert_eq!(report["streams"], 11);
     assert!(report["members"].as_array().unwrap().iter().any(|member| member["id"] == report["leader"]));
 
     let raw = curl.replace("count=3", "count=1&format=raw");
@@ -83,4 +87,21 @@ fn it_leaves_someone_elses_folder_alone() {
     std::fs::write(dir.path().join("provider.key"), "precious").unwrap();
     assert!(refusal(pombal().args(["dev", "--dir"]).arg(dir.path())).contains("name an empty or new folder"));
     assert_eq!(std::fs::read_dir(dir.path()).unwrap().count(), 1);
+}
+
+#[test]
+fn the_readmes_three_commands_work_and_a_gated_channel_is_named_as_such() {
+    let (_turn, parent) = (Dev::turn(), tempfile::tempdir().unwrap());
+    let dev = Dev::start(&parent.path().join("pombal-dev"));
+    let run =
+        |lines: &str| String::from_utf8(shell(&format!("set -e; cd '{}'\n{lines}", parent.path().display()))).unwrap();
+    let readme = include_str!("../../../README.md");
+    let lines: Vec<_> = readme.lines().filter(|line| line.contains("pombal-dev/pombal channel")).collect();
+    assert!(lines.len() == 3 && run(&lines.join("\n")).ends_with(": Anyone home?\n"));
+
+    let gated = dev.line("/gated-1").rsplit(' ').next().unwrap();
+    assert!(
+        run(&format!("! pombal-dev/pombal channel history --network dev {gated} 2>&1")).contains("contract-backed")
+    );
+    dev.process.stop(Signal::INT);
 }

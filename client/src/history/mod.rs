@@ -4,16 +4,15 @@
 //! whole, so a [`Pager`] puts each question twice, and gives only the rows on which both answers agree. Nothing here checks
 //! a signature.
 
-mod answer;
 mod pager;
 mod pairing;
 mod source;
 mod strangers;
 
 pub use self::{
-    answer::{Line, Place},
     pager::{Page, Pager, Wanted},
     pairing::{OVERLAP_MILLIS, after},
     source::{Capabilities, Failure, Format, Limits, Source, Summary},
     strangers::{BACKFILL_HEADER, Forbidden, Strangers},
 };
+pub use crate::answer::{Line, Place};

@@ -6,10 +6,10 @@ use http::StatusCode;
 use pombal_proto::StreamPart;
 
 use super::{
-    answer::{Answer, Line, Place},
     pairing::{OVERLAP_MILLIS, PageAgreement, compare},
     source::{Capabilities, Failure, Format, Source},
 };
+use crate::answer::{Answer, Line, Place};
 
 pub struct Pager {
     pub source: Source,

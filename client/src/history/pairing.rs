@@ -6,7 +6,7 @@
 //! Nor are its rows always in order. It answers bucket by bucket, starting with the one in which the question starts,
 //! and a row from a clock that runs ahead lies in the bucket before its time. So questions overlap.
 
-use super::answer::{Answer, Line, Place};
+use crate::answer::{Answer, Line, Place};
 
 /// How far ahead a publisher's clock may have been.
 pub const OVERLAP_MILLIS: i64 = 600_000;

@@ -9,7 +9,7 @@ use reqwest::RequestBuilder;
 use serde::Deserialize;
 use tokio::time::{Instant, timeout_at};
 
-use super::answer::{Answer, Place};
+use crate::answer::{Answer, Place};
 use crate::{BaseUrl, Read, partition_path, root_cause};
 
 const SMALL_ANSWER_BYTES_MAX: usize = 16 << 10;

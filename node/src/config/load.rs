@@ -9,7 +9,7 @@ use super::{
     source::Source,
     types::{Chain, Config, real},
 };
-use crate::text::read_text;
+use crate::{certificates, text::read_text};
 
 const NETWORK_VARIABLE: &str = "POMBAL_CHAIN__NETWORK";
 
@@ -30,13 +30,27 @@ impl Config {
 }
 
 impl Chain {
-    /// The `[chain]` section alone, for a client. With `network`, or one named by the environment, no file is needed.
+    /// The `[chain]` section alone, for a client.
     pub fn load(file: &Path, network: Option<String>) -> anyhow::Result<Chain> {
-        let is_in_environment = !file.exists() && environment().any(|(name, _)| name == NETWORK_VARIABLE);
-        let text = if network.is_some() || is_in_environment { String::new() } else { read_settings(file)? };
-        let named = network.map(|network| (NETWORK_VARIABLE.to_owned(), network));
-        real(sections::chain(&mut Source::new(file, &text, environment().chain(named))?)?)
+        real(sections::chain(&mut client_source(file, network)?)?)
     }
+}
+
+/// A client's network, from `[chain]` and `[overlay]`. `None` if it is that of `pombal dev`. It needs a Tokio runtime.
+pub fn client_settings(file: &Path, network: Option<String>) -> anyhow::Result<Option<pombal_client::Settings>> {
+    let mut source = client_source(file, network)?;
+    let Some(chain) = sections::chain(&mut source)? else { return Ok(None) };
+    let ca_file = source.path("overlay.ca_file")?;
+    let tls = certificates::client(ca_file.as_deref().map(|file| ("overlay.ca_file", file)))?;
+    pombal_client::Settings::on_chain(chain.settings, sections::entry_points(&source)?, tls).map(Some)
+}
+
+/// With `network`, or one named by the environment, no file is needed.
+fn client_source(file: &Path, network: Option<String>) -> anyhow::Result<Source> {
+    let is_in_environment = !file.exists() && environment().any(|(name, _)| name == NETWORK_VARIABLE);
+    let text = if network.is_some() || is_in_environment { String::new() } else { read_settings(file)? };
+    let named = network.map(|network| (NETWORK_VARIABLE.to_owned(), network));
+    Source::new(file, &text, environment().chain(named))
 }
 
 fn environment() -> impl Iterator<Item = (String, String)> {

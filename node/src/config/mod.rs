@@ -14,7 +14,7 @@ mod tests;
 mod types;
 mod values;
 
-pub use self::bucket::Bucket;
 pub use self::types::{
     Api, Certificate, Chain, Cluster, Config, Overlay, POLL_INTERVAL, Telemetry, TlsFiles, parse_key, read_key,
 };
+pub use self::{bucket::Bucket, load::client_settings};

@@ -160,12 +160,15 @@ fn overlay(source: &Source, api: &Api) -> anyhow::Result<Overlay> {
                        overlay.allow_plain_public = true";
         return Err(source.error("api.public_url", problem));
     }
-    let entry_points = source.list("overlay.entry_points", values::entry_point)?;
     Ok(Overlay {
         endpoint: api.public_url.endpoint().map_err(|cause| source.invalid("api.public_url", cause))?,
-        entry_points: source.require("overlay.entry_points", entry_points)?,
+        entry_points: entry_points(source)?,
         ca_file: source.path("overlay.ca_file")?,
     })
+}
+
+pub fn entry_points(source: &Source) -> anyhow::Result<Vec<pombal_overlay::EntryPoint>> {
+    source.require("overlay.entry_points", source.list("overlay.entry_points", values::entry_point)?)
 }
 
 fn cluster(source: &Source) -> anyhow::Result<Cluster> {
@@ -186,7 +189,7 @@ fn cluster(source: &Source) -> anyhow::Result<Cluster> {
 pub fn chain(source: &mut Source) -> anyhow::Result<Option<Chain>> {
     let network: String = source.required("chain.network")?;
     let defaults = networks::defaults(&network).ok_or_else(|| source.invalid("chain.network", "no such network"))?;
-    source.fall_back_to(defaults)?;
+    source.fall_back_to(&defaults)?;
     if network == "dev" {
         return Ok(None);
     }

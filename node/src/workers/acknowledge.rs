@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use pombal_chain::assignments_stream;
 use pombal_overlay::Overlay;
-use pombal_proto::{Draft, SigningKey, StreamPart, wire::ContentType};
+use pombal_proto::{Draft, SigningKey, StreamPart};
 use tokio::time::timeout;
 
 use crate::clock;
@@ -40,14 +40,7 @@ impl Acknowledger {
     }
 }
 
-/// A JSON message dated now. It has a chain of its own, since relays drop what looks old within a chain.
+/// A JSON message dated now.
 pub fn lone_message(part: StreamPart, content: String) -> Draft {
-    Draft {
-        part,
-        timestamp: clock::now_millis(),
-        sequence: 0,
-        chain_id: hex::encode(rand::random::<[u8; 10]>()),
-        content_type: ContentType::Json,
-        content: content.into(),
-    }
+    Draft::json(part, clock::now_millis(), rand::random(), content)
 }

@@ -159,7 +159,7 @@ impl Listener {
         let mut listener = Listener {
             duty: Duty {
                 node_id: overlay.node_id().as_bytes().to_vec().into(),
-                endpoint: overlay.endpoint().to_string(),
+                endpoint: overlay.endpoint().map(Endpoint::to_string).unwrap_or_default(),
                 ..Duty::default()
             },
             acknowledger: Arc::new(Acknowledger::new(overlay.clone(), key)),

@@ -22,7 +22,12 @@ pub const PART: &str = "0x1111111111111111111111111111111111111111/overlay#0";
 /// If the frames break the connection of an uninvolved node.
 pub fn frames(input: &[u8]) {
     let endpoint = Endpoint { host: "127.0.0.1".into(), port: 1, tls: false };
-    let identity = Identity { node_id: [1; 20].into(), endpoint, entry_points: Vec::new(), serve_as_entry_point: true };
+    let identity = Identity {
+        node_id: [1; 20].into(),
+        endpoint: Some(endpoint),
+        entry_points: Vec::new(),
+        serve_as_entry_point: true,
+    };
     let mut now = Now { instant: Instant::now(), wall: SystemTime::now() };
     let mut peer = Peer::new(identity, Default::default(), [1; 32], now);
     peer.join(PART.parse().expect("the id is valid"));

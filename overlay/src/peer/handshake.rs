@@ -128,6 +128,8 @@ impl Peer {
         }
         // Entry points are dialled only by `entry_points`, at their configured address and with their own backoff.
         let is_excluded = self.stopped || node == self.me.id || self.is_entry_point(node);
+        // Two nodes without a server would need WebRTC.
+        let is_excluded = is_excluded || (contact.endpoint.is_none() && self.me.endpoint.is_none());
         let is_at_limit = self.links.pending.len() >= self.links.pending_max() || self.links.free_sockets() == 0;
         if is_excluded || is_at_limit || self.links.unreachable_until.get(&node).is_some_and(|&until| until > self.now)
         {
@@ -175,6 +177,7 @@ impl Peer {
     /// For a pending link. A node behind a firewall still dials out, and lookups end at it like at any other.
     pub(super) fn request_dial_back(&mut self, node: NodeId) {
         if !self.is_entry_point(node)
+            && self.me.endpoint.is_some()
             && let Some(pending) = self.links.pending.get_mut(&node)
             && !std::mem::replace(&mut pending.is_dial_back_requested, true)
         {

@@ -108,7 +108,7 @@ pub struct Status {
 impl Peer {
     pub fn new(identity: Identity, memory: Memory, seed: [u8; 32], now: Now) -> Peer {
         let mut peer = Peer {
-            me: Contact::new(identity.node_id, Some(identity.endpoint)),
+            me: Contact::new(identity.node_id, identity.endpoint),
             serves_as_entry_point: identity.serve_as_entry_point,
             now: now.instant,
             wall: now.wall,

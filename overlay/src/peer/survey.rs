@@ -84,7 +84,7 @@ impl Peer {
     fn is_own_or_leftover(&self, listed: &Contact) -> bool {
         let is_gone = self.cluster_ids.contains(&listed.id) && self.links.get(listed.id).is_none();
         let mut servers = self.discovery.cluster_contacts.iter().chain([&self.me]);
-        let has_cluster_address = servers.any(|server| server.endpoint == listed.endpoint);
+        let has_cluster_address = listed.endpoint.is_some() && servers.any(|server| server.endpoint == listed.endpoint);
         listed.id == self.me.id || !self.cluster_peers.contains(&listed.id) && (is_gone || has_cluster_address)
     }
 

@@ -15,6 +15,7 @@ use crate::{Member, files_under};
 pub struct Machine {
     control: File,
     data_dir: PathBuf,
+    variables: [(String, String); 2],
 }
 
 /// Compiles the library into `folder`, unless it is there.
@@ -34,9 +35,19 @@ impl Machine {
     pub fn install(member: &mut Member, folder: &Path) -> Machine {
         let path = member.data_dir().with_file_name("control");
         fs::write(&path, [0; 24]).expect("cannot write the control file");
-        member.set("LD_PRELOAD", &library(folder).to_string_lossy());
-        member.set("FAULTS_CONTROL", &path.to_string_lossy());
-        Machine { control: File::options().write(true).open(path).expect("just written"), data_dir: member.data_dir() }
+        let variables = [("LD_PRELOAD", &library(folder)), ("FAULTS_CONTROL", &path)];
+        let variables = variables.map(|(name, path)| (name.to_owned(), path.to_string_lossy().into_owned()));
+        variables.iter().for_each(|(name, value)| member.set(name, value));
+        Machine {
+            control: File::options().write(true).open(path).expect("just written"),
+            data_dir: member.data_dir(),
+            variables,
+        }
+    }
+
+    /// They put another process on this machine.
+    pub fn variables(&self) -> [(String, String); 2] {
+        self.variables.clone()
     }
 
     fn set(&self, field: u64, value: i64) {

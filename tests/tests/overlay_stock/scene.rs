@@ -99,7 +99,7 @@ impl Scene {
     pub fn config(&self, address: &EntryPoint) -> Config {
         Config {
             node_id: address.node_id,
-            endpoint: address.endpoint.clone(),
+            endpoint: Some(address.endpoint.clone()),
             entry_points: vec![self.entry_point.clone()],
             serve_as_entry_point: *address == self.entry_point,
             sockets_max: usize::MAX,

@@ -50,7 +50,7 @@ pub struct Now {
 #[derive(Clone)]
 pub struct Identity {
     pub node_id: NodeId,
-    pub endpoint: Endpoint,
+    pub endpoint: Option<Endpoint>,
     pub entry_points: Vec<EntryPoint>,
     pub serve_as_entry_point: bool,
 }

@@ -65,7 +65,7 @@ pub fn standalone_peer(byte: u8) -> Peer {
 }
 
 pub fn peer_with(byte: u8, entry_points: Vec<EntryPoint>, serve_as_entry_point: bool) -> Peer {
-    let endpoint = contact(byte).endpoint.unwrap();
+    let endpoint = contact(byte).endpoint;
     let identity = Identity { node_id: id(byte), endpoint, entry_points, serve_as_entry_point };
     Peer::new(identity, Default::default(), [byte; 32], Now { instant: Instant::now(), wall: SystemTime::now() })
 }

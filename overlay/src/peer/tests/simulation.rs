@@ -68,7 +68,7 @@ impl Network {
     pub fn start_as(&mut self, node: usize, node_id: NodeId) {
         let identity = Identity {
             node_id,
-            endpoint: endpoint(node as u16 + 1),
+            endpoint: Some(endpoint(node as u16 + 1)),
             entry_points: vec![self.entry_point.clone()],
             serve_as_entry_point: node == 0,
         };

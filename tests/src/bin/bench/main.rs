@@ -14,6 +14,7 @@ mod samples;
 mod scale;
 mod scenarios;
 mod stock_network;
+mod user;
 
 use std::{path::PathBuf, time::Duration};
 
@@ -22,7 +23,7 @@ use pombal_tests::Testbed;
 
 use self::report::Report;
 
-const PARTS: [&str; 7] = ["idle", "text", "chunks", "reads", "bucket", "scenarios", "scale"];
+const PARTS: [&str; 8] = ["idle", "text", "chunks", "reads", "bucket", "client", "scenarios", "scale"];
 
 #[derive(Parser)]
 enum Benchmark {
@@ -81,6 +82,7 @@ async fn speed(options: Options) {
             "chunks" => ingest::chunks(&testbed, &options, &mut report).await,
             "reads" => reads::run(&testbed, &options, &mut report).await,
             "bucket" => bucket::run(&testbed, &options, &mut report).await,
+            "client" => user::run(&testbed, &options, &mut report).await,
             "scenarios" => scenarios::run(&testbed, &options, &mut report).await,
             _ => scale::run(&testbed, &options, &mut report).await,
         }

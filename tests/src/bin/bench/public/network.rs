@@ -130,7 +130,7 @@ impl<'a> PublicNetwork<'a> {
         let relay = if is_dialable { Some(Relay::start(endpoint.port, port).await) } else { None };
         let (overlay, _) = Overlay::start(Config {
             node_id: host.random_tie(&mut rand::rng()),
-            endpoint,
+            endpoint: Some(endpoint),
             entry_points: vec![self.entry_point.clone()],
             serve_as_entry_point: false,
             tls: Arc::new(self.testbed.ca.client_config()),

@@ -14,7 +14,7 @@ use pombal_node::{
     certificates,
     config::{self, read_key},
 };
-use pombal_proto::{Address, StreamId, StreamPart, limits::PARTITIONS_MAX};
+use pombal_proto::{StreamId, StreamPart, limits::PARTITIONS_MAX};
 
 use super::point::{Point, point};
 use crate::terminal;
@@ -96,8 +96,7 @@ impl Destination {
         }
         let chain = config::Chain::load(settings, self.network.clone())
             .context("name a chain, with --network or --config, or give --url")?;
-        // A client is no provider, and asks nothing about one in particular.
-        let contracts = chain.contracts(Address([0; 20]))?;
+        let contracts = chain.contracts(client::NO_PROVIDER)?;
         let stream = self.part().stream;
         let listings =
             providers::of(&contracts, &stream).await.context("cannot read the chain; check chain.rpc_urls")?;
