@@ -1,9 +1,18 @@
 //! Keeps back the reads of a newly assigned stream that its backfill has yet to cover. A client would believe a short answer.
 
-use std::{pin::pin, sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    pin::pin,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
-use futures::FutureExt;
+use futures::{
+    FutureExt,
+    future::{BoxFuture, Shared},
+};
 use http::request::Parts;
+use parking_lot::Mutex;
 use pombal_chain::{Priority, Registry};
 use pombal_client::history::BACKFILL_HEADER;
 use pombal_cluster::{Cluster, Position, Reader, Selection};
@@ -17,24 +26,27 @@ use super::{
 use crate::{
     clock,
     policy::backfill::{Coverage, HOLD_MAX, coverage, is_fetchable},
-    single_flight::SingleFlight,
     streams::Streams,
 };
 
 const WAIT_MAX: Duration = Duration::from_secs(3);
 const POLL_INTERVAL: Duration = Duration::from_millis(25);
+const REMEMBERED_MAX: usize = 4096;
+
+/// Whether a stream has no other provider, and when that was asked.
+type IsAlone = (Shared<BoxFuture<'static, bool>>, Instant);
 
 pub struct CoverageCheck {
     cluster: Cluster,
     streams: Streams,
     registry: Arc<dyn Registry>,
     is_enabled: bool,
-    asking: SingleFlight<StreamId, bool>,
+    alone: Mutex<HashMap<StreamId, IsAlone>>,
 }
 
 impl CoverageCheck {
     pub fn new(cluster: Cluster, streams: Streams, registry: Arc<dyn Registry>, is_enabled: bool) -> CoverageCheck {
-        CoverageCheck { cluster, streams, registry, is_enabled, asking: SingleFlight::default() }
+        CoverageCheck { cluster, streams, registry, is_enabled, alone: Mutex::default() }
     }
 
     /// Returns a reader that has all that `selection` asks for, as far as the sources that answer can tell.
@@ -101,12 +113,27 @@ impl CoverageCheck {
     }
 
     /// Without the chain no source can be found, so there is none to wait for.
+    ///
+    /// It costs a call for each registered provider, which on a metered RPC takes longer than a read waits. So the question
+    /// outlives its reader, and its answer holds until the stream changes. Readers that each asked again would keep the RPC
+    /// too busy to answer any of them, or the leader.
     async fn is_only_provider(&self, stream: &str) -> bool {
         let Ok(id) = stream.parse::<StreamId>() else { return true };
-        let (registry, stream) = (self.registry.clone(), id.clone());
-        let ask =
-            async move { registry.other_providers(&stream, Priority::Known).await.unwrap_or_default().is_empty() };
-        self.asking.run(id, ask).await
+        let answer = {
+            let mut alone = self.alone.lock();
+            let lifetime = self.streams.time_since_changed(&id).map_or(HOLD_MAX, |age| age.min(HOLD_MAX));
+            if alone.get(&id).is_some_and(|(_, asked_at)| asked_at.elapsed() > lifetime) {
+                alone.remove(&id);
+            } else if alone.len() >= REMEMBERED_MAX {
+                alone.clear();
+            }
+            let (registry, stream) = (self.registry.clone(), id.clone());
+            let ask =
+                async move { registry.other_providers(&stream, Priority::Known).await.unwrap_or_default().is_empty() };
+            let start = || (tokio::spawn(ask).map(|answer| answer.unwrap_or(true)).boxed().shared(), Instant::now());
+            alone.entry(id).or_insert_with(start).0.clone()
+        };
+        answer.await
     }
 }
 

@@ -12,6 +12,7 @@ use pombal_tests::{
     migration::Migration,
     old_node::Manners,
     publisher::{DAY, Note, now},
+    rpc_proxy::{self, RpcProxy},
     second_provider::{catch_up, hand_over},
     signed::throwaway_key,
     stream_path,
@@ -170,4 +171,34 @@ async fn a_comparison_fetches_only_what_is_lacking_and_within_the_quota() {
     assert!(line["history_obstacle"].as_str().unwrap().contains("over_quota") && line["rows"] == 4, "{line}");
     member.run("quota", &[&stream, "1MiB"]).await.unwrap();
     member.eventually("has it", async || holds!(member.messages(&stream, 0).await? == rows)).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_lone_provider_serves_a_new_stream_although_listing_the_providers_takes_longer_than_a_read_waits() {
+    const OTHERS: usize = 12;
+    let testbed = Testbed::start().await;
+    for _ in 0..OTHERS {
+        Provider::stand_in(&testbed, &["https://store.example.org"]).await;
+    }
+    let rpc =
+        RpcProxy::start_with(&testbed, rpc_proxy::Manners { lacks_multicall: true, ..Default::default() }, 0).await;
+    let mut provider = Provider::behind(&testbed, 1, &rpc).await;
+    provider.set("POMBAL_CHAIN__CALLS_PER_SECOND", "6");
+    provider.start().await;
+    let (member, owner) = (&provider.members[0], testbed.sdk.new_account().await);
+    let streams = owner.create_open_streams(&testbed, "new", 1, 1).await;
+    owner.assign(&testbed, &streams, &provider).await;
+    member.wait_until_assigned(&streams[0], 0).await;
+
+    let is_served = async || {
+        let reply = member.get(Protocol::Http1, &data_path(&streams[0], 0, "last?count=1")).await?;
+        holds!(reply.status == StatusCode::OK, "{reply:?}")
+    };
+    member.eventually("serves the stream", is_served).await;
+    let before = rpc.contract_calls();
+    for _ in 0..20 {
+        assert_eq!(status(member, &streams[0], "last?count=1").await, StatusCode::OK);
+    }
+    // At most what is left of the leader's own listing.
+    assert!(rpc.contract_calls() - before < 2 * OTHERS as u64, "{}", rpc.contract_calls() - before);
 }
