@@ -54,7 +54,8 @@ async fn run(leader: Arc<LeaderClient>, mut queue: mpsc::Receiver<Waiter>) {
         {
             round.push(waiter);
         }
-        match leader.read_index().instrument(trace::first_recorded(round.iter().map(|(_, span)| span))).await {
+        match leader.read_index_as_witness().instrument(trace::first_recorded(round.iter().map(|(_, span)| span))).await
+        {
             Ok(index) => round.drain(..).for_each(|(waiter, _)| _ = waiter.send(index)),
             Err(Unavailable) => {
                 tokio::time::sleep(RETRY_PAUSE).await;

@@ -191,7 +191,7 @@ impl ContactPeers {
                 continue;
             }
             let Ok(mut client) = dialler.client(address, Traffic::Control) else { continue };
-            let request = ReadIndexRequest { route: router.with_all_epochs(*leader) };
+            let request = ReadIndexRequest { route: router.with_all_epochs(*leader), witness: None };
             match within(CONTROL_CALL_TIMEOUT, client.read_index(request)).await {
                 Ok(_) => return Kinship::Same,
                 Err(status) if status.code() == Code::Aborted => return Kinship::Forked,

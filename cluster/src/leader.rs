@@ -1,9 +1,10 @@
 //! The two things that only the leader can do: commit a command, and say how far the log is committed.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use backon::Retryable;
 use openraft::{ReadPolicy, async_runtime::WatchReceiver};
+use parking_lot::Mutex;
 use pombal_proto::{
     archive::{self as pb, FIRST_FORMAT, Fingerprint, NewRow, command::Kind},
     memory::{Memory, Share},
@@ -24,7 +25,7 @@ use crate::{
         route::Router,
         trace,
     },
-    raft::Command,
+    raft::{Command, Vote, vote_to_pb},
     raft_node::RaftNode,
     removal_log::Removal,
 };
@@ -37,6 +38,8 @@ pub struct LeaderClient {
     router: Arc<Router>,
     /// In every command that this process proposes.
     origin: u64,
+    /// The last read index that a majority confirmed for this process, and the vote that it had before it asked.
+    confirmed: Mutex<Option<(Vote, u64)>>,
     /// For commands that this member has accepted as the leader, and not yet applied. One permit a byte.
     uncommitted: Arc<Semaphore>,
 }
@@ -49,7 +52,7 @@ enum Leader {
 impl LeaderClient {
     pub fn new(node: RaftNode, store: Arc<Store>, dialler: Arc<Dialler>, router: Arc<Router>, memory: Memory) -> Self {
         let uncommitted = Arc::new(Semaphore::new(memory.of(Share::Uncommitted)));
-        LeaderClient { node, store, dialler, router, origin: Id::random().0, uncommitted }
+        LeaderClient { node, store, dialler, router, origin: Id::random().0, confirmed: Mutex::default(), uncommitted }
     }
 
     /// Zero until the cluster opens.
@@ -85,10 +88,26 @@ impl LeaderClient {
     /// A log index that covers everything committed before this call.
     #[tracing::instrument(target = "trace", level = "debug", skip_all)]
     pub async fn read_index(&self) -> Result<u64, Unavailable> {
+        self.ask_for_index(None).await
+    }
+
+    /// The same, in one round trip where this member and the leader are a majority. It does not show that the leader can
+    /// commit.
+    #[tracing::instrument(target = "trace", name = "read_index", level = "debug", skip_all)]
+    pub async fn read_index_as_witness(&self) -> Result<u64, Unavailable> {
+        if self.node.is_leader() {
+            return self.ask_for_index(None).await;
+        }
+        // From Raft itself: its metrics may not show yet that we have voted for another.
+        let vote = self.node.raft.with_raft_state(|state| *state.vote_ref()).await.map_err(|_| Unavailable)?;
+        self.ask_for_index(Some(pb::Witness { member_id: self.node.id, vote: Some(vote_to_pb(vote)) })).await
+    }
+
+    async fn ask_for_index(&self, witness: Option<pb::Witness>) -> Result<u64, Unavailable> {
         self.ask_leader(async |leader| match leader {
             Leader::Here => self.read_index_as_leader().await,
             Leader::Elsewhere { id, address } => {
-                let request = pb::ReadIndexRequest { route: self.router.to(id) };
+                let request = pb::ReadIndexRequest { route: self.router.to(id), witness };
                 let mut client = self.dialler.client(&address, Traffic::Control).map_err(|_| Unavailable)?;
                 Ok(within(CONTROL_CALL_TIMEOUT, client.read_index(trace::carrying(request)))
                     .await
@@ -142,13 +161,43 @@ impl LeaderClient {
     }
 
     pub async fn read_index_as_leader(&self) -> Result<u64, Unavailable> {
+        let vote = self.node.vote();
         let confirmed =
             tokio::time::timeout(CONTROL_CALL_TIMEOUT, self.node.raft.get_read_log_id(ReadPolicy::ReadIndex));
         let index = confirmed.await.map_err(|_| Unavailable)?.map_err(|_| Unavailable)?.0.index();
+        *self.confirmed.lock() = Some((vote, index));
         // A majority has just answered, so a member that is ready never shows as stalled.
         self.node.standing.set_stalled(false);
         Ok(index)
     }
+
+    /// An index without asking anyone, if the witness and this member are a majority.
+    ///
+    /// Both still held this leader's vote after the reads began, so no later leader had been elected by then. That is all that
+    /// a round of heartbeats would show. `applied` is how far the witness has got: more than we have committed means that
+    /// our folder is an old one.
+    pub async fn read_index_with(&self, witness: pb::Witness, applied: u64) -> Option<u64> {
+        // The first index under each vote comes from Raft, which knows what earlier leaders may have committed.
+        let (vote, first_index) =
+            (*self.confirmed.lock()).filter(|(vote, _)| witness.vote == Some(vote_to_pb(*vote)))?;
+        let own = self.node.id;
+        let committed = self.node.raft.with_raft_state(move |state| {
+            let configs = state.membership_state.effective().membership().get_joint_config();
+            let is_leading = state.server_state.is_leader() && *state.vote_ref() == vote;
+            state
+                .local_committed()
+                .map(|id| id.index)
+                .filter(|_| is_leading && are_majority(configs, [own, witness.member_id]))
+        });
+        let index = committed.await.ok()??.max(first_index);
+        (applied <= index).then_some(index)
+    }
+}
+
+/// During a change of members there are two sets of voters, and they have to be a majority of both.
+fn are_majority(configs: &[BTreeSet<u64>], members: [u64; 2]) -> bool {
+    !configs.is_empty()
+        && configs.iter().all(|voters| 2 * voters.iter().filter(|id| members.contains(id)).count() > voters.len())
 }
 
 /// Once, here, for all members. It takes well under a millisecond for a whole command.
@@ -157,4 +206,19 @@ fn take_fingerprint(row: &mut NewRow, has_segments: bool) {
     let index =
         row.index.as_ref().filter(|it| has_segments && bytes >= LARGE_BYTES && it.message_bytes as usize == bytes);
     (row.fingerprint, row.place) = (index.map(|index| Fingerprint::of(&row.message, index)), None);
+}
+
+#[test]
+fn a_leader_and_a_witness_are_a_majority_only_of_up_to_three_voters() {
+    for (configs, members, expected) in [
+        (&[&[1, 2, 3][..]][..], [1, 2], true),
+        (&[&[1, 2, 3]], [1, 4], false),
+        (&[&[1, 2, 3]], [1, 1], false),
+        (&[&[1, 2, 3, 4]], [1, 2], false),
+        (&[&[1, 2, 3], &[1, 3, 4]], [1, 2], false),
+        (&[&[1, 2, 3], &[1, 2, 4]], [1, 2], true),
+    ] {
+        let configs: Vec<_> = configs.iter().map(|voters| voters.iter().copied().collect()).collect();
+        assert_eq!(are_majority(&configs, members), expected, "{configs:?} {members:?}");
+    }
 }

@@ -133,7 +133,7 @@ impl Operator {
     /// The status, once its leader has shown that it still has a majority.
     pub async fn confirmed_status(&self) -> Result<Status, OperatorError> {
         let read_index = async |address: &str, route| {
-            let request = pb::ReadIndexRequest { route: Some(route) };
+            let request = pb::ReadIndexRequest { route: Some(route), witness: None };
             within(BULK_CALL_TIMEOUT, self.dialler.client(address, Traffic::Control)?.read_index(request)).await
         };
         Ok(self.ask_leader(read_index).await?.0)

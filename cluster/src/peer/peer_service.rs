@@ -150,6 +150,12 @@ impl Peer for PeerService {
     async fn read_index(&self, request: Request<pb::ReadIndexRequest>) -> Answer<pb::ReadIndexResponse> {
         let span = trace::continuing(&request, debug_span!(target: "trace", "confirm_leadership"));
         let lineage = self.router.check_recipient(request.get_ref().route.as_ref())?;
+        if let Some((witness, theirs)) = request.get_ref().witness.zip(lineage)
+            && self.router.check_lineage(lineage).is_ok()
+            && let Some(index) = self.leader.read_index_with(witness, theirs.applied).instrument(span.clone()).await
+        {
+            return Ok(Response::new(pb::ReadIndexResponse { index }));
+        }
         let index = self.leader.read_index_as_leader().instrument(span).await.map_err(unavailable)?;
         // Afterwards, so that a caller that has forked learns that a majority is on this side.
         self.router.check_lineage(lineage)?;
