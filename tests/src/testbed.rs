@@ -29,6 +29,8 @@ const LOG_LINES_SHOWN: usize = 80;
 
 /// Stock peers give up on a handshake after a second, so few testbeds run at once. Most of their time is waiting.
 static TURNS: Semaphore = Semaphore::const_new(2);
+/// For a long test that does little but wait for time-outs, and so can run beside those.
+static WAITING_TURN: Semaphore = Semaphore::const_new(1);
 
 pub struct Testbed {
     pub sdk: Sdk,
@@ -60,9 +62,19 @@ impl Testbed {
         Testbed::start_on_any_network().await
     }
 
+    /// The same, for a test that leaves the processor idle for most of a long time.
+    pub async fn start_to_wait() -> Testbed {
+        require_loopback_only();
+        Testbed::start_in_turn(&WAITING_TURN).await
+    }
+
     /// For the sandbox, which applications outside a namespace have to reach. It still uses only loopback.
     pub async fn start_on_any_network() -> Testbed {
-        let turn = TURNS.acquire().await.expect("it is never closed");
+        Testbed::start_in_turn(&TURNS).await
+    }
+
+    async fn start_in_turn(turns: &'static Semaphore) -> Testbed {
+        let turn = turns.acquire().await.expect("it is never closed");
         let folder = Folder::create();
         let path = folder.path();
         let ca = Ca::create(path.join("ca.pem")).expect("cannot create the CA");

@@ -65,7 +65,8 @@ async fn files_go_cold_and_are_read_erased_and_expired_through_a_rough_front() {
     provider.members[2].wipe();
     provider.start().await;
     provider.wait_for_voters(&[0, 1, 2]).await;
-    assert!(disk_bytes(&provider.members[2].data_dir().join("segments")) < PIECE_ALONE);
+    // A neighbour may offer it the piece again, and that copy lies in the log until it is trimmed.
+    assert!(disk_bytes(&provider.members[2].data_dir().join("segments")) < 2 * PIECE_ALONE);
     journal.assert_served(&provider).await;
 
     let member = &provider.members[0];

@@ -76,7 +76,7 @@ async fn held(providers: &[Provider], key: &SigningKey, stream: &str) -> anyhow:
 
 #[tokio::test]
 async fn read_outlasts_dying_endpoints_and_purge_erases_at_both_providers() {
-    let testbed = Testbed::start().await;
+    let testbed = Testbed::start_to_wait().await;
     let mut providers =
         [Provider::launch(&testbed, 3, Transport::Tls).await, Provider::launch(&testbed, 3, Transport::Tls).await];
     let (account, owner) = testbed.sdk.user(Server::None).await;

@@ -16,7 +16,7 @@ const STAMP_ERROR_MILLIS_MAX: u64 = 4000;
 
 /// The first member's clock is off by `skews[0]` from its start, and then jumps to each of the others.
 async fn stamps_and_checks_stay_right(size: usize, skews: [i64; 2]) {
-    let testbed = Testbed::start().await;
+    let testbed = Testbed::start_to_wait().await;
     let mut provider = Provider::configure(&testbed, size, Transport::Plain).await;
     provider.register(&provider.urls()).await;
     provider.set("POMBAL_CHAIN__MAX_HEAD_AGE", "60s");

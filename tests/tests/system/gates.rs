@@ -22,7 +22,7 @@ const ACCESS_DELAY_MAX: Duration = Duration::from_secs(7);
 
 #[tokio::test]
 async fn a_ban_a_sale_and_an_expiry_stop_reads_within_seconds_and_a_renewal_restores_them() {
-    let testbed = Testbed::start().await;
+    let testbed = Testbed::start_to_wait().await;
     let sdk = &testbed.sdk;
     let provider = Provider::launch(&testbed, 3, Transport::Tls).await;
     let (owner, user, buyer) = (sdk.new_account().await, sdk.new_account().await, sdk.new_account().await);

@@ -19,7 +19,7 @@ const APART: Duration = Duration::from_secs(3);
 
 #[tokio::test]
 async fn a_strangers_rows_are_removed_and_those_that_may_have_been_allowed_stay_and_are_shown() {
-    let testbed = Testbed::start().await;
+    let testbed = Testbed::start_to_wait().await;
     let manners = Manners {
         state_depth: Some(128),
         log_range: Some((100, WideRange::Http400)),

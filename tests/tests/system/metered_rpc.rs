@@ -89,7 +89,7 @@ async fn the_same_without_multicall() {
 #[tokio::test]
 async fn messages_that_wait_for_the_chain_go_to_disk_survive_a_restart_and_stop_no_other_stream() {
     const BYTES: usize = 200 << 10;
-    let testbed = Testbed::start().await;
+    let testbed = Testbed::start_to_wait().await;
     let rpc = metered(&testbed, 5, true).await;
     let mut provider = Provider::behind(&testbed, 1, &rpc).await;
     // Strangers in one owner's streams get 4 MiB of memory, and 8 MiB of disk.

@@ -186,7 +186,7 @@ async fn the_search_believes_no_range_that_is_cut_short() {
 
 #[tokio::test]
 async fn a_thousand_old_assignments_and_a_new_one_come_through_the_worst_rpc() {
-    let testbed = Testbed::start().await;
+    let testbed = Testbed::start_to_wait().await;
     let rpc = RpcProxy::start_with(&testbed, Manners::worst(), 1).await;
     let mut provider = Provider::behind(&testbed, 3, &rpc).await;
     provider.set_as_on_polygon(&rpc);

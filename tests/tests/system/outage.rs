@@ -76,7 +76,7 @@ async fn wait_for_exactly(provider: &Provider, key: &SigningKey, stream: &str, e
 
 #[tokio::test]
 async fn an_outage_loses_nothing_opens_nothing_and_is_made_good_afterwards() {
-    let testbed = Testbed::start().await;
+    let testbed = Testbed::start_to_wait().await;
     let proxy = RpcProxy::start(&testbed).await;
     let mut provider = provider_behind(&testbed, &[&proxy]).await;
     provider.set("POMBAL_RETENTION__INTERVAL", "1s");

@@ -124,7 +124,7 @@ fn fill_disk(member: &Member, free_bytes: u64) {
 #[tokio::test]
 async fn a_scrub_fits_the_reserve_of_a_full_disk_and_one_that_cannot_is_reported() {
     let disk_bytes = std::env::var("DISK_MIB").map_or(256, |size| size.parse::<u64>().unwrap()) << 20;
-    let testbed = Testbed::start().await;
+    let testbed = Testbed::start_to_wait().await;
     let mut provider = Provider::configure(&testbed, 1, Transport::Plain).await;
     // Otherwise the log and its write buffers would take much of the disk, and a scrub would make room by purging it.
     provider.set("POMBAL_STORAGE__LOG_KEEP", "2MiB");

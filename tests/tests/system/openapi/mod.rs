@@ -26,7 +26,7 @@ fn get(path: &str) -> Request<Bytes> {
 async fn every_operation_parameter_and_status_in_the_openapi_file_is_real() {
     let document = Document::load();
     assert_eq!(document.root["info"]["version"], env!("CARGO_PKG_VERSION"));
-    let testbed = Testbed::start().await;
+    let testbed = Testbed::start_to_wait().await;
     let mut provider = Provider::launch(&testbed, 3, Transport::Tls).await;
     let (account, owner) = testbed.sdk.user(Server::None).await;
     let key = account.signing_key();
