@@ -104,6 +104,11 @@ impl Http {
         let authority = url.parse::<Uri>()?.into_parts().authority.context("the URL has no host")?;
         let tcp = TcpStream::connect(authority.as_str()).await?;
         tcp.set_nodelay(true)?;
+        if url.starts_with("http:") {
+            let (sender, connection) = http1::handshake(TokioIo::new(tcp)).await?;
+            tokio::spawn(connection);
+            return Ok(sender);
+        }
         let tls = TlsConnector::from(Arc::new(self.tls.clone()))
             .connect(authority.host().to_owned().try_into()?, tcp)
             .await?;

@@ -19,7 +19,7 @@ pub async fn run(testbed: &Testbed, options: &Options, report: &mut Report) {
     let before: Vec<_> = times().collect();
     sleep(10 * options.time()).await;
     let busiest = times().zip(before).map(|(after, before)| after - before).max().unwrap_or_default();
-    report.value("An idle member, % of a core", Target::AtMost(1.0), 100.0 * busiest.div_duration_f64(start.elapsed()));
+    report.value("An idle member, % of a core", Target::AtMost(0.5), 100.0 * busiest.div_duration_f64(start.elapsed()));
     let largest = idle.0.members.iter().map(|member| member.resident_bytes().expect("it has exited")).max();
-    report.value("An idle member, MiB", Target::AtMost(60.0), largest.unwrap_or(0) as f64 / MIB);
+    report.value("An idle member, MiB", Target::AtMost(50.0), largest.unwrap_or(0) as f64 / MIB);
 }

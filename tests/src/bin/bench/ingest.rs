@@ -44,7 +44,7 @@ const TEXT: Work = Work {
     in_flight: 512,
     per_second_max: 25_000,
     unit: ("/s", 1.0),
-    target: 1.5,
+    target: 1.75,
 };
 const CHUNKS: Work = Work {
     name: "240 KiB",
@@ -52,7 +52,7 @@ const CHUNKS: Work = Work {
     in_flight: 32,
     per_second_max: 800,
     unit: ("MiB/s", CHUNK_BYTES as f64 / MIB),
-    target: 1.5,
+    target: 2.0,
 };
 
 /// Messages a second, and the three members' peak memory in MiB.

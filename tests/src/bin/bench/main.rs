@@ -3,6 +3,7 @@
 mod bucket;
 mod client;
 mod dataset;
+mod distance;
 mod idle;
 mod ingest;
 mod partitions;
@@ -23,7 +24,7 @@ use pombal_tests::Testbed;
 
 use self::report::Report;
 
-const PARTS: [&str; 8] = ["idle", "text", "chunks", "reads", "bucket", "client", "scenarios", "scale"];
+const PARTS: [&str; 9] = ["idle", "text", "chunks", "reads", "distance", "bucket", "client", "scenarios", "scale"];
 
 #[derive(Parser)]
 enum Benchmark {
@@ -81,6 +82,7 @@ async fn speed(options: Options) {
             "text" => ingest::text(&testbed, &options, &mut report).await,
             "chunks" => ingest::chunks(&testbed, &options, &mut report).await,
             "reads" => reads::run(&testbed, &options, &mut report).await,
+            "distance" => distance::run(&testbed, &options, &mut report).await,
             "bucket" => bucket::run(&testbed, &options, &mut report).await,
             "client" => user::run(&testbed, &options, &mut report).await,
             "scenarios" => scenarios::run(&testbed, &options, &mut report).await,

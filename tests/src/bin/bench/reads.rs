@@ -1,4 +1,4 @@
-//! Reads from a follower over TLS, beside nginx with the same bytes in files, and etcd's ranges.
+//! Reads from a follower, over TLS unless it says otherwise, beside nginx with the same bytes in files, and etcd's ranges.
 
 use std::{
     cell::{Cell, RefCell},
@@ -8,7 +8,7 @@ use std::{
 use bytes::Bytes;
 use http::{HeaderValue, Request, header};
 use pombal_tests::{
-    Testbed, data_path, exports,
+    Provider, Testbed, Transport, data_path, exports,
     pombo::{Channel, Kind, Mode, Role},
     publisher::{DAY, now},
     signed::Envelope,
@@ -71,7 +71,7 @@ pub async fn run(testbed: &Testbed, options: &Options, report: &mut Report) {
         let (unsigned, _) = hammer(&mut ours, &last).await;
         let (scanned, _) = hammer(&mut ours, &format!("{last}&toTimestamp={}", now())).await;
         let (from_nginx, _) = hammer(&mut theirs, "/last").await;
-        let (from_etcd, _) = closed_loop(&mut [(); CONNECTIONS], time, async |()| etcd.range(50).await).await;
+        let (from_etcd, _) = closed_loop(&mut [(); CONNECTIONS], time, async |()| etcd.range(1, 50).await).await;
         // Signed ahead of time, and more than can be used.
         let requests = (0..(1.2 * unsigned * time.as_secs_f64()) as usize + 1000)
             .map(|_| Envelope::new(&key).read(&gated, 0, LAST));
@@ -117,11 +117,11 @@ pub async fn run(testbed: &Testbed, options: &Options, report: &mut Report) {
         rounds.iter_mut().zip(figures).for_each(|(rounds, figure)| rounds.push(figure));
     }
     let names = [
-        ("last 50, to nginx", "/s", Target::AtLeast(0.5)),
+        ("last 50, to nginx", "/s", Target::AtLeast(0.9)),
         ("last 50, to etcd's linearizable ranges", "/s", Target::AtLeast(1.5)),
-        ("last 50 with a bound, which is never cached, to nginx", "/s", Target::None),
+        ("last 50 with a bound, which is never cached, to nginx", "/s", Target::AtLeast(0.55)),
         ("Signed last 50, to unsigned", "/s", Target::AtLeast(0.5)),
-        ("A 200 MiB raw range, to nginx", "MiB/s", Target::AtLeast(0.6)),
+        ("A 200 MiB raw range, to nginx", "MiB/s", Target::AtLeast(0.95)),
         ("The time of its metadata twin, to raw", "ms", Target::AtMost(0.1)),
         ("Its content as hex JSON, to raw", "MiB/s", Target::AtLeast(0.5)),
         ("Its bytes on the wire with gzip, to without", "MiB", Target::AtMost(0.6)),
@@ -129,4 +129,19 @@ pub async fn run(testbed: &Testbed, options: &Options, report: &mut Report) {
         ("The 20 scans meanwhile, to one alone", "MiB/s", Target::None),
     ];
     names.into_iter().zip(rounds).for_each(|((name, unit, target), rounds)| report.ratio(name, unit, target, rounds));
+
+    drop((ours, trio, etcd));
+    let plain = Trio(Provider::launch(testbed, 3, Transport::Plain).await);
+    let open = Channel::stored_by(testbed, &plain.0, &owner, Kind::Open).await.stream(Role::Messages);
+    let member = plain.follower().await;
+    exports::import(member, sign_all(2000, &key, |number| note(&open, 0, first + number as u64, TEXT_BYTES))).await;
+    let (mut ours, mut theirs) = tokio::join!(
+        Connection::many(http, &member.url, CONNECTIONS),
+        Connection::many(http, &nginx.plain_url, CONNECTIONS)
+    );
+    let mut rounds = Vec::new();
+    for _ in 0..options.rounds {
+        rounds.push((hammer(&mut ours, &data_path(&open, 0, LAST)).await.0, hammer(&mut theirs, "/last").await.0));
+    }
+    report.ratio("last 50 over plain HTTP, to nginx", "/s", Target::AtLeast(0.7), rounds);
 }

@@ -3,7 +3,9 @@
 use bytes::Bytes;
 use http::uri::PathAndQuery;
 use pombal_tests::{
-    Folder, eventually, free_port,
+    Folder, eventually,
+    faults::Network,
+    free_port,
     process::{Process, memory},
 };
 use tonic::{client::Grpc, transport::Channel};
@@ -32,13 +34,27 @@ pub struct Etcd {
 
 impl Etcd {
     pub async fn start() -> Etcd {
+        Etcd::start_on(None).await
+    }
+
+    /// With a network, each member is on the host of its number.
+    pub async fn start_on(mut network: Option<&mut Network>) -> Etcd {
         let (folder, url) = (Folder::create(), || format!("http://127.0.0.1:{}", free_port()));
         let urls = [(); 3].map(|()| (url(), url()));
         let cluster =
             urls.iter().enumerate().map(|(name, (_, peer))| format!("{name}={peer}")).collect::<Vec<_>>().join(",");
+        let mut entrances = [(); 3].map(|()| String::new());
+        if let Some(network) = &mut network {
+            for (host, (client, peer)) in urls.iter().enumerate() {
+                network.route(client, Some(host)).await;
+                network.route(peer, Some(host)).await;
+                entrances[host] = network.entrance(host).join(" ");
+            }
+        }
         let start = |(name, (client, peer)): (usize, &(String, String))| {
+            let entrance = &entrances[name];
             super::spawn(folder.path(), &format!(
-                "etcd --name {name} --listen-client-urls {client} --advertise-client-urls {client} --listen-peer-urls {peer}
+                "{entrance} etcd --name {name} --listen-client-urls {client} --advertise-client-urls {client} --listen-peer-urls {peer}
                  --initial-advertise-peer-urls {peer} --initial-cluster {cluster} --quota-backend-bytes 8000000000"
             ))
         };
@@ -68,8 +84,11 @@ impl Etcd {
     }
 
     /// A linearizable read of the first `count` keys, from one member.
-    pub async fn range(&self, count: usize) {
-        assert_eq!(self.call(1, "/etcdserverpb.KV/Range", key(0), key(count)).await.expect("a range failed"), count);
+    pub async fn range(&self, member: usize, count: usize) {
+        assert_eq!(
+            self.call(member, "/etcdserverpb.KV/Range", key(0), key(count)).await.expect("a range failed"),
+            count
+        );
     }
 
     /// Of all the members together.
