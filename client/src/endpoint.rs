@@ -23,7 +23,7 @@ use crate::{
     answer::Answer,
     clock::now_millis,
     root_cause,
-    window::{Collector, Newest, Window},
+    window::{Collector, Newest, Window, widening_spans},
 };
 
 const PROBE_TIMEOUT: Duration = Duration::from_secs(8);
@@ -41,6 +41,9 @@ pub enum Failure {
     /// This endpoint cannot do it, but another may.
     #[error("it does not support {0}")]
     Unsupported(&'static str),
+    /// This provider turns it down, but another may not.
+    #[error(transparent)]
+    Declined(Error),
     /// Every endpoint would say the same.
     #[error(transparent)]
     Final(Error),
@@ -129,36 +132,60 @@ impl Endpoint {
     /// The window's newest rows, with their receipt times if this endpoint has those.
     pub async fn newest(&mut self, window: &Window, key: Option<&SigningKey>) -> Result<Newest, Failure> {
         let is_pombal = self.has("lastBefore").await?;
-        let read = match window.to {
-            Some(to) if window.from > 0 || !is_pombal => Read::range(&window.part, window.from, to, "raw"),
-            to => Read::last(&window.part, window.count, to),
-        };
-        let mut newest = self.collect(&read, window, key).await?;
+        let mut newest = self.collect(window, is_pombal, key).await?;
         // Other nodes may end an answer early as if it were whole.
         if !is_pombal && !newest.may_have_older {
-            let again = self.collect(&read, window, key).await?;
+            let again = self.collect(window, is_pombal, key).await?;
             newest = std::cmp::max_by_key(newest, again, |answer| answer.lines.len());
         }
         if let Some((first, last)) = newest.lines.first().zip(newest.lines.last())
             && self.has("storedAt").await?
         {
-            let twin = self.open(&Read::range(&window.part, first.place.0, last.place.0, "metadata"), key).await?;
-            newest.stamp(Answer::from_metadata(&small_body(twin).await?, true).lines);
+            let mut twin = self.open(&Read::range(&window.part, first.place.0, last.place.0, "metadata"), key).await?;
+            let mut listing = Vec::new();
+            // A crowd in one millisecond costs its rows their receipt times, and must not fail the read.
+            let receive = async {
+                while listing.len() < SMALL_BODY_BYTES_MAX
+                    && let Some(piece) = next_piece(&mut twin).await?
+                {
+                    listing.extend_from_slice(&piece);
+                }
+                Ok::<_, Failure>(())
+            };
+            timeout(WINDOW_TIMEOUT, receive).await.map_err(transient)??;
+            newest.stamp(Answer::from_metadata(&listing, true).lines);
         }
         Ok(newest)
     }
 
-    async fn collect(&mut self, read: &Read, window: &Window, key: Option<&SigningKey>) -> Result<Newest, Failure> {
-        let mut response = self.open(read, key).await?;
+    async fn collect(
+        &mut self,
+        window: &Window,
+        can_page_back: bool,
+        key: Option<&SigningKey>,
+    ) -> Result<Newest, Failure> {
+        let reads = match window.to {
+            Some(to) if window.from > 0 || !can_page_back => {
+                widening_spans(window.from, to).map(|(from, to)| Read::range(&window.part, from, to, "raw")).collect()
+            }
+            to => vec![Read::last(&window.part, window.count, to)],
+        };
         let mut collector = Collector::new(window);
         let receive = async {
-            while let Some(piece) = next_piece(&mut response).await? {
-                collector.push(&piece).map_err(transient)?;
+            for read in &reads {
+                if collector.is_full() {
+                    break;
+                }
+                let mut response = self.open(read, key).await?;
+                while let Some(piece) = next_piece(&mut response).await? {
+                    collector.push(&piece).map_err(transient)?;
+                }
+                collector.end_answer().map_err(transient)?;
             }
             Ok::<_, Failure>(())
         };
         timeout(WINDOW_TIMEOUT, receive).await.map_err(transient)??;
-        collector.finish().map_err(transient)
+        Ok(collector.finish())
     }
 
     /// The result for each target. `route` is `purge` or `stored`.
@@ -264,13 +291,10 @@ fn sign(subject: &Subject<'_>, key: &SigningKey) -> Envelope {
     Envelope::sign(subject, key, now_millis(), hex::encode(rand::random::<[u8; 16]>()))
 }
 
-async fn small_body(response: Response) -> Result<Bytes, Failure> {
+async fn small_json<T: DeserializeOwned>(response: Response) -> Result<T, Failure> {
     let body =
         timeout(SILENCE_TIMEOUT, Limited::new(reqwest::Body::from(response), SMALL_BODY_BYTES_MAX).collect()).await;
-    Ok(body.map_err(transient)?.map_err(|cause| Failure::Transient(cause.to_string()))?.to_bytes())
-}
-
-async fn small_json<T: DeserializeOwned>(response: Response) -> Result<T, Failure> {
-    serde_json::from_slice(&small_body(response).await?)
+    let body = body.map_err(transient)?.map_err(|cause| Failure::Transient(cause.to_string()))?;
+    serde_json::from_slice(&body.to_bytes())
         .map_err(|_| Failure::Transient("its answer is not the JSON expected".into()))
 }

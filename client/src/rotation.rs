@@ -2,7 +2,7 @@
 
 use std::{collections::VecDeque, time::Duration};
 
-use futures::{FutureExt, future::BoxFuture};
+use futures::{FutureExt, TryFutureExt, future::BoxFuture};
 use pombal_proto::{SigningKey, StreamPart, request::TARGETS_MAX};
 use rand::seq::SliceRandom;
 
@@ -54,8 +54,11 @@ impl Rotation {
         self.attempt(&(read, key), |endpoint, (read, key)| endpoint.read(read, *key).boxed()).await
     }
 
+    /// The endpoints may be of several providers, so one's refusal does not end it.
     pub(crate) async fn newest(&mut self, window: &Window, key: Option<&SigningKey>) -> Result<Newest, Error> {
-        self.attempt(&(window, key), |endpoint, (window, key)| endpoint.newest(window, *key).boxed()).await
+        let only_here = |failure| if let Failure::Final(error) = failure { Failure::Declined(error) } else { failure };
+        self.attempt(&(window, key), |endpoint, (window, key)| endpoint.newest(window, *key).map_err(only_here).boxed())
+            .await
     }
 
     pub(crate) async fn features(&mut self) -> Result<Vec<String>, Error> {

@@ -73,13 +73,29 @@ impl Collector<'_> {
         }
     }
 
-    pub fn finish(self) -> Result<Newest, Garbled> {
-        let may_have_older = self.received >= self.window.count || self.received > self.kept.len();
-        self.unread
-            .is_empty()
-            .then(|| Newest { lines: self.kept.into_values().collect(), may_have_older })
-            .ok_or(Garbled)
+    pub fn end_answer(&self) -> Result<(), Garbled> {
+        self.unread.is_empty().then_some(()).ok_or(Garbled)
     }
+
+    /// Whether older rows would be dropped.
+    pub fn is_full(&self) -> bool {
+        self.received >= self.window.count || self.received > self.kept.len()
+    }
+
+    pub fn finish(self) -> Newest {
+        Newest { may_have_older: self.is_full(), lines: self.kept.into_values().collect() }
+    }
+}
+
+/// Cuts a time into spans, newest first, each eight times as long as the last. A node that cannot page back sends all of
+/// a span, so this keeps a page from costing the whole partition.
+pub fn widening_spans(from: i64, to: i64) -> impl Iterator<Item = (i64, i64)> {
+    const FIRST_MILLIS: i64 = 3_600_000;
+    let ends = std::iter::successors(Some((to, FIRST_MILLIS)), |&(end, length)| {
+        Some((end.checked_sub(length)?, length.saturating_mul(8)))
+    });
+    ends.take_while(move |&(end, _)| end >= from)
+        .map(move |(end, length)| (from.max(end.saturating_sub(length - 1)), end))
 }
 
 impl Newest {
@@ -100,6 +116,16 @@ mod tests {
     use super::*;
     use crate::format::proof::new_key;
 
+    #[test]
+    fn spans_cover_a_time_once() {
+        assert_eq!(Vec::from_iter(widening_spans(5, 5)), [(5, 5)]);
+        for to in [0, 3_600_000, 1_789_000_000_000, i64::MAX] {
+            let spans = Vec::from_iter(widening_spans(0, to));
+            assert!(spans.len() < 20 && spans[0].1 == to && spans[spans.len() - 1].0 == 0);
+            assert!(spans.windows(2).all(|pair| pair[0].0 == pair[1].1 + 1), "{spans:?}");
+        }
+    }
+
     proptest! {
         #![proptest_config(ProptestConfig { cases: 64, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 
@@ -112,7 +138,7 @@ mod tests {
             }
             let collect = |body: &[u8]| {
                 let mut collector = Collector::new(&window);
-                body.chunks(size).try_for_each(|piece| collector.push(piece)).and_then(|()| collector.finish())
+                body.chunks(size).try_for_each(|piece| collector.push(piece)).and(collector.end_answer()).map(|()| collector.finish())
             };
             let Newest { lines, may_have_older } = collect(&body).unwrap();
             times.retain(|&time| time <= 15);

@@ -4,4 +4,5 @@
 const { sdk } = require('./streamr')
 
 const { config, key, stream } = JSON.parse(process.env.FIRST_MESSAGE ?? '')
-new sdk.StreamrClient({ ...config, auth: { privateKey: key } }).publish(stream, { type: 'text', text: 'hello' }).catch(console.error)
+const client = new sdk.StreamrClient({ ...config, auth: { privateKey: key } })
+client.publish({ id: stream, partition: 0 }, { type: 'text', text: 'hello' }).catch(console.error)

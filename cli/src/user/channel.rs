@@ -11,6 +11,7 @@ use pombal_client::{Action, Address, Client, Device, Invitation, NewChannel, for
 use serde_json::json;
 use tokio::task::block_in_place;
 
+use super::channel_id::ChannelId;
 use super::{
     export::Export,
     owner,
@@ -35,14 +36,14 @@ pub enum Command {
         password_file: Option<PathBuf>,
     },
     /// Take a channel off the account's list, with its password, on every device
-    Leave { id: Invitation },
+    Leave { id: ChannelId },
     /// List the account's channels
     List,
     /// Print a link for others to join by; that of a protected channel holds its password
-    Invite { id: Invitation },
+    Invite { id: ChannelId },
     /// Send a message and print its id
     Send {
-        id: Invitation,
+        id: ChannelId,
         /// Give - to read it from standard input
         text: String,
         #[arg(long, value_name = "MESSAGE")]
@@ -50,19 +51,19 @@ pub enum Command {
     },
     /// Print the newest messages, one a line, with moderation applied
     History {
-        id: Invitation,
+        id: ChannelId,
         #[command(flatten)]
         paging: Paging,
     },
     /// Print messages, edits and reactions as they are sent
-    Follow { id: Invitation },
+    Follow { id: ChannelId },
     /// Change the text of a message of this account's
-    Edit { id: Invitation, message: String, text: String },
+    Edit { id: ChannelId, message: String, text: String },
     /// Hide a message of this account's; providers keep it
-    Delete { id: Invitation, message: String },
+    Delete { id: ChannelId, message: String },
     /// React to a message
     React {
-        id: Invitation,
+        id: ChannelId,
         message: String,
         emoji: String,
         /// Take the reaction back
@@ -147,8 +148,8 @@ async fn list(session: &Session, device: &Device) -> anyhow::Result<()> {
     say_table(["ID", "KIND", "ROLE", "NAME"], &[], rows)
 }
 
-async fn leave(session: &Session, device: &Device, id: &Invitation) -> anyhow::Result<()> {
-    let id = &id.channel;
+async fn leave(session: &Session, device: &Device, id: &ChannelId) -> anyhow::Result<()> {
+    let id = &id.0;
     let membership = device.channels().await?.into_iter().find(|channel| channel.id == id.as_str());
     let membership = membership.with_context(|| format!("{id} is not among this account's channels"))?;
     if membership.owned {
@@ -190,7 +191,7 @@ impl Command {
             Command::Send { id, text, reply_to } => {
                 let (text, channel) = (or_input(text)?, open_channel(client, &id).await?);
                 session.print_sent(match reply_to {
-                    Some(message) => channel.reply(&channel.message(&message).await?, &text).await?,
+                    Some(message) => channel.reply(&channel.recent_message(&message).await?, &text).await?,
                     None => channel.send(&text).await?,
                 })
             }
@@ -203,16 +204,16 @@ impl Command {
             }
             Command::Edit { id, message, text } => {
                 let channel = open_channel(client, &id).await?;
-                session.print_sent(channel.edit(&channel.message(&message).await?, &or_input(text)?).await?)
+                session.print_sent(channel.edit(&channel.own_message(&message).await?, &or_input(text)?).await?)
             }
             Command::Delete { id, message } => {
                 let channel = open_channel(client, &id).await?;
-                session.print_sent(channel.delete(&channel.message(&message).await?).await?)
+                session.print_sent(channel.delete(&channel.own_message(&message).await?).await?)
             }
             Command::React { id, message, emoji, remove } => {
                 let (channel, action) =
                     (open_channel(client, &id).await?, if remove { Action::Remove } else { Action::Add });
-                session.print_sent(channel.react(&channel.message(&message).await?, &emoji, action).await?)
+                session.print_sent(channel.react(&channel.recent_message(&message).await?, &emoji, action).await?)
             }
             Command::Export(export) => export.run(session, client).await,
             Command::Owner(command) => command.run(session, client).await,

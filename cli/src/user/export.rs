@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::Context;
 use clap::Args;
-use pombal_client::{Channel, Client, Invitation, Row};
+use pombal_client::{AllRows, Client, Row};
 use pombal_proto::{
     archive::ExportedRow,
     export::{Record, Writer},
@@ -16,12 +16,13 @@ use serde_json::json;
 use tempfile::NamedTempFile;
 use tokio::task::block_in_place;
 
+use super::channel_id::ChannelId;
 use super::session::{Session, open_channel};
 use crate::terminal::say_json;
 
 #[derive(Args)]
 pub struct Export {
-    id: Invitation,
+    id: ChannelId,
     /// Write every row to this file instead, as it was signed: files too, and still encrypted
     #[arg(long, value_name = "FILE")]
     archive: Option<PathBuf>,
@@ -35,19 +36,20 @@ impl Export {
             while let Some(messages) = all.next().await? {
                 block_in_place(|| messages.iter().try_for_each(say_json))?;
             }
-            return Ok(());
+            return all.ensure_whole();
         };
         if path.exists() {
             session.confirm(&format!("{path:?} exists, and will be replaced."))?;
         }
-        let rows = write_archive(&channel, &path).await.with_context(|| format!("{path:?} was not written"))?;
-        session.print(format!("Wrote {rows} rows to {path:?}"), &json!({ "rows": rows }))
+        let mut all = channel.all_rows().await?;
+        let rows = write_archive(&mut all, &path).await.with_context(|| format!("{path:?} was not written"))?;
+        session.print(format!("Wrote {rows} rows to {path:?}"), &json!({ "rows": rows }))?;
+        all.ensure_whole()
     }
 }
 
 /// The file appears only once it is whole.
-async fn write_archive(channel: &Channel, path: &Path) -> anyhow::Result<usize> {
-    let mut all = channel.all_rows().await?;
+async fn write_archive(all: &mut AllRows, path: &Path) -> anyhow::Result<usize> {
     let draft = NamedTempFile::new_in(std::path::absolute(path)?.parent().unwrap_or(path))?;
     let (mut writer, mut count) = (Writer::new(BufWriter::new(draft.as_file()))?, 0);
     while let Some(rows) = all.next().await? {

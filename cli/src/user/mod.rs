@@ -4,6 +4,7 @@
 
 pub mod account;
 pub mod channel;
+mod channel_id;
 pub mod dm;
 mod export;
 mod owner;

@@ -2,9 +2,10 @@
 
 use anyhow::ensure;
 use clap::{Args, Subcommand};
-use pombal_client::{Address, Channel, Client, Erasure, Invitation, ProviderReport};
+use pombal_client::{Address, Channel, Client, Erasure, ProviderReport};
 use serde_json::json;
 
+use super::channel_id::ChannelId;
 use super::session::{Session, note_sync, open_channel};
 use crate::terminal::{remark, say, say_json, say_table};
 
@@ -12,7 +13,7 @@ use crate::terminal::{remark, say, say_json, say_table};
 pub enum Command {
     /// Hide all that an account writes in a channel of this account's
     Ban {
-        id: Invitation,
+        id: ChannelId,
         address: Address,
         /// Lift the ban
         #[arg(long)]
@@ -20,21 +21,21 @@ pub enum Command {
     },
     /// Pin a message
     Pin {
-        id: Invitation,
+        id: ChannelId,
         message: String,
         /// Unpin it
         #[arg(long)]
         remove: bool,
     },
     /// Hide a message, and erase it and its edits at every provider
-    Erase { id: Invitation, message: String },
+    Erase { id: ChannelId, message: String },
     /// Show a channel's providers and what each supports, or change them or its retention
     Storage(Storage),
 }
 
 #[derive(Args)]
 pub struct Storage {
-    id: Invitation,
+    id: ChannelId,
     /// Have this provider store it too
     #[arg(long, value_name = "ADDRESS")]
     add: Option<Address>,

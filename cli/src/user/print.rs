@@ -57,8 +57,8 @@ impl Session {
     pub fn print_event(&self, event: &Event) -> anyhow::Result<()> {
         let text = match event {
             Event::Message(message) => line(message),
-            Event::Edit { id, text } => format!("edited {}: {text}", word(id)),
-            Event::Delete { id } => format!("deleted {}", word(id)),
+            Event::Edit { id, author, text } => format!("edited {author} {}: {text}", word(id)),
+            Event::Delete { id, author } => format!("deleted {author} {}", word(id)),
             Event::Reaction { id, author, emoji, action } => {
                 let verb = if *action == Action::Add { "reacted" } else { "unreacted" };
                 format!("{verb} {author} {}: {emoji}", word(id))

@@ -4,9 +4,10 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, ensure};
 use clap::Args;
-use pombal_client::{Client, Invitation, Kind, Outcome, Renewal};
+use pombal_client::{Client, Kind, Outcome, Renewal};
 use serde_json::json;
 
+use super::channel_id::ChannelId;
 use super::session::{Session, note_sync, open_channel};
 use crate::terminal::remark;
 
@@ -18,7 +19,7 @@ const RETRY_INTERVAL: Duration = Duration::from_secs(60);
 pub struct Renew {
     /// [default: every channel that the account owns]
     #[arg(value_name = "ID")]
-    ids: Vec<Invitation>,
+    ids: Vec<ChannelId>,
     /// Keep running, and look again every hour
     #[arg(long)]
     watch: bool,
@@ -44,14 +45,14 @@ impl Renew {
             "this account owns no channel that can be renewed here; name one"
         );
         for id in &self.ids {
-            ensure!(id.channel.owner() == client.address().to_string(), "{} is not this account's channel", id.channel);
+            ensure!(id.0.owner() == client.address().to_string(), "{} is not this account's channel", id.0);
         }
         loop {
             let started = SystemTime::now();
             let mut failures = 0;
             for id in self.channels(client).await? {
                 if let Err(failure) = self.renew(session, client, &id).await {
-                    remark(format!("error: {}: {failure:#}", id.channel));
+                    remark(format!("error: {}: {failure:#}", id.0));
                     failures += 1;
                 }
             }
@@ -65,23 +66,23 @@ impl Renew {
         }
     }
 
-    async fn channels(&self, client: &Client) -> anyhow::Result<Vec<Invitation>> {
+    async fn channels(&self, client: &Client) -> anyhow::Result<Vec<ChannelId>> {
         let mut ids = self.ids.clone();
         for channel in client.device().channels().await?.into_iter().filter(|it| it.owned && self.ids.is_empty()) {
             match channel.kind {
                 Kind::Gated => {
                     remark(format!("warning: {} is contract-backed, and only the app can renew it", channel.id))
                 }
-                Kind::Open | Kind::Protected => ids.extend(channel.id.parse().ok()),
+                Kind::Open | Kind::Protected => ids.extend(channel.id.parse().ok().map(ChannelId)),
             }
         }
         Ok(ids)
     }
 
-    async fn renew(&self, session: &Session, client: &Client, id: &Invitation) -> anyhow::Result<()> {
+    async fn renew(&self, session: &Session, client: &Client, id: &ChannelId) -> anyhow::Result<()> {
         let mut result = Ok(());
         for Renewal { artifact, outcome } in open_channel(client, id).await?.renew(self.force).await? {
-            let (id, artifact) = (id.channel.as_str(), artifact.name());
+            let (id, artifact) = (id.0.as_str(), artifact.name());
             let (outcome, words) = match outcome.with_context(|| artifact) {
                 Ok(Outcome::Renewed) => (Outcome::Renewed, "renewed"),
                 Ok(_) if self.watch => continue,

@@ -4,10 +4,11 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, ensure};
 use clap::Args;
-use pombal_client::{Account, Change, Channel, Client, Device, Invitation, Payer, Quote, Settings, SyncReport, dev};
+use pombal_client::{Account, Change, Channel, Client, Device, Payer, Quote, Settings, SyncReport, dev};
 use pombal_node::config;
 use serde::Serialize;
 
+use super::channel_id::ChannelId;
 use super::secrets;
 use crate::terminal::{confirm, remark, say, say_json};
 
@@ -149,11 +150,11 @@ pub fn note_sync(outcome: anyhow::Result<Option<SyncReport>>) {
 }
 
 /// A protected channel may have been joined on another device.
-pub async fn open_channel(client: &Client, id: &Invitation) -> anyhow::Result<Channel> {
-    let channel = client.channel(&id.channel).await?;
+pub async fn open_channel(client: &Client, id: &ChannelId) -> anyhow::Result<Channel> {
+    let channel = client.channel(&id.0).await?;
     if channel.is_protected() && client.device().read().await?.synced.state.channel(channel.id()).is_none() {
         note_sync(client.sync_at_start().await);
-        return client.channel(&id.channel).await;
+        return client.channel(&id.0).await;
     }
     Ok(channel)
 }

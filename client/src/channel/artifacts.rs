@@ -96,18 +96,21 @@ impl Channel {
         join_all(providers.iter().map(|provider| self.read_artifact(provider.endpoints.clone(), artifact))).await
     }
 
-    /// Asks every provider, since one that is new may have nothing, and what is published next replaces what was read.
-    pub(super) async fn current(&self, artifact: Artifact) -> anyhow::Result<Option<Held>> {
+    /// Every provider, since one that is new may have nothing, and what is published next replaces what was read.
+    pub(super) async fn ask_all(&self, artifact: Artifact) -> anyhow::Result<Vec<anyhow::Result<Found>>> {
         let providers = self.client.network.providers(&self.admin()?.id).await?;
         ensure!(!providers.is_empty(), "no provider stores the admin stream of {}; add one first", self.id());
-        newest(&self.ask_each(&providers, artifact).await)
+        Ok(self.ask_each(&providers, artifact).await)
     }
 
-    /// For a reader, who asks one provider.
+    /// For a reader, who asks the other providers only if the first has no snapshot.
     pub(super) async fn rules(&self) -> anyhow::Result<Rules> {
-        let Some(admin) = &self.admin else { return Ok(Rules::default()) };
-        let Some(endpoints) = self.client.network.endpoints(&admin.id).await? else { return Ok(Rules::default()) };
-        let snapshot = self.read_artifact(endpoints, Artifact::Moderation).await?.held();
+        let (network, Some(admin)) = (&self.client.network, &self.admin) else { return Ok(Rules::default()) };
+        let Some(endpoints) = network.endpoints(&admin.id).await? else { return Ok(Rules::default()) };
+        let mut snapshot = self.read_artifact(endpoints, Artifact::Moderation).await?.held();
+        if snapshot.is_none() && network.providers(&admin.id).await?.len() > 1 {
+            snapshot = newest(&self.ask_all(Artifact::Moderation).await?).unwrap_or_default();
+        }
         Ok(Rules::from(&Moderation::new(snapshot.as_ref().map(|held| &held.value), "")))
     }
 

@@ -73,7 +73,7 @@ impl ChannelEvents {
                 return Ok(Event::Missed { count: 1 });
             };
             let Some(entry) = self.channel.entries(rows).await?.pop() else { continue };
-            if self.live.lacks_target(&entry) && !std::mem::replace(&mut self.has_read_history, true) {
+            if entry.is_override() && !std::mem::replace(&mut self.has_read_history, true) {
                 // Junk cannot make this happen twice. Without a provider, the edit is dropped.
                 let earlier = self.channel.earlier_messages(EARLIER_MESSAGES).await.unwrap_or_default();
                 earlier.iter().for_each(|message| self.live.learn(message));
@@ -84,10 +84,10 @@ impl ChannelEvents {
         }
     }
 
-    /// While no provider answers, the rules stay as they were.
+    /// While providers are silent or behind, the rules stay as they were.
     async fn refresh(&mut self) {
         if self.rules.0.elapsed() > RULES_LIFETIME {
-            if let Ok(rules) = self.channel.rules().await {
+            if let Some(rules) = self.channel.rules().await.ok().filter(|rules| rules.rev >= self.rules.1.rev) {
                 self.rules.1 = rules;
             }
             (self.rules.0, self.verifiers) = (Instant::now(), self.channel.verifiers());

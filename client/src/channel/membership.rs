@@ -96,11 +96,25 @@ impl Channel {
         match is_held {
             Ok(Some(_)) => Ok(()),
             _ if answers.iter().any(|answer| matches!(answer, Ok(Found::Unreadable))) => bail!("the password is wrong"),
+            // Only the owner can publish another challenge, and needs the record to do so.
+            Ok(None) if self.owner == self.client.address() => self.check_password_by_messages().await,
             Ok(None) => bail!(
                 "the password cannot be checked, since no provider has the channel's challenge; its owner has to renew it"
             ),
             Err(failure) => Err(failure),
         }
+    }
+
+    async fn check_password_by_messages(&self) -> anyhow::Result<()> {
+        const ROWS: usize = 50;
+        let network = &self.client.network;
+        let Some(endpoints) = network.endpoints(self.id()).await? else { return Ok(()) };
+        let rows = network.backwards(endpoints, &self.conversation, 0, ROWS).next(ROWS, 0).await?.unwrap_or_default();
+        ensure!(
+            rows.is_empty() || !self.entries(rows).await?.is_empty(),
+            "the password opens none of the newest messages"
+        );
+        Ok(())
     }
 
     /// As the app keeps one. It supplies the other fields itself.

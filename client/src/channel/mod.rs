@@ -9,6 +9,7 @@ mod history;
 mod membership;
 mod moderate;
 mod renew;
+mod search;
 mod send;
 mod storage;
 

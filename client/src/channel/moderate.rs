@@ -1,11 +1,15 @@
 //! An owner's bans, pins and erasures.
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail, ensure};
 use futures::future::join_all;
-use pombal_proto::{Address, StreamPart};
+use pombal_proto::Address;
 use serde_json::json;
 
-use super::{artifacts::Held, handle::Channel};
+use super::{
+    artifacts::{Found, Held, newest},
+    handle::Channel,
+    search::{Matches, Until},
+};
 use crate::{
     Message,
     clock::now_millis,
@@ -43,49 +47,65 @@ impl Channel {
     pub async fn erase(&self, id: &str) -> anyhow::Result<Vec<Erasure>> {
         self.ensure_owner()?;
         let providers = self.client.network.providers_now(self.id()).await?;
-        // After an earlier attempt, only some of them may still have it.
-        let mut found = Err(anyhow::anyhow!("no provider stores {}", self.id()));
-        for provider in &providers {
-            if found.is_err() {
-                found = self.search(id, Some(provider)).await;
-            }
+        let search = |provider| self.search(id, Until::End, Some(provider));
+        let searches = join_all(providers.iter().map(search)).await;
+        if searches.iter().flatten().all(|matches| !matches.entries.iter().any(Entry::is_message)) {
+            searches.into_iter().collect::<anyhow::Result<Vec<_>>>()?;
+            bail!("there is no message {id:?} in the recent history of {}", self.id());
         }
-        let timeline = found?;
-        let message = timeline.message(id).context("the message has gone")?;
-        self.moderate(|moderation| moderation.hide(id)).await?;
+        let hidden = self.moderate(|moderation| moderation.hide(id)).await;
 
-        let target = |entry: &Entry| (entry.place.0.cast_signed(), entry.place.1.into());
-        let edits =
-            timeline.changes(id).iter().filter(|change| change.is_override() && change.author == message.author);
-        // The message goes last, since a second attempt has to find it.
-        let purges = [
-            (self.id().part(self.overrides_partition()), edits.map(target).collect()),
-            (self.id().part(0), vec![target(message)]),
-        ];
-        let pieces =
-            message.attachment.as_ref().map(|_| "the pieces of its image or file remain; only the app finds those");
-        let outcomes = join_all(providers.iter().map(|provider| self.purge(provider, &purges))).await;
-        let erasure = |(provider, outcome): (Provider, anyhow::Result<()>)| Erasure {
-            provider: provider.address,
-            failure: outcome.err().map(|failure| format!("{failure:#}")).or(pieces.map(str::to_owned)),
-        };
-        Ok(providers.into_iter().zip(outcomes).map(erasure).collect())
+        let mut erasures = Vec::new();
+        for (provider, matches) in providers.iter().zip(searches) {
+            let failure = async { self.purge(provider, matches?).await }.await.err();
+            erasures
+                .push(Erasure { provider: provider.address, failure: failure.map(|failure| format!("{failure:#}")) });
+        }
+        hidden.context("the message is not hidden, and is erased only at the providers that answer")?;
+        Ok(erasures)
     }
 
-    async fn purge(&self, provider: &Provider, purges: &[(StreamPart, Vec<(i64, i64)>)]) -> anyhow::Result<()> {
-        for (part, targets) in purges {
-            let results = provider.endpoints.rotation().await.purge(part, targets, self.client.key()).await?;
-            ensure!(
-                results.iter().all(|result| result == "deleted" || result == "not_found"),
-                "it does not let the owner erase"
-            );
+    /// Copies under the same id go too, since readers cannot tell which one was meant.
+    async fn purge(&self, provider: &Provider, Matches { entries, lacks_changes }: Matches) -> anyhow::Result<()> {
+        let messages: Vec<_> = entries.iter().filter(|entry| entry.is_message()).collect();
+        let is_edit =
+            |entry: &&Entry| entry.is_override() && messages.iter().any(|message| message.author == entry.author);
+        // The message goes last, since a second attempt has to find it.
+        for (partition, rows) in
+            [(self.overrides_partition(), entries.iter().filter(is_edit).collect()), (0, messages.clone())]
+        {
+            let targets: Vec<_> = rows.iter().map(|row| (row.place.0.cast_signed(), row.place.1.into())).collect();
+            let results = provider
+                .endpoints
+                .rotation()
+                .await
+                .purge(&self.id().part(partition), &targets, self.client.key())
+                .await?;
+            ensure!(results.iter().all(|it| it == "deleted" || it == "not_found"), "it does not let the owner erase");
         }
+        ensure!(!lacks_changes, "the message is erased, but there were too many edits to look through for its own");
+        ensure!(
+            messages.iter().all(|it| it.attachment.is_none()),
+            "the pieces of its image or file remain; only the app finds those"
+        );
         Ok(())
     }
 
     async fn moderate(&self, change: impl FnOnce(&mut Moderation)) -> anyhow::Result<()> {
         self.ensure_owner()?;
-        let current = self.current(Artifact::Moderation).await.context("nothing was changed")?;
+        let answers = self.ask_all(Artifact::Moderation).await?;
+        // The provider that is silent may have the newest snapshot, whose bans the next one would lift.
+        if let Some(Err(failure)) = answers.iter().find(|answer| answer.is_err()) {
+            bail!(
+                "the bans and pins are unchanged; try again, or remove the provider that does not answer: {failure:#}"
+            );
+        }
+        let current = newest(&answers)?;
+        let is_unreadable = current.is_none() && answers.iter().any(|answer| matches!(answer, Ok(Found::Unreadable)));
+        ensure!(
+            !is_unreadable,
+            "the bans and pins are unchanged, since their snapshot cannot be read; open the channel in the app"
+        );
         let mut moderation = Moderation::new(current.as_ref().map(|held| &held.value), &self.owner.to_string());
         change(&mut moderation);
         let next = Held { value: moderation.next_snapshot(now_millis()), is_secret: true };

@@ -2,7 +2,10 @@
 
 use serde::Serialize;
 
-use super::{artifacts::Held, handle::Channel};
+use super::{
+    artifacts::{Held, newest},
+    handle::Channel,
+};
 use crate::{
     clock::now_millis,
     format::{
@@ -59,7 +62,7 @@ impl Channel {
 
     async fn renew_one(&self, artifact: Artifact, is_forced: bool) -> anyhow::Result<Outcome> {
         let is_due = |held: &Held| artifact::is_due(artifact::rank(&held.value).1, self.artifact_days(), now_millis());
-        let next = match self.current(artifact).await? {
+        let next = match newest(&self.ask_all(artifact).await?)? {
             Some(held) if is_forced || is_due(&held) => held.renewed(),
             Some(_) => return Ok(Outcome::NotDue),
             // Without one, nobody can join.

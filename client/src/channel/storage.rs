@@ -112,11 +112,16 @@ impl Channel {
         let lacking = streams.iter().filter(|it| !it.has(address));
         let changes = lacking.map(|it| Change::AddProvider { stream: it.stream.id.clone(), provider: address });
         network.change(self.client.key(), changes.collect(), payer).await?;
+        let earlier = admin_providers(&streams);
         for Stored { stream, mut providers, .. } in streams {
             providers.retain(|known| known.address != address);
             network.note_providers(&stream.id, [providers, vec![provider.clone()]].concat());
         }
         for (artifact, held) in artifacts {
+            // The transactions took a while, in which it may have changed.
+            let mut answers = self.ask_each(&earlier, artifact).await;
+            answers.push(Ok(Found::Held(held.clone())));
+            let held = newest(&answers)?.unwrap_or(held);
             let copied = self.publish_artifact(artifact, held.renewed(), Audience::Each(vec![provider.clone()])).await;
             copied.with_context(|| format!("{address} is assigned, but run this again"))?;
         }

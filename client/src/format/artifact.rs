@@ -73,6 +73,10 @@ impl Moderation {
         Moderation(json::object(snapshot.or(Some(&first))))
     }
 
+    pub fn rev(&self) -> u64 {
+        self.0.get("rev").and_then(Value::as_u64).unwrap_or(0)
+    }
+
     pub fn next_snapshot(self, now: u64) -> Value {
         renewed(self.0.into(), now)
     }

@@ -6,7 +6,7 @@ use anyhow::{Context, ensure};
 use pombal_proto::Address;
 use serde_json::{Value, json};
 
-use super::rows::NO_INBOX;
+use super::rows::{NO_INBOX, NOT_STORED};
 use crate::{
     Client, Event, Message, Page, Row, Sent,
     answer::Line,
@@ -121,15 +121,18 @@ impl Client {
             None => ensure!(!recipients.is_empty(), NO_INBOX),
             Some(inbox) => {
                 // From the newest whatever `before` is, since edits lie among the messages.
-                let mut reader = self.read_inbox(&inbox, PARTITION, ROWS_MAX).await?;
+                let endpoints = self.network.endpoints(&inbox.id).await?.context(NOT_STORED)?;
+                let mut reader = self.read_inbox(endpoints, &inbox, PARTITION, ROWS_MAX);
                 while let Some(rows) = reader.next(ROWS_AT_ONCE, 0).await? {
-                    self.received(rows).await?.into_iter().for_each(|entry| timeline.add(entry));
+                    timeline.extend(self.received(rows).await?);
                     page = timeline.page(&rules, limit, reader.reached(), is_wanted);
                     if page.messages.len() >= limit {
                         break;
                     }
                 }
                 page.is_cut_short = page.messages.len() < limit && reader.is_spent();
+                // The next page would stop at the same row.
+                page.older = page.older.filter(|_| !page.is_cut_short);
             }
         }
         for message in &mut page.messages {
@@ -169,7 +172,7 @@ impl DmEvents {
                 return Ok(Event::Missed { count: 1 });
             };
             let Some(entry) = self.client.received(rows).await?.pop() else { continue };
-            if self.live.lacks_target(&entry) && !std::mem::replace(&mut self.has_read_history, true) {
+            if entry.is_override() && !std::mem::replace(&mut self.has_read_history, true) {
                 let earlier = self.client.dm_history(None, ROWS_AT_ONCE, None).await.unwrap_or_default();
                 earlier.messages.iter().for_each(|message| self.live.learn(message));
             }

@@ -12,10 +12,11 @@ use crate::{
         seal::{self, Envelope, Opened},
         streams::inbox_of,
     },
-    network::{Backwards, Stream},
+    network::{Backwards, Endpoints, Stream},
 };
 
 pub const NO_INBOX: &str = "this account has no inbox; make one with `pombal inbox create`";
+pub const NOT_STORED: &str = "no provider stores this account's inbox; repair it with `pombal inbox create`";
 
 fn open(row: &Row, key: &SigningKey) -> Option<Opened> {
     let envelope: Envelope = json::parse(&row.json()?)?;
@@ -30,16 +31,14 @@ impl Client {
         self.network.stream(&inbox_of(self.address())).await
     }
 
-    pub(super) async fn read_inbox(
+    pub(super) fn read_inbox(
         &self,
+        endpoints: Endpoints,
         inbox: &Stream,
         partition: u32,
         rows_max: usize,
-    ) -> anyhow::Result<Backwards> {
-        let endpoints = self.network.endpoints(&inbox.id).await?;
-        let endpoints =
-            endpoints.context("no provider stores this account's inbox; repair it with `pombal inbox create`")?;
-        Ok(self.network.backwards(endpoints, inbox, partition, rows_max).signed_by(self.key()))
+    ) -> Backwards {
+        self.network.backwards(endpoints, inbox, partition, rows_max).signed_by(self.key())
     }
 
     /// Those that open.

@@ -2,15 +2,16 @@
 
 use std::time::Duration;
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
+use futures::future::join_all;
 use serde::Serialize;
 
-use super::rows::NO_INBOX;
+use super::rows::{NO_INBOX, NOT_STORED};
 use crate::{
     Client, Mode,
     clock::now_millis,
     format::pieces::{self, Kind, Limit},
-    network::{Audience, Proof, Stream},
+    network::{Audience, Proof, Provider, Stream},
     state::{Snapshot, State},
 };
 
@@ -67,7 +68,14 @@ impl Client {
     /// Such a slice replaces every other device's. So it is pulled first, in any mode, or their changes would be lost.
     pub(super) async fn change_whole_slice(&self, change: impl FnOnce(&mut State)) -> anyhow::Result<()> {
         if let Some(inbox) = self.own_inbox().await? {
-            self.pull(&inbox).await.context("nothing was changed, since other devices' changes could not be read")?;
+            let report = self
+                .pull(&inbox)
+                .await
+                .context("nothing was changed, since other devices' changes could not be read")?;
+            ensure!(
+                !report.cut_short,
+                "nothing was changed, since junk hides other devices' changes; sync each of them first"
+            );
         }
         self.device().update(|data| change(&mut data.synced.state)).await
     }
@@ -84,7 +92,8 @@ impl Client {
     async fn sync_with(&self, inbox: &Stream) -> anyhow::Result<SyncReport> {
         let report = self.pull(inbox).await?;
         let days = inbox.metadata.storage_days().map_or(REPUSH_DAYS, |days| REPUSH_DAYS.min(days.max(1.0) / 2.0));
-        let too_old = now_millis().saturating_sub((days * DAY_MILLIS) as u64);
+        // Behind junk, our last snapshot is as good as gone.
+        let too_old = if report.cut_short { u64::MAX } else { now_millis().saturating_sub((days * DAY_MILLIS) as u64) };
         let begun =
             self.device().update(|data| data.synced.needs_push(too_old).then(|| data.synced.begin_push(now_millis())));
         let Some(snapshot) = begun.await? else { return Ok(report) };
@@ -98,8 +107,29 @@ impl Client {
         Ok(SyncReport { pushed: true, ..report })
     }
 
+    /// From every provider that answers, since one that is new has none of the snapshots.
     async fn pull(&self, inbox: &Stream) -> anyhow::Result<SyncReport> {
-        let mut reader = self.read_inbox(inbox, PARTITION, ROWS_MAX).await?;
+        self.network.endpoints(&inbox.id).await?.context(NOT_STORED)?;
+        let providers = self.network.providers(&inbox.id).await?;
+        let (mut snapshots, mut is_spent, mut failure) = (Vec::new(), false, None);
+        for answer in join_all(providers.iter().map(|provider| self.read_snapshots(provider, inbox))).await {
+            match answer {
+                Ok(Some(found)) => snapshots.extend(found),
+                Ok(None) => is_spent = true,
+                Err(cause) => failure = Some(cause),
+            }
+        }
+        if let Some(failure) = failure.filter(|_| snapshots.is_empty()) {
+            return Err(failure);
+        }
+        let cut_short = snapshots.is_empty() && is_spent;
+        let merged = self.device().update(|data| data.synced.pull(snapshots).len()).await?;
+        Ok(SyncReport { merged, pushed: false, cut_short })
+    }
+
+    /// `None` if there was only junk, as far as may be read.
+    async fn read_snapshots(&self, provider: &Provider, inbox: &Stream) -> anyhow::Result<Option<Vec<Snapshot>>> {
+        let mut reader = self.read_inbox(provider.endpoints.clone(), inbox, PARTITION, ROWS_MAX);
         let (mut texts, mut snapshots) = (Vec::new(), Vec::new());
         let mut has_waited_for_chunks = false;
         while let Some(rows) = reader.next(ROWS_AT_ONCE, 0).await? {
@@ -114,8 +144,6 @@ impl Client {
                 break;
             }
         }
-        let cut_short = snapshots.is_empty() && reader.is_spent();
-        let merged = self.device().update(|data| data.synced.pull(snapshots).len()).await?;
-        Ok(SyncReport { merged, pushed: false, cut_short })
+        Ok(Some(snapshots).filter(|snapshots| !snapshots.is_empty() || !reader.is_spent()))
     }
 }

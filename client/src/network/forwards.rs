@@ -1,10 +1,13 @@
 //! Reads all of a partition, oldest first, from the provider that has most of it.
 
-use std::{collections::HashMap, time::Duration};
+use std::{
+    collections::{BTreeSet, HashMap},
+    time::Duration,
+};
 
 use anyhow::{Context, bail};
 use futures::future::join_all;
-use pombal_proto::{StreamPart, keccak256, limits::TIMESTAMP_MAX};
+use pombal_proto::{Address, StreamPart, keccak256, limits::TIMESTAMP_MAX};
 
 use super::{
     providers::Provider,
@@ -33,7 +36,7 @@ pub struct Forwards {
 async fn survey(provider: &Provider, part: &StreamPart) -> (u64, Vec<Pager>) {
     let open = async |url: &crate::BaseUrl| {
         let source = Source { url: url.clone(), http: provider.endpoints.http.clone(), key: None, limits: LIMITS };
-        let (capabilities, summary) = (source.capabilities().await.ok()?, source.summary(part).await.ok().flatten());
+        let (capabilities, summary) = (source.capabilities().await.ok()?, source.summary(part).await.ok()?);
         Some((summary.map_or(0, |summary| summary.total_messages), Pager::new(source, capabilities)))
     };
     let (counts, pagers): (Vec<_>, _) =
@@ -42,8 +45,17 @@ async fn survey(provider: &Provider, part: &StreamPart) -> (u64, Vec<Pager>) {
 }
 
 impl Forwards {
-    pub async fn open(providers: &[Provider], verifier: Verifier, part: StreamPart) -> anyhow::Result<Forwards> {
-        let surveys = join_all(providers.iter().map(|provider| survey(provider, &part))).await;
+    /// Providers that do not answer are added to `silent`, and those that are in it are not asked.
+    pub async fn open(
+        providers: &[Provider],
+        verifier: Verifier,
+        part: StreamPart,
+        silent: &mut BTreeSet<Address>,
+    ) -> anyhow::Result<Forwards> {
+        let asked: Vec<_> = providers.iter().filter(|provider| !silent.contains(&provider.address)).collect();
+        let surveys = join_all(asked.iter().map(|provider| survey(provider, &part))).await;
+        silent
+            .extend(asked.iter().zip(&surveys).filter(|(_, (_, pagers))| pagers.is_empty()).map(|(it, _)| it.address));
         let fullest = surveys.into_iter().filter(|(_, pagers)| !pagers.is_empty()).max_by_key(|(count, _)| *count);
         let (_, pagers) = fullest.with_context(|| format!("no provider of {} answers", part.stream))?;
         Ok(Forwards { pagers, verifier, part, next: Some((0, 0)), given: HashMap::new() })

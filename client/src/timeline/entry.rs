@@ -60,6 +60,8 @@ pub(super) fn as_text<S: Serializer>(address: &Address, serializer: S) -> Result
 /// What is not shown, and what stands out.
 #[derive(Default)]
 pub struct Rules {
+    /// Of the snapshot that they are from.
+    pub rev: u64,
     pub banned: HashSet<Address>,
     pub hidden: HashSet<String>,
     pub pinned: HashSet<String>,
@@ -67,7 +69,12 @@ pub struct Rules {
 
 impl From<&Moderation> for Rules {
     fn from(moderation: &Moderation) -> Rules {
-        Rules { banned: moderation.banned(), hidden: moderation.hidden(), pinned: moderation.pinned() }
+        Rules {
+            rev: moderation.rev(),
+            banned: moderation.banned(),
+            hidden: moderation.hidden(),
+            pinned: moderation.pinned(),
+        }
     }
 }
 
@@ -110,6 +117,11 @@ impl Entry {
         | Payload::Delete { target_id: id, .. }
         | Payload::Reaction { message_id: id, .. }) = &self.payload;
         id
+    }
+
+    /// Anyone can copy an id under an earlier date, but not make it arrive earlier.
+    pub fn arrival(&self) -> u64 {
+        self.stored_at.unwrap_or(self.place.0)
     }
 
     pub fn is_message(&self) -> bool {

@@ -25,21 +25,23 @@ pub struct Timeline {
 
 impl Timeline {
     pub fn add(&mut self, entry: Entry) {
-        // Anyone can copy an id under an earlier date, but not make it arrive earlier.
-        let arrival = |entry: &Entry| entry.stored_at.unwrap_or(entry.place.0);
         let id = entry.subject().to_owned();
         if !entry.is_message() {
             self.changes.entry(id).or_default().push(entry);
-        } else if self.messages.get(&id).is_none_or(|known| arrival(&entry) < arrival(known)) {
+        } else if self.messages.get(&id).is_none_or(|known| entry.arrival() < known.arrival()) {
             self.messages.insert(id, entry);
         }
+    }
+
+    pub fn extend(&mut self, entries: Vec<Entry>) {
+        entries.into_iter().for_each(|entry| self.add(entry));
     }
 
     pub fn message(&self, id: &str) -> Option<&Entry> {
         self.messages.get(id)
     }
 
-    pub fn changes(&self, id: &str) -> &[Entry] {
+    fn changes(&self, id: &str) -> &[Entry] {
         self.changes.get(id).map_or(&[], Vec::as_slice)
     }
 
@@ -125,8 +127,12 @@ mod tests {
             [text(1, 4, "c"), delete(1, "c"), text(9, 5, "banned"), text(1, 6, "hidden")],
             [react(2, 5, "add"), react(2, 6, "remove"), react(3, 5, "add"), react(9, 5, "add")],
         ];
-        let rules =
-            Rules { banned: [Address([9; 20])].into(), hidden: ["hidden".into()].into(), pinned: ["b".into()].into() };
+        let rules = Rules {
+            rev: 1,
+            banned: [Address([9; 20])].into(),
+            hidden: ["hidden".into()].into(),
+            pinned: ["b".into()].into(),
+        };
         for is_reversed in [false, true] {
             let (mut timeline, mut entries) = (Timeline::default(), entries.concat());
             entries.sort_by_key(|entry| if is_reversed { !entry.place.0 } else { entry.place.0 });

@@ -17,13 +17,18 @@ const REMEMBERED_MAX: usize = 20_000;
 #[serde(tag = "event", rename_all = "lowercase")]
 pub enum Event {
     Message(Box<Message>),
-    /// By the message's author, as is a deletion.
+    /// By the message's author, as far as the recent history shows. Whoever keeps older messages should compare `author`.
     Edit {
         id: String,
+        #[serde(serialize_with = "as_text")]
+        author: Address,
         text: String,
     },
+    /// The same holds.
     Delete {
         id: String,
+        #[serde(serialize_with = "as_text")]
+        author: Address,
     },
     Reaction {
         id: String,
@@ -69,11 +74,6 @@ impl Live {
         ["earlier", "live"].into_iter().find_map(|when| self.seen.get(&self.hasher.hash_one((when, id))).copied())
     }
 
-    /// Whether it edits or deletes a message that is not known here.
-    pub fn lacks_target(&self, entry: &Entry) -> bool {
-        entry.is_override() && self.author_of(entry.subject()).is_none()
-    }
-
     /// Anyone who has seen a row can send it again, so one from before `started_at` is no news.
     pub fn admit(&mut self, entry: Entry, rules: &Rules, started_at: u64) -> Option<Event> {
         let (id, author) = (entry.subject().to_owned(), entry.author);
@@ -89,8 +89,8 @@ impl Live {
         }
         Some(match entry.payload {
             Payload::Text { .. } => Event::Message(entry.to_message(rules)?.into()),
-            Payload::Edit { text, .. } => Event::Edit { id, text },
-            Payload::Delete { .. } => Event::Delete { id },
+            Payload::Edit { text, .. } => Event::Edit { id, author, text },
+            Payload::Delete { .. } => Event::Delete { id, author },
             Payload::Reaction { action, emoji, .. } => Event::Reaction { id, author, emoji, action },
         })
     }

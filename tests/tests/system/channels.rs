@@ -61,7 +61,7 @@ async fn the_sdk_and_the_client_read_each_other_in_open_and_protected_channels()
             json!([
                 ["message", ours, us],
                 ["message", "theirs", them],
-                ["edit", "theirs", null],
+                ["edit", "theirs", them],
                 ["reaction", ours, them]
             ])
         );
@@ -103,19 +103,22 @@ async fn an_owner_creates_moderates_exports_and_moves_a_channel() {
     let rude = bob.id_of(&["channel", "send", id, "rude"]).await;
     let rules = alice.id_of(&["channel", "send", id, "rules", "--reply-to", &rude]).await;
     bob.run(&["channel", "edit", id, &rude, "ruder"]).await;
-    bob.assert_refused(&["channel", "delete", id, &rules], "only its author").await;
+    bob.assert_refused(&["channel", "delete", id, &rules], "by this account").await;
     bob.assert_refused(&["channel", "pin", id, &rules], "only the channel's owner").await;
     let publisher = Publisher::start(&testbed).await;
     let backdated = Note { timestamp: now() - DAY, ..Note::json(id, 0, text("old", "said long ago", now() - DAY)) };
     publisher.publish(&backdated, &throwaway_key()).await;
     publisher.publish(&Note::json(id, 0, text("spam", "spam", now())), &bob.account.signing_key()).await;
-    first.agreed_history(id, 0, 4).await;
+    for copied in [&rules, &rude] {
+        publisher.publish(&Note::json(id, 0, text(copied, "a copy of the id", now())), &throwaway_key()).await;
+    }
+    first.agreed_history(id, 0, 6).await;
 
     alice.run(&["channel", "pin", id, &rules]).await;
     alice.run(&["channel", "erase", id, &rude]).await;
     assert_eq!(
         (first.members[0].messages(id, 0).await.unwrap().len(), first.members[0].messages(id, 1).await.unwrap().len()),
-        (3, 0)
+        (4, 0)
     );
     alice.run(&["channel", "ban", id, &bob.account.address]).await;
     let history = bob.run(&["channel", "history", id]).await;
@@ -137,9 +140,13 @@ async fn an_owner_creates_moderates_exports_and_moves_a_channel() {
     );
     let snapshots = second.members[0].messages(&beside(id, "-3"), 0).await.unwrap();
     assert!(String::from_utf8_lossy(snapshots.last().unwrap()).contains(r#""rev":4"#));
+    assert!(!String::from_utf8_lossy(snapshots.last().unwrap()).contains("a copy"));
+    assert_eq!(bob.run(&["channel", "export", id]).await, history);
     second.members[0].run("import", &[bob.folder.join("loft.export").to_str().unwrap()]).await.unwrap();
     first.kill();
     assert_eq!(bob.run(&["channel", "history", id]).await, history);
+    bob.assert_refused(&["channel", "export", id], "may have more than was exported").await;
+    alice.assert_refused(&["channel", "pin", id, &rules, "--remove"], "the bans and pins are unchanged").await;
     alice
         .assert_refused(&["channel", "storage", id, "--remove", &new, "--yes"], "which would remain, does not answer")
         .await;
