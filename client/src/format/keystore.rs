@@ -34,8 +34,8 @@ pub struct Cost {
 
 impl Cost {
     pub const APP: Cost = Cost { n: 1 << 17, r: 8, p: 1 };
-    /// OWASP rates it as equal to the app's. It takes 16 MiB instead of 128, which matters to a command that runs often.
-    pub const DEVICE: Cost = Cost { n: 1 << 14, r: 8, p: 5 };
+    /// OWASP rates it as equal to the app's. It takes 8 MiB instead of 128, which matters to a command that runs often.
+    pub const DEVICE: Cost = Cost { n: 1 << 13, r: 8, p: 10 };
 
     /// The cost comes from a file, so it is bounded.
     pub fn derive<const N: usize>(self, password: &str, salt: &[u8]) -> anyhow::Result<[u8; N]> {

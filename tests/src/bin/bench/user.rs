@@ -37,19 +37,24 @@ pub async fn run(testbed: &Testbed, options: &Options, report: &mut Report) {
     let open = &user.id_of(&create).await;
     provider.agreed_history(open, 0, 0).await;
 
-    let (mut times, mut peaks) = (Vec::new(), Vec::new());
+    let mut rounds = Vec::new();
     for _ in 0..options.rounds {
         let job = json!({ "config": testbed.sdk.config().await, "key": user.account.key, "stream": open });
         let mut node = command("node");
         node.arg(Path::new(SCRIPTS).join("first-message.js")).env("FIRST_MESSAGE", job.to_string());
         node.env("HOME", &user.folder).env("LOG_LEVEL", "warn").env("NODE_EXTRA_CA_CERTS", &testbed.ca.file);
-        let ours = until_delivered(user.command(&["channel", "send", open, "hello"]), testbed, &provider, open).await;
-        let theirs = until_delivered(node, testbed, &provider, open).await;
-        times.push((ours.0, theirs.0));
-        peaks.push((ours.1, theirs.1));
+        let mut library = command(std::env::current_exe().expect("it has a path").with_file_name("first-message"));
+        library.arg(open).current_dir(&user.folder).envs(user.variables.iter().cloned());
+        let measure = |program| until_delivered(program, testbed, &provider, open);
+        let ours = [measure(library).await, measure(user.command(&["channel", "send", open, "hello"])).await];
+        rounds.push((ours, measure(node).await));
     }
-    report.ratio("From a start to a delivered message, to the SDK", "ms", Target::AtMost(0.5), times);
-    report.ratio("Memory meanwhile, to the SDK's", "MiB", Target::AtMost(0.2), peaks);
+    for (index, name) in ["A program on the library", "The command"].into_iter().enumerate() {
+        let times = rounds.iter().map(|(ours, theirs)| (ours[index].0, theirs.0));
+        report.ratio(&format!("{name}: start to delivery, to the SDK"), "ms", Target::AtMost(0.5), times);
+        let peaks = rounds.iter().map(|(ours, theirs)| (ours[index].1, theirs.1));
+        report.ratio(&format!("{name}: memory meanwhile, to the SDK's"), "MiB", Target::AtMost(0.2), peaks);
+    }
 
     let protected = &user.id_of(&[&create[..], &["--password-file", &user.file("password", PASSWORD)]].concat()).await;
     let (publisher, cores) = (Publisher::start(testbed).await, available_parallelism().map_or(1, usize::from));
