@@ -1,6 +1,6 @@
 //! The three things on a channel's admin stream that its owner writes once, and has to write again before they expire.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use pombal_proto::Address;
 use serde_json::{Value, json};
@@ -100,8 +100,10 @@ impl Moderation {
         self.list("hiddenMessageIds").iter().filter_map(|id| Some(id.as_str()?.to_owned())).collect()
     }
 
-    pub fn pinned(&self) -> HashSet<String> {
-        self.list("pins").iter().filter_map(|pin| Some(pin["targetId"].as_str()?.to_owned())).collect()
+    /// Each id with the author that its pin names, if it names one.
+    pub fn pinned(&self) -> HashMap<String, Option<Address>> {
+        let author = |pin: &Value| pin["snapshot"]["sender"].as_str()?.parse().ok();
+        self.list("pins").iter().filter_map(|pin| Some((pin["targetId"].as_str()?.to_owned(), author(pin)))).collect()
     }
 
     pub fn set_banned(&mut self, account: Address, is_banned: bool) {

@@ -1,6 +1,6 @@
 //! One decrypted row, and the message that it becomes.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 
 use pombal_proto::Address;
 use serde::{Deserialize, Serialize, Serializer};
@@ -64,7 +64,8 @@ pub struct Rules {
     pub rev: u64,
     pub banned: HashSet<Address>,
     pub hidden: HashSet<String>,
-    pub pinned: HashSet<String>,
+    /// With the author, since a copy of the id must not pass for what the owner has pinned.
+    pub pinned: HashMap<String, Option<Address>>,
 }
 
 impl From<&Moderation> for Rules {
@@ -142,7 +143,7 @@ impl Entry {
         let Entry { author, payload, attachment, stored_at, .. } = self.clone();
         let Payload::Text { id, text, sender_name, timestamp, reply_to } = payload else { return None };
         Some(Message {
-            pinned: rules.pinned.contains(&id),
+            pinned: rules.pinned.get(&id).is_some_and(|pinned| pinned.is_none_or(|by| by == author)),
             id,
             author,
             name: sender_name,

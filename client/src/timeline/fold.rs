@@ -131,7 +131,7 @@ mod tests {
             rev: 1,
             banned: [Address([9; 20])].into(),
             hidden: ["hidden".into()].into(),
-            pinned: ["b".into()].into(),
+            pinned: [("b".into(), None)].into(),
         };
         for is_reversed in [false, true] {
             let (mut timeline, mut entries) = (Timeline::default(), entries.concat());

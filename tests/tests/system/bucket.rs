@@ -43,6 +43,7 @@ async fn files_go_cold_and_are_read_erased_and_expired_through_a_rough_front() {
     for bytes in [CHUNK_BYTES, 100, 40_000, CHUNK_BYTES] {
         journal.add(&provider, 6, bytes).await;
     }
+    let replays_end = tokio::time::sleep(std::time::Duration::from_secs(11));
     wait_for_cold(&provider.members[0], &journal).await;
     for member in &provider.members {
         let segments = member.data_dir().join("segments");
@@ -60,13 +61,14 @@ async fn files_go_cold_and_are_read_erased_and_expired_through_a_rough_front() {
         );
     }
 
-    // A new member gets the index, and no cold payload. This publisher would offer it the last chunks again.
+    // A new member gets the index, and no cold payload. This publisher would offer it the last chunks again, and for ten
+    // seconds so would the other members.
+    replays_end.await;
     std::mem::replace(&mut journal.publisher, Publisher::start(&testbed).await).stop().await;
     provider.members[2].wipe();
     provider.start().await;
     provider.wait_for_voters(&[0, 1, 2]).await;
-    // A neighbour may offer it the piece again, and that copy lies in the log until it is trimmed.
-    assert!(disk_bytes(&provider.members[2].data_dir().join("segments")) < 2 * PIECE_ALONE);
+    assert!(disk_bytes(&provider.members[2].data_dir().join("segments")) < PIECE_ALONE);
     journal.assert_served(&provider).await;
 
     let member = &provider.members[0];

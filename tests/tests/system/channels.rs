@@ -127,8 +127,11 @@ async fn an_owner_creates_moderates_exports_and_moves_a_channel() {
     );
     assert_eq!(shown, json!([["said long ago", true, false, null], ["rules", false, true, rude]]));
     let newest = bob.output(&["channel", "history", id, "--limit", "1"]).await;
+    // On a page without its original the copy shows, but not as pinned.
+    let shown = String::from_utf8(newest.stdout).unwrap();
+    assert!(shown.ends_with(": a copy of the id\n") && !shown.contains("pinned"), "{shown}");
     let before = String::from_utf8(newest.stderr).unwrap().trim().rsplit(' ').next().unwrap().to_owned();
-    assert_eq!(bob.run(&["channel", "history", id, "--before", &before]).await, history[..1]);
+    assert_eq!(bob.run(&["channel", "history", id, "--before", &before]).await, history);
     assert_eq!(bob.run(&["channel", "export", id]).await, history);
     bob.run(&["channel", "export", id, "--archive", "loft.export"]).await;
 

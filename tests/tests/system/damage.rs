@@ -76,7 +76,8 @@ async fn a_leader_with_a_damaged_table_stops_rather_than_send_it_in_a_snapshot()
     provider.list_peers(&[0, 1, 2]);
     provider.members[..3].iter_mut().for_each(Member::spawn);
     provider.wait_for_voters(&[0, 1, 2]).await;
-    journal.add(&provider, 10, 100 << 10).await;
+    // Small enough to lie in the table, so that its middle is rows and not a block that nobody reads.
+    journal.add(&provider, 30, 30 << 10).await;
     // This purges the log, so a newcomer needs a snapshot.
     let target = journal.rows.pop().unwrap().0.target();
     provider.members[0].purge(&journal.key, &journal.stream, 0, &[target]).await.unwrap().results();
