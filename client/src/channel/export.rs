@@ -30,7 +30,7 @@ pub struct AllMessages {
     rules: Rules,
     hasher: RandomState,
     /// By the hash of each id that is yet to be given: when it first arrived, and from whom.
-    firsts: HashMap<u64, (u64, Address)>,
+    firsts: HashMap<u64, ((u64, u64), Address)>,
 }
 
 /// A partition after another.

@@ -121,8 +121,8 @@ impl Entry {
     }
 
     /// Anyone can copy an id under an earlier date, but not make it arrive earlier.
-    pub fn arrival(&self) -> u64 {
-        self.stored_at.unwrap_or(self.place.0)
+    pub fn arrival(&self) -> (u64, u64) {
+        (self.stored_at.unwrap_or(self.place.0), self.place.0)
     }
 
     pub fn is_message(&self) -> bool {

@@ -113,6 +113,7 @@ async fn an_owner_creates_moderates_exports_and_moves_a_channel() {
         publisher.publish(&Note::json(id, 0, text(copied, "a copy of the id", now())), &throwaway_key()).await;
     }
     first.agreed_history(id, 0, 6).await;
+    let replays_end = tokio::time::sleep(Duration::from_secs(11));
 
     alice.run(&["channel", "pin", id, &rules]).await;
     alice.run(&["channel", "erase", id, &rude]).await;
@@ -135,7 +136,9 @@ async fn an_owner_creates_moderates_exports_and_moves_a_channel() {
     assert_eq!(bob.run(&["channel", "export", id]).await, history);
     bob.run(&["channel", "export", id, "--archive", "loft.export"]).await;
 
-    // The newcomer fetches nothing, so the client sends it the snapshot once more.
+    // For ten seconds the first provider would offer its new neighbour the messages. After that the newcomer, which
+    // fetches nothing, has only the snapshot that the client sends and the rows that are imported.
+    replays_end.await;
     let storage = alice.run(&["channel", "storage", id, "--add", &new]).await;
     assert!(
         storage[0]["providers"].as_array().unwrap().iter().all(|it| it["streams"] == json!(["-1", "-3", "-5"])),
