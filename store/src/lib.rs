@@ -46,6 +46,7 @@ mod payload_keys;
 mod payload_reader;
 mod payloads;
 mod reader;
+mod recent_writes;
 pub mod rocks;
 mod scan;
 mod scrub;

@@ -13,6 +13,8 @@ use std::{
     collections::BTreeMap,
     fs::{self, File},
     io,
+    mem::take,
+    num::NonZero,
     ops::Range,
     os::unix::fs::FileExt,
     path::{Path, PathBuf},
@@ -25,15 +27,19 @@ use std::{
 use bytes::Bytes;
 use parking_lot::Mutex;
 use pombal_proto::archive::Place;
-use rustix::{fs::FallocateFlags, io::Errno};
+use rustix::{
+    buffer::spare_capacity,
+    fs::{Advice, FallocateFlags},
+    io::Errno,
+};
 
-use crate::{error::damaged, files::sync_folder};
+use crate::{error::damaged, files::sync_folder, recent_writes::RecentWrites};
 
 const EXTENSION: &str = "seg";
 const SYNCED: &str = "synced";
 
 /// A segment's number and an offset in it. Later writes have higher ones.
-type Mark = (u64, u64);
+pub(crate) type Mark = (u64, u64);
 
 pub struct Segments {
     folder: PathBuf,
@@ -43,6 +49,7 @@ pub struct Segments {
     /// Held during a sync.
     note: Mutex<File>,
     synced: Mutex<Mark>,
+    recent: Mutex<RecentWrites>,
     /// Counts the events after which there may be space to free.
     changes: AtomicU64,
 }
@@ -53,6 +60,7 @@ struct Writer {
     /// `None` if the next payload begins a segment.
     open: Option<Arc<File>>,
     unsynced: Vec<Arc<File>>,
+    unsynced_bytes: u64,
     has_unsynced_names: bool,
     /// What the log names, by the index of the entry.
     logged: BTreeMap<u64, Vec<Place>>,
@@ -94,6 +102,7 @@ impl Segments {
             writer: Mutex::default(),
             note: note.into(),
             synced: synced.into(),
+            recent: Mutex::default(),
             changes: AtomicU64::new(1),
         };
         // The process that wrote these may have been killed before it synced them.
@@ -141,6 +150,7 @@ impl Segments {
         let (segment, offset) = writer.end;
         file.write_all_at(payload, offset)?;
         writer.end.1 += payload.len() as u64;
+        writer.unsynced_bytes += payload.len() as u64;
         if !writer.unsynced.last().is_some_and(|last| Arc::ptr_eq(last, &file)) {
             writer.unsynced.push(file);
         }
@@ -152,9 +162,10 @@ impl Segments {
     /// Makes everything that has been appended durable.
     pub fn sync(&self) -> io::Result<()> {
         let note = self.note.lock();
-        let (files, has_names, end) = {
+        let (files, bytes, has_names, end) = {
             let mut writer = self.writer.lock();
-            (std::mem::take(&mut writer.unsynced), std::mem::take(&mut writer.has_unsynced_names), writer.end)
+            let Writer { unsynced, unsynced_bytes, has_unsynced_names, end, .. } = &mut *writer;
+            (take(unsynced), take(unsynced_bytes), take(has_unsynced_names), *end)
         };
         if files.is_empty() {
             return Ok(());
@@ -165,6 +176,12 @@ impl Segments {
         }
         *self.synced.lock() = end;
         let _ = note.write_all_at(&encode_note(end), 0);
+        for (segment, offset) in self.recent.lock().add(end, bytes) {
+            // It may have been removed, and the advice is only advice.
+            if let Ok(file) = File::open(self.path(segment)) {
+                let _ = rustix::fs::fadvise(file, 0, NonZero::new(offset), Advice::DontNeed);
+            }
+        }
         Ok(())
     }
 
@@ -176,10 +193,9 @@ impl Segments {
     /// Checks it against its checksum.
     pub fn read(&self, place: &Place) -> io::Result<Bytes> {
         let path = self.path(place.segment);
-        let mut payload = vec![0; place.bytes as usize];
-        let fault = match File::open(&path).and_then(|file| file.read_exact_at(&mut payload, place.offset)) {
-            Ok(()) if crc32fast::hash(&payload) == place.crc32 => return Ok(payload.into()),
-            Ok(()) => "fails its checksum",
+        let fault = match File::open(&path).and_then(|file| read_at(&file, place)) {
+            Ok(payload) if crc32fast::hash(&payload) == place.crc32 => return Ok(payload.into()),
+            Ok(_) => "fails its checksum",
             Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::UnexpectedEof) => {
                 "is missing"
             }
@@ -263,6 +279,18 @@ impl Segments {
     pub(crate) fn sync_names(&self) -> io::Result<()> {
         sync_folder(&self.folder)
     }
+}
+
+/// Unlike `read_exact_at`, it needs no buffer that has been cleared first.
+fn read_at(file: &File, place: &Place) -> io::Result<Vec<u8>> {
+    let mut payload = Vec::with_capacity(place.bytes as usize);
+    while payload.len() < place.bytes as usize {
+        let offset = place.offset + payload.len() as u64;
+        if rustix::io::retry_on_intr(|| rustix::io::pread(file, spare_capacity(&mut payload), offset))? == 0 {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+    }
+    Ok(payload)
 }
 
 fn write_zeros(file: &File, range: Range<u64>) -> io::Result<()> {
