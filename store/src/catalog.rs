@@ -18,7 +18,7 @@ use rocksdb::{DB, Direction, IteratorMode};
 
 use crate::{
     error::damaged,
-    families::{BLOCKED, CATALOG, DECLARATIONS, LINEAGE, TENANTS, TOTALS, UNVERIFIED, read_progress},
+    families::{BLOCKED, CATALOG, DECLARATIONS, LINEAGE, TENANTS, TOMBSTONES, TOTALS, UNVERIFIED, read_progress},
     key,
     limits::TOMBSTONE_BYTES,
     rocks::{decode, family, to_io},
@@ -41,6 +41,8 @@ pub struct Catalog {
     pub(crate) tenants: Arc<Tenants>,
     /// By stream number, for the streams that have any.
     unverified: HashMap<u64, UnverifiedCount>,
+    /// The numbers of the streams that may have a tombstone. Few have, so most new rows need not look for one.
+    pub(crate) with_tombstones: HashSet<u64>,
     /// A log index since which no stream has been added and no facts have changed.
     pub(crate) facts_version: u64,
 }
@@ -243,6 +245,15 @@ impl Catalog {
             let (key, note) = pair?;
             catalog.count_unverified(key::parse_partition(&key)?.0, Unverified::decode(&*note).map_err(damaged)?, 1);
         }
+        // The totals cannot say, since they do not count the tombstones of format 1.
+        let mut tombstones = db.raw_iterator_cf(family(db, TOMBSTONES));
+        tombstones.seek_to_first();
+        while let Some(key) = tombstones.key() {
+            let (number, _) = key::parse_partition(key)?;
+            catalog.with_tombstones.insert(number);
+            tombstones.seek((number + 1).to_be_bytes());
+        }
+        tombstones.status().map_err(to_io)?;
         catalog.facts_version = catalog.log_index();
         Ok(catalog)
     }

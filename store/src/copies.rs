@@ -132,9 +132,9 @@ impl Database {
     /// Proposing such a row would write its bytes to every member's log again. A tombstone that has matched nothing
     /// does not count: it could still be evicted, unless it meets its row.
     pub fn has_erased(&self, row: &NewRow) -> io::Result<bool> {
-        let (Some(partition), Some(index)) = (self.partition_key(&row.stream_id, row.partition), &row.index) else {
-            return Ok(false);
-        };
+        let number = self.stream_number(&row.stream_id).filter(|&number| self.may_have_tombstones(number));
+        let (Some(number), Some(index)) = (number, &row.index) else { return Ok(false) };
+        let partition = key::partition(number, row.partition);
         let position = Position { timestamp: row.timestamp, sequence: row.sequence };
         for tombstone in key::tombstones_for(partition, position, index) {
             if self.get(TOMBSTONES, &tombstone)? == Some(Tombstone::default()) {

@@ -93,6 +93,11 @@ impl Database {
             }
             let mut options = options.clone();
             options.set_block_based_table_factory(&tables);
+            if [INDEX, NONCES].contains(&name) {
+                // The same for the keys that are still in memory. The filter is this share of their memtable.
+                options.set_memtable_whole_key_filtering(true);
+                options.set_memtable_prefix_bloom_ratio(0.01);
+            }
             if name == payloads::FAMILY {
                 payloads::adjust_options(&mut options, headroom.flushes_per_merge(memory));
             }
@@ -181,6 +186,11 @@ impl Database {
 
     pub(crate) fn stream_number(&self, stream: &str) -> Option<u64> {
         Some(self.catalog.read().entry(stream)?.number)
+    }
+
+    /// Only a no is sure.
+    pub(crate) fn may_have_tombstones(&self, stream_number: u64) -> bool {
+        self.catalog.read().with_tombstones.contains(&stream_number)
     }
 
     pub(crate) fn partition_key(&self, stream: &str, partition: u32) -> Option<PartitionKey> {

@@ -26,9 +26,11 @@ impl Changes<'_> {
         if row.timestamp < entry.expired_before {
             return Ok(RowOutcome::Expired);
         }
-        let partition = key::partition(entry.number, row.partition);
+        let number = entry.number;
+        let partition = key::partition(number, row.partition);
         let position = Position { timestamp: row.timestamp, sequence: row.sequence };
-        for tombstone in key::tombstones_for(partition, position, &index) {
+        let tombstones = self.may_have_tombstones(number).then(|| key::tombstones_for(partition, position, &index));
+        for tombstone in tombstones.into_iter().flatten() {
             if let Some(Tombstone { unmatched_serial }) = self.get(TOMBSTONES, &tombstone)? {
                 if unmatched_serial.is_some() {
                     self.put(TOMBSTONES, &tombstone, &Tombstone::default());

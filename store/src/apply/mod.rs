@@ -213,6 +213,10 @@ impl Changes<'_> {
         }
     }
 
+    fn may_have_tombstones(&self, stream_number: u64) -> bool {
+        self.pending.contains_key(TOMBSTONES) || self.database.may_have_tombstones(stream_number)
+    }
+
     fn put(&mut self, family: &'static str, key: &[u8], value: &impl Message) {
         self.pending.entry(family).or_default().insert(key.into(), Some(value.encode_to_vec()));
     }
@@ -282,6 +286,9 @@ impl Changes<'_> {
             batch.put_cf(database.family(CATALOG), id.as_str(), encoded);
         }
         let unverified_changes = self.unverified_changes()?;
+        for key in self.pending.get(TOMBSTONES).into_iter().flat_map(BTreeMap::keys) {
+            database.catalog.write().with_tombstones.insert(key::parse_partition(key)?.0);
+        }
         for (family, keys) in self.pending.drain() {
             let family = database.family(family);
             for (key, value) in keys {
