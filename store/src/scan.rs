@@ -21,7 +21,7 @@ use crate::{
     error::{StorageError, damaged},
     families::{INDEX, TOTALS},
     key::{self, PartitionKey, Position, RowKey},
-    limits::{FIRST_PAGE_BYTES, NEWEST_PAGE_BYTES, PAGE_BYTES, PAGE_ROWS_MAX},
+    limits::{FIRST_PAGE_BYTES, LARGE_BYTES, NEWEST_PAGE_BYTES, PAGE_BYTES, PAGE_ROWS_MAX},
     location::Found,
     rocks::to_io,
     view::{Lease, View},
@@ -144,7 +144,10 @@ impl ScanCursor {
     fn page(&self, view: &View, cold: &mut ColdRows) -> io::Result<(Vec<Row>, Option<RowKey>)> {
         let mut index = view.cursor(INDEX, self.span, true);
         match self.last_count {
-            Some(count) => seek_to_newest(&mut index, count)?,
+            Some(count) => match newest_if_one_page(&mut index, count)? {
+                Some(newest) => return Ok((self.complete(view, newest)?, None)),
+                None => seek_to_newest(&mut index, count)?,
+            },
             None => index.seek_to_first(),
         }
         let (first, last) = self.span;
@@ -183,6 +186,17 @@ impl ScanCursor {
         Ok((rows, next))
     }
 
+    /// For rows whose messages are all in the database, the newest first.
+    fn complete(&self, view: &View, newest: Vec<(RowKey, RowIndex)>) -> io::Result<Vec<Row>> {
+        let (first, last) = self.span;
+        let mut messages = self.with_messages.then(|| view.payloads(&first, &key::after(&last), true));
+        let row = |(key, index): (RowKey, RowIndex)| {
+            let message = messages.as_mut().map(|messages| messages.read(&key)).transpose()?;
+            Ok(Row { position: Position::of(&key), index, message: message.unwrap_or_default() })
+        };
+        newest.into_iter().rev().map(row).collect()
+    }
+
     /// Moves past one row, and gives its key if it is wanted. The outer `None` is the end.
     fn step(&self, index: &mut DBRawIterator<'_>) -> io::Result<Option<Option<RowKey>>> {
         let Some(key) = key_at(index)? else { return Ok(None) };
@@ -190,6 +204,25 @@ impl ScanCursor {
         index.next();
         Ok(Some(is_wanted.then_some(key)))
     }
+}
+
+/// The newest `count` rows, the newest first, unless they are more than a page or one of them is large. Most reads ask for
+/// just that, and then the index need not be walked back and forth.
+fn newest_if_one_page(index: &mut DBRawIterator<'_>, count: usize) -> io::Result<Option<Vec<(RowKey, RowIndex)>>> {
+    let mut rows = Vec::with_capacity(count.min(PAGE_ROWS_MAX));
+    let mut bytes = 0;
+    index.seek_to_last();
+    while let Some(key) = key_at(index)?.filter(|_| rows.len() < count) {
+        let value = index.value().unwrap_or_default();
+        let row = RowIndex::decode(value).map_err(damaged)?;
+        bytes += value.len() + row.message_bytes as usize;
+        if row.message_bytes as usize >= LARGE_BYTES || bytes > NEWEST_PAGE_BYTES || rows.len() == PAGE_ROWS_MAX {
+            return Ok(None);
+        }
+        rows.push((key, row));
+        index.prev();
+    }
+    Ok(Some(rows))
 }
 
 fn seek_to_newest(index: &mut DBRawIterator<'_>, count: usize) -> io::Result<()> {

@@ -73,6 +73,10 @@ impl Budget {
         self.unsent.available_permits() < self.unsent_max / 4
     }
 
+    pub fn is_ample(&self) -> bool {
+        self.unsent.available_permits() > self.unsent_max / 4 * 3
+    }
+
     pub fn note_request(&self) {
         *self.last_request.lock() = Some(Instant::now());
     }

@@ -1,7 +1,8 @@
 //! Streams a scan to a client.
 //!
-//! A page is read only when the connection asks for more, so a slow reader holds a page or two and no thread. Neither
-//! format has an end marker that clients check: a failure after the headers must break the transfer, never end it.
+//! A page is read when the connection asks for more, or one page sooner while memory is ample. So a slow reader holds a few
+//! pages and no thread. Neither format has an end marker that clients check: a failure after the headers must break the
+//! transfer, never end it.
 
 use std::sync::Arc;
 
@@ -10,10 +11,10 @@ use axum::{
     response::{IntoResponse, Response},
 };
 use bytes::Bytes;
-use futures::{StreamExt, stream};
+use futures::{FutureExt, StreamExt, future, stream};
 use http::{header, request::Parts};
 use pombal_cluster::{Query, Reader, Scan, Selection};
-use tokio::time::timeout;
+use tokio::{task::JoinError, time::timeout};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::{
@@ -77,13 +78,18 @@ impl Download {
         Ok((budget.pay(bytes, held, &download.connection).await?, download))
     }
 
+    fn next_later(self) -> impl Future<Output = Result<Result<(Bytes, Download), ApiError>, JoinError>> {
+        let reads_ahead = self.budget.is_ample();
+        // A task of its own, so that a client that stops reading cannot stop it while it holds a turn.
+        let start = || AbortOnDropHandle::new(tokio::spawn(self.next(Turn::Later)));
+        if reads_ahead { start().left_future() } else { future::lazy(|_| start()).flatten().right_future() }
+    }
+
     fn into_body(self, first: Bytes) -> Body {
-        let later = stream::try_unfold(Some(self), |rest| async move {
-            let Some(download) = rest else { return Ok(None) };
-            // A task of its own, so that a client that stops reading cannot stop it while it holds a turn.
-            let (bytes, download) =
-                AbortOnDropHandle::new(tokio::spawn(download.next(Turn::Later))).await.map_err(storage_failed)??;
-            Ok(Some((bytes, (!download.scan.is_finished()).then_some(download))))
+        let later = stream::try_unfold(Some(self.next_later()), |next| async move {
+            let Some(next) = next else { return Ok(None) };
+            let (bytes, download) = next.await.map_err(storage_failed)??;
+            Ok(Some((bytes, (!download.scan.is_finished()).then(|| download.next_later()))))
         });
         Body::from_stream(stream::iter([Ok::<_, ApiError>(first)]).chain(later))
     }
