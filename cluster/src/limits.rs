@@ -14,6 +14,8 @@ pub const PROPOSAL_BYTES: usize = 1 << 20;
 /// A row's index repeats the publisher, which can be an ML-DSA key, and the chain id.
 pub const ROW_BYTES_MAX: usize = MESSAGE_BYTES_MAX + (16 << 10);
 pub const COMMAND_BYTES_MAX: usize = PROPOSAL_BYTES + ROW_BYTES_MAX + (8 << 10);
+/// For nonces that wait to be committed, and again for the notes of backfill.
+pub const PENDING_NOTES_BYTES: usize = 2 << 20;
 pub const CATALOG_UPDATE_STREAMS_MAX: usize = 500;
 
 /// A row that is not committed by then goes to the spool.

@@ -89,8 +89,7 @@ impl MergeHistory {
     }
 
     /// Erasures first, since the cluster is serving those rows meanwhile.
-    async fn begin(&self) -> VecDeque<Step> {
-        let _ = self.parts.node.raft.shutdown().await;
+    fn first_steps(&self) -> VecDeque<Step> {
         let tombstones = DumpRequest { tombstones: true, audit: true, ..DumpRequest::default() };
         let rows = DumpRequest { rows: Rows::WithoutMessages.into(), ..DumpRequest::default() };
         let applied = self.parts.store.applied().borrow().index;
@@ -136,7 +135,9 @@ impl MergeHistory {
                 let mut dump = self.dump.take().ok_or("the dump was lost")?;
                 let (page, dump) = blocking(move || Ok((dump.next_page(), dump))).await?;
                 self.dump = Some(dump);
-                self.steps_for(page?)
+                // A scrub or a sweep may have closed its view. Each step can be taken twice, so all begin again.
+                let page = page.inspect_err(|_| self.steps = Some(self.first_steps()))?;
+                self.steps_for(page)
             }
             Step::Compare(rows) => self.compare(rows).await?,
             Step::Send(rows) if rows.is_empty() => Vec::new(),
@@ -260,7 +261,8 @@ impl Worker for MergeHistory {
 
     async fn work(&mut self) -> Result<Worked, WorkError> {
         if self.steps.is_none() {
-            self.steps = Some(self.begin().await);
+            let _ = self.parts.node.raft.shutdown().await;
+            self.steps = Some(self.first_steps());
         }
         let steps = self.steps.get_or_insert_default();
         if steps.is_empty() {

@@ -7,7 +7,7 @@ use openraft::async_runtime::WatchReceiver;
 use pombal_proto::{
     Address,
     archive::{Declaration, Member, MemberSettings},
-    memory::Memory,
+    memory::{Memory, Share},
 };
 use pombal_store::{Bucket, Headroom, NewestRows, files::blocking};
 use tokio::net::TcpListener;
@@ -30,6 +30,7 @@ use crate::{
     hello::HelloSource,
     id::Id,
     leader::LeaderClient,
+    limits::PENDING_NOTES_BYTES,
     membership::MembershipChanger,
     merge::{MergeHistory, Merging},
     peer::{
@@ -156,9 +157,9 @@ impl Cluster {
         let scrubber =
             Arc::new(Scrubber::new(store.clone(), log.clone(), spool.clone(), purger.clone(), bucket_state.clone()));
         let (barrier, barrier_task) = Barrier::new(leader.clone(), store.clone());
-        let (writer, writer_task) = Writer::new(leader.clone(), memory);
-        let (nonces, nonces_task) = Writer::new(leader.clone(), memory);
-        let (backfill_notes, backfill_notes_task) = Writer::new(leader.clone(), memory);
+        let (writer, writer_task) = Writer::new(leader.clone(), memory.of(Share::Pending));
+        let (nonces, nonces_task) = Writer::new(leader.clone(), PENDING_NOTES_BYTES);
+        let (backfill_notes, backfill_notes_task) = Writer::new(leader.clone(), PENDING_NOTES_BYTES);
         let erase_within = Duration::from_millis(declared.erase_within);
         let declaration = Declaration { member_id, settings: Some(declared) };
         let hello = Arc::new(HelloSource {

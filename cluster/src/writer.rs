@@ -5,9 +5,8 @@
 use std::sync::Arc;
 
 use futures::{StreamExt, stream::FuturesUnordered};
-use pombal_proto::{
-    archive::{Append, BackfillNote, BackfillNotes, NewRow, Nonce, Outcome, RowOutcome, SpendNonces, command::Kind},
-    memory::{Memory, Share},
+use pombal_proto::archive::{
+    Append, BackfillNote, BackfillNotes, NewRow, Nonce, Outcome, RowOutcome, SpendNonces, command::Kind,
 };
 use pombal_store::limits::ROW_OVERHEAD_BYTES;
 use prost::Message;
@@ -88,10 +87,10 @@ pub struct Writer<T: Item> {
 }
 
 impl<T: Item> Writer<T> {
-    /// The handle, and the task that serves it.
-    pub fn new(leader: Arc<LeaderClient>, memory: Memory) -> (Arc<Writer<T>>, impl Future<Output = ()>) {
+    /// The handle, and the task that serves it. Writers wait while `bytes_max` are uncommitted.
+    pub fn new(leader: Arc<LeaderClient>, bytes_max: usize) -> (Arc<Writer<T>>, impl Future<Output = ()>) {
         let (queue, pending) = mpsc::unbounded_channel();
-        let budget = Arc::new(Semaphore::new(memory.of(Share::Pending)));
+        let budget = Arc::new(Semaphore::new(bytes_max));
         (Arc::new(Writer { queue, budget }), run(leader, pending))
     }
 

@@ -48,7 +48,7 @@ pub enum Share {
 }
 
 impl Share {
-    /// They come to 63. The rest is for code, stacks and tables.
+    /// With four windows and six memtables they come to 63. The rest is for code, stacks and tables.
     const fn sixty_fourths(self) -> usize {
         match self {
             Share::Window | Share::Memtable | Share::Uploads | Share::ColdReads => 1,

@@ -52,6 +52,8 @@ pub struct Database {
     /// The log index at which it was opened, and one up to which it has been flushed.
     pub(crate) opened_at: u64,
     flushed_at: AtomicU64,
+    /// No note of an erased row has a lower log index.
+    pub(crate) scrubbed_below: AtomicU64,
     /// Declared after `db`, so that the files are closed before they are removed.
     files: Files,
 }
@@ -121,6 +123,7 @@ impl Database {
             bucket: None,
             opened_at: catalog.log_index(),
             flushed_at: AtomicU64::new(0),
+            scrubbed_below: AtomicU64::new(0),
             catalog: RwLock::new(catalog),
             db,
             has_new_catalog: AtomicBool::new(false),
@@ -216,6 +219,10 @@ impl Database {
         if self.flushed_at.load(Ordering::Relaxed) < index { self.flush() } else { Ok(()) }
     }
 
+    pub(crate) fn is_retired(&self) -> bool {
+        self.files.retired.load(Ordering::Relaxed)
+    }
+
     /// Breaks the scans under way, which would keep the files, and whatever has been erased since, for hours.
     pub(crate) fn retire(&self) {
         self.files.retired.store(true, Ordering::Relaxed);
@@ -231,6 +238,17 @@ mod tests {
     };
 
     use super::*;
+
+    #[test]
+    fn no_read_begins_on_rows_that_a_snapshot_has_replaced() {
+        let dir = tempfile::tempdir().unwrap();
+        let database = Database::open(dir.path(), Memory::MIN, Headroom::default(), FaultReporter::default()).unwrap();
+        let database = Arc::new(database);
+        let read = || crate::view::Lease::of(database.clone()).read(|_| Ok(()));
+        read().unwrap();
+        database.retire();
+        assert!(crate::DiskFault::of(&read().unwrap_err()).is_none());
+    }
 
     #[test]
     fn a_file_of_many_rows_has_its_filter_cached_and_not_read_for_every_new_row() {

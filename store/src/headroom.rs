@@ -7,7 +7,7 @@
 use pombal_proto::memory::{Memory, Share};
 use rocksdb::Options;
 
-/// With less, files would be too many to keep open. With more, nothing would be gained.
+/// With less, files would be too many to keep open. With more, larger files would gain nothing.
 const BYTES_MIN: u64 = 16 << 20;
 const BYTES_MAX: u64 = 1 << 30;
 
@@ -22,7 +22,7 @@ impl Default for Headroom {
 
 impl Headroom {
     pub fn new(bytes: u64) -> Headroom {
-        Headroom(bytes.clamp(BYTES_MIN, BYTES_MAX))
+        Headroom(bytes.max(BYTES_MIN))
     }
 
     pub(crate) fn bytes(self) -> u64 {
@@ -31,7 +31,7 @@ impl Headroom {
 
     /// What one compaction takes from one level. A merge of new files takes from two, and two compactions run at once.
     pub(crate) fn step_bytes(self) -> u64 {
-        self.0 / 4
+        self.0.min(BYTES_MAX) / 4
     }
 
     /// Of a table file, and of a segment.
@@ -54,4 +54,10 @@ impl Headroom {
         options.set_max_bytes_for_level_base(self.step_bytes());
         options.set_max_compaction_bytes(self.step_bytes());
     }
+}
+
+#[test]
+fn a_large_reserve_counts_in_full_but_makes_no_larger_files() {
+    let large = Headroom::new(10 * BYTES_MAX);
+    assert_eq!((large.bytes(), large.file_bytes()), (10 * BYTES_MAX, Headroom::default().file_bytes()));
 }

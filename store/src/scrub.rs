@@ -1,6 +1,6 @@
 //! Rewrites the table files that hold erased rows, a few at a time. Everything here blocks.
 
-use std::io;
+use std::{io, sync::atomic::Ordering};
 
 use rocksdb::WriteBatch;
 
@@ -19,8 +19,17 @@ impl Database {
         self.has_unscrubbed_up_to(u64::MAX)
     }
 
+    /// A no takes a walk through the notes of all later erasures, so it is remembered.
     pub fn has_unscrubbed_up_to(&self, index: u64) -> io::Result<bool> {
-        Ok(self.erased(index).next().transpose()?.is_some())
+        if index < self.scrubbed_below.load(Ordering::Relaxed) {
+            return Ok(false);
+        }
+        let applied = self.log_index();
+        let has_any = self.erased(index).next().transpose()?.is_some();
+        if !has_any {
+            self.scrubbed_below.fetch_max(index.saturating_add(1).min(applied), Ordering::Relaxed);
+        }
+        Ok(has_any)
     }
 
     /// Whether a read that began before the log reached `index` is still under way.

@@ -218,7 +218,7 @@ impl Store {
 
     /// Whether less is free than twice the reserve. This blocks.
     pub fn is_short_of_space(&self) -> io::Result<bool> {
-        Ok(self.free_bytes()? < 4 * self.headroom.bytes())
+        Ok(self.free_bytes()? / 4 < self.headroom.bytes())
     }
 
     /// `None` if the kept view is of another index, or has been given up.

@@ -180,12 +180,13 @@ pub struct Lease {
 
 impl Lease {
     pub(crate) fn of(database: Arc<Database>) -> Arc<Lease> {
-        let index = database.catalog.read().progress.applied.map_or(0, |id| id.index);
+        let index = database.log_index();
         let lease = Arc::new(Lease { index, opened_at: Instant::now(), view: None.into(), is_closed: false.into() });
         // Listed before it is filled, so that no sweep frees a payload which it shows.
         let mut view = lease.view.lock();
         database.views.add(Arc::<Lease>::downgrade(&lease));
-        *view = Some(View::of(database));
+        // The sweeps go by the views of the database that has replaced it, so its payloads may be gone.
+        *view = (!database.is_retired()).then(|| View::of(database));
         drop(view);
         lease
     }

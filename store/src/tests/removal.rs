@@ -45,6 +45,23 @@ pub fn held(database: &Arc<Database>) -> Vec<(u64, u8)> {
 }
 
 #[test]
+fn tombstones_of_either_format_keep_their_rows_out_after_a_restart() {
+    let (dir, database) = database();
+    let of_stream = |id: &str, timestamp| NewRow { stream_id: id.into(), ..by(1, timestamp) };
+    let streams = ["a/old", "a/none", "a/new"];
+    append(&database, streams.map(|id| of_stream(id, 1)).into());
+    let erase = |id: &str| Kind::Purge(Purge { stream_id: id.into(), ..purge_command(author(1), &[2]) });
+    for command in [erase("a/old"), Kind::Open(pb::Open { format: pb::FORMAT }), erase("a/new")] {
+        run(&database, command);
+    }
+    database.flush().unwrap();
+    drop(database);
+    let database = Database::open(dir.path(), Memory::MIN, Headroom::default(), FaultReporter::default()).unwrap();
+    let outcomes = append(&database, streams.map(|id| of_stream(id, 2)).into());
+    assert_eq!(outcomes, [RowOutcome::Erased, RowOutcome::Stored, RowOutcome::Erased]);
+}
+
+#[test]
 fn an_author_erases_only_their_own_and_an_admin_everything() {
     use {PurgeOutcome::*, RowOutcome::*};
     let (_dir, database) = database();
