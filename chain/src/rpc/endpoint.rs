@@ -17,6 +17,8 @@ const REST_MAX: Duration = Duration::from_secs(30);
 /// After a rate limit, other URLs go first for this long.
 const RATE_LIMIT_REST: Duration = Duration::from_secs(1);
 /// Rate limits that go on for this long, with no answer between them, count as silence.
+/// A URL whose head moves this far may lead to another chain now, so that is asked again.
+const JUMP_BLOCKS_MIN: u64 = 100_000;
 const RATE_LIMIT_STREAK: Duration = Duration::from_secs(5);
 const RATE_LIMIT_STREAK_CALLS_MIN: u32 = 5;
 
@@ -159,8 +161,14 @@ impl Endpoint {
         let head = Head { number: header.number.as_u64(), timestamp: header.timestamp.as_u64() };
         let now = Instant::now();
         let mut seen = self.head.lock();
+        if seen.is_some_and(|old| old.head.number.abs_diff(head.number) > JUMP_BLOCKS_MIN) {
+            *self.chain_id.lock() = None;
+        }
         *seen = Some(match *seen {
-            Some(old) if old.head.number >= head.number => SeenHead { last_seen: now, date, ..old },
+            // A lower block that is newer shows that the higher one was wrong.
+            Some(old) if old.head.number >= head.number && old.head.timestamp >= head.timestamp => {
+                SeenHead { last_seen: now, date, ..old }
+            }
             old => {
                 SeenHead { head, first_seen: now, previous_seen: old.map(|old| old.last_seen), last_seen: now, date }
             }

@@ -18,6 +18,8 @@ struct FakeRpc {
     /// What it answers to everything but the chain id and the head.
     reply: Arc<Mutex<(StatusCode, Value)>>,
     requests: Arc<AtomicUsize>,
+    /// Its chain id, and the number and time of its head.
+    chain: Arc<Mutex<[u64; 3]>>,
 }
 
 fn good(name: &str) -> (StatusCode, Value) {
@@ -35,14 +37,16 @@ async fn fake(reply: (StatusCode, Value)) -> FakeRpc {
 async fn fake_on(chain_id: u64, head_time: u64, reply: (StatusCode, Value)) -> FakeRpc {
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
     let url = format!("http://{}/secret-key", listener.local_addr().unwrap()).parse().unwrap();
-    let fake = FakeRpc { url, reply: Arc::new(Mutex::new(reply)), requests: Arc::default() };
+    let chain = Arc::new(Mutex::new([chain_id, 1, head_time]));
+    let fake = FakeRpc { url, reply: Arc::new(Mutex::new(reply)), requests: Arc::default(), chain: chain.clone() };
     let reply = fake.reply.clone();
     let requests = fake.requests.clone();
     let answer = move |Json(call): Json<Value>| async move {
         let result = |result: Value| (StatusCode::OK, Json(json!({ "result": result })));
+        let [chain_id, number, timestamp] = chain.lock().map(U64::from);
         match call["method"].as_str() {
-            Some("eth_chainId") => result(json!(U64::from(chain_id))),
-            Some("eth_getBlockByNumber") => result(json!({ "number": "0x1", "timestamp": U64::from(head_time) })),
+            Some("eth_chainId") => result(json!(chain_id)),
+            Some("eth_getBlockByNumber") => result(json!({ "number": number, "timestamp": timestamp })),
             _ => {
                 requests.fetch_add(1, Ordering::Relaxed);
                 let (status, body) = reply.lock().clone();
@@ -135,4 +139,20 @@ async fn a_rate_limit_is_waited_out_unless_it_never_ends() {
     *limited.reply.lock() = error(200, -32005, "request rate exceeded");
     let failure = ask(&rpc, "eth_call").await.unwrap_err();
     assert!(matches!(&failure, Failure::NoAnswer(text) if text.contains("however slowly")), "{failure:?}");
+}
+
+#[tokio::test]
+async fn a_head_that_was_too_high_is_forgotten_and_a_jump_has_the_chain_checked_again() {
+    let fake = fake(good("any")).await;
+    let rpc = rpc(&[&fake]);
+    let head_on = async |chain| {
+        *fake.chain.lock() = chain;
+        rpc.head(Priority::Known).await
+    };
+    for chain in [[1, 5, NOW - 3], [1, 900, NOW - 2], [1, 6, NOW - 1]] {
+        head_on(chain).await.unwrap();
+    }
+    assert_eq!(rpc.endpoints().all()[0].seen_head().unwrap().head.number, 6);
+    head_on([2, 9_000_000, NOW]).await.unwrap();
+    assert!(head_on([2, 9_000_000, NOW]).await.is_err());
 }
