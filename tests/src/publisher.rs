@@ -57,6 +57,12 @@ impl Publisher {
         Publisher::start_with(testbed, Vec::new()).await
     }
 
+    /// In the network of a peer that is its own entry point.
+    pub async fn start_beside(testbed: &Testbed, entry_point: &Publisher) -> Publisher {
+        let endpoint = entry_point.overlay.endpoint().expect("it has a server").clone();
+        Publisher::start_with(testbed, vec![EntryPoint { node_id: entry_point.overlay.node_id(), endpoint }]).await
+    }
+
     async fn start_with(testbed: &Testbed, entry_points: Vec<EntryPoint>) -> Publisher {
         let port = free_port();
         let listener = TcpListener::bind(("127.0.0.1", port)).await.expect("cannot listen");

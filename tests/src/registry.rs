@@ -37,6 +37,21 @@ impl Account {
         streams
     }
 
+    /// Creates and assigns open channels, each with an owner of its own and a retention of one day. `count` is a multiple of
+    /// five.
+    pub async fn create_many_channels(&self, testbed: &Testbed, count: usize, provider: &Provider) {
+        const PER_TRANSACTION: usize = 5;
+        const TRANSACTIONS_PER_BLOCK: usize = 60;
+        let factory = testbed.sdk.deploy(self, "ChannelFactory", json!([])).await;
+        let call = json!([testbed.registries.streams, testbed.registries.storage, provider.address(), PER_TRANSACTION]);
+        for calls in vec![call; count / PER_TRANSACTION].chunks(TRANSACTIONS_PER_BLOCK) {
+            testbed
+                .sdk
+                .transact_at_once(self, &factory, "create(address,address,address,uint256)", calls.to_vec())
+                .await;
+        }
+    }
+
     /// All in one block.
     pub async fn assign(&self, testbed: &Testbed, streams: &[String], provider: &Provider) {
         self.change_storage(testbed, "addStorageNode(string,address)", streams, provider).await;

@@ -108,7 +108,7 @@ impl Sdk {
         self.call("deployContractAccount", json!({ "signer": signer })).await
     }
 
-    /// The address of a new contract of `testbed/Gate.sol`.
+    /// The address of a new contract from the testbed's Solidity files.
     pub(crate) async fn deploy(&self, sender: &Account, name: &str, args: Value) -> String {
         self.call("deploy", json!({ "key": sender.key, "name": name, "args": args })).await
     }

@@ -7,6 +7,8 @@ const { Contract, ContractFactory, FeeData, JsonRpcProvider, Wallet, ZeroAddress
 const { compiled } = require('./compile')
 
 const MULTICALL = '0xcA11bde05977b3631167028862bE2a173976CA11'
+const BLOCK_GAS = 1_000_000_000
+const TRANSACTION_GAS_MAX = 16_000_000
 
 class Chain {
     #accounts = 0
@@ -72,7 +74,7 @@ class Chain {
     }
 
     /**
-     * Deploys a contract of Gate.sol.
+     * Deploys one of the testbed's own contracts.
      * @param {string} key
      * @param {string} name
      * @param {unknown[]} args
@@ -106,7 +108,7 @@ class Chain {
         const sender = new Wallet(key, this.rpc)
         const method = new Contract(to, [`function ${signature}`], sender).getFunction(signature)
         const [nonce, { maxFeePerGas }] = await Promise.all([sender.getNonce(), this.rpc.getFeeData()])
-        const fees = { gasLimit: 1_000_000, maxFeePerGas, maxPriorityFeePerGas: 1 }
+        const fees = { gasLimit: Math.min(TRANSACTION_GAS_MAX, Math.floor(BLOCK_GAS / calls.length)), maxFeePerGas, maxPriorityFeePerGas: 1 }
         await this.rpc.send('evm_setAutomine', [false])
         const sent = await Promise.all(calls.map((args, index) => method(...args, { ...fees, nonce: nonce + index })))
         await this.rpc.send('evm_mine', [])

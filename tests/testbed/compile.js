@@ -7,7 +7,7 @@ const fs = require('node:fs')
 const path = require('node:path')
 const { Worker, isMainThread, workerData } = require('node:worker_threads')
 
-const SOURCES = ['Gate.sol', 'Multicall3.sol']
+const SOURCES = ['Channels.sol', 'Gate.sol', 'Multicall3.sol']
 
 /**
  * @param {string} name

@@ -135,6 +135,27 @@ impl Network {
         self.shared.wires.send_modify(|wires| _ = wires.delays.insert(host, each_way));
     }
 
+    /// The median time that a byte takes from one host to another and back. The relay's timers add to the set delay.
+    pub async fn measure_round_trip(&mut self, from: usize, to: usize) -> io::Result<Duration> {
+        let (socket, address) = (self.shared.socket(Some(to)).await?, (Ipv4Addr::LOCALHOST, crate::free_port()).into());
+        socket.bind(address)?;
+        let listener = socket.listen(1)?;
+        self.route(&address.to_string(), Some(to)).await;
+        let mut near = self.shared.socket(Some(from)).await?.connect(address).await?;
+        let (mut far, _) = listener.accept().await?;
+        let mut times = [Duration::ZERO; 25];
+        for time in &mut times {
+            let start = Instant::now();
+            near.write_u8(0).await?;
+            let byte = far.read_u8().await?;
+            far.write_u8(byte).await?;
+            near.read_u8().await?;
+            *time = start.elapsed();
+        }
+        times.sort();
+        Ok(times[times.len() / 2])
+    }
+
     /// What was held back now arrives, as it would over TCP.
     pub fn heal(&self) {
         self.shared.wires.send_replace(Wires::default());

@@ -4,7 +4,7 @@ use std::{cell::Cell, time::Duration};
 
 use pombal_proto::SigningKey;
 use pombal_tests::{
-    Journal, TIMEOUT, Testbed, data_path,
+    Journal, Testbed, data_path,
     faults::{Network, Site},
     publisher::now,
     signed::Envelope,
@@ -16,6 +16,7 @@ use crate::{
     Options,
     client::{Connection, closed_loop, get},
     dataset::{TEXT_BYTES, Trio, note, sign_all},
+    flood::flood,
     peers::Etcd,
     report::{Report, Target},
 };
@@ -27,8 +28,6 @@ const QUIET_TIME: Duration = Duration::from_secs(30);
 const IN_FLIGHT: usize = 4096;
 const PER_SECOND_MAX: usize = 25_000;
 const LAST: &str = "last?count=50";
-/// What the relay's timers may add to a round trip, which they round up to a millisecond each way.
-const TIMER_MILLIS: f64 = 3.0;
 
 fn set_round_trip(network: &Network, millis: u64) {
     (0..3).for_each(|host| network.delay(host, Duration::from_micros(millis * 500)));
@@ -45,34 +44,22 @@ struct Ours {
     private: (String, SigningKey),
     leader: Connection,
     follower: Connection,
-    rows: Cell<usize>,
 }
 
 impl Ours {
     /// Messages a second, until a follower serves them.
     async fn ingest(&mut self, time: Duration) -> f64 {
-        let Journal { stream, key, publisher, .. } = &self.journal;
-        let (before, first, totals) = (self.rows.get(), now() - 600_000, stream_path(stream, "metadata", 0));
+        let (Journal { stream, key, .. }, first) = (&self.journal, now() - 600_000);
         let count = PER_SECOND_MAX * time.as_secs() as usize;
         let messages = sign_all(count, key, |number| note(stream, 0, first + number as u64, TEXT_BYTES));
-        let (start, mut sent, mut readable) = (Instant::now(), 0, 0);
-        while readable < sent || (sent < count && start.elapsed() < time) {
-            while sent < count.min(readable + IN_FLIGHT) && start.elapsed() < time {
-                assert!(publisher.send_now(stream, 0, messages[sent].clone()), "the publisher is congested");
-                sent += 1;
-            }
-            sleep(Duration::from_millis(10)).await;
-            readable = self.follower.rows(&totals).await.map_or(readable, |rows| rows - before);
-            assert!(start.elapsed() < time + TIMEOUT, "{} messages are lost", sent - readable);
-        }
-        self.rows.set(before + readable);
-        readable as f64 / start.elapsed().as_secs_f64()
+        flood(&self.journal, &mut self.follower, &messages, IN_FLIGHT, time).await
     }
 
     /// Until a follower serves a message; then a read on the leader, one on a follower, and a signed one there.
     async fn latencies(&mut self) -> [f64; 4] {
-        let Ours { journal: Journal { stream, key, publisher, .. }, private, leader, follower, rows } = self;
+        let Ours { journal: Journal { stream, key, publisher, .. }, private, leader, follower } = self;
         let (totals, last) = (stream_path(stream, "metadata", 0), data_path(stream, 0, LAST));
+        let rows = Cell::new(follower.rows(&totals).await.expect("the member does not answer"));
         let send = async |follower: &mut Connection| {
             publisher.publish(&note(stream, 0, now(), TEXT_BYTES), key).await;
             rows.set(rows.get() + 1);
@@ -116,7 +103,7 @@ pub async fn run(testbed: &Testbed, options: &Options, report: &mut Report) {
     let (leader, follower) = (&trio.0.members[trio.0.leader().await], trio.follower().await);
     let (leader, follower) =
         tokio::join!(Connection::open(&testbed.http, &leader.url), Connection::open(&testbed.http, &follower.url));
-    let mut ours = Ours { journal, private: (private, owner.signing_key()), leader, follower, rows: Cell::new(0) };
+    let mut ours = Ours { journal, private: (private, owner.signing_key()), leader, follower };
 
     let (mut rates, mut latencies) = (Vec::new(), Vec::new());
     for _ in 0..options.rounds {
@@ -139,6 +126,7 @@ pub async fn run(testbed: &Testbed, options: &Options, report: &mut Report) {
     drop(trio);
 
     set_round_trip(&network, ROUND_TRIP_MILLIS);
+    let round_trip = network.measure_round_trip(0, 1).await.expect("the wire is broken").as_secs_f64() * 1e3;
     let (etcd, next, mut theirs) = (Etcd::start_on(Some(&mut network)).await, Cell::new(0), Vec::new());
     for _ in 0..options.rounds {
         theirs.push(measure_etcd(&etcd, &next, options.time()).await);
@@ -160,8 +148,7 @@ pub async fn run(testbed: &Testbed, options: &Options, report: &mut Report) {
     for (index, name, most) in
         [(1, "a read on the leader", 1.0), (2, "a read on a follower", 1.0), (3, "a signed read", 2.0)]
     {
-        let rounds =
-            latencies.iter().map(|(far, near)| (far[index] - near[index], ROUND_TRIP_MILLIS as f64 + TIMER_MILLIS));
+        let rounds = latencies.iter().map(|(far, near)| (far[index] - near[index], round_trip));
         report.ratio(&format!("At 40 ms: round trips added to {name}"), "ms", Target::AtMost(most), rounds);
     }
     report.value("At 150 ms: changes of leader in 30 s of bursts", Target::AtMost(0.0), elections as f64);

@@ -18,12 +18,11 @@ use crate::{
     Options,
     client::{Connection, MIB, closed_loop},
     dataset::{CHUNK_BYTES, TEXT_BYTES, Trio, note, sign_all},
+    flood::flood,
     peers::{Etcd, Nats},
     report::{Report, Target},
 };
 
-/// Each look passes the read barrier, which etcd's puts do not pay for. A window lasts several times as long.
-const POLL: Duration = Duration::from_millis(10);
 const STEADY_BYTES_PER_SECOND: f64 = 24.0 * MIB;
 
 struct Work {
@@ -88,18 +87,8 @@ impl Feed {
         let (Journal { stream, key, publisher, .. }, first) = (&self.journal, now() - 600_000);
         let count = work.per_second_max * time.as_secs() as usize;
         let messages = sign_all(count, key, |number| note(stream, 0, first + number as u64, work.content_bytes));
-        let (start, mut sent, mut readable) = (Instant::now(), 0, 0);
-        while readable < sent || (sent < count && start.elapsed() < time) {
-            while sent < count.min(readable + work.in_flight) && start.elapsed() < time {
-                assert!(publisher.send_now(stream, 0, messages[sent].clone()), "the publisher is congested");
-                sent += 1;
-            }
-            sleep(POLL).await;
-            readable = self.reader.rows(&self.totals).await.unwrap_or(readable);
-            assert!(start.elapsed() < time + TIMEOUT, "{} messages are lost", sent - readable);
-        }
         let pace = Pace {
-            rate: readable as f64 / start.elapsed().as_secs_f64(),
+            rate: flood(&self.journal, &mut self.reader, &messages, work.in_flight, time).await,
             memory: self.trio.peak_resident_bytes() as f64 / MIB,
         };
         publisher.stop().await;

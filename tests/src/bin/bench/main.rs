@@ -4,6 +4,7 @@ mod bucket;
 mod client;
 mod dataset;
 mod distance;
+mod flood;
 mod idle;
 mod ingest;
 mod partitions;
@@ -14,6 +15,7 @@ mod report;
 mod samples;
 mod scale;
 mod scenarios;
+mod size;
 mod stock_network;
 mod user;
 
@@ -24,7 +26,8 @@ use pombal_tests::Testbed;
 
 use self::report::Report;
 
-const PARTS: [&str; 9] = ["idle", "text", "chunks", "reads", "distance", "bucket", "client", "scenarios", "scale"];
+const PARTS: [&str; 10] =
+    ["idle", "text", "chunks", "reads", "distance", "bucket", "client", "scenarios", "scale", "size"];
 
 #[derive(Parser)]
 enum Benchmark {
@@ -54,6 +57,9 @@ struct Options {
     /// The rows of the larger history
     #[arg(long, default_value_t = 10_000_000)]
     rows: usize,
+    /// The channels of the larger provider. A multiple of 50
+    #[arg(long, default_value_t = 10_000)]
+    many_channels: usize,
     /// Where the figures go, as JSON and as a chart beside it
     #[arg(long, default_value = "bench.json")]
     out: PathBuf,
@@ -86,6 +92,7 @@ async fn speed(options: Options) {
             "bucket" => bucket::run(&testbed, &options, &mut report).await,
             "client" => user::run(&testbed, &options, &mut report).await,
             "scenarios" => scenarios::run(&testbed, &options, &mut report).await,
+            "size" => size::run(&testbed, &options, &mut report).await,
             _ => scale::run(&testbed, &options, &mut report).await,
         }
         report.write(&options.out).expect("cannot write the figures");

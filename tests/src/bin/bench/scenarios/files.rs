@@ -9,9 +9,9 @@ use pombal_tests::{
     signed::Envelope,
 };
 
-use super::{App, World, open_channels};
+use super::{App, LONG_WINDOW, World, open_channels};
 use crate::{
-    client::{MIB, open_loop},
+    client::{MIB, closed_loop, open_loop},
     dataset::{CHUNK_BYTES, note},
     report::{Report, Target},
 };
@@ -64,9 +64,12 @@ pub async fn run(app: &App<'_>, world: &World, publisher: &Publisher, time: Dura
     download(app, channel).await;
     report.value("Download it as hex JSON, s", Target::AtMost(1.0), start.elapsed().as_secs_f64());
     app.connect().await;
-    let (opens, _) =
-        tokio::join!(open_channels(app, world, time / 3), join_all((0..20).map(|_| download(app, channel))));
+    let (window, mut downloaders) = (LONG_WINDOW * time, [(); 20]);
+    let downloads = closed_loop(&mut downloaders, window, async |()| download(app, channel).await);
+    let (opens, (per_second, _)) = tokio::join!(open_channels(app, world, window), downloads);
     report.value("Open a channel during 20 downloads: p99, ms", Target::AtMost(250.0), opens.percentile(99));
+    report.value("The slowest of those openings, ms", Target::None, opens.percentile(100));
+    report.value("The downloads meanwhile, MiB/s", Target::None, per_second * (CHUNKS * CHUNK_BYTES) as f64 / MIB);
 
     for partition in PARTITIONS {
         let targets: Vec<_> = notes.iter().filter(|note| note.partition == partition).map(Note::target).collect();

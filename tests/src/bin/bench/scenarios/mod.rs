@@ -45,6 +45,8 @@ const STAY: &Reads = &[
 const OPENS_PER_SECOND: f64 = 50.0;
 const SENDS_PER_SECOND: f64 = 200.0;
 const USERS_STAYING: f64 = 1000.0;
+/// Multiplies the time of the scenarios whose p99 one pause would otherwise decide.
+const LONG_WINDOW: u32 = 7;
 
 /// Returns the bytes that were asked for.
 async fn open_channel(app: &App<'_>, channel: &Channel) -> usize {
@@ -73,8 +75,9 @@ pub async fn run(testbed: &Testbed, options: &Options, report: &mut Report) {
         let (role, partition, count) = STAY[number % STAY.len()];
         app.read(gated[number / STAY.len() % gated.len()], role, partition, format!("last?count={count}")).await;
     };
-    let staying = open_loop(USERS_STAYING * STAY.len() as f64 / 30.0, time, stay).await;
+    let staying = open_loop(USERS_STAYING * STAY.len() as f64 / 30.0, LONG_WINDOW * time, stay).await;
     report.value("Stay in a gated channel, 1,000 users: p99, ms", Target::AtMost(100.0), staying.percentile(99));
+    report.value("The slowest of those reads, ms", Target::None, staying.percentile(100));
 
     for (channel, is_big) in [(&world.channels[1], false), (&world.channels[0], true)] {
         let (start, mut bytes) = (Instant::now(), 0);
