@@ -11,7 +11,7 @@ mod import;
 mod terminal;
 mod user;
 
-use std::{io, process::ExitCode};
+use std::process::ExitCode;
 
 /// RocksDB uses it too. Under a flood of large messages, glibc's allocator holds on to three times what is in use.
 #[global_allocator]
@@ -19,8 +19,7 @@ static ALLOCATOR: tikv_jemallocator::Jemalloc = tikv_jemallocator::Jemalloc;
 
 fn main() -> ExitCode {
     let Err(error) = commands::run() else { return ExitCode::SUCCESS };
-    // Our reader, such as `head`, has seen enough.
-    if error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
+    if terminal::is_closed_pipe(&error) {
         return ExitCode::SUCCESS;
     }
     terminal::remark(format!("error: {error:#}"));

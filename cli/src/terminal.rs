@@ -20,8 +20,27 @@ pub fn say(line: impl Display) -> anyhow::Result<()> {
 
 /// On one line. Unsafe characters are escaped, so a program still gets the exact text.
 pub fn say_json(value: &impl serde::Serialize) -> anyhow::Result<()> {
+    say(json_line(value)?)
+}
+
+fn json_line(value: &impl serde::Serialize) -> serde_json::Result<String> {
     let escape = |it: char| if is_unsafe(it) { format!("\\u{:04x}", u32::from(it)) } else { it.to_string() };
-    say(serde_json::to_string(value)?.chars().map(escape).collect::<String>())
+    Ok(serde_json::to_string(value)?.chars().map(escape).collect())
+}
+
+/// Our reader, such as `head`, has seen enough.
+pub fn is_closed_pipe(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+}
+
+/// For a command that has work left, or a failure to show in its exit code. A closed pipe does not end it.
+pub fn tell(line: impl Display) -> anyhow::Result<()> {
+    say(line).or_else(|error| if is_closed_pipe(&error) { Ok(()) } else { Err(error) })
+}
+
+/// Like [`tell`], and escaped as by [`say_json`].
+pub fn tell_json(value: &impl serde::Serialize) -> anyhow::Result<()> {
+    tell(json_line(value)?)
 }
 
 /// Prints rows under a header. The columns in `numbers` are aligned on the right.

@@ -22,6 +22,7 @@ use crate::{
     BaseUrl, Error,
     answer::Answer,
     clock::now_millis,
+    history::Capabilities,
     root_cause,
     window::{Collector, Newest, Window, widening_spans},
 };
@@ -75,11 +76,6 @@ impl Endpoint {
 
     /// What `/capabilities` lists. It is asked once.
     pub async fn features(&mut self) -> Result<&[String], Failure> {
-        #[derive(Deserialize)]
-        struct Capabilities {
-            #[serde(default)]
-            features: Vec<String>,
-        }
         if self.features.is_none() {
             let request = self.http.get(format!("{}/capabilities", self.url.as_str()));
             let response = timeout(PROBE_TIMEOUT, send(request)).await.map_err(transient)??;

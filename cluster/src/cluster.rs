@@ -65,8 +65,8 @@ impl Cluster {
         &self.0.workers
     }
 
-    /// Resolves once the row is synced: on a majority or, if there is none or that takes over 2 s, in this member's spool. Fails only if
-    /// this member stops first. The caller bounds the bytes that wait here.
+    /// Commits the row or, without a quorum within 2 s, syncs it to this member's spool. If that is full, the row is dropped.
+    /// Fails only if this member stops first. The caller bounds the bytes that wait here.
     pub async fn append(&self, row: NewRow) -> Result<Appended, Unavailable> {
         if row.encoded_len() > ROW_BYTES_MAX {
             return Ok(Appended::Committed(RowOutcome::Invalid));

@@ -1,4 +1,4 @@
-//! Nonces, expiry and verdicts: the part of the handle that is not about starting, stopping or plain reads and writes.
+//! The handle's methods for nonces, expiry and unverified rows.
 
 use std::time::Duration;
 

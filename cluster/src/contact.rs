@@ -11,7 +11,7 @@ use std::{
 
 use futures::future::join_all;
 use pombal_proto::{
-    Kinship,
+    HistoryMatch,
     archive::{HelloResponse, ReadIndexRequest, Trouble},
 };
 use tokio::time::{Instant, Interval};
@@ -179,10 +179,10 @@ impl ContactPeers {
 
     /// Only a leader with a majority can say, since without one nobody knows which side of a fork is the cluster. It may
     /// be a member that this one has never heard of.
-    async fn compare_with_leader(&self, answers: &Answers) -> Kinship {
+    async fn compare_with_leader(&self, answers: &Answers) -> HistoryMatch {
         let Contacts { node, dialler, router, .. } = &self.parts;
         if node.standing.has_heard_leader_within(LEADER_SILENCE_MAX) {
-            return Kinship::Unknown;
+            return HistoryMatch::Unknown;
         }
         let cluster_id = router.folder.identity().cluster_id;
         for (address, (answer, _)) in answers {
@@ -193,12 +193,12 @@ impl ContactPeers {
             let Ok(mut client) = dialler.client(address, Traffic::Control) else { continue };
             let request = ReadIndexRequest { route: router.with_all_epochs(*leader), witness: None };
             match within(CONTROL_CALL_TIMEOUT, client.read_index(request)).await {
-                Ok(_) => return Kinship::Same,
-                Err(status) if status.code() == Code::Aborted => return Kinship::Forked,
+                Ok(_) => return HistoryMatch::Same,
+                Err(status) if status.code() == Code::Aborted => return HistoryMatch::Forked,
                 Err(_) => {}
             }
         }
-        Kinship::Unknown
+        HistoryMatch::Unknown
     }
 
     async fn check_belonging(&self, answers: &Answers) {
@@ -227,16 +227,16 @@ impl ContactPeers {
                 && hello.retired.contains(&node.id)
         };
         match self.compare_with_leader(answers).await {
-            Kinship::Forked => {
+            HistoryMatch::Forked => {
                 let reason =
                     "this member has committed entries that its leader lacks, as after an old data folder was put back";
                 node.standing.leave(Id(identity.cluster_id), reason);
             }
             // Its operator is told to empty the folder, so it must be sure to hold nothing that the cluster lacks.
-            Kinship::Same if hellos.iter().any(has_removed_us) => {
+            HistoryMatch::Same if hellos.iter().any(has_removed_us) => {
                 latch.raise(Fault::Removed(router.folder.path.clone()))
             }
-            Kinship::Same | Kinship::Unknown => {}
+            HistoryMatch::Same | HistoryMatch::Unknown => {}
         }
     }
 }

@@ -7,7 +7,7 @@
 use std::{io, sync::Arc, time::Duration};
 
 use bytesize::ByteSize;
-use pombal_store::{Database, Outstanding, Store, Sweep, files::blocking};
+use pombal_store::{CheckpointHandle, Database, Store, Sweep, files::blocking};
 use tokio::{
     sync::Mutex,
     time::{Instant, sleep},
@@ -30,7 +30,7 @@ const SHIPPING_GRACE: Duration = Duration::from_secs(10);
 
 /// How long a scrub waits for what holds the erased bytes, before it breaks that off.
 #[derive(Clone, Copy)]
-pub struct Patience {
+pub struct ScrubTimeouts {
     pub reads: Duration,
     /// Snapshots and backups that are being sent.
     pub copies: Duration,
@@ -81,16 +81,16 @@ impl Scrubber {
     }
 
     /// Covers every erasure that this member has applied.
-    pub async fn scrub(&self, patience: Patience) -> io::Result<()> {
+    pub async fn scrub(&self, timeouts: ScrubTimeouts) -> io::Result<()> {
         let _one_at_a_time = self.one_at_a_time.lock().await;
         if self.oldest_unscrubbed().await?.is_none() {
             return Ok(());
         }
         let started = Instant::now();
-        let copies_deadline = started + patience.copies;
+        let copies_deadline = started + timeouts.copies;
         let erased_at = self.erased_at();
         self.store.forget_unclaimed_view(erased_at);
-        while started.elapsed() < patience.reads
+        while started.elapsed() < timeouts.reads
             && self.store.with_database(move |it| Ok(it.has_views_before(erased_at))).await?
         {
             sleep(POLL).await;
@@ -103,7 +103,7 @@ impl Scrubber {
         self.purger.purge(erased_at, Some(copies_deadline)).await?;
         self.log.free_up_to(erased_at).await?;
         self.log.compact().await?;
-        self.scrub_segments(Instant::now() + patience.reads, copies_deadline).await?;
+        self.scrub_segments(Instant::now() + timeouts.reads, copies_deadline).await?;
         self.scrub_tables(erased_at, copies_deadline).await?;
         // A checkpoint that is made from here on is clean, and is not waited for.
         self.wait_for_checkpoints(copies_deadline).await;
@@ -138,7 +138,7 @@ impl Scrubber {
                 segments => Some(segments),
             };
             if Instant::now() >= copies_deadline {
-                self.store.checkpoints().iter().for_each(Outstanding::recall);
+                self.store.checkpoints().iter().for_each(CheckpointHandle::recall);
             }
             sleep(POLL).await;
         }
@@ -168,9 +168,9 @@ impl Scrubber {
 
     async fn wait_for_checkpoints(&self, deadline: Instant) {
         let checkpoints = self.store.checkpoints();
-        while !checkpoints.iter().all(Outstanding::is_removed) {
+        while !checkpoints.iter().all(CheckpointHandle::is_removed) {
             if Instant::now() >= deadline {
-                checkpoints.iter().for_each(Outstanding::recall);
+                checkpoints.iter().for_each(CheckpointHandle::recall);
             }
             sleep(POLL).await;
         }
@@ -206,9 +206,9 @@ impl ScrubErased {
         let Some(age) = due.filter(|_| !self.scrubber.purger.node.standing.has_left()) else {
             return Ok(Worked::Nothing);
         };
-        let patience =
-            Patience { reads: (within / 8).min(READ_GRACE_MAX), copies: (within / 4 * 3).saturating_sub(age) };
-        self.scrubber.scrub(patience).await?;
+        let timeouts =
+            ScrubTimeouts { reads: (within / 8).min(READ_GRACE_MAX), copies: (within / 4 * 3).saturating_sub(age) };
+        self.scrubber.scrub(timeouts).await?;
         Ok(Worked::Done)
     }
 }

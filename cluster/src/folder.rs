@@ -9,6 +9,7 @@
 //! segments/    large payloads, which both the log and the rows point at
 //! spool/       rows that wait for a quorum; it may be left in a folder that is otherwise emptied
 //! acme/        the certificate, if the member gets its own
+//! known-nodes  overlay nodes to dial if no entry point answers
 //! scratch/     checkpoints on their way in or out; emptied at start
 //! restoring    marks a restore that has not finished
 //! merged       marks a log and rows that have been merged into the cluster; the next start removes them

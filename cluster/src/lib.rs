@@ -69,7 +69,7 @@ mod writer;
 pub use pombal_store::{
     BackupDir, BackupError, Bucket, BucketError, BucketSettings, BucketUrl, Catalog, Filter, Headroom, KeepPolicy,
     Position, Query, Reader, Row, Scan, Selection, StorageError, Summary, UnverifiedCount, UnverifiedPage,
-    files::space, limits::TOMBSTONE_BYTES,
+    files::space,
 };
 
 pub use self::{

@@ -1,4 +1,4 @@
-//! Every fixed bound of the crate; the others are shares of the memory setting.
+//! The bounds that several modules share.
 //! openraft counts entries, not bytes, so the byte bounds are ours to keep.
 
 use std::time::Duration;

@@ -2,7 +2,7 @@
 
 use std::{io, net::Ipv4Addr, path::PathBuf, sync::Arc, time::Duration};
 
-use futures::{FutureExt, future::BoxFuture};
+use futures::FutureExt;
 use openraft::async_runtime::WatchReceiver;
 use pombal_proto::{
     Address,
@@ -16,9 +16,7 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use crate::{
     addresses::Addresses,
     barrier::Barrier,
-    bucket::{
-        BucketState, CheckBucket, Keeper, ShipChanges, SurveyBucket, TakeCheckpoint, TendObjects, UploadPayloads,
-    },
+    bucket::{self, BucketState, Keeper},
     cluster::{Cluster, Parts},
     contact::{ContactPeers, Contacts},
     declare::DeclareSettings,
@@ -244,7 +242,7 @@ impl Cluster {
         ];
         let stop = CancellationToken::new();
         let tasks = TaskTracker::new();
-        for job in jobs.into_iter().chain(keeper.iter().flat_map(|keeper| bucket_jobs(keeper, &workers))) {
+        for job in jobs.into_iter().chain(keeper.iter().flat_map(|keeper| bucket::jobs(keeper, &workers))) {
             tasks.spawn(stop.clone().run_until_cancelled_owned(job));
         }
 
@@ -295,17 +293,6 @@ impl Cluster {
             tasks,
         })))
     }
-}
-
-fn bucket_jobs(keeper: &Arc<Keeper>, workers: &Workers) -> [BoxFuture<'static, ()>; 6] {
-    [
-        workers.run(CheckBucket::new(keeper.clone())).boxed(),
-        workers.run(UploadPayloads::new(keeper.clone())).boxed(),
-        workers.run(ShipChanges::new(keeper.clone())).boxed(),
-        workers.run(TakeCheckpoint::new(keeper.clone())).boxed(),
-        workers.run(TendObjects::new(keeper.clone())).boxed(),
-        workers.run(SurveyBucket::new(keeper.clone())).boxed(),
-    ]
 }
 
 /// `is_single` is whether the settings name no other member.

@@ -25,8 +25,8 @@ pub fn cluster_of(hello: &HelloResponse) -> Option<Id> {
 /// `hellos` are the answers of all who were asked.
 pub fn judge(own: &Identity, predecessors: &[u64], voters: usize, listed: usize, hellos: &[&HelloResponse]) -> Verdict {
     // A member that is still joining has yet to learn its cluster's predecessors.
-    let fellows = hellos.iter().filter(|hello| cluster_of(hello) == Some(Id(own.cluster_id)));
-    let predecessors: Vec<_> = fellows.flat_map(|hello| &hello.predecessors).chain(predecessors).collect();
+    let same_cluster = hellos.iter().filter(|hello| cluster_of(hello) == Some(Id(own.cluster_id)));
+    let predecessors: Vec<_> = same_cluster.flat_map(|hello| &hello.predecessors).chain(predecessors).collect();
     let is_ours = |id: &u64| *id == own.cluster_id || predecessors.contains(&id);
     let of_provider =
         hellos.iter().filter(|hello| hello.identity.as_ref().is_some_and(|it| it.provider == own.provider));

@@ -5,12 +5,12 @@
 //! stopped by dropping its task, so a unit of work must be safe to break off at any `await`.
 
 use std::{
-    sync::Arc,
+    sync::{Arc, LazyLock},
     time::{Duration, Instant},
 };
 
 use parking_lot::Mutex;
-use tokio::time::{Interval, MissedTickBehavior};
+use tokio::time::{self, Interval, MissedTickBehavior};
 
 /// Any error that can be shown. It must hold no secret, since the status page shows it.
 pub type WorkError = Box<dyn std::error::Error + Send + Sync>;
@@ -35,11 +35,51 @@ pub enum Worked {
     Nothing,
 }
 
-/// For a worker that is due at once, and then at every `period`. Work that takes longer only delays the next tick.
+/// All workers' ticks fall on multiples of their periods, so that an idle member wakes once for many of them.
+fn last_tick(period: Duration) -> time::Instant {
+    static ORIGIN: LazyLock<time::Instant> = LazyLock::new(time::Instant::now);
+    let (origin, now) = (*ORIGIN, time::Instant::now());
+    now - Duration::from_nanos((now - origin).as_nanos().checked_rem(period.as_nanos()).unwrap_or(0) as u64)
+}
+
+/// For a worker that is due at once, and then at every `period`. Ticks that pass during its work are left out.
 pub fn ticks(period: Duration) -> Interval {
-    let mut ticks = tokio::time::interval(period);
-    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    let mut ticks = time::interval_at(last_tick(period), period);
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
     ticks
+}
+
+/// Sleeps for at most `period`.
+pub async fn next_tick(period: Duration) {
+    time::sleep_until(last_tick(period) + period).await;
+}
+
+/// Spaces out the passes over all streams or partitions, so that they take a bounded share of a core however many there are.
+#[derive(Clone, Copy, Default)]
+pub struct Throttle {
+    rests_until: Option<time::Instant>,
+}
+
+impl Throttle {
+    /// The rest after a pass, as a multiple of the time that it took.
+    const REST_FACTOR: u32 = 19;
+    const REST_MAX: Duration = Duration::from_secs(5);
+
+    /// Call it at the end of a pass.
+    pub fn note_pass(&mut self, began_at: time::Instant) {
+        self.rests_until = Some(time::Instant::now() + (began_at.elapsed() * Self::REST_FACTOR).min(Self::REST_MAX));
+    }
+
+    /// The earliest time from `wanted` on at which the next pass may begin.
+    pub fn allowed(self, wanted: time::Instant) -> time::Instant {
+        self.rests_until.map_or(wanted, |until| until.max(wanted))
+    }
+
+    pub async fn rest(self) {
+        if let Some(until) = self.rests_until.filter(|&until| until > time::Instant::now()) {
+            time::sleep_until(until).await;
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -143,6 +183,30 @@ mod tests {
 
         async fn work(&mut self) -> Result<Worked, WorkError> {
             self.outcomes.next().expect("it was asked for too much work")
+        }
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn workers_that_begin_at_different_times_wake_together() {
+        let woken = async |after_millis, period_millis| {
+            time::sleep(Duration::from_millis(after_millis)).await;
+            next_tick(Duration::from_millis(period_millis)).await;
+            time::Instant::now()
+        };
+        // Another test may have fixed the origin, by the real clock.
+        time::sleep(Duration::from_secs(3600)).await;
+        next_tick(Duration::from_secs(1)).await;
+        let times = tokio::join!(woken(100, 1000), woken(600, 500), woken(800, 250));
+        assert_eq!((times.0, times.0), (times.1, times.2));
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_longer_pass_earns_a_longer_rest_up_to_a_limit() {
+        for (pass_millis, rest_millis) in [(0, 0), (10, 190), (60_000, 5000)] {
+            let (mut throttle, began_at) = (Throttle::default(), time::Instant::now());
+            time::advance(Duration::from_millis(pass_millis)).await;
+            throttle.note_pass(began_at);
+            assert_eq!(throttle.allowed(began_at) - time::Instant::now(), Duration::from_millis(rest_millis));
         }
     }
 

@@ -13,7 +13,12 @@ impl Deferred {
         self.0.read().contains(part)
     }
 
-    pub fn replace(&self, parts: HashSet<StreamPart>) {
-        *self.0.write() = parts;
+    pub fn set(&self, part: &StreamPart, is_deferred: bool) {
+        let mut parts = self.0.write();
+        if is_deferred {
+            parts.insert(part.clone())
+        } else {
+            parts.remove(part)
+        };
     }
 }

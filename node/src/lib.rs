@@ -41,4 +41,4 @@ mod workers;
 
 #[cfg(fuzzing)]
 pub use self::api::fuzzing;
-pub use self::{ports::bind, server::Server, workers::acknowledge::lone_message};
+pub use self::{ports::bind, server::Server, workers::acknowledge::json_draft};

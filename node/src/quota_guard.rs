@@ -1,10 +1,7 @@
 //! Refuses messages that the operator does not want, or for which the disk or a quota has no room.
 //! [`crate::policy::quota`] has the rules.
 
-use std::{
-    collections::{BTreeSet, HashMap},
-    sync::Arc,
-};
+use std::{collections::BTreeSet, sync::Arc};
 
 use parking_lot::RwLock;
 use pombal_cluster::{Catalog, Cluster};
@@ -17,7 +14,7 @@ use crate::{
     agreed::AgreedSettings,
     policy::{
         ingest::Refusal,
-        quota::{Quotas, Usage},
+        quota::{Quotas, Totals},
     },
 };
 
@@ -28,11 +25,9 @@ pub struct QuotaGuard {
     tally: Arc<RwLock<Tally>>,
 }
 
-#[derive(Default)]
 struct Tally {
     log_index: u64,
-    owners: HashMap<String, u64>,
-    largest_stream_bytes: u64,
+    totals: Totals,
     blocked: BTreeSet<String>,
     tenants: Arc<Tenants>,
     quotas: Quotas,
@@ -40,26 +35,16 @@ struct Tally {
 
 impl Tally {
     fn of(catalog: &Catalog, settings: &AgreedSettings) -> Tally {
-        let quotas = settings.rules_in(catalog).quotas;
-        let mut tally = Tally {
+        let all = catalog.all_totals();
+        metrics::gauge!("pombal_stored_rows").set(all.rows as f64);
+        metrics::gauge!("pombal_stored_bytes").set(all.bytes as f64);
+        Tally {
             log_index: catalog.log_index(),
+            totals: Totals::of(catalog.entries().map(|(id, _, totals)| (id, totals.used_bytes()))),
             blocked: catalog.blocked().clone(),
             tenants: catalog.tenants().clone(),
-            quotas,
-            ..Tally::default()
-        };
-        let mut all_rows = 0;
-        let mut all_bytes = 0;
-        for stream in catalog.ids() {
-            let totals = catalog.totals(stream.as_str());
-            let used = catalog.used_bytes(stream.as_str());
-            *tally.owners.entry(stream.owner().to_owned()).or_default() += used;
-            tally.largest_stream_bytes = tally.largest_stream_bytes.max(used);
-            (all_rows, all_bytes) = (all_rows + totals.rows, all_bytes + totals.bytes);
+            quotas: settings.rules_in(catalog).quotas,
         }
-        metrics::gauge!("pombal_stored_rows").set(all_rows as f64);
-        metrics::gauge!("pombal_stored_bytes").set(all_bytes as f64);
-        tally
     }
 }
 
@@ -73,18 +58,13 @@ impl QuotaGuard {
     pub fn admit(&self, stream: &StreamId, bytes: u64) -> Result<(), Refusal> {
         let (stream_bytes, tenants) = self.cluster.with_catalog(|catalog| match catalog.is_blocked(stream) {
             true => Err(Refusal::Blocked),
-            false => Ok((catalog.used_bytes(stream.as_str()), catalog.tenants().clone())),
+            false => Ok((catalog.totals(stream.as_str()).used_bytes(), catalog.tenants().clone())),
         })?;
         if !tenants.admit(stream) {
             return Err(Refusal::NotListed);
         }
         let tally = self.tally.read();
-        let usage = Usage {
-            stream_bytes,
-            owner_bytes: tally.owners.get(stream.owner()).copied().unwrap_or(0),
-            largest_stream_bytes: tally.largest_stream_bytes,
-            disk_pressure: self.cluster.disk_pressure(),
-        };
+        let usage = tally.totals.usage(stream, stream_bytes, self.cluster.disk_pressure());
         tally.quotas.for_stream(stream, &tenants).admit(usage, bytes)
     }
 

@@ -29,11 +29,12 @@ use crate::{
         agree_on_time::{CompareClocks, LatestChainTime, ReadChainTime},
         backfill::{self, FetchHistory},
         follow_chain::{self, Follower},
+        forget_nonces::ForgetNonces,
         known_nodes::SaveKnownNodes,
         listen::{self, Listener},
         measure_usage::MeasureUsage,
         recheck::RecheckRows,
-        retention::{ExpireRows, ForgetNonces},
+        retention::ExpireRows,
     },
 };
 

@@ -9,10 +9,10 @@ use std::{
     time::{Duration, Instant},
 };
 
-use parking_lot::RwLock;
+use parking_lot::{RwLock, RwLockUpgradableReadGuard};
 use pombal_proto::{
     StreamId,
-    archive::{StreamFacts, StreamUpdate},
+    archive::{CatalogEntry, StreamFacts, StreamUpdate},
 };
 use tokio::sync::watch;
 
@@ -23,6 +23,7 @@ pub type Known = HashMap<StreamId, StreamFacts>;
 pub struct Streams {
     table: Arc<RwLock<Table>>,
     changes: watch::Sender<()>,
+    assignment_changes: watch::Sender<()>,
 }
 
 #[derive(Default)]
@@ -36,7 +37,10 @@ struct Table {
 }
 
 impl Table {
-    fn insert(&mut self, stream: &StreamId, facts: StreamFacts) {
+    /// Returns whether the stream now has another number of assigned partitions.
+    fn insert(&mut self, stream: &StreamId, facts: StreamFacts) -> bool {
+        let assigned = |facts: &StreamFacts| facts.assigned.then_some(facts.partitions);
+        let is_reassigned = self.known.get(stream).and_then(assigned) != assigned(&facts);
         self.changed_at.insert(stream.clone(), Instant::now());
         let link = facts.link.clone();
         if let Some(old) = Arc::make_mut(&mut self.known).insert(stream.clone(), facts)
@@ -49,12 +53,27 @@ impl Table {
         if !link.is_empty() {
             self.linked_from.entry(link).or_default().insert(stream.clone());
         }
+        is_reassigned
+    }
+
+    /// Of two readings of one block, which a reorganisation can cause, ours stands until it has been committed.
+    fn is_outdated_by(&self, stream: &StreamId, committed: &StreamFacts) -> bool {
+        match self.known.get(stream) {
+            Some(ours) if ours.block == committed.block => ours != committed && !self.uncommitted.contains(stream),
+            ours => ours.is_none_or(|ours| ours.block < committed.block),
+        }
     }
 }
 
 impl Streams {
     pub fn facts(&self, stream: &str) -> Option<StreamFacts> {
         self.table.read().known.get(stream).cloned()
+    }
+
+    /// The newer of this member's facts and those in the stream's entry, which may not have been taken over yet.
+    pub fn newest_facts(&self, stream: &str, entry: Option<&CatalogEntry>) -> Option<StreamFacts> {
+        let committed = entry.and_then(|entry| entry.facts.clone());
+        self.facts(stream).into_iter().chain(committed).max_by_key(|facts| facts.block)
     }
 
     /// Whether this member has learned new facts about the stream in the last `time`.
@@ -75,7 +94,7 @@ impl Streams {
             .collect()
     }
 
-    /// As they are now. To learn something while this is kept costs a copy of them all.
+    /// A snapshot. Drop it soon: [`Streams::learn`] copies the whole map while one is held.
     pub fn all(&self) -> Arc<Known> {
         self.table.read().known.clone()
     }
@@ -91,43 +110,47 @@ impl Streams {
         self.changes.subscribe()
     }
 
-    /// Makes the subscribers look again, because something that they go by has changed.
-    pub fn touch(&self) {
+    /// Only for changes to which partitions are assigned, or may be stored.
+    pub fn subscribe_to_assignments(&self) -> watch::Receiver<()> {
+        self.assignment_changes.subscribe()
+    }
+
+    /// For a change of the blocks, the tenants or the quotas.
+    pub fn note_new_limits(&self) {
+        self.assignment_changes.send_replace(());
+    }
+
+    fn note_change(&self, is_reassigned: bool) {
         self.changes.send_replace(());
+        self.assignment_changes.send_if_modified(|()| is_reassigned);
     }
 
     /// For facts that this member has read from the chain. Those from an older block than the ones held are ignored.
     pub fn learn(&self, stream: StreamId, facts: StreamFacts) {
         let mut table = self.table.write();
         if table.known.get(&stream).is_none_or(|held| held.block <= facts.block && *held != facts) {
-            table.insert(&stream, facts);
+            let is_reassigned = table.insert(&stream, facts);
             table.uncommitted.insert(stream);
             drop(table);
-            self.touch();
+            self.note_change(is_reassigned);
         }
     }
 
-    /// For the catalog's facts. Of two readings of one block, which a reorganisation can cause, ours stands until it has
-    /// been committed.
+    /// For the catalog's facts. Readers go on while they are compared.
     pub fn take_over<'a>(&self, catalog: impl Iterator<Item = (&'a StreamId, &'a StreamFacts)>) {
-        let mut has_changed = false;
-        let mut table = self.table.write();
-        for (stream, theirs) in catalog {
-            let is_newer = match table.known.get(stream) {
-                Some(ours) if ours == theirs => continue,
-                Some(ours) if ours.block == theirs.block => !table.uncommitted.contains(stream),
-                ours => ours.is_none_or(|ours| ours.block < theirs.block),
-            };
-            if is_newer {
-                table.insert(stream, theirs.clone());
-                table.uncommitted.remove(stream);
-                has_changed = true;
-            }
+        let table = self.table.upgradable_read();
+        let newer: Vec<_> = catalog.filter(|(stream, committed)| table.is_outdated_by(stream, committed)).collect();
+        if newer.is_empty() {
+            return;
+        }
+        let mut table = RwLockUpgradableReadGuard::upgrade(table);
+        let mut is_reassigned = false;
+        for (stream, committed) in newer {
+            is_reassigned |= table.insert(stream, committed.clone());
+            table.uncommitted.remove(stream);
         }
         drop(table);
-        if has_changed {
-            self.touch();
-        }
+        self.note_change(is_reassigned);
     }
 
     /// At most `count` of the facts that the catalog lacks.
@@ -152,6 +175,21 @@ mod tests {
     use std::{sync::mpsc, thread, time::Duration};
 
     use super::*;
+
+    #[test]
+    fn the_listener_hears_only_of_changes_to_the_assigned_partitions() {
+        let (streams, id) = (Streams::default(), "a/b".parse::<StreamId>().unwrap());
+        let steps = [(false, 3, false), (true, 3, true), (true, 3, false), (true, 4, true), (false, 4, true)];
+        for (block, (assigned, partitions, is_heard)) in (1..).zip(steps) {
+            let facts = StreamFacts { block, assigned, partitions, ..StreamFacts::default() };
+            let (changes, assignment_changes) = (streams.subscribe(), streams.subscribe_to_assignments());
+            match block % 2 {
+                0 => streams.learn(id.clone(), facts),
+                _ => streams.take_over([(&id, &facts)].into_iter()),
+            }
+            assert_eq!((changes.has_changed().unwrap(), assignment_changes.has_changed().unwrap()), (true, is_heard));
+        }
+    }
 
     #[test]
     fn a_reader_that_waits_for_another_lock_holds_nobody_up() {

@@ -6,7 +6,7 @@ use std::{
 };
 
 use bytesize::ByteSize;
-use pombal_cluster::{Catalog, Inventory, TOMBSTONE_BYTES};
+use pombal_cluster::{Catalog, Inventory};
 use pombal_proto::{
     StreamId,
     archive::{PartitionTotals, StreamFacts, StreamListing, Tenants},
@@ -18,7 +18,7 @@ use crate::policy::{
     backfill::History,
     ingest::Refusal,
     model::Role,
-    quota::{Quotas, Usage},
+    quota::{Quotas, Totals},
     retention::held_streams,
     settings::Rules,
 };
@@ -126,7 +126,7 @@ pub fn facts_of(listing: &StreamListing) -> Option<&StreamFacts> {
 
 /// What the stream takes of its quota.
 pub fn used_bytes(listing: &StreamListing) -> u64 {
-    listing.totals.map_or(0, |totals| totals.bytes + totals.tombstones * TOMBSTONE_BYTES)
+    listing.totals.unwrap_or_default().used_bytes()
 }
 
 /// What ingest and the listeners go by, worked out from an inventory.
@@ -135,8 +135,7 @@ struct Limits<'a> {
     disk_pressure: u32,
     tenants: &'a Tenants,
     blocked: HashSet<&'a str>,
-    owner_bytes: HashMap<&'a str, u64>,
-    largest_stream_bytes: u64,
+    totals: Totals,
     partition_shares: HashMap<&'a StreamId, u32>,
 }
 
@@ -148,24 +147,20 @@ impl<'a> Limits<'a> {
         disk_pressure: u32,
     ) -> Limits<'a> {
         let blocked: HashSet<_> = blocked.iter().map(String::as_str).collect();
-        let mut owner_bytes = HashMap::new();
         let mut wanted = Vec::new();
         for (id, listing) in streams {
-            *owner_bytes.entry(id.owner()).or_default() += used_bytes(listing);
             let is_wanted = tenants.admit(id) && !blocked.contains(id.as_str()) && !blocked.contains(id.owner());
             if let Some(facts) = facts_of(listing).filter(|facts| facts.assigned && is_wanted) {
                 wanted.push((listing.entry.as_ref().map(|entry| entry.number), id, facts.partitions));
             }
         }
-        wanted.sort_unstable();
         Limits {
-            partition_shares: quotas.share_partitions(wanted.into_iter().map(|(_, id, partitions)| (id, partitions))),
-            largest_stream_bytes: streams.iter().map(|(_, listing)| used_bytes(listing)).max().unwrap_or(0),
+            partition_shares: quotas.share_partitions(wanted),
+            totals: Totals::of(streams.iter().map(|(id, listing)| (id, used_bytes(listing)))),
             quotas,
             disk_pressure,
             tenants,
             blocked,
-            owner_bytes,
         }
     }
 
@@ -183,12 +178,7 @@ impl<'a> Limits<'a> {
             return refused("not listed", "its owner is not listed");
         }
         let quotas = self.quotas.for_stream(id, self.tenants);
-        let usage = Usage {
-            stream_bytes: used_bytes(listing),
-            owner_bytes: self.owner_bytes.get(id.owner()).copied().unwrap_or(0),
-            largest_stream_bytes: self.largest_stream_bytes,
-            disk_pressure: self.disk_pressure,
-        };
+        let usage = self.totals.usage(id, used_bytes(listing), self.disk_pressure);
         let full = |who, bytes| refused("over quota", &format!("{who} has reached its quota of {}", ByteSize(bytes)));
         let share = self.partition_shares.get(id).copied().unwrap_or(0);
         match quotas.admit(usage, CHUNK_BYTES) {
@@ -205,7 +195,7 @@ impl<'a> Limits<'a> {
 
 /// How many streams that seem deleted wait for the operator's word.
 pub fn held_in_catalog(catalog: &Catalog) -> usize {
-    held_streams(catalog.ids().filter_map(|id| Some((catalog.entry(id.as_str())?, catalog.totals(id.as_str()).rows))))
+    held_streams(catalog.entries().map(|(_, entry, totals)| (entry, totals.rows)))
 }
 
 pub fn held_in_inventory(inventory: &Inventory) -> usize {

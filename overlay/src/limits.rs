@@ -100,8 +100,13 @@ pub const SWEEP_PERIOD: Duration = Duration::from_secs(5);
 
 // Announcing.
 
-/// With round trips of 100 ms, enough for 50,000 partitions.
-pub const CONCURRENT_ANNOUNCEMENTS_MAX: usize = 128;
+/// With round trips of 100 ms, one announcement at a time keeps 420 partitions listed. This leaves a margin.
+const PARTITIONS_PER_CONCURRENT_ANNOUNCEMENT: usize = 256;
+
+pub fn concurrent_announcements_max(partitions: usize) -> usize {
+    (partitions / PARTITIONS_PER_CONCURRENT_ANNOUNCEMENT).clamp(128, 2048)
+}
+
 pub const STORE_TIMEOUT: Duration = Duration::from_secs(5);
 /// The mean time between a partition's announcements. Like every repeated period, it varies by a fifth either way.
 pub const REFRESH_PERIOD: Duration = Duration::from_secs(42);
@@ -202,3 +207,11 @@ const _: () = assert!(ENTRIES_PER_KEY_MAX * (ENTRY_BYTES_MAX + ITEM_OVERHEAD_BYT
 const _: () = assert!(RECHECK_DELAY_STEADY.as_millis() * 6 / 5 < REPLAY_TTL.as_millis());
 const _: () = assert!(2 * PING_PERIOD.as_secs() < READ_TIMEOUT.as_secs());
 const _: () = assert!(FRAME_BYTES_MAX < OUTBOX_BYTES_MAX && PENDING_LINK_BYTES_MAX < OUTBOX_BYTES_MAX);
+
+#[test]
+fn announcements_keep_up_with_ten_thousand_channels_at_a_round_trip_of_100_ms() {
+    for partitions in [1, 40_000, 180_000] {
+        let each_period = concurrent_announcements_max(partitions) * (REFRESH_PERIOD.as_millis() / 100) as usize;
+        assert!(each_period > partitions * 5 / 4, "{partitions}");
+    }
+}

@@ -54,21 +54,6 @@ impl Draft {
             body: Body::Content(content),
         };
         let signature = key.sign_hash(&personal_hash(&Payload::of(&message).pieces()));
-        let id = wire::MessageId {
-            stream_id: message.part.stream.to_string(),
-            partition: message.part.partition.cast_signed(),
-            timestamp: message.timestamp.cast_signed(),
-            sequence: message.sequence.cast_signed(),
-            publisher: message.publisher,
-            chain_id: message.chain_id,
-        };
-        let wire = wire::StreamMessage {
-            id: Some(id),
-            previous: None,
-            signature: Bytes::copy_from_slice(&signature),
-            scheme: scheme as i32,
-            body: Some(message.body),
-        };
-        wire.encode_to_vec().into()
+        Message { signature: Bytes::copy_from_slice(&signature), ..message }.to_wire().encode_to_vec().into()
     }
 }

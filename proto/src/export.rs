@@ -26,7 +26,7 @@ const RECORD_BYTES_MAX: usize = MESSAGE_BYTES_MAX + 1024;
 pub enum Record {
     Row(ExportedRow),
     Tombstone(TombstoneRecord),
-    /// A stream id or an owner.
+    /// The subject of a block.
     Blocked(String),
     /// The export has every erasure and block from before this time, in milliseconds since the epoch.
     CompleteAt(u64),

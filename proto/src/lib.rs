@@ -2,10 +2,12 @@
 //!
 //! There are two kinds of format. Streamr's are fixed by its clients: a [`Message`] and its [`signature`], the [`frame`]s
 //! of a raw answer, and the [`overlay`]'s calls. So is Pombo's signed [`request`]. We keep a message's bytes as they came,
-//! and never encode them again.
+//! unless it is [padded](Message::unpadded).
 //!
 //! Our own are in [`archive`] and [`export`]. They are protobuf from `schema/`, and carry a format number. Every later
 //! release has to read them, so a field's number is never reused.
+//!
+//! [`memory`] and [`connection_budget`] are no formats. They are here because the overlay and the cluster both need them.
 //!
 //! Anything that parses here may be given a stranger's bytes. It returns an error for them, and never panics.
 
@@ -30,7 +32,7 @@ mod tenants;
 
 pub use account::{Address, InvalidAddress, InvalidKey, SigningKey, keccak256, personal_hash};
 pub use draft::Draft;
-pub use lineage::Kinship;
+pub use lineage::HistoryMatch;
 pub use message::{Malformed, Message};
 pub use stream::{InvalidStream, StreamId, StreamPart};
 

@@ -24,3 +24,5 @@ pub const TIMESTAMP_MAX: i64 = (1 << 53) - 1;
 /// September 2001. A digit moved out of a timestamp leaves the signature valid and makes a copy that is older than this,
 /// which no tombstone would catch.
 pub const TIMESTAMP_MIN: u64 = 1_000_000_000_000;
+/// What a tombstone counts as in a quota: about what it takes on disk.
+pub const TOMBSTONE_BYTES: u64 = 100;

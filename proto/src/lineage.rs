@@ -10,7 +10,7 @@ use crate::archive::{Epoch, Lineage, LogEntry, LogId, log_entry::Payload};
 const EPOCHS_MAX: usize = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Kinship {
+pub enum HistoryMatch {
     /// One has applied all that the other has, as far as either remembers.
     Same,
     Forked,
@@ -52,13 +52,13 @@ impl Lineage {
         self.epochs[..self.epochs.partition_point(|epoch| epoch.first_index <= index)].last()
     }
 
-    pub fn kinship(&self, other: &Lineage) -> Kinship {
+    pub fn kinship(&self, other: &Lineage) -> HistoryMatch {
         let index = self.applied.min(other.applied);
         match (self.epoch_at(index), other.epoch_at(index)) {
-            (Some(ours), Some(theirs)) if ours != theirs => Kinship::Forked,
-            (None, Some(_)) if self.is_partial => Kinship::Unknown,
-            (Some(_), None) if other.is_partial => Kinship::Unknown,
-            _ => Kinship::Same,
+            (Some(ours), Some(theirs)) if ours != theirs => HistoryMatch::Forked,
+            (None, Some(_)) if self.is_partial => HistoryMatch::Unknown,
+            (Some(_), None) if other.is_partial => HistoryMatch::Unknown,
+            _ => HistoryMatch::Same,
         }
     }
 
@@ -128,9 +128,9 @@ mod tests {
             prop_assert_eq!(theirs.iter().any(|entry| our_lineage.contradicts_entry(entry)), has_forked);
             // Blank entries can be alike on both sides, so a fork may show only with the next command.
             if !has_forked || ours[last] != theirs[last] {
-                let expected = if has_forked { Kinship::Forked } else { Kinship::Same };
+                let expected = if has_forked { HistoryMatch::Forked } else { HistoryMatch::Same };
                 prop_assert_eq!(our_lineage.kinship(&their_lineage), expected);
-                prop_assert!([expected, Kinship::Unknown].contains(&our_lineage.kinship(&their_lineage.newest(1))));
+                prop_assert!([expected, HistoryMatch::Unknown].contains(&our_lineage.kinship(&their_lineage.newest(1))));
             }
         });
     }
@@ -138,8 +138,8 @@ mod tests {
     #[test]
     fn a_partial_lineage_says_when_it_cannot_tell() {
         let (short, long) = (lineage(&log(&[(1, 7, 5)])), lineage(&log(&[(1, 7, 2), (2, 8, 9), (3, 9, 1)])));
-        assert_eq!(short.kinship(&long.newest(2)), Kinship::Unknown);
-        assert_eq!(short.kinship(&long), Kinship::Forked);
-        assert_eq!(Lineage::default().kinship(&long.newest(2)), Kinship::Same);
+        assert_eq!(short.kinship(&long.newest(2)), HistoryMatch::Unknown);
+        assert_eq!(short.kinship(&long), HistoryMatch::Forked);
+        assert_eq!(Lineage::default().kinship(&long.newest(2)), HistoryMatch::Same);
     }
 }

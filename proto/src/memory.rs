@@ -36,7 +36,7 @@ pub enum Share {
     Memtable,
     BlockCache,
     /// Whole answers to `last`, kept for the next reader.
-    Answers,
+    LastCache,
     /// Pages of responses that have been read and not yet sent.
     Unsent,
     /// Objects on their way to the bucket.
@@ -54,7 +54,7 @@ impl Share {
             Share::Window | Share::Memtable | Share::Uploads | Share::ColdReads => 1,
             Share::Inbox | Share::Replay | Share::Ingest | Share::Waiting | Share::Pending | Share::Uncommitted => 2,
             Share::HeldEntries | Share::Backfill => 2,
-            Share::Answers => 3,
+            Share::LastCache => 3,
             Share::Frames | Share::Requests | Share::Outboxes => 4,
             Share::BlockCache | Share::Sockets => 6,
             Share::Unsent => 8,

@@ -34,7 +34,7 @@ enum ContentClass {
 
 impl Message {
     /// With the fields that we know, in the order and the form in which real clients write them.
-    fn to_wire(&self) -> wire::StreamMessage {
+    pub(crate) fn to_wire(&self) -> wire::StreamMessage {
         wire::StreamMessage {
             id: Some(wire::MessageId {
                 stream_id: self.part.stream.to_string(),

@@ -30,7 +30,12 @@ impl StreamId {
 
     /// The address or ENS name before the first slash.
     pub fn owner(&self) -> &str {
-        self.0.split('/').next().unwrap_or_default()
+        StreamId::owner_of(&self.0)
+    }
+
+    /// The same for an id that is held as text.
+    pub fn owner_of(id: &str) -> &str {
+        id.split('/').next().unwrap_or_default()
     }
 
     pub fn part(&self, partition: u32) -> StreamPart {

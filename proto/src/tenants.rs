@@ -2,7 +2,7 @@
 
 use crate::{
     StreamId,
-    archive::{Block, Tenant, TenantChange, Tenants, tenant_change::Change},
+    archive::{Block, PartitionTotals, Tenant, TenantChange, Tenants, tenant_change::Change},
 };
 
 const PUBLISHER_PREFIX: &str = "publisher:0x";
@@ -15,6 +15,13 @@ impl Block {
     /// `None` for a stream or an owner.
     pub fn publisher_in(subject: &str) -> Option<Vec<u8>> {
         hex::decode(subject.strip_prefix(PUBLISHER_PREFIX)?).ok().filter(|id| !id.is_empty())
+    }
+}
+
+impl PartitionTotals {
+    /// What they take of a quota: the messages, and the tombstones.
+    pub fn used_bytes(&self) -> u64 {
+        self.bytes + self.tombstones * crate::limits::TOMBSTONE_BYTES
     }
 }
 

@@ -274,7 +274,7 @@ impl BackupDir {
         let keeps_others =
             Duration::from_millis(newest.taken_at.saturating_sub(first_taken_at(&newest))) < keep.others_for;
         let mut others = OtherBackups::default();
-        // Whatever the clock has named the others.
+        // `latest` counts as the newest, even if a wrong clock gave another a later name.
         names.sort_by_key(|name| name == latest);
         let mut old = Vec::new();
         let mut kept = 0;

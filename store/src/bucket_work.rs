@@ -18,7 +18,7 @@ use crate::{
     payload_keys::{self as keys, ATTENTION, OBJECT, PAYLOAD, UNPACKED, UNSHIPPED},
     payload_reader::{Holder, PayloadReader},
     scan::start_of_newest,
-    view::{Lease, View},
+    view::{ClosableView, View},
 };
 
 /// One batch of rows has at most this many, and is closed once it has this many bytes.
@@ -49,7 +49,7 @@ pub type Batch = (Vec<LargeRow>, Option<RowKey>);
 
 /// The large payloads and the objects as of one moment. Local payloads stay readable while it lasts.
 #[derive(Clone)]
-pub struct PayloadView(Arc<Lease>);
+pub struct PayloadView(Arc<ClosableView>);
 
 fn large_row(view: &View, key: RowKey) -> io::Result<LargeRow> {
     let found = view.large_payload(&key)?.zip(view.locate(&key)?);
@@ -59,7 +59,7 @@ fn large_row(view: &View, key: RowKey) -> io::Result<LargeRow> {
 
 impl PayloadView {
     pub fn of(database: Arc<Database>) -> PayloadView {
-        PayloadView(Lease::of(database))
+        PayloadView(ClosableView::of(database))
     }
 
     /// It shows at least this much of the log. This does not block.

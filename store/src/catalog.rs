@@ -20,7 +20,6 @@ use crate::{
     error::damaged,
     families::{BLOCKED, CATALOG, DECLARATIONS, LINEAGE, TENANTS, TOMBSTONES, TOTALS, UNVERIFIED, read_progress},
     key,
-    limits::TOMBSTONE_BYTES,
     rocks::{decode, family, to_io},
 };
 
@@ -107,10 +106,19 @@ impl Catalog {
         self.streams.get(stream).and_then(|entry| self.totals.get(&entry.number)).copied().unwrap_or_default()
     }
 
-    /// What the stream takes of its quota: its messages, and its tombstones.
-    pub fn used_bytes(&self, stream: &str) -> u64 {
-        let totals = self.totals(stream);
-        totals.bytes + totals.tombstones * TOMBSTONE_BYTES
+    pub fn entries(&self) -> impl Iterator<Item = (&StreamId, &CatalogEntry, PartitionTotals)> {
+        self.streams.iter().map(|(id, entry)| (id, entry, self.totals.get(&entry.number).copied().unwrap_or_default()))
+    }
+
+    /// Over all streams.
+    pub fn all_totals(&self) -> PartitionTotals {
+        let sum = |field: fn(&PartitionTotals) -> u64| self.totals.values().map(field).sum();
+        PartitionTotals {
+            rows: sum(|it| it.rows),
+            bytes: sum(|it| it.bytes),
+            tombstones: sum(|it| it.tombstones),
+            cold_bytes: sum(|it| it.cold_bytes),
+        }
     }
 
     pub fn lineage(&self) -> &Lineage {
@@ -136,10 +144,10 @@ impl Catalog {
     }
 
     pub fn listings(&self) -> impl Iterator<Item = StreamListing> {
-        self.streams.iter().map(|(id, entry)| StreamListing {
+        self.entries().map(|(id, entry, totals)| StreamListing {
             stream_id: id.to_string(),
             entry: Some(entry.clone()),
-            totals: Some(self.totals(id.as_str())),
+            totals: Some(totals),
             undecidable_rows: self.unverified.get(&entry.number).map_or(0, |count| count.undecidable),
         })
     }
@@ -195,7 +203,13 @@ impl Catalog {
 
     /// The streams that have unverified rows.
     pub fn unverified(&self) -> impl Iterator<Item = (&StreamId, UnverifiedCount)> {
-        self.streams.iter().filter_map(|(id, entry)| Some((id, *self.unverified.get(&entry.number)?)))
+        let streams = self.streams.iter().filter_map(|(id, entry)| Some((id, *self.unverified.get(&entry.number)?)));
+        // Nearly always there is none, and no stream is looked at.
+        streams.take(self.unverified.len())
+    }
+
+    pub fn unverified_in(&self, stream: &str) -> UnverifiedCount {
+        self.streams.get(stream).and_then(|entry| self.unverified.get(&entry.number)).copied().unwrap_or_default()
     }
 
     /// Over all streams.

@@ -28,14 +28,14 @@ pub struct Checkpoint {
 
 /// A checkpoint that someone else holds.
 #[derive(Clone)]
-pub struct Outstanding {
+pub struct CheckpointHandle {
     log_index: u64,
     payloads_freed: CancellationToken,
     recalled: CancellationToken,
     removed: CancellationToken,
 }
 
-impl Outstanding {
+impl CheckpointHandle {
     pub fn recall(&self) {
         self.recalled.cancel();
     }
@@ -57,8 +57,8 @@ impl Checkpoint {
         Checkpoint { path, recalled, removed, payloads_freed }
     }
 
-    pub(crate) fn outstanding(&self, log_index: u64) -> Outstanding {
-        Outstanding {
+    pub(crate) fn outstanding(&self, log_index: u64) -> CheckpointHandle {
+        CheckpointHandle {
             log_index,
             payloads_freed: self.payloads_freed.clone(),
             recalled: self.recalled.clone(),

@@ -20,7 +20,7 @@ use crate::{
     limits::LARGE_BYTES,
     location::{Found, Remote},
     payload_keys::{self as keys, PAYLOAD},
-    view::Lease,
+    view::ClosableView,
 };
 
 /// Anyone can put any number of rows at one position. Past these, proposing is cheaper than looking.
@@ -51,7 +51,7 @@ impl Database {
     fn has_bytes(&self, key: &RowKey, message: &[u8]) -> io::Result<bool> {
         match self.large_payload(key, message.len())? {
             Some(payload) => Ok(blake3::hash(message) == Remote::from(&payload).hash[..] && !self.is_lost(&payload)?),
-            None => self.payloads().equals(key, message),
+            None => self.messages().equals(key, message),
         }
     }
 
@@ -101,9 +101,9 @@ impl Database {
     /// `None` if the row has been removed. It may wait for the bucket, so it needs a blocking thread of a Tokio runtime.
     pub fn message(self: &Arc<Self>, key: &[u8]) -> io::Result<Option<Bytes>> {
         let key = key::parse(key)?;
-        let lease = Lease::of(self.clone());
+        let lease = ClosableView::of(self.clone());
         let found = lease.read(|view| {
-            let read = |index| view.message(&key, &index, &mut view.payloads(&key, &key::after(&key), false));
+            let read = |index| view.message(&key, &index, &mut view.messages(&key, &key::after(&key), false));
             view.get(INDEX, &key)?.map(read).transpose()
         })?;
         match found {

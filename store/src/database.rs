@@ -29,8 +29,8 @@ use crate::{
     families::{FAMILIES, INDEX, NONCES, TOMBSTONES, TOTALS},
     headroom::Headroom,
     key::{self, PartitionKey, RowKey},
+    messages::{self, InlineMessages},
     open_views::OpenViews,
-    payloads::{self, Payloads},
     rocks::{base_options, decode, family, to_io},
     segments::Segments,
 };
@@ -100,13 +100,13 @@ impl Database {
                 options.set_memtable_whole_key_filtering(true);
                 options.set_memtable_prefix_bloom_ratio(0.01);
             }
-            if name == payloads::FAMILY {
-                payloads::adjust_options(&mut options, headroom.flushes_per_merge(memory));
+            if name == messages::FAMILY {
+                messages::adjust_options(&mut options, headroom.flushes_per_merge(memory));
             }
             (name, options)
         });
         let db = DB::open_cf_with_opts(&options, path, families).map_err(to_io)?;
-        Payloads::of(&db).finish_opening()?;
+        InlineMessages::of(&db).finish_opening()?;
         Database::with(db, path, headroom, faults)
     }
 
@@ -146,8 +146,8 @@ impl Database {
         self.catalog.read().log_index()
     }
 
-    pub(crate) fn payloads(&self) -> Payloads<'_> {
-        Payloads::of(&self.db)
+    pub(crate) fn messages(&self) -> InlineMessages<'_> {
+        InlineMessages::of(&self.db)
     }
 
     pub(crate) fn family(&self, name: &str) -> &ColumnFamily {
@@ -244,7 +244,7 @@ mod tests {
         let dir = tempfile::tempdir().unwrap();
         let database = Database::open(dir.path(), Memory::MIN, Headroom::default(), FaultReporter::default()).unwrap();
         let database = Arc::new(database);
-        let read = || crate::view::Lease::of(database.clone()).read(|_| Ok(()));
+        let read = || crate::view::ClosableView::of(database.clone()).read(|_| Ok(()));
         read().unwrap();
         database.retire();
         assert!(crate::DiskFault::of(&read().unwrap_err()).is_none());

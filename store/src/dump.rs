@@ -30,11 +30,11 @@ use crate::{
     location::Found,
     payload_keys::end_of,
     rocks::to_io,
-    view::{Lease, View},
+    view::{ClosableView, View},
 };
 
 pub struct Dump {
-    lease: Arc<Lease>,
+    lease: Arc<ClosableView>,
     listings: Vec<StreamListing>,
     blocked: Vec<String>,
     tenants: Option<Tenants>,
@@ -57,7 +57,7 @@ impl Dump {
     pub fn new(database: Arc<Database>, request: &DumpRequest) -> Dump {
         let wanted: HashSet<_> = request.stream_ids.iter().collect();
         // First, so that the catalog has every stream that the view has.
-        let lease = Lease::of(database.clone());
+        let lease = ClosableView::of(database.clone());
         let catalog = database.catalog.read();
         let is_wanted = |it: &StreamListing| wanted.is_empty() || wanted.contains(&it.stream_id);
         let mut listings: Vec<_> = catalog.listings().filter(is_wanted).collect();
@@ -176,7 +176,7 @@ impl Walk {
                 let mut row =
                     NewRow { stream_id, partition, timestamp, sequence, digest: suffix, index, ..NewRow::default() };
                 if with_messages {
-                    let payloads = payloads.get_or_insert_with(|| view.payloads(&self.start, &self.end, false));
+                    let payloads = payloads.get_or_insert_with(|| view.messages(&self.start, &self.end, false));
                     let key = key::parse(key)?;
                     let index = row.index.as_ref().ok_or_else(|| damaged("an unverified row is not in the index"))?;
                     let message = match view.message(&key, index, payloads)? {

@@ -28,7 +28,7 @@ use std::io;
 use pombal_proto::archive::Progress;
 use rocksdb::DB;
 
-use crate::{error::check_format, payloads, rocks::decode};
+use crate::{error::check_format, messages, rocks::decode};
 
 pub const INDEX: &str = "index";
 pub const TOTALS: &str = "totals";
@@ -42,7 +42,7 @@ pub const NONCE_AGES: &str = "nonce_ages";
 pub const ERASED: &str = "erased";
 /// The order is part of the digest that members of different releases compare.
 pub const FAMILIES: [&str; 11] =
-    [INDEX, payloads::FAMILY, TOTALS, TOMBSTONES, UNMATCHED, UNVERIFIED, NONCES, NONCE_AGES, ERASED, CATALOG, DEFAULT];
+    [INDEX, messages::FAMILY, TOTALS, TOMBSTONES, UNMATCHED, UNVERIFIED, NONCES, NONCE_AGES, ERASED, CATALOG, DEFAULT];
 
 /// Keys of the default family.
 pub const PROGRESS: &[u8] = b"progress";

@@ -1,9 +1,10 @@
 //! One member's rows: the index, the payloads, the catalog of streams, and their copies in checkpoints and backups.
 //!
-//! The store is a state machine. It changes only by [applying](Store::apply) log entries, and applying reads no clock,
-//! chain or setting. So two stores that have applied the same entries hold the same rows, and give the same answers.
-//! A command that is turned down, such as a row under a tombstone, is an ordinary outcome. An `Err` always means that
-//! this member's disk has failed.
+//! The store is a state machine. In a cluster it changes only by [applying](Store::apply) log entries or installing a
+//! checkpoint, and applying reads no clock, chain or setting. So two stores that have applied the same entries hold the
+//! same rows, and give the same answers. A command that is turned down, such as a row under a tombstone, is an ordinary
+//! outcome, and an `Err` from applying means that this member's disk has failed. A read can also fail because the bucket
+//! is away, or because a scrub has closed its view.
 //!
 //! The store does not make anything durable by itself. It keeps no write-ahead log, because its caller's log is one:
 //! after a crash it opens at the last entry that was flushed, and the caller applies the rest again.
@@ -40,11 +41,11 @@ mod headroom;
 pub mod key;
 pub mod limits;
 mod location;
+mod messages;
 mod open_views;
 mod payload_files;
 mod payload_keys;
 mod payload_reader;
-mod payloads;
 mod reader;
 mod recent_writes;
 pub mod rocks;
@@ -65,13 +66,13 @@ pub use self::{
     bucket::{Bucket, BucketError, BucketSettings, BucketUrl},
     bucket_work::{BATCH_BYTES, LargeRow, NewestRows, OBJECTS_MAX, PayloadView},
     catalog::{Catalog, UnverifiedCount},
-    checkpoint::{Checkpoint, Outstanding},
+    checkpoint::{Checkpoint, CheckpointHandle},
     database::Database,
     dump::Dump,
     error::{DiskFault, FaultReporter, StorageError, check_format, damaged},
     headroom::Headroom,
     key::Position,
-    payload_files::{PayloadFile, PayloadFiles, cold_file_object, is_payload_file},
+    payload_files::{PayloadFile, PayloadFiles, cold_file_object},
     payload_reader::PayloadReader,
     reader::Reader,
     scan::{Filter, Query, Row, Scan, Selection, Summary},
@@ -79,5 +80,5 @@ pub use self::{
     store::{Applied, Store},
     sweep::Sweep,
     unverified::UnverifiedPage,
-    view::Lease,
+    view::ClosableView,
 };

@@ -1,4 +1,4 @@
-//! The store's fixed bounds. The others are shares of the memory setting.
+//! The bounds that several modules share, or that are part of the format.
 
 /// What a row costs in memory beyond its own bytes.
 pub const ROW_OVERHEAD_BYTES: usize = 512;
@@ -17,11 +17,9 @@ pub const PAGE_STREAMS_MAX: usize = 500;
 pub const REMOVALS_PER_COMMAND_MAX: usize = 20_000;
 /// Part of the format too. One purge or erasure looks at this many rows, and at one for each target after that.
 pub const ROWS_EXAMINED_PER_COMMAND_MAX: usize = 2048;
-/// And so is this: how many readings of one signature are kept.
+/// How many readings of one signature are kept. Part of the format.
 pub const READINGS_MAX: usize = 4;
 /// From this size on, a message's bytes lie outside the database. Part of format 2.
 pub const LARGE_BYTES: usize = 32 << 10;
-/// What a tombstone counts as in a quota: about what it takes on disk.
-pub const TOMBSTONE_BYTES: u64 = 100;
 /// Less expired data than this in a partition is left to RocksDB's own compactions.
 pub const RECLAIM_BYTES_MIN: u64 = 1 << 20;

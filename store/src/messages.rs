@@ -17,10 +17,10 @@ use crate::{
 pub const FAMILY: &str = "messages";
 
 #[derive(Clone, Copy)]
-pub struct Payloads<'a>(&'a DB);
+pub struct InlineMessages<'a>(&'a DB);
 
-/// Reads the payloads of rows in ascending order, as of one snapshot.
-pub struct PayloadCursor<'a>(DBRawIterator<'a>);
+/// Reads the messages of rows in ascending order, as of one snapshot.
+pub struct MessageCursor<'a>(DBRawIterator<'a>);
 
 /// Each flush spans many partitions, so merging it rewrites the whole level below. That is done for `flushes` at once.
 pub fn adjust_options(options: &mut Options, flushes: i32) {
@@ -29,9 +29,9 @@ pub fn adjust_options(options: &mut Options, flushes: i32) {
     options.set_level_zero_stop_writes_trigger(4 * flushes + 4);
 }
 
-impl<'a> Payloads<'a> {
-    pub fn of(db: &'a DB) -> Payloads<'a> {
-        Payloads(db)
+impl<'a> InlineMessages<'a> {
+    pub fn of(db: &'a DB) -> InlineMessages<'a> {
+        InlineMessages(db)
     }
 
     fn family(self) -> &'a ColumnFamily {
@@ -72,19 +72,19 @@ impl<'a> Payloads<'a> {
     }
 
     /// For keys from `start` up to but excluding `end`.
-    pub fn cursor(self, snapshot: &'a Snapshot<'a>, start: &[u8], end: &[u8], fill_cache: bool) -> PayloadCursor<'a> {
+    pub fn cursor(self, snapshot: &'a Snapshot<'a>, start: &[u8], end: &[u8], fill_cache: bool) -> MessageCursor<'a> {
         let mut options = ReadOptions::default();
         options.set_iterate_range(start..end);
         options.fill_cache(fill_cache);
-        PayloadCursor(snapshot.raw_iterator_cf_opt(self.family(), options))
+        MessageCursor(snapshot.raw_iterator_cf_opt(self.family(), options))
     }
 
-    /// Leaves the removed payloads between the two keys in no file.
+    /// Leaves the removed messages between the two keys in no file.
     pub fn compact(self, start: &[u8], end: &[u8]) -> io::Result<()> {
         rocks::compact(self.0, self.family(), start, end)
     }
 
-    /// About how much disk the payloads between the two keys take, removed ones included.
+    /// About how much disk the messages between the two keys take, removed ones included.
     pub fn disk_bytes_between(self, start: &[u8], end: &[u8]) -> u64 {
         rocks::bytes_between(self.0, self.family(), start, end)
     }
@@ -94,8 +94,8 @@ impl<'a> Payloads<'a> {
     }
 }
 
-impl PayloadCursor<'_> {
-    /// The payload of a row that is in the snapshot's index.
+impl MessageCursor<'_> {
+    /// The message of a row that is in the snapshot's index.
     pub fn read(&mut self, key: &RowKey) -> io::Result<Bytes> {
         let cursor = &mut self.0;
         // Rows are mostly neighbours, and a step is much cheaper than a seek.

@@ -9,13 +9,13 @@ use crate::{
     files::blocking,
     location::Location,
     segments::Segments,
-    view::Lease,
+    view::ClosableView,
 };
 
 /// What keeps the local payloads from being freed.
 #[derive(Clone)]
 pub(crate) enum Holder {
-    View(Arc<Lease>),
+    View(Arc<ClosableView>),
     /// The caller holds the checkpoint.
     Checkpoint(Arc<Segments>),
 }

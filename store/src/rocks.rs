@@ -24,6 +24,7 @@ pub fn to_io(error: rocksdb::Error) -> io::Error {
 
 pub fn base_options(memory: Memory) -> io::Result<Options> {
     // The log and the rows share their threads. With one of each kind, the log would stall behind the rows' flushes and merges.
+    // This is the process's default environment, so the options need not name it.
     let mut threads = Env::new().map_err(to_io)?;
     threads.set_high_priority_background_threads(2);
     threads.set_background_threads(2);

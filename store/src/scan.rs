@@ -24,7 +24,7 @@ use crate::{
     limits::{FIRST_PAGE_BYTES, LARGE_BYTES, NEWEST_PAGE_BYTES, PAGE_BYTES, PAGE_ROWS_MAX},
     location::Found,
     rocks::to_io,
-    view::{Lease, View},
+    view::{ClosableView, View},
 };
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -81,7 +81,7 @@ fn key_at(cursor: &DBRawIterator<'_>) -> io::Result<Option<RowKey>> {
 pub struct Scan(Option<ScanCursor>, ColdRows);
 
 struct ScanCursor {
-    lease: Arc<Lease>,
+    lease: Arc<ClosableView>,
     span: (RowKey, RowKey),
     /// Until the first page has found where the newest rows begin.
     last_count: Option<usize>,
@@ -104,7 +104,7 @@ impl Scan {
         if from > to || last_count == Some(0) {
             return Scan::empty();
         }
-        let lease = Lease::of(database);
+        let lease = ClosableView::of(database);
         let span = key::span(partition, from, to);
         let cursor = ScanCursor { lease, span, last_count, filter, with_messages: query.with_messages, is_first: true };
         Scan(Some(cursor), ColdRows::default())
@@ -151,7 +151,7 @@ impl ScanCursor {
             None => index.seek_to_first(),
         }
         let (first, last) = self.span;
-        let mut payloads = self.with_messages.then(|| view.payloads(&first, &key::after(&last), self.is_first));
+        let mut payloads = self.with_messages.then(|| view.messages(&first, &key::after(&last), self.is_first));
         let mut rows = Vec::new();
         let mut bytes = 0;
         let bytes_max = match self.last_count {
@@ -189,7 +189,7 @@ impl ScanCursor {
     /// For rows whose messages are all in the database, the newest first.
     fn complete(&self, view: &View, newest: Vec<(RowKey, RowIndex)>) -> io::Result<Vec<Row>> {
         let (first, last) = self.span;
-        let mut messages = self.with_messages.then(|| view.payloads(&first, &key::after(&last), true));
+        let mut messages = self.with_messages.then(|| view.messages(&first, &key::after(&last), true));
         let row = |(key, index): (RowKey, RowIndex)| {
             let message = messages.as_mut().map(|messages| messages.read(&key)).transpose()?;
             Ok(Row { position: Position::of(&key), index, message: message.unwrap_or_default() })

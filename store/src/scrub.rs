@@ -54,7 +54,7 @@ impl Database {
         let (Some((first, _)), Some((last, _))) = (notes.first(), notes.last()) else {
             return self.flush().map(|()| false);
         };
-        self.payloads().compact(first, last)?;
+        self.messages().compact(first, last)?;
         compact(&self.db, self.family(INDEX), first, last)?;
         // Only now, so that a step that fails or is interrupted is taken again.
         let mut batch = WriteBatch::default();
@@ -69,7 +69,7 @@ impl Database {
         for note in self.erased(index).take(ROWS_PER_STEP_MAX) {
             let note = note?;
             let is_beyond = |from: Option<&(RowKey, u64)>, bytes| {
-                from.is_some_and(|(from, _)| self.payloads().disk_bytes_between(from, &note.0) >= bytes)
+                from.is_some_and(|(from, _)| self.messages().disk_bytes_between(from, &note.0) >= bytes)
             };
             if is_beyond(notes.last(), self.headroom.file_bytes())
                 || is_beyond(notes.first(), self.headroom.step_bytes())

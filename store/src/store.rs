@@ -22,7 +22,7 @@ use crate::{
     bucket::Bucket,
     bucket_work::PayloadView,
     catalog::Catalog,
-    checkpoint::{Checkpoint, Outstanding},
+    checkpoint::{Checkpoint, CheckpointHandle},
     database::Database,
     error::FaultReporter,
     files::{blocking, space, sync_folder},
@@ -31,7 +31,7 @@ use crate::{
     reader::Reader,
     segments::Segments,
     sweep::{Sweep, sweep},
-    view::Lease,
+    view::ClosableView,
 };
 
 const GENERATION_PREFIX: &str = "rows-";
@@ -53,8 +53,8 @@ pub struct Store {
     current: RwLock<(u64, Arc<Database>)>,
     applied: watch::Sender<Applied>,
     /// The rows as of the last verify command, until they are asked for or too old.
-    to_verify: Mutex<Option<Arc<Lease>>>,
-    checkpoints: Mutex<Vec<Outstanding>>,
+    to_verify: Mutex<Option<Arc<ClosableView>>>,
+    checkpoints: Mutex<Vec<CheckpointHandle>>,
 }
 
 /// What readers may rely on having been applied.
@@ -152,7 +152,7 @@ impl Store {
         self.sync_payloads(&entries)?;
         let outcomes = self.faults.check(apply(&self.database(), entries))?;
         if is_verify {
-            *self.to_verify.lock() = Some(Lease::of(self.database()));
+            *self.to_verify.lock() = Some(ClosableView::of(self.database()));
         }
         self.announce();
         Ok(outcomes)
@@ -222,7 +222,7 @@ impl Store {
     }
 
     /// `None` if the kept view is of another index, or has been given up.
-    pub fn take_view_to_verify(&self, index: u64) -> Option<Arc<Lease>> {
+    pub fn take_view_to_verify(&self, index: u64) -> Option<Arc<ClosableView>> {
         self.to_verify.lock().take_if(|lease| lease.index == index)
     }
 
@@ -303,7 +303,7 @@ impl Store {
     }
 
     /// The copies of these rows that are on disk now. Each keeps the table files that it began with.
-    pub fn checkpoints(&self) -> Vec<Outstanding> {
+    pub fn checkpoints(&self) -> Vec<CheckpointHandle> {
         self.checkpoints.lock().iter().filter(|it| !it.is_removed()).cloned().collect()
     }
 

@@ -46,7 +46,7 @@ pub fn sweep(
     if database.get::<u64>(DEFAULT, &swept_key)? == Some(database.get(DEFAULT, &removal_key)?.unwrap_or(0)) {
         return Ok(true);
     }
-    // The log first, and then the rows: a payload is named by its row before the log lets go of it.
+    // A row names its payload before the log lets go of it. So looking at the log first, and then at the rows, misses none.
     let segments = database.segments()?;
     let segment = segments.look_at(number)?;
     if how == Sweep::Routine && !segment.logged.is_empty() {

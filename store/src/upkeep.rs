@@ -66,13 +66,13 @@ impl Database {
             for partition in self.partitions(number)? {
                 let end = key::moment(partition, before);
                 let index = self.family(INDEX);
-                let in_payloads = self.payloads().disk_bytes_between(&partition, &end) >= RECLAIM_BYTES_MIN;
+                let in_messages = self.messages().disk_bytes_between(&partition, &end) >= RECLAIM_BYTES_MIN;
                 let in_index = bytes_between(&self.db, index, &partition, &end) >= RECLAIM_BYTES_MIN;
-                if (in_payloads || in_index) && !std::mem::replace(&mut is_flushed, true) {
+                if (in_messages || in_index) && !std::mem::replace(&mut is_flushed, true) {
                     self.flush()?;
                 }
-                if in_payloads {
-                    self.payloads().compact(&partition, &end)?;
+                if in_messages {
+                    self.messages().compact(&partition, &end)?;
                 }
                 if in_index {
                     compact(&self.db, index, &partition, &end)?;
@@ -89,6 +89,6 @@ impl Database {
     }
 
     pub(crate) fn table_bytes(&self) -> io::Result<u64> {
-        Ok(self.payloads().disk_bytes()? + table_bytes(&self.db, self.family(INDEX))?)
+        Ok(self.messages().disk_bytes()? + table_bytes(&self.db, self.family(INDEX))?)
     }
 }

@@ -22,9 +22,9 @@ use crate::{
     key::{self, RowKey},
     limits::LARGE_BYTES,
     location::{Found, Location, Remote},
+    messages::MessageCursor,
     open_views::Closable,
     payload_keys::{self as keys, CONTENTS, OWN, PAYLOAD, PLACE},
-    payloads::PayloadCursor,
     rocks::{decode, to_io},
 };
 
@@ -68,8 +68,8 @@ impl View {
     }
 
     /// For rows from `start` up to but excluding `end`.
-    pub fn payloads(&self, start: &[u8], end: &[u8], fill_cache: bool) -> PayloadCursor<'_> {
-        self.borrow_owner().payloads().cursor(self.borrow_dependent(), start, end, fill_cache)
+    pub fn messages(&self, start: &[u8], end: &[u8], fill_cache: bool) -> MessageCursor<'_> {
+        self.borrow_owner().messages().cursor(self.borrow_dependent(), start, end, fill_cache)
     }
 
     /// The keys of the default family from `start` up to but excluding `end`, with their values.
@@ -95,7 +95,7 @@ impl View {
     }
 
     /// Of a row that is in the index. `inline` is from [`View::payloads`], and rows must come in ascending order.
-    pub fn message(&self, key: &RowKey, index: &RowIndex, inline: &mut PayloadCursor<'_>) -> io::Result<Found> {
+    pub fn message(&self, key: &RowKey, index: &RowIndex, inline: &mut MessageCursor<'_>) -> io::Result<Found> {
         let location = if (index.message_bytes as usize) < LARGE_BYTES { None } else { self.locate(key)? };
         Ok(match location {
             Some(Location::Local(place)) => Found::Bytes(self.database().segments()?.read(&place)?),
@@ -170,7 +170,7 @@ impl View {
 }
 
 /// A view that lasts until it is dropped, or closed for a scrub.
-pub struct Lease {
+pub struct ClosableView {
     /// It shows at least this much of the log.
     pub index: u64,
     pub opened_at: Instant,
@@ -178,13 +178,14 @@ pub struct Lease {
     is_closed: AtomicBool,
 }
 
-impl Lease {
-    pub(crate) fn of(database: Arc<Database>) -> Arc<Lease> {
+impl ClosableView {
+    pub(crate) fn of(database: Arc<Database>) -> Arc<ClosableView> {
         let index = database.log_index();
-        let lease = Arc::new(Lease { index, opened_at: Instant::now(), view: None.into(), is_closed: false.into() });
+        let lease =
+            Arc::new(ClosableView { index, opened_at: Instant::now(), view: None.into(), is_closed: false.into() });
         // Listed before it is filled, so that no sweep frees a payload which it shows.
         let mut view = lease.view.lock();
-        database.views.add(Arc::<Lease>::downgrade(&lease));
+        database.views.add(Arc::<ClosableView>::downgrade(&lease));
         // The sweeps go by the views of the database that has replaced it, so its payloads may be gone.
         *view = (!database.is_retired()).then(|| View::of(database));
         drop(view);
@@ -204,7 +205,7 @@ impl Lease {
     }
 }
 
-impl Closable for Lease {
+impl Closable for ClosableView {
     fn log_index(&self) -> u64 {
         self.index
     }

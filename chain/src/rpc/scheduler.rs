@@ -32,7 +32,7 @@ use crate::{
 };
 
 /// After the head, priorities are served in this order, over and over. Those with nothing to do are skipped.
-const ROTA: [Priority; 8] = [Known, Unknown, Known, Lookup, Known, Unknown, Known, Background];
+const PRIORITY_CYCLE: [Priority; 8] = [Known, Unknown, Known, Lookup, Known, Unknown, Known, Background];
 const REQUESTS_AT_ONCE: usize = 32;
 /// Of one priority. A contract that is slow to answer then holds up only its owner.
 const REQUESTS_AT_ONCE_PER_OWNER: usize = 8;
@@ -127,15 +127,15 @@ impl State {
 
     fn pop(&mut self) -> Option<((Priority, u64), Job)> {
         self.pop_from(Head).or_else(|| {
-            (0..ROTA.len()).find_map(|_| {
-                self.rota_place = (self.rota_place + 1) % ROTA.len();
-                self.pop_from(ROTA[self.rota_place])
+            (0..PRIORITY_CYCLE.len()).find_map(|_| {
+                self.rota_place = (self.rota_place + 1) % PRIORITY_CYCLE.len();
+                self.pop_from(PRIORITY_CYCLE[self.rota_place])
             })
         })
     }
 
     /// Further jobs that can share a batch with `first`.
-    fn company_for(&mut self, priority: Priority, first: &Batchable) -> Vec<Job> {
+    fn fill_batch(&mut self, priority: Priority, first: &Batchable) -> Vec<Job> {
         let size = |it: &Batchable| (it.views.len(), it.views.iter().map(|view| view.data.len()).sum::<usize>());
         let views_max = self.batch_views_max.min(first.key.views_max());
         let (mut views, mut bytes) = size(first);
@@ -224,7 +224,7 @@ impl Scheduler {
                 sleep(LINGER).await;
             }
             let key = first.key;
-            let mut jobs = self.state.lock().company_for(holder.0, first);
+            let mut jobs = self.state.lock().fill_batch(holder.0, first);
             if jobs.is_empty() && first.views.len() == 1 {
                 let _ = job.grant.send(Grant::Turn(turn));
                 continue;

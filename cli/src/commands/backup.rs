@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use tokio::task::block_in_place;
 
 use super::{audit::Reason, backup_place::BackupPlace};
-use crate::terminal::{remark, say};
+use crate::terminal::{remark, say, say_json, tell, tell_json};
 
 #[derive(Args)]
 pub struct Backup {
@@ -66,7 +66,7 @@ impl Backup {
         }
         let (text, mut object) = describe(&name, &manifest);
         object["bytes_copied"] = bytes_copied.into();
-        if self.json { say(object) } else { say(format!("{text}, of which {} was new", ByteSize(bytes_copied))) }
+        if self.json { say_json(&object) } else { say(format!("{text}, of which {} was new", ByteSize(bytes_copied))) }
     }
 
     fn check(&self, settings: &Path) -> anyhow::Result<()> {
@@ -84,11 +84,11 @@ impl Backup {
             };
             objects.push(object);
             if !self.json {
-                say(text)?;
+                tell(text)?;
             }
         }
         if self.json {
-            say(json!({ "backups": objects }))?;
+            tell_json(&json!({ "backups": objects }))?;
         }
         ensure!(
             faults.is_empty(),

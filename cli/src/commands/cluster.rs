@@ -9,7 +9,7 @@ use pombal_node::{admin::member_reports, config::Config};
 use serde_json::{Value, json};
 
 use super::{output::Output, status::print_members};
-use crate::terminal::{confirm, say};
+use crate::terminal::{confirm, say, say_json, tell, tell_json};
 
 #[derive(Subcommand)]
 pub enum MemberCommand {
@@ -55,7 +55,7 @@ impl MemberCommand {
             MemberCommand::List(Output { json: true }) => {
                 let status = operator.status().await?;
                 let [cluster_id, leader] = [status.cluster_id, status.leader].map(|id| id.map(|id| id.to_string()));
-                say(json!({ "cluster_id": cluster_id, "leader": leader, "members": member_reports(&status) }))
+                say_json(&json!({ "cluster_id": cluster_id, "leader": leader, "members": member_reports(&status) }))
             }
             MemberCommand::List(_) => print_members(&member_reports(&operator.status().await?), None),
             MemberCommand::Remove { member } => {
@@ -117,12 +117,12 @@ fn report<T>(
         (object["id"], object["address"]) = (id.to_string().into(), address.as_str().into());
         objects.push(object);
         if !json {
-            say(format!("{id}  {address}  {text}"))?;
+            tell(format!("{id}  {address}  {text}"))?;
         }
     }
     if json {
         summary["members"] = objects.into();
-        say(summary)?;
+        tell_json(&summary)?;
     }
     Ok(answers.iter().filter(|(_, answer)| answer.is_err()).count())
 }
@@ -137,7 +137,7 @@ pub async fn compact(config: Config, json: bool) -> anyhow::Result<()> {
     };
     let failed = report(&answers, summary, json, |()| ("holds no erased message".into(), json!({ "error": null })))?;
     if bucket.context("the bucket may still hold erased messages")? && !json {
-        say("The bucket holds no erased message.")?;
+        tell("The bucket holds no erased message.")?;
     }
     ensure!(
         failed == 0,
@@ -183,8 +183,8 @@ pub async fn verify(config: Config, json: bool) -> anyhow::Result<()> {
             "the bucket lacks {missing} of {count} objects; put them back, or import or erase their messages"
         );
         if !json {
-            say("The bucket lists every object that the rows name.")?;
+            tell("The bucket lists every object that the rows name.")?;
         }
     }
-    if json { Ok(()) } else { say(format!("The replicas are equal at log index {index}.")) }
+    if json { Ok(()) } else { tell(format!("The replicas are equal at log index {index}.")) }
 }

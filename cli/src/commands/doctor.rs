@@ -6,14 +6,14 @@ use serde_json::json;
 
 use crate::{
     doctor::{self, Finding, Level},
-    terminal::say,
+    terminal::{tell, tell_json},
 };
 
 pub async fn run(config: Config, json: bool) -> anyhow::Result<()> {
     let findings = doctor::examine(&config).await;
     let failed = findings.iter().filter(|finding| finding.level == Level::Fail).count();
     if json {
-        say(json!({ "ok": failed == 0, "checks": findings }))?;
+        tell_json(&json!({ "ok": failed == 0, "checks": findings }))?;
     }
     for Finding { check, level, detail, cure } in findings.iter().filter(|_| !json) {
         let mark = match level {
@@ -21,7 +21,7 @@ pub async fn run(config: Config, json: bool) -> anyhow::Result<()> {
             Level::Warn => "WARN",
             Level::Fail => "FAIL",
         };
-        say(format!(
+        tell(format!(
             "{mark:4}  {check:12}  {detail}{}",
             cure.as_ref().map(|cure| format!("; {cure}")).unwrap_or_default()
         ))?;

@@ -10,6 +10,7 @@ use std::{
 use anyhow::{Context, anyhow, ensure};
 use clap::Args;
 use pombal_client::BaseUrl;
+use pombal_client::format::proof::new_key;
 use pombal_node::{config::Config, text::read_text};
 use pombal_proto::SigningKey;
 use serde_json::Value as Json;
@@ -115,7 +116,15 @@ impl Init {
         if config.cluster.is_some() {
             say("On each other member, run `pombal init` with --key-from and a copy of this key.")?;
         }
-        say("Next: send the provider a little of the chain's coin, then run `pombal register` and `pombal serve`.")
+        say(match is_taken_over {
+            // Registering replaces the URLs that its clients use now.
+            true => {
+                "Next: run `pombal serve`. Run `pombal register` only once these members hold the provider's history; see docs/migrating.md."
+            }
+            false => {
+                "Next: send the provider a little of the chain's coin, then run `pombal register` and `pombal serve`."
+            }
+        })
     }
 
     /// Fills in what the flags have not.
@@ -197,12 +206,6 @@ impl Init {
         }
         Ok(table)
     }
-}
-
-fn new_key() -> SigningKey {
-    std::iter::repeat_with(rand::random)
-        .find_map(|bytes| SigningKey::from_bytes(bytes).ok())
-        .expect("nearly every number is a key")
 }
 
 /// With the subgraph's URL, if the file is a Streamr node's settings and has one.

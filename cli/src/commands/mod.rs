@@ -9,7 +9,7 @@ mod examples;
 mod init;
 mod inspect;
 mod output;
-mod point;
+pub mod point;
 mod raw;
 mod register;
 mod restore;

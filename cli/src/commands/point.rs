@@ -30,6 +30,14 @@ pub fn point(text: &str) -> Result<Point, &'static str> {
     }
 }
 
+/// For a time at which no sequence number makes sense.
+pub fn timestamp(text: &str) -> Result<u64, &'static str> {
+    match point(text)? {
+        Point { timestamp, sequence: None } => Ok(timestamp.cast_unsigned()),
+        _ => Err("write a time, without a sequence number"),
+    }
+}
+
 /// In UTC.
 pub fn time(millis: u64) -> String {
     match millis {

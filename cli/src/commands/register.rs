@@ -56,11 +56,11 @@ impl Register {
         let Quote { costs, total, balance, is_affordable, .. } = &quote;
 
         // A closed pipe must not stop the work halfway.
-        let tell = |line: String| if self.json { remark(line) } else { drop(say(line)) };
+        let inform = |line: String| if self.json { remark(line) } else { drop(say(line)) };
         if !steps.is_empty() {
-            tell(format!("Provider {provider} will send these transactions on chain {chain_id}:"));
-            steps.iter().zip(costs).for_each(|(step, cost)| tell(format!("  {step} (at most {cost})")));
-            tell(format!("They cost at most {total} of the chain's own coin, and the provider has {balance}."));
+            inform(format!("Provider {provider} will send these transactions on chain {chain_id}:"));
+            steps.iter().zip(costs).for_each(|(step, cost)| inform(format!("  {step} (at most {cost})")));
+            inform(format!("They cost at most {total} of the chain's own coin, and the provider has {balance}."));
         }
         let hashes = parking_lot::Mutex::new(Vec::new());
         if !self.dry_run && !steps.is_empty() {
@@ -71,7 +71,7 @@ impl Register {
             );
             confirm("yes", self.yes || !is_attended())?;
             let done = |step: &Change, hash: Option<&str>| {
-                tell(format!("done: {step} ({})", hash.unwrap_or("by an earlier run")));
+                inform(format!("done: {step} ({})", hash.unwrap_or("by an earlier run")));
                 hashes.lock().push(hash.map(str::to_owned));
             };
             contracts.make(&key, &steps, &quote, &done).await?;
@@ -81,7 +81,7 @@ impl Register {
             (false, true) => "would be",
             (false, false) => "is now",
         };
-        tell(format!("Provider {provider} {state} registered at {}", urls.join(", ")));
+        inform(format!("Provider {provider} {state} registered at {}", urls.join(", ")));
         if self.json {
             let hashes = hashes.into_inner();
             let describe = |at: usize| json!({ "description": steps[at].to_string(), "cost_max": costs[at], "hash": hashes.get(at) });

@@ -13,7 +13,7 @@ use pombal_node::{
 };
 use rustls::RootCertStore;
 
-use crate::terminal::{say, say_table};
+use crate::terminal::{say, say_json, say_table};
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 const REPORT_BYTES_MAX: usize = 1 << 20;
@@ -28,7 +28,7 @@ pub async fn run(config: Config, json: bool) -> anyhow::Result<()> {
             "what answers at {address} is no member of this release; restart the member with it, or check admin.listen"
         )
     };
-    if json { say(serde_json::to_string(&report)?) } else { print(&report) }
+    if json { say_json(&report) } else { print(&report) }
 }
 
 async fn fetch(address: SocketAddr) -> anyhow::Result<Bytes> {

@@ -12,7 +12,7 @@ use pombal_node::{
 };
 use serde_json::json;
 
-use crate::terminal::{say, say_table};
+use crate::terminal::{say, say_json, say_table};
 
 #[derive(Args)]
 pub struct Streams {
@@ -52,7 +52,7 @@ impl Streams {
             Order::Id => {}
         }
         if self.json {
-            return say(json!({ "streams": streams, "blocked": blocked }));
+            return say_json(&json!({ "streams": streams, "blocked": blocked }));
         }
         let refusals =
             streams.iter().filter_map(|it| Some(format!("Refused: {}, since {}", it.id, it.refusal.as_ref()?)));

@@ -47,32 +47,25 @@ pub fn is_by(row: &NewRow, author: &[u8]) -> bool {
     row.index.as_ref().is_some_and(|index| index.publisher == author || index.signer == author)
 }
 
-pub fn owner_of(stream: &str) -> &str {
-    stream.split('/').next().unwrap_or_default()
-}
-
 /// The stream itself, or the owner's streams.
 pub fn streams_of<'a>(inventory: &'a Inventory, subject: &'a str) -> impl Iterator<Item = &'a StreamListing> {
-    inventory.streams.iter().filter(move |it| it.stream_id == subject || owner_of(&it.stream_id) == subject)
-}
-
-fn base_of(stream: &str) -> &str {
-    Role::of(stream).and_then(|role| stream.strip_suffix(role.suffix())).unwrap_or(stream)
+    inventory.streams.iter().filter(move |it| it.stream_id == subject || StreamId::owner_of(&it.stream_id) == subject)
 }
 
 /// The known streams of a channel, given one of them or the id that they share.
 ///
 /// Anyone can link a stream of theirs to a channel, or name another's in their own. So links count only within one owner.
 pub fn channel(inventory: &Inventory, stream: &str) -> anyhow::Result<Vec<String>> {
-    let owned = || streams_of(inventory, owner_of(stream));
-    let is_base = |base: &str| owned().any(|it| it.stream_id != base && base_of(&it.stream_id) == base);
+    let owned = || streams_of(inventory, StreamId::owner_of(stream));
+    let is_base = |base: &str| owned().any(|it| it.stream_id != base && Role::base_of(&it.stream_id) == base);
     let base = match inventory.stream(stream) {
         None if is_base(stream) => stream,
-        _ => base_of(stream),
+        _ => Role::base_of(stream),
     };
-    let mut ids = BTreeSet::from_iter(owned().map(|it| it.stream_id.as_str()).filter(|id| base_of(id) == base));
+    let mut ids = BTreeSet::from_iter(owned().map(|it| it.stream_id.as_str()).filter(|id| Role::base_of(id) == base));
     let link = |listing| facts_of(listing).map_or("", |facts| facts.link.as_str());
-    let linking: Vec<_> = owned().filter(|it| base_of(link(it)) == base).map(|it| it.stream_id.as_str()).collect();
+    let linking: Vec<_> =
+        owned().filter(|it| Role::base_of(link(it)) == base).map(|it| it.stream_id.as_str()).collect();
     ids.extend(linking);
     ensure!(!ids.is_empty(), "this provider holds no stream of the channel {base:?}; see `pombal streams`");
     Ok(ids.into_iter().map(str::to_owned).collect())

@@ -17,7 +17,7 @@ use prost::Message;
 use serde_json::json;
 
 use super::{audit::Reason, output::Output, subject};
-use crate::terminal::{confirm, remark, say, say_table};
+use crate::terminal::{confirm, remark, say, say_json, say_table};
 
 #[derive(Args)]
 pub struct Quota {
@@ -117,7 +117,7 @@ impl Quota {
             if self.json {
                 let quotas =
                     quotas.map(|(id, bytes)| json!({ "subject": id, "quota_bytes": bytes, "used_bytes": used(id) }));
-                return say(json!({ "quotas": quotas.collect::<Vec<_>>() }));
+                return say_json(&json!({ "quotas": quotas.collect::<Vec<_>>() }));
             }
             let rows = quotas.map(|(id, bytes)| [in_words(bytes), in_words(used(id)), id.clone()]);
             return say_table(["QUOTA", "USED", "SUBJECT"], &[0, 1], rows);
@@ -186,7 +186,9 @@ impl OwnersCommand {
 
 fn list(tenants: &Tenants, json: bool) -> anyhow::Result<()> {
     if json {
-        return say(json!({ "only_listed": tenants.only_listed, "owners": tenants.listed().collect::<Vec<_>>() }));
+        return say_json(
+            &json!({ "only_listed": tenants.only_listed, "owners": tenants.listed().collect::<Vec<_>>() }),
+        );
     }
     tenants.listed().try_for_each(say)?;
     remark(match tenants.only_listed {

@@ -27,7 +27,7 @@ use tokio::task::block_in_place;
 use super::audit::Reason;
 use crate::{
     import::{self, Importer, Options, missing::count_by_stream, node::Outcome},
-    terminal::{confirm, remark, say},
+    terminal::{confirm, remark, tell, tell_json},
 };
 
 #[derive(Args)]
@@ -150,7 +150,7 @@ impl Import {
         let missing = seen.missing(&importer).await?;
 
         if self.json {
-            say(json!({
+            tell_json(&json!({
                 "dry_run": self.dry_run,
                 "streams": tally.streams,
                 "failures": failures,
@@ -168,7 +168,7 @@ impl Import {
                 .chain(skipped)
                 .filter(|it| it.1 > 0)
                 .map(|(what, count)| format!(", {count} {what}"));
-            say(format!("{id}: {} rows {verb} ({size}){}", counts.stored, rest.collect::<String>()))?;
+            tell(format!("{id}: {} rows {verb} ({size}){}", counts.stored, rest.collect::<String>()))?;
         }
         if !has_stamps {
             remark("The node has no metadata format, so these rows have no storedAt.");

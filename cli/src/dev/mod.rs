@@ -19,7 +19,7 @@ use futures::future::join_all;
 use metrics_exporter_prometheus::PrometheusHandle;
 use pombal_client::dev::{CA_FILE, FileRegistry};
 use pombal_cluster::Cluster;
-use pombal_node::{Server, bind, clock, config::Config, lone_message, policy::model::Role};
+use pombal_node::{Server, bind, clock, config::Config, json_draft, policy::model::Role};
 use pombal_overlay::{Inbox, Overlay};
 use pombal_proto::{Address, StreamPart};
 use tokio::time::sleep;
@@ -120,7 +120,7 @@ async fn publish(publisher: &Overlay, sample: Sample) {
         let (id, timestamp) = (pombal_client::format::payload::new_id(), clock::now_millis());
         let content =
             serde_json::json!({ "type": "text", "id": id, "senderName": name, "text": text, "timestamp": timestamp });
-        let draft = lone_message(part.clone(), content.to_string());
+        let draft = json_draft(part.clone(), content.to_string());
         let message = match sample {
             Sample::Gated => draft.sign_for(GATE, &sample_key(MEMBER)),
             Sample::Open | Sample::Inbox => draft.sign(&sample_key(name)),

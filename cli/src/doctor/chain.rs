@@ -32,17 +32,17 @@ pub async fn examine(config: &Config) -> Vec<Finding> {
         Err(error) => return vec![failure("rpc", error)],
     };
     let probes = probe::each_url(&contracts).await;
-    let sightings: Vec<&Measurements> = probes.iter().filter_map(|probe| probe.outcome.as_ref().ok()).collect();
+    let measurements: Vec<&Measurements> = probes.iter().filter_map(|probe| probe.outcome.as_ref().ok()).collect();
     let mut findings = Vec::new();
     for probe in &probes {
-        findings.push(rpc(probe, &chain.settings, !sightings.is_empty()));
+        findings.push(rpc(probe, &chain.settings, !measurements.is_empty()));
         findings.extend(probe.outcome.as_ref().ok().map(|measured| limits(&probe.host, measured)));
     }
-    if sightings.is_empty() {
+    if measurements.is_empty() {
         findings.push(warn("registration", "not checked, nor is the clock", "mend the RPC first"));
         return findings;
     }
-    findings.push(clock(&sightings));
+    findings.push(clock(&measurements));
     if !probes.iter().any(|probe| matches!(probe.outcome, Err(ProbeFailure::WrongChain(_))))
         && let Err(error) = contracts.check_settings().await
     {
@@ -113,9 +113,9 @@ async fn subgraph(contracts: &Contracts) -> Option<Finding> {
 }
 
 /// One RPC that agrees with us clears our clock.
-fn clock(sightings: &[&Measurements]) -> Finding {
-    let by_dates = sightings.iter().filter_map(|it| it.clock_ahead).min_by_key(|ahead| ahead.abs());
-    let by_blocks = sightings.iter().map(|it| it.head_ahead).min().filter(|&ahead| ahead > HEAD_AHEAD_SECONDS_MAX);
+fn clock(measurements: &[&Measurements]) -> Finding {
+    let by_dates = measurements.iter().filter_map(|it| it.clock_ahead).min_by_key(|ahead| ahead.abs());
+    let by_blocks = measurements.iter().map(|it| it.head_ahead).min().filter(|&ahead| ahead > HEAD_AHEAD_SECONDS_MAX);
     let cure = "keep it with NTP, since clients judge messages by the times that it stamps";
     match (by_dates, by_blocks) {
         (Some(ahead), _) if ahead.abs() > SKEW_SECONDS_MAX => {

@@ -9,7 +9,10 @@ use pombal_node::{
     config::Config,
     facts,
     observations::{self, describe_gap},
-    policy::{ingest::Candidate, retention::Retention},
+    policy::{
+        ingest::{Candidate, Refusal, label_of},
+        retention::Retention,
+    },
 };
 use pombal_proto::{
     Message, StreamId,
@@ -140,10 +143,7 @@ impl Importer {
             match outcome {
                 RowOutcome::Stored | RowOutcome::Replaced => tally.stream(&place.stream).add_stored(bytes),
                 RowOutcome::Duplicate => tally.stream(&place.stream).present += 1,
-                RowOutcome::Erased => tally.skip(place, "erased"),
-                RowOutcome::Expired => tally.skip(place, "expired"),
-                RowOutcome::Blocked => tally.skip(place, "blocked"),
-                RowOutcome::Invalid => tally.skip(place, "malformed"),
+                refused => tally.skip(place, label_of(refused)),
             }
         }
         Ok(tally)
@@ -154,15 +154,17 @@ fn judge(ExportedRow { message, stored_at, unverified }: ExportedRow, origin: Op
     let (stream, partition) =
         origin.map_or(("(unknown)".to_owned(), 0), |(id, partition)| (id.to_string(), *partition));
     let Ok(message) = Message::parse(message) else {
-        return (Skip { stream, partition, ..Skip::default() }, Err("malformed"));
+        return (Skip { stream, partition, ..Skip::default() }, Err(Refusal::Malformed.label()));
     };
     let Message { ref part, timestamp, sequence, .. } = message;
     let place = Skip { stream: part.stream.to_string(), partition: part.partition, timestamp, sequence, reason: "" };
     if origin.is_some_and(|(id, partition)| (id, *partition) != (&part.stream, part.partition)) {
         return (Skip { stream, partition, ..place }, Err("misplaced"));
     }
-    let Some(kind) = message.content().map(|content| content.kind()) else { return (place, Err("not_content")) };
-    let Ok(signed) = signature::verify(&message) else { return (place, Err("invalid_signature")) };
+    let Some(kind) = message.content().map(|content| content.kind()) else {
+        return (place, Err(Refusal::NotContent.label()));
+    };
+    let Ok(signed) = signature::verify(&message) else { return (place, Err(Refusal::InvalidSignature.label())) };
     let mut row = Candidate { message, signed, kind, arrived_at: 0 }.to_row(unverified);
     row.index.get_or_insert_default().stored_at = stored_at;
     (place, Ok(row))

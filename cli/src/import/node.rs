@@ -200,10 +200,9 @@ struct Survey {
 impl Copier<'_> {
     fn save(&self) -> anyhow::Result<()> {
         let file = self.state_file;
-        let draft = self.state_file.with_extension("new");
         if !self.importer.options.is_dry_run {
             let text = serde_json::to_vec(&*self.state.borrow())?;
-            let write = || fs::write(&draft, text).and_then(|()| fs::rename(&draft, file));
+            let write = || pombal_client::files::replace(file, &text);
             block_in_place(write).with_context(|| format!("cannot write {file:?}; name another place with --state"))?;
         }
         self.saved_at.set(Instant::now());

@@ -19,7 +19,10 @@ use super::{
     secrets,
     session::{Session, note_sync, open_channel},
 };
-use crate::terminal::{remark, say_json, say_table};
+use crate::{
+    commands::point::timestamp,
+    terminal::{remark, say_json, say_table},
+};
 
 const INPUT_BYTES_MAX: u64 = 1 << 20;
 
@@ -83,8 +86,8 @@ pub struct Paging {
     /// How many messages
     #[arg(long, value_name = "N", default_value_t = 50)]
     pub limit: usize,
-    /// Only those before this time, in milliseconds; each page names the next
-    #[arg(long, value_name = "TS")]
+    /// Only those before this time, in milliseconds or in UTC; each page names the next
+    #[arg(long, value_name = "TS", value_parser = timestamp)]
     pub before: Option<u64>,
 }
 

@@ -59,7 +59,7 @@ pub struct SyncCommand {
 #[derive(Clone, Copy, ValueEnum)]
 #[value(rename_all = "snake_case")]
 enum Mode {
-    /// When a command starts, after a change, and every minute while one runs
+    /// When a command that reads the synced state starts, after a change, and every minute while one runs
     Automatic,
     /// The same, but not when a command starts
     #[value(alias = "not-on-start")]

@@ -1,18 +1,9 @@
 //! Messages and events, one to a line.
 
-use std::time::{Duration, UNIX_EPOCH};
-
 use pombal_client::{Action, Client, Delivery, Event, Message, Page, Sent};
 
 use super::session::Session;
-use crate::terminal::remark;
-
-/// The end of the year 9999.
-const PRINTABLE_MILLIS_MAX: u64 = 253_402_300_799_000;
-
-fn time(millis: u64) -> impl std::fmt::Display {
-    humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_millis(millis.min(PRINTABLE_MILLIS_MAX)))
-}
+use crate::{commands::point::time, terminal::remark};
 
 /// Whatever a stranger wrote comes after what is proven, so that it cannot pass for that.
 fn line(message: &Message) -> String {

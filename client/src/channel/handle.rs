@@ -81,10 +81,6 @@ impl Channel {
         &self.conversation.id
     }
 
-    pub fn owner(&self) -> Address {
-        self.owner
-    }
-
     /// The device's word counts too, so that an RPC cannot talk us into writing in the clear.
     pub fn is_protected(&self) -> bool {
         self.password.is_some() || self.conversation.metadata.text("t") == Some("password")

@@ -1,6 +1,6 @@
 //! Reading a channel's past. Nothing of it is kept on the device.
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
 
 use super::handle::{Channel, OVERRIDES};
 use crate::{
@@ -10,7 +10,6 @@ use crate::{
     timeline::{Entry, Rules, Timeline},
 };
 
-const LIMIT_MAX: usize = 10_000;
 /// Anyone can publish junk, and each row of a protected channel costs a key derivation. So one call looks at this many
 /// rows of each partition, besides twice the messages that it was asked for.
 const SPARE_PROTECTED_ROWS: usize = 500;
@@ -75,7 +74,7 @@ impl<'a> Reading<'a> {
 impl Channel {
     /// The newest `limit` messages, or the newest before a [`Page::older`], with moderation applied.
     pub async fn history(&self, limit: usize, before: Option<u64>) -> anyhow::Result<Page> {
-        ensure!((1..=LIMIT_MAX).contains(&limit), "a page has 1 to {LIMIT_MAX} messages");
+        Page::check_limit(limit)?;
         let (mut reading, rules) = tokio::try_join!(Reading::start(self, limit, before, None), self.rules())?;
         let (mut timeline, mut page) = (Timeline::default(), Page::default());
         // One row more than is wanted shows that the oldest one's millisecond is complete.

@@ -43,8 +43,13 @@ impl Role {
 
     /// The stream with this role in the channel or the inbox that `other` belongs to.
     pub fn beside(self, other: &StreamId) -> StreamId {
-        let base = Role::of(other.as_str()).and_then(|role| other.as_str().strip_suffix(role.suffix()));
-        base.and_then(|base| format!("{base}{}", self.suffix()).parse().ok()).unwrap_or_else(|| other.clone())
+        let beside = format!("{}{}", Role::base_of(other.as_str()), self.suffix());
+        Role::of(other.as_str()).and_then(|_| beside.parse().ok()).unwrap_or_else(|| other.clone())
+    }
+
+    /// The id without its role, which all streams of a channel share.
+    pub fn base_of(stream: &str) -> &str {
+        Role::of(stream).and_then(|role| stream.strip_suffix(role.suffix())).unwrap_or(stream)
     }
 
     pub fn suffix(self) -> &'static str {

@@ -71,7 +71,7 @@ pub struct Capabilities {
 }
 
 /// A partition in four numbers. Old nodes' totals also count what has expired, and what came twice.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize, serde::Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Summary {
     pub total_bytes: u64,

@@ -21,7 +21,6 @@ use crate::{
 };
 
 const PARTITION: u32 = 0;
-const LIMIT_MAX: usize = 10_000;
 /// Anyone can fill an inbox with junk, and each row costs a key agreement.
 const ROWS_MAX: usize = 30_000;
 const ROWS_AT_ONCE: usize = 200;
@@ -100,7 +99,7 @@ impl Client {
 
     /// The newest `limit` DMs in both directions, with one peer or with all, or the newest before a [`Page::older`].
     pub async fn dm_history(&self, peer: Option<Address>, limit: usize, before: Option<u64>) -> anyhow::Result<Page> {
-        ensure!((1..=LIMIT_MAX).contains(&limit), "a page has 1 to {LIMIT_MAX} messages");
+        Page::check_limit(limit)?;
         let (own, state, rules) = (self.address(), self.device().read().await?.synced.state, Rules::default());
         let (mut timeline, mut recipients) = (Timeline::default(), HashMap::new());
         for (recipient, entry) in state.sent().filter_map(|(recipient, copy)| Some((recipient, sent_entry(copy, own)?)))

@@ -16,6 +16,15 @@ pub struct Page {
     pub is_cut_short: bool,
 }
 
+impl Page {
+    const MESSAGES_MAX: usize = 10_000;
+
+    pub(crate) fn check_limit(limit: usize) -> anyhow::Result<()> {
+        anyhow::ensure!((1..=Page::MESSAGES_MAX).contains(&limit), "a page has 1 to {} messages", Page::MESSAGES_MAX);
+        Ok(())
+    }
+}
+
 #[derive(Default)]
 pub struct Timeline {
     messages: HashMap<String, Entry>,

@@ -6,24 +6,25 @@
 use std::{sync::Arc, time::Duration};
 
 use pombal_store::BucketError;
-use tokio::time::sleep;
 
-use super::keeper::{Keeper, TICK};
-use crate::worker::{WorkError, Worked, Worker};
-
-const RETRY_PAUSE: Duration = Duration::from_secs(3);
+use super::{job::BucketJob, keeper::Keeper};
+use crate::worker::{WorkError, Worked};
 
 pub struct CheckBucket {
     keeper: Arc<Keeper>,
-    has_failed: bool,
 }
 
 impl CheckBucket {
     pub fn new(keeper: Arc<Keeper>) -> CheckBucket {
-        CheckBucket { keeper, has_failed: false }
+        CheckBucket { keeper }
     }
+}
 
-    async fn check(&self) -> Result<Worked, WorkError> {
+impl BucketJob for CheckBucket {
+    const NAME: &'static str = "check bucket";
+    const RETRY_PAUSE: Duration = Duration::from_secs(3);
+
+    async fn step(&mut self) -> Result<Worked, WorkError> {
         let Keeper { bucket, store, state, .. } = &*self.keeper;
         let claim = store.progress(|progress| progress.claim).filter(|claim| claim.id != state.claim_seen());
         let Some(claim) = claim else { return Ok(Worked::Nothing) };
@@ -36,19 +37,5 @@ impl CheckBucket {
             Some(previous) if previous.owners().await?.has(claim) => Err(BucketError::NotMovedYet.into()),
             _ => Err(BucketError::Elsewhere { url: bucket.url.to_string() }.into()),
         }
-    }
-}
-
-impl Worker for CheckBucket {
-    const NAME: &'static str = "check bucket";
-
-    async fn wait(&mut self) {
-        sleep(if self.has_failed { RETRY_PAUSE } else { TICK }).await;
-    }
-
-    async fn work(&mut self) -> Result<Worked, WorkError> {
-        let outcome = self.check().await;
-        self.has_failed = outcome.is_err();
-        self.keeper.state.note(Self::NAME, outcome)
     }
 }

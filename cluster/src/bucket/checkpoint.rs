@@ -18,13 +18,14 @@ use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
 use super::{
-    keeper::{Keeper, TICK},
-    tenure::{Chain, Tenure},
+    job::BucketJob,
+    keeper::Keeper,
+    tenure::{BackupProgress, Tenure},
 };
 use crate::{
     error::Unavailable,
     raft::Vote,
-    worker::{WorkError, Worked, Worker},
+    worker::{WorkError, Worked},
 };
 
 /// A restore fetches and applies at most about this much.
@@ -32,67 +33,40 @@ const CHANGES_COUNT_MAX: usize = 1000;
 const CHANGES_BYTES_MAX: u64 = 256 << 20;
 /// Long enough for a retention run to end, and for its rows to leave the table files.
 const EXPIRY_WAIT: Duration = Duration::from_secs(30);
-/// A checkpoint is read through before it replaces a sound one, but a large index cannot be for each.
+/// A checkpoint is read through before it replaces a sound one. That is slow for a large index, so it is done at most this often.
 const CHECK_INTERVAL: Duration = Duration::from_secs(6 * 3600);
 /// Most files are small. The large ones are held back by the memory that uploads may take.
 const UPLOADS_AT_ONCE: usize = 16;
-const RETRY_PAUSE: Duration = Duration::from_secs(1);
 const POLL: Duration = Duration::from_millis(100);
 
 pub struct TakeCheckpoint {
     keeper: Arc<Keeper>,
-    /// The leadership and the number of the chain for which the next two hold.
+    /// The leadership and the number of the backup for which the next two hold.
     writing_for: Option<(Vote, u64)>,
     /// Table files, by name.
     uploaded: HashMap<String, File>,
     checked_at: Option<Instant>,
-    has_failed: bool,
 }
 
-fn is_due(chain: &Chain) -> bool {
-    chain.checkpoint.is_none()
-        || chain.has_leftovers
-        || chain.count >= CHANGES_COUNT_MAX
-        || chain.bytes >= CHANGES_BYTES_MAX
-        || chain.expiry_at.is_some_and(|at| at.elapsed() > EXPIRY_WAIT)
+fn is_due(backup: &BackupProgress) -> bool {
+    backup.checkpoint.is_none()
+        || backup.has_leftovers
+        || backup.count >= CHANGES_COUNT_MAX
+        || backup.bytes >= CHANGES_BYTES_MAX
+        || backup.expiry_at.is_some_and(|at| at.elapsed() > EXPIRY_WAIT)
 }
 
 impl TakeCheckpoint {
     pub fn new(keeper: Arc<Keeper>) -> TakeCheckpoint {
-        TakeCheckpoint { keeper, writing_for: None, uploaded: HashMap::new(), checked_at: None, has_failed: false }
-    }
-
-    async fn step(&mut self) -> Result<Worked, WorkError> {
-        let keeper = self.keeper.clone();
-        let Some(tenure) = keeper.state.tenure() else { return Ok(Worked::Nothing) };
-        let (number, is_due, scrubbed) = {
-            let chain = tenure.chain.lock();
-            (chain.number, is_due(&chain), chain.checkpoint.as_ref().map_or(0, |it| it.scrubbed))
-        };
-        if !is_due && (keeper.applied().erased_at <= scrubbed || keeper.scrubbed().await? <= scrubbed) {
-            return Ok(Worked::Nothing);
-        }
-        if self.writing_for.replace((tenure.vote, number)) != self.writing_for {
-            (self.uploaded, self.checked_at) = (HashMap::new(), None);
-        }
-        let _writing = tenure.writing_checkpoint.lock().await;
-        // First, so that no object of changes which outlasts this checkpoint reaches back to before the scrub.
-        let scrubbed = keeper.scrubbed().await?;
-        self.wait_for_shipping(&tenure, number, keeper.applied().index).await?;
-        let covered = std::mem::take(&mut tenure.chain.lock().expiry_at);
-        let outcome = self.write(&tenure, number, scrubbed).await;
-        if outcome.is_err() && covered.is_some() {
-            tenure.chain.lock().expiry_at = covered;
-        }
-        outcome.map(|()| Worked::Done)
+        TakeCheckpoint { keeper, writing_for: None, uploaded: HashMap::new(), checked_at: None }
     }
 
     async fn write(&mut self, tenure: &Tenure, number: u64, scrubbed: u64) -> Result<(), WorkError> {
         let keeper = self.keeper.clone();
         let generation = tenure.claim.generation;
         let (count, bytes) = {
-            let chain = tenure.chain.lock();
-            (chain.count, chain.bytes)
+            let backup = tenure.backup.lock();
+            (backup.count, backup.bytes)
         };
         let (log_index, files) = self.upload_files(tenure).await?;
         self.wait_for_shipping(tenure, number, log_index).await?;
@@ -107,17 +81,17 @@ impl TakeCheckpoint {
         keeper.confirm(tenure).await?;
         self.uploaded.retain(|_, file| checkpoint.files.contains(file));
         {
-            let mut chain = tenure.chain.lock();
-            if chain.number != number || keeper.node.vote() != tenure.vote {
+            let mut backup = tenure.backup.lock();
+            if backup.number != number || keeper.node.vote() != tenure.vote {
                 return Err(Unavailable.into());
             }
-            (chain.checkpoint, chain.has_leftovers) = (Some(checkpoint.clone()), true);
-            (chain.count, chain.bytes) = (chain.count - count, chain.bytes - bytes);
+            (backup.checkpoint, backup.has_leftovers) = (Some(checkpoint.clone()), true);
+            (backup.count, backup.bytes) = (backup.count - count, backup.bytes - bytes);
         }
         for names in history.superseded_by(generation, &checkpoint) {
             keeper.bucket.delete(names).await?;
         }
-        tenure.chain.lock().has_leftovers = false;
+        tenure.backup.lock().has_leftovers = false;
         tracing::info!(log_index, "wrote a checkpoint to the bucket");
         Ok(())
     }
@@ -125,8 +99,8 @@ impl TakeCheckpoint {
     async fn wait_for_shipping(&self, tenure: &Tenure, number: u64, index: u64) -> Result<(), Unavailable> {
         loop {
             let (is_same_chain, whole) = {
-                let chain = tenure.chain.lock();
-                (chain.number == number, chain.whole)
+                let backup = tenure.backup.lock();
+                (backup.number == number, backup.whole)
             };
             if !is_same_chain || self.keeper.state.tenure().is_none_or(|now| !std::ptr::eq(&*now, tenure)) {
                 return Err(Unavailable);
@@ -177,16 +151,32 @@ impl TakeCheckpoint {
     }
 }
 
-impl Worker for TakeCheckpoint {
+impl BucketJob for TakeCheckpoint {
     const NAME: &'static str = "take checkpoint";
+    const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
-    async fn wait(&mut self) {
-        sleep(if self.has_failed { RETRY_PAUSE } else { TICK }).await;
-    }
-
-    async fn work(&mut self) -> Result<Worked, WorkError> {
-        let outcome = self.step().await;
-        self.has_failed = outcome.is_err();
-        self.keeper.state.note(Self::NAME, outcome)
+    async fn step(&mut self) -> Result<Worked, WorkError> {
+        let keeper = self.keeper.clone();
+        let Some(tenure) = keeper.state.tenure() else { return Ok(Worked::Nothing) };
+        let (number, is_due, scrubbed) = {
+            let backup = tenure.backup.lock();
+            (backup.number, is_due(&backup), backup.checkpoint.as_ref().map_or(0, |it| it.scrubbed))
+        };
+        if !is_due && (keeper.applied().erased_at <= scrubbed || keeper.scrubbed().await? <= scrubbed) {
+            return Ok(Worked::Nothing);
+        }
+        if self.writing_for.replace((tenure.vote, number)) != self.writing_for {
+            (self.uploaded, self.checked_at) = (HashMap::new(), None);
+        }
+        let _writing = tenure.writing_checkpoint.lock().await;
+        // First, so that no object of changes which outlasts this checkpoint reaches back to before the scrub.
+        let scrubbed = keeper.scrubbed().await?;
+        self.wait_for_shipping(&tenure, number, keeper.applied().index).await?;
+        let covered = std::mem::take(&mut tenure.backup.lock().expiry_at);
+        let outcome = self.write(&tenure, number, scrubbed).await;
+        if outcome.is_err() && covered.is_some() {
+            tenure.backup.lock().expiry_at = covered;
+        }
+        outcome.map(|()| Worked::Done)
     }
 }

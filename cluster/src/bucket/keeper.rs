@@ -25,9 +25,7 @@ use crate::{
     worker::WorkError,
 };
 
-/// How often each worker looks for work. A look that finds none touches neither the disk nor the bucket.
-pub const TICK: Duration = Duration::from_millis(500);
-/// A write may rely on a confirmation of the claim that is this fresh. It can do no harm anyway.
+/// How long a confirmation of the claim counts for writes. A write under a lost claim only leaves a stray object.
 const CONFIRMATION_LIFE: Duration = Duration::from_secs(1);
 
 pub struct Keeper {
@@ -69,7 +67,7 @@ impl Keeper {
     }
 
     /// Runs `read` off the async threads.
-    pub async fn look<T: Send + 'static>(
+    pub async fn read_view<T: Send + 'static>(
         &self,
         view: &PayloadView,
         read: impl FnOnce(&PayloadView) -> io::Result<T> + Send + 'static,
@@ -162,7 +160,7 @@ impl Keeper {
             return Ok([rows, Vec::new()]);
         }
         let newest = self.newest_rows;
-        self.look(view, move |view| view.take_recent_text(&mut rows, newest).map(|recent| [rows, recent])).await
+        self.read_view(view, move |view| view.take_recent_text(&mut rows, newest).map(|recent| [rows, recent])).await
     }
 
     /// Of the other members that answer.

@@ -35,7 +35,7 @@ pub async fn merge(keeper: &Keeper, backup: &Backup) -> Result<(), WorkError> {
     };
     let theirs = Arc::new(blocking(open).await?);
     bucket::load(&keeper.bucket, backup, &theirs).await?;
-    distrust_objects(keeper, &theirs).await?;
+    mark_unbacked_objects_missing(keeper, &theirs).await?;
 
     let mut merging = Merging { keeper, theirs: theirs.clone(), blocked: Vec::new(), added_rows: 0, erased_rows: 0 };
     // Erasures first, since the cluster is serving those rows meanwhile.
@@ -60,10 +60,10 @@ pub async fn merge(keeper: &Keeper, backup: &Backup) -> Result<(), WorkError> {
 }
 
 /// An object that the backup does not need may have been deleted, or be just about to be.
-async fn distrust_objects(keeper: &Keeper, theirs: &Arc<Store>) -> Result<(), WorkError> {
+async fn mark_unbacked_objects_missing(keeper: &Keeper, theirs: &Arc<Store>) -> Result<(), WorkError> {
     let view = keeper.store.payload_view();
     let mut after = 0;
-    while let objects @ [.., (last, _)] = &keeper.look(&view, move |view| view.objects(after)).await?[..] {
+    while let objects @ [.., (last, _)] = &keeper.read_view(&view, move |view| view.objects(after)).await?[..] {
         after = *last;
         let (ids, theirs) = (Vec::from_iter(objects.iter().map(|(id, _)| *id)), theirs.database());
         let doubt = move |id| Ok(theirs.object(id)?.is_none_or(|it| it.state() != State::Live).then_some(id));

@@ -16,6 +16,7 @@
 
 mod check;
 mod checkpoint;
+mod job;
 mod keeper;
 mod merge;
 mod report;
@@ -27,14 +28,30 @@ mod tend;
 mod tenure;
 mod upload;
 
+use std::sync::Arc;
+
+use futures::{FutureExt, future::BoxFuture};
+
+use self::{
+    check::CheckBucket, checkpoint::TakeCheckpoint, job::BucketWorker, ship::ShipChanges, survey::SurveyBucket,
+    tend::TendObjects, upload::UploadPayloads,
+};
 pub use self::{
-    check::CheckBucket,
-    checkpoint::TakeCheckpoint,
     keeper::Keeper,
     report::BucketState,
     scrub::{scrub, survey_now},
-    ship::ShipChanges,
-    survey::SurveyBucket,
-    tend::TendObjects,
-    upload::UploadPayloads,
 };
+use crate::worker::Workers;
+
+/// The tasks that drive the bucket's workers.
+pub fn jobs(keeper: &Arc<Keeper>, workers: &Workers) -> [BoxFuture<'static, ()>; 6] {
+    let state = || keeper.state.clone();
+    [
+        workers.run(BucketWorker::new(CheckBucket::new(keeper.clone()), state())).boxed(),
+        workers.run(BucketWorker::new(UploadPayloads::new(keeper.clone()), state())).boxed(),
+        workers.run(BucketWorker::new(ShipChanges::new(keeper.clone()), state())).boxed(),
+        workers.run(BucketWorker::new(TakeCheckpoint::new(keeper.clone()), state())).boxed(),
+        workers.run(BucketWorker::new(TendObjects::new(keeper.clone()), state())).boxed(),
+        workers.run(BucketWorker::new(SurveyBucket::new(keeper.clone()), state())).boxed(),
+    ]
+}

@@ -109,14 +109,14 @@ impl BucketState {
 
     /// Whether a scrub of the log up to `index` would take entries that this member has yet to ship.
     pub fn is_shipping(&self, index: u64) -> bool {
-        self.problem().is_none() && self.tenure().is_some_and(|tenure| tenure.chain.lock().read < index)
+        self.problem().is_none() && self.tenure().is_some_and(|tenure| tenure.backup.lock().read < index)
     }
 
     pub fn report(&self, applied: Applied) -> BucketReport {
         let [restorable, scrubbed] = match self.tenure() {
             Some(tenure) => {
-                let chain = tenure.chain.lock();
-                [chain.restorable(), chain.scrubbed()]
+                let backup = tenure.backup.lock();
+                [backup.restorable(), backup.scrubbed()]
             }
             None if self.node.is_leader() && applied.format > FIRST_FORMAT => [0, 0],
             None => [u64::MAX, u64::MAX],

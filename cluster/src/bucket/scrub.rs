@@ -13,7 +13,7 @@ use crate::{error::Unavailable, worker::WorkError};
 
 const POLL: Duration = Duration::from_millis(100);
 /// A problem that lasts this long, while the operator waits, is theirs to hear of.
-const PATIENCE: Duration = Duration::from_secs(10);
+const PROBLEM_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// While it lasts, changes are shipped at once.
 struct Waiting<'a>(&'a Keeper, Instant);
@@ -30,7 +30,9 @@ impl Waiting<'_> {
             match (keeper.state.tenure().filter(|tenure| is_done(tenure)), keeper.state.problem()) {
                 (Some(tenure), _) => return Ok(tenure),
                 _ if !keeper.node.is_leader() => return Err(Unavailable.into()),
-                (_, Some((problem, age))) if age.min(began_at.elapsed()) > PATIENCE => return Err(problem.into()),
+                (_, Some((problem, age))) if age.min(began_at.elapsed()) > PROBLEM_TIMEOUT => {
+                    return Err(problem.into());
+                }
                 _ => sleep(POLL).await,
             }
         }
@@ -46,9 +48,9 @@ impl Drop for Waiting<'_> {
 /// Returns once nothing that was erased up to `erased_at` is in the bucket. This member must have scrubbed its own disk.
 pub async fn scrub(keeper: &Keeper, erased_at: u64) -> Result<(), WorkError> {
     let waiting = Waiting::begin(keeper);
-    let tenure = waiting.until(|tenure| tenure.chain.lock().checkpoint.is_some()).await?;
+    let tenure = waiting.until(|tenure| tenure.backup.lock().checkpoint.is_some()).await?;
     survey(keeper, &tenure).await?;
-    waiting.until(|tenure| tenure.chain.lock().scrubbed() >= erased_at).await.map(drop)
+    waiting.until(|tenure| tenure.backup.lock().scrubbed() >= erased_at).await.map(drop)
 }
 
 pub async fn survey_now(keeper: &Keeper) -> Result<PayloadTotals, WorkError> {

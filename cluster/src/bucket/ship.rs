@@ -7,25 +7,24 @@ use std::{
 
 use pombal_proto::archive::{FIRST_FORMAT, LogEntry, command::Kind, log_entry::Payload};
 use pombal_store::{PayloadView, bucket::ChangesName};
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 
 use super::{
-    keeper::{Keeper, TICK},
+    job::BucketJob,
+    keeper::Keeper,
     take_over::take_over,
-    tenure::{Chain, Tenure},
+    tenure::{BackupProgress, Tenure},
 };
-use crate::worker::{WorkError, Worked, Worker};
+use crate::worker::{WorkError, Worked};
 
 /// Each write is billed. With the wait for a payload's upload, this keeps a restore within ten seconds of the log.
 const INTERVAL: Duration = Duration::from_secs(3);
-const RETRY_PAUSE: Duration = Duration::from_secs(2);
 /// An object of changes is closed once it has this many bytes.
 const CHANGES_BYTES: usize = 2 << 20;
 
 pub struct ShipChanges {
     keeper: Arc<Keeper>,
     next_write: Instant,
-    has_failed: bool,
 }
 
 fn is_expiry(entry: &LogEntry) -> bool {
@@ -34,8 +33,71 @@ fn is_expiry(entry: &LogEntry) -> bool {
 
 impl ShipChanges {
     pub fn new(keeper: Arc<Keeper>) -> ShipChanges {
-        ShipChanges { keeper, next_write: Instant::now(), has_failed: false }
+        ShipChanges { keeper, next_write: Instant::now() }
     }
+
+    async fn ship(&mut self, tenure: &Tenure) -> Result<Worked, WorkError> {
+        let keeper = &*self.keeper;
+        if skip_idle_entries(keeper, &mut tenure.backup.lock())
+            || (Instant::now() < self.next_write && keeper.waiting_operators.load(Ordering::Relaxed) == 0)
+        {
+            return Ok(Worked::Nothing);
+        }
+        let began_at = Instant::now();
+        let (number, written, read, whole_before) = {
+            let backup = tenure.backup.lock();
+            (backup.number, backup.written, backup.read, backup.whole)
+        };
+        let (progress, whole) = keeper.read_view(&keeper.store.payload_view(), PayloadView::shipping_progress).await?;
+        let lineage = keeper.store.with_catalog(|catalog| catalog.lineage().clone());
+        let entries = keeper.log.read_applied(read + 1, progress.changed_at + 1, CHANGES_BYTES).await?;
+        // A snapshot may have overtaken entries that were never committed.
+        let is_ours = !entries.iter().any(|entry| lineage.contradicts_entry(entry));
+        let Some(last) = entries.last().and_then(|entry| entry.id).filter(|_| is_ours).map(|id| id.index) else {
+            tracing::info!(
+                "the log no longer reaches back to the bucket's backup, so that starts from a new checkpoint"
+            );
+            let mut backup = tenure.backup.lock();
+            *backup = backup.restarted_at(keeper.applied().index);
+            return Ok(Worked::Done);
+        };
+        let is_all = last == progress.changed_at;
+        let name = ChangesName { after: written, last, whole: if is_all { whole } else { whole_before }.min(last) };
+        let has_expiry = entries.iter().any(is_expiry);
+        keeper.confirm_before_writing(tenure).await?;
+        let bytes = keeper.bucket.put_changes(tenure.claim.generation, name, entries, lineage.newest(1)).await?;
+        keeper.confirm(tenure).await?;
+
+        let mut backup = tenure.backup.lock();
+        if backup.number == number {
+            (backup.written, backup.read, backup.whole) = (last, last, name.whole);
+            (backup.count, backup.bytes) = (backup.count + 1, backup.bytes + bytes);
+            backup.expiry_at = backup.expiry_at.or(has_expiry.then(Instant::now));
+        }
+        if is_all {
+            self.next_write = began_at + INTERVAL;
+        }
+        Ok(if is_all { Worked::Done } else { Worked::More })
+    }
+}
+
+/// Returns whether the backup has every change that it must not miss.
+fn skip_idle_entries(keeper: &Keeper, backup: &mut BackupProgress) -> bool {
+    keeper.store.progress(|progress| {
+        let is_idle = progress.changed_at <= backup.read;
+        if is_idle {
+            backup.read = backup.read.max(progress.applied.map_or(0, |id| id.index));
+            if progress.payloads.is_none_or(|totals| totals.unshipped_bytes == 0) {
+                backup.whole = backup.read;
+            }
+        }
+        is_idle
+    })
+}
+
+impl BucketJob for ShipChanges {
+    const NAME: &'static str = "ship changes";
+    const RETRY_PAUSE: Duration = Duration::from_secs(2);
 
     async fn step(&mut self) -> Result<Worked, WorkError> {
         let keeper = self.keeper.clone();
@@ -47,77 +109,5 @@ impl ShipChanges {
             }
             None => Ok(Worked::Nothing),
         }
-    }
-
-    async fn ship(&mut self, tenure: &Tenure) -> Result<Worked, WorkError> {
-        let keeper = &*self.keeper;
-        if skip_idle_entries(keeper, &mut tenure.chain.lock())
-            || (Instant::now() < self.next_write && keeper.waiting_operators.load(Ordering::Relaxed) == 0)
-        {
-            return Ok(Worked::Nothing);
-        }
-        let began_at = Instant::now();
-        let (number, written, read, whole_before) = {
-            let chain = tenure.chain.lock();
-            (chain.number, chain.written, chain.read, chain.whole)
-        };
-        let (progress, whole) = keeper.look(&keeper.store.payload_view(), PayloadView::shipping_progress).await?;
-        let lineage = keeper.store.with_catalog(|catalog| catalog.lineage().clone());
-        let entries = keeper.log.read_applied(read + 1, progress.changed_at + 1, CHANGES_BYTES).await?;
-        // A snapshot may have overtaken entries that were never committed.
-        let is_ours = !entries.iter().any(|entry| lineage.contradicts_entry(entry));
-        let Some(last) = entries.last().and_then(|entry| entry.id).filter(|_| is_ours).map(|id| id.index) else {
-            tracing::info!(
-                "the log no longer reaches back to the bucket's backup, so that starts from a new checkpoint"
-            );
-            let mut chain = tenure.chain.lock();
-            *chain = chain.restarted_at(keeper.applied().index);
-            return Ok(Worked::Done);
-        };
-        let is_all = last == progress.changed_at;
-        let name = ChangesName { after: written, last, whole: if is_all { whole } else { whole_before }.min(last) };
-        let has_expiry = entries.iter().any(is_expiry);
-        keeper.confirm_before_writing(tenure).await?;
-        let bytes = keeper.bucket.put_changes(tenure.claim.generation, name, entries, lineage.newest(1)).await?;
-        keeper.confirm(tenure).await?;
-
-        let mut chain = tenure.chain.lock();
-        if chain.number == number {
-            (chain.written, chain.read, chain.whole) = (last, last, name.whole);
-            (chain.count, chain.bytes) = (chain.count + 1, chain.bytes + bytes);
-            chain.expiry_at = chain.expiry_at.or(has_expiry.then(Instant::now));
-        }
-        if is_all {
-            self.next_write = began_at + INTERVAL;
-        }
-        Ok(if is_all { Worked::Done } else { Worked::More })
-    }
-}
-
-/// Returns whether the backup has every change that it must not miss.
-fn skip_idle_entries(keeper: &Keeper, chain: &mut Chain) -> bool {
-    keeper.store.progress(|progress| {
-        let is_idle = progress.changed_at <= chain.read;
-        if is_idle {
-            chain.read = chain.read.max(progress.applied.map_or(0, |id| id.index));
-            if progress.payloads.is_none_or(|totals| totals.unshipped_bytes == 0) {
-                chain.whole = chain.read;
-            }
-        }
-        is_idle
-    })
-}
-
-impl Worker for ShipChanges {
-    const NAME: &'static str = "ship changes";
-
-    async fn wait(&mut self) {
-        sleep(if self.has_failed { RETRY_PAUSE } else { TICK }).await;
-    }
-
-    async fn work(&mut self) -> Result<Worked, WorkError> {
-        let outcome = self.step().await;
-        self.has_failed = outcome.is_err();
-        self.keeper.state.note(Self::NAME, outcome)
     }
 }

@@ -11,18 +11,18 @@ use pombal_store::{
     bucket::{SHARDS, shard_of, shard_start},
     files::blocking,
 };
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 
 use super::{
-    keeper::{Keeper, TICK},
-    tenure::{Chain, Tenure},
+    job::BucketJob,
+    keeper::Keeper,
+    tenure::{BackupProgress, Tenure},
 };
-use crate::worker::{WorkError, Worked, Worker};
+use crate::worker::{WorkError, Worked};
 
 const INTERVAL: Duration = Duration::from_secs(86_400);
 /// While objects are missing, or strays cannot be deleted yet.
 const UNSETTLED_INTERVAL: Duration = Duration::from_secs(600);
-const RETRY_PAUSE: Duration = Duration::from_secs(5);
 /// Each holds the ids of its objects in memory.
 const SHARDS_AT_ONCE: usize = 4;
 const COPIES_AT_ONCE: usize = 2;
@@ -32,7 +32,7 @@ pub async fn survey(keeper: &Keeper, tenure: &Tenure) -> Result<bool, WorkError>
     let shards: Vec<_> = (0..SHARDS).map(|shard| survey_shard(keeper, shard)).collect();
     let strays: Vec<u64> = stream::iter(shards).buffer_unordered(SHARDS_AT_ONCE).try_concat().await?;
     // While an object is missing, a stray may be the only holder of its payloads.
-    let may_delete = tenure.chain.lock().checkpoint.is_some() && keeper.totals().missing_objects == 0;
+    let may_delete = tenure.backup.lock().checkpoint.is_some() && keeper.totals().missing_objects == 0;
     if may_delete && !strays.is_empty() {
         keeper.confirm(tenure).await?;
         keeper.bucket.delete_objects(&strays).await?;
@@ -50,7 +50,7 @@ async fn live_objects(keeper: &Keeper, shard: u64) -> io::Result<Vec<(u64, bool)
     let mut after = shard_start(shard).saturating_sub(1);
     while shard_of(after) <= shard
         && let objects @ [.., (last, _)] =
-            &keeper.look(&keeper.store.payload_view(), move |view| view.objects(after)).await?[..]
+            &keeper.read_view(&keeper.store.payload_view(), move |view| view.objects(after)).await?[..]
     {
         let wanted = objects.iter().filter(|(id, object)| shard_of(*id) == shard && object.state() == State::Live);
         live.extend(wanted.map(|(id, object)| (*id, object.is_missing)));
@@ -94,38 +94,42 @@ async fn survey_shard(keeper: &Keeper, shard: u64) -> Result<Vec<u64>, WorkError
 /// Has a new checkpoint written if the backup has lost a part, or has parts that it does not need.
 async fn survey_history(keeper: &Keeper, tenure: &Tenure) -> Result<(), WorkError> {
     let Ok(_not_writing) = tenure.writing_checkpoint.try_lock() else { return Ok(()) };
-    let Chain { checkpoint: Some(checkpoint), number, written, .. } = tenure.chain.lock().clone() else {
+    let BackupProgress { checkpoint: Some(checkpoint), number, written, .. } = tenure.backup.lock().clone() else {
         return Ok(());
     };
     let generation = tenure.claim.generation;
     let history = keeper.bucket.history().await?;
-    let mut chain = tenure.chain.lock();
-    if chain.number != number {
+    let mut backup = tenure.backup.lock();
+    if backup.number != number {
         return Ok(());
     }
     if history.holds(generation, &checkpoint, written) {
-        chain.has_leftovers |= history.superseded_by(generation, &checkpoint).iter().any(|names| !names.is_empty());
+        backup.has_leftovers |= history.superseded_by(generation, &checkpoint).iter().any(|names| !names.is_empty());
     } else {
         tracing::warn!("the bucket has lost a part of its backup, so that starts from a new checkpoint");
-        *chain = chain.restarted_at(keeper.applied().index);
+        *backup = backup.restarted_at(keeper.applied().index);
     }
     Ok(())
 }
 
 pub struct SurveyBucket {
     keeper: Arc<Keeper>,
-    has_failed: bool,
 }
 
 impl SurveyBucket {
     pub fn new(keeper: Arc<Keeper>) -> SurveyBucket {
-        SurveyBucket { keeper, has_failed: false }
+        SurveyBucket { keeper }
     }
+}
 
-    async fn step(&self) -> Result<Worked, WorkError> {
+impl BucketJob for SurveyBucket {
+    const NAME: &'static str = "survey bucket";
+    const RETRY_PAUSE: Duration = Duration::from_secs(5);
+
+    async fn step(&mut self) -> Result<Worked, WorkError> {
         let Some(tenure) = self.keeper.state.tenure() else { return Ok(Worked::Nothing) };
         // Strays cannot be deleted before there is a backup, but a move need not wait for one.
-        let is_ready = tenure.chain.lock().checkpoint.is_some() || self.keeper.bucket.previous().is_some();
+        let is_ready = tenure.backup.lock().checkpoint.is_some() || self.keeper.bucket.previous().is_some();
         if !is_ready || Instant::now() < *tenure.next_survey.lock() {
             return Ok(Worked::Nothing);
         }
@@ -139,19 +143,5 @@ impl SurveyBucket {
             }
         }
         Ok(Worked::Done)
-    }
-}
-
-impl Worker for SurveyBucket {
-    const NAME: &'static str = "survey bucket";
-
-    async fn wait(&mut self) {
-        sleep(if self.has_failed { RETRY_PAUSE } else { TICK }).await;
-    }
-
-    async fn work(&mut self) -> Result<Worked, WorkError> {
-        let outcome = self.step().await;
-        self.has_failed = outcome.is_err();
-        self.keeper.state.note(Self::NAME, outcome)
     }
 }

@@ -3,7 +3,7 @@
 use std::time::SystemTime;
 
 use pombal_proto::{
-    Kinship,
+    HistoryMatch,
     archive::{BucketOwner, Claim, object_change},
 };
 use pombal_store::{
@@ -16,7 +16,7 @@ use super::{
     keeper::Keeper,
     merge::merge,
     survey::survey,
-    tenure::{Chain, Tenure},
+    tenure::{BackupProgress, Tenure},
 };
 use crate::worker::WorkError;
 
@@ -57,27 +57,27 @@ pub async fn take_over(keeper: &Keeper) -> Result<Tenure, WorkError> {
         keeper.commit(object_change::Kind::Claim(claim)).await?;
     }
 
-    let chain = match backup.filter(|backup| backup.generation == claim.generation && backup.stranded.is_empty()) {
-        Some(backup) => Chain {
+    let backup = match backup.filter(|backup| backup.generation == claim.generation && backup.stranded.is_empty()) {
+        Some(backup) => BackupProgress {
             whole: backup.whole(),
             count: backup.changes.len(),
             has_leftovers: history.superseded_by(claim.generation, &backup.checkpoint).iter().any(|it| !it.is_empty()),
             checkpoint: Some(backup.checkpoint.clone()),
-            ..Chain::starting_at(backup.last())
+            ..BackupProgress::starting_at(backup.last())
         },
-        None => Chain::starting_at(keeper.applied().index),
+        None => BackupProgress::starting_at(keeper.applied().index),
     };
     let tenure = Tenure {
         vote,
         claim,
         began_at,
-        chain: chain.into(),
+        backup: backup.into(),
         writing_checkpoint: Default::default(),
         confirmed_at: None.into(),
         next_survey: Instant::now().into(),
     };
     // The first checkpoint in a place must not count on objects that are not there. A move copies them meanwhile.
-    if tenure.chain.lock().checkpoint.is_none() && bucket.previous().is_none() {
+    if tenure.backup.lock().checkpoint.is_none() && bucket.previous().is_none() {
         survey(keeper, &tenure).await?;
     }
     Ok(tenure)
@@ -104,6 +104,6 @@ fn is_known(keeper: &Keeper, owner: &BucketOwner, backup: &Backup) -> bool {
     backup.generation <= owner.supersedes
         || keeper.store.with_catalog(|catalog| {
             let ours = catalog.lineage();
-            backup.lineage.applied <= ours.applied && ours.kinship(&backup.lineage) == Kinship::Same
+            backup.lineage.applied <= ours.applied && ours.kinship(&backup.lineage) == HistoryMatch::Same
         })
 }

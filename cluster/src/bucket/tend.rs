@@ -8,17 +8,18 @@ use pombal_proto::archive::{
     Append, BucketObject, NewRow, bucket_object::State, command::Kind, object_change::Kind as Change,
 };
 use pombal_store::{BATCH_BYTES, BucketError, PayloadView, is_sparse, key::RowKey};
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 
 use super::{
-    keeper::{Keeper, TICK, Tiering},
+    job::BucketJob,
+    keeper::{Keeper, Tiering},
     report::bucket_error,
     tenure::Tenure,
     upload::{Group, group, upload},
 };
 use crate::{
     limits::PROPOSAL_BYTES,
-    worker::{WorkError, Worked, Worker},
+    worker::{WorkError, Worked},
 };
 
 /// For each step of one unit of work.
@@ -26,7 +27,6 @@ const OBJECTS_MAX: usize = 512;
 /// Payloads are packed in rounds, so that a file's chunks come due together and land side by side.
 const PACK_INTERVAL_MAX: Duration = Duration::from_secs(3600);
 const PACK_INTERVAL_MIN: Duration = Duration::from_secs(1);
-const RETRY_PAUSE: Duration = Duration::from_secs(2);
 /// For an object that cannot be read. The others go on meanwhile.
 const REWRITE_RETRY_PAUSE: Duration = Duration::from_secs(20);
 /// A write that was given up may still arrive, but not later than this.
@@ -41,11 +41,10 @@ pub struct TendObjects {
     last_round: Option<Instant>,
     /// Objects that could not be rewritten: why, and when.
     unreadable: HashMap<u64, (BucketError, Instant)>,
-    has_failed: bool,
 }
 
 #[derive(Default)]
-struct Chores {
+struct ObjectTasks {
     abandon: Vec<u64>,
     release: Vec<u64>,
     /// With the index at which each died, or zero if an erasure cannot wait for readers.
@@ -61,86 +60,61 @@ struct Chores {
 impl TendObjects {
     pub fn new(keeper: Arc<Keeper>) -> TendObjects {
         let unreadable = HashMap::new();
-        TendObjects { keeper, settled_at: None, round: None, last_round: None, unreadable, has_failed: false }
+        TendObjects { keeper, settled_at: None, round: None, last_round: None, unreadable }
     }
 
-    async fn step(&mut self) -> Result<Worked, WorkError> {
+    async fn find_tasks(&mut self, tenure: &Tenure, view: &PayloadView) -> Result<ObjectTasks, WorkError> {
         let keeper = self.keeper.clone();
-        let Some(tenure) = keeper.state.tenure() else {
-            self.unreadable.clear();
-            return Ok(Worked::Nothing);
-        };
-        let applied = keeper.applied();
-        let mut has_worked = false;
-        if self.settled_at == Some(applied.changed_at) {
-            tenure.chain.lock().objects_scrubbed = applied.index;
-        } else {
-            let view = keeper.store.payload_view();
-            let chores = self.find_chores(&tenure, &view).await?;
-            self.settled_at = (chores.count == 0).then_some(applied.changed_at);
-            tenure.chain.lock().objects_scrubbed = chores.scrubbed;
-            has_worked = self.do_chores(&tenure, &view, chores).await?;
-        }
-        has_worked |= self.go_on_with_round(&tenure).await?;
-        match self.unreadable.values().next() {
-            _ if has_worked => Ok(Worked::More),
-            Some((error, _)) => Err(error.clone().into()),
-            None => Ok(Worked::Nothing),
-        }
-    }
-
-    async fn find_chores(&mut self, tenure: &Tenure, view: &PayloadView) -> Result<Chores, WorkError> {
-        let keeper = self.keeper.clone();
-        let restorable = tenure.chain.lock().restorable();
+        let restorable = tenure.backup.lock().restorable();
         // Objects are rewritten when the leader has scrubbed its own disk, so that one rewrite serves many erasures.
         let scrubbed = keeper.scrubbed().await?;
-        let mut chores = Chores { scrubbed: view.log_index(), ..Chores::default() };
+        let mut tasks = ObjectTasks { scrubbed: view.log_index(), ..ObjectTasks::default() };
         let mut unreadable = HashMap::new();
         let mut after = 0;
         while let objects @ [.., (last, _)] =
-            &keeper.look(view, move |it| it.objects_needing_attention(after)).await?[..]
+            &keeper.read_view(view, move |it| it.objects_needing_attention(after)).await?[..]
         {
             after = *last;
             for &(id, object) in objects {
                 let failure = self.unreadable.get(&id).filter(|_| object.state() == State::Live && !object.is_missing);
                 unreadable.extend(failure.map(|failure| (id, failure.clone())));
                 if failure.is_some_and(|(_, at)| at.elapsed() < REWRITE_RETRY_PAUSE) {
-                    chores.count(&object);
+                    tasks.count(&object);
                 } else {
-                    self.add_chore(&mut chores, id, &object, [restorable, scrubbed]);
+                    self.add_chore(&mut tasks, id, &object, [restorable, scrubbed]);
                 }
             }
         }
         self.unreadable = unreadable;
-        Ok(chores)
+        Ok(tasks)
     }
 
-    fn add_chore(&self, chores: &mut Chores, id: u64, object: &BucketObject, [restorable, scrubbed]: [u64; 2]) {
+    fn add_chore(&self, tasks: &mut ObjectTasks, id: u64, object: &BucketObject, [restorable, scrubbed]: [u64; 2]) {
         fn add<T>(list: &mut Vec<T>, item: T) {
             list.extend((list.len() < OBJECTS_MAX).then_some(item));
         }
-        chores.count(object);
+        tasks.count(object);
         let holds_erased = (1..=scrubbed).contains(&object.stale_since);
-        // A round of packing empties the objects that it thins.
+        // Packing empties sparse objects anyway, so they are not rewritten during a round of it.
         let wants_rewrite = holds_erased || (is_sparse(object) && self.round.is_none());
         let is_shipped = object.since <= restorable;
         match object.state() {
-            State::Staged if !self.keeper.uploading.lock().contains(&id) => add(&mut chores.abandon, id),
-            State::Dead if is_shipped => add(&mut chores.delete, (id, if holds_erased { 0 } else { object.since })),
+            State::Staged if !self.keeper.uploading.lock().contains(&id) => add(&mut tasks.abandon, id),
+            State::Dead if is_shipped => add(&mut tasks.delete, (id, if holds_erased { 0 } else { object.since })),
             State::Live if object.is_missing => {}
-            State::Live if wants_rewrite && chores.rewrite_bytes < BATCH_BYTES => {
-                chores.rewrite_bytes += object.live_bytes;
-                add(&mut chores.rewrite, (id, object.is_packed));
+            State::Live if wants_rewrite && tasks.rewrite_bytes < BATCH_BYTES => {
+                tasks.rewrite_bytes += object.live_bytes;
+                add(&mut tasks.rewrite, (id, object.is_packed));
             }
-            State::Live if is_shipped && object.is_packed && !object.is_released => add(&mut chores.release, id),
+            State::Live if is_shipped && object.is_packed && !object.is_released => add(&mut tasks.release, id),
             _ => {}
         }
     }
 
     /// Returns whether it did any.
-    async fn do_chores(&mut self, tenure: &Tenure, view: &PayloadView, chores: Chores) -> Result<bool, WorkError> {
+    async fn do_chores(&mut self, tenure: &Tenure, view: &PayloadView, tasks: ObjectTasks) -> Result<bool, WorkError> {
         let keeper = self.keeper.clone();
-        let Chores { abandon, mut release, delete, rewrite, .. } = chores;
+        let ObjectTasks { abandon, mut release, delete, rewrite, .. } = tasks;
         keeper.commit_for(&abandon, Change::Abandon).await?;
         if !abandon.is_empty() {
             tenure.survey_within(LATE_WRITE_MAX);
@@ -176,7 +150,7 @@ impl TendObjects {
         let keeper = self.keeper.clone();
         let mut groups = Vec::new();
         for &(id, is_packed) in &objects {
-            groups.push(Group { rows: keeper.look(view, move |view| view.contents(id)).await?, is_packed });
+            groups.push(Group { rows: keeper.read_view(view, move |view| view.contents(id)).await?, is_packed });
         }
         let mut has_rewritten = false;
         for ((id, _), outcome) in objects.into_iter().zip(upload(&keeper, tenure, view, groups).await?) {
@@ -216,12 +190,12 @@ impl TendObjects {
         self.last_round = Some(Instant::now());
         let view = keeper.store.payload_view();
         if tiering == Tiering::Never {
-            let (rows, rest) = keeper.look(&view, move |view| view.cold(&start)).await?;
+            let (rows, rest) = keeper.read_view(&view, move |view| view.cold(&start)).await?;
             self.round = rest;
             recall(&keeper, &view, rows).await?;
         } else {
             let cold_before = keeper.cold_before().await?;
-            let (rows, rest) = keeper.look(&view, move |view| view.unpacked(&start, cold_before)).await?;
+            let (rows, rest) = keeper.read_view(&view, move |view| view.unpacked(&start, cold_before)).await?;
             // Before it can fail, so that the rest of the round goes on without these.
             self.round = rest;
             let [rows, _] = keeper.spare_recent_text(&view, rows).await?;
@@ -232,7 +206,7 @@ impl TendObjects {
     }
 }
 
-impl Chores {
+impl ObjectTasks {
     fn count(&mut self, object: &BucketObject) {
         self.count += 1;
         if object.stale_since > 0 && !object.is_missing {
@@ -249,7 +223,8 @@ async fn recall(keeper: &Keeper, view: &PayloadView, rows: Vec<pombal_store::Lar
     let count = rows.len();
     for (number, row) in (1..).zip(rows) {
         let message = payloads.next().await?.unwrap_or_default();
-        let row = NewRow { message, is_recalled: true, ..keeper.look(view, move |view| view.new_row(&row)).await? };
+        let row =
+            NewRow { message, is_recalled: true, ..keeper.read_view(view, move |view| view.new_row(&row)).await? };
         bytes += prost::Message::encoded_len(&row) + 8;
         append.rows.push(row);
         if bytes >= PROPOSAL_BYTES || number == count {
@@ -263,16 +238,32 @@ async fn recall(keeper: &Keeper, view: &PayloadView, rows: Vec<pombal_store::Lar
     Ok(())
 }
 
-impl Worker for TendObjects {
+impl BucketJob for TendObjects {
     const NAME: &'static str = "tend objects";
+    const RETRY_PAUSE: Duration = Duration::from_secs(2);
 
-    async fn wait(&mut self) {
-        sleep(if self.has_failed { RETRY_PAUSE } else { TICK }).await;
-    }
-
-    async fn work(&mut self) -> Result<Worked, WorkError> {
-        let outcome = self.step().await;
-        self.has_failed = outcome.is_err();
-        self.keeper.state.note(Self::NAME, outcome)
+    async fn step(&mut self) -> Result<Worked, WorkError> {
+        let keeper = self.keeper.clone();
+        let Some(tenure) = keeper.state.tenure() else {
+            self.unreadable.clear();
+            return Ok(Worked::Nothing);
+        };
+        let applied = keeper.applied();
+        let mut has_worked = false;
+        if self.settled_at == Some(applied.changed_at) {
+            tenure.backup.lock().objects_scrubbed = applied.index;
+        } else {
+            let view = keeper.store.payload_view();
+            let tasks = self.find_tasks(&tenure, &view).await?;
+            self.settled_at = (tasks.count == 0).then_some(applied.changed_at);
+            tenure.backup.lock().objects_scrubbed = tasks.scrubbed;
+            has_worked = self.do_chores(&tenure, &view, tasks).await?;
+        }
+        has_worked |= self.go_on_with_round(&tenure).await?;
+        match self.unreadable.values().next() {
+            _ if has_worked => Ok(Worked::More),
+            Some((error, _)) => Err(error.clone().into()),
+            None => Ok(Worked::Nothing),
+        }
     }
 }

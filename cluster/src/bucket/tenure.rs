@@ -12,7 +12,7 @@ pub struct Tenure {
     pub vote: Vote,
     pub claim: Claim,
     pub began_at: SystemTime,
-    pub chain: Mutex<Chain>,
+    pub backup: Mutex<BackupProgress>,
     /// Held while a checkpoint is written, since its files would meanwhile look like leftovers.
     pub writing_checkpoint: tokio::sync::Mutex<()>,
     /// When the bucket last showed that the claim still holds.
@@ -29,10 +29,10 @@ impl Tenure {
 
 /// A checkpoint, and the changes that follow it without a gap. The numbers are log indexes.
 #[derive(Clone, Default)]
-pub struct Chain {
-    /// How many chains this leadership has had before. Work that began on another does not count for this one.
+pub struct BackupProgress {
+    /// How often this leadership has begun the backup afresh. Work that began earlier does not count.
     pub number: u64,
-    /// `None` until one has been written. Until then a restore finds an older chain, or none.
+    /// `None` until one has been written. Until then a restore finds an older backup, or none.
     pub checkpoint: Option<BucketCheckpoint>,
     /// Where the newest object of changes ends.
     pub written: u64,
@@ -51,13 +51,13 @@ pub struct Chain {
     pub objects_scrubbed: u64,
 }
 
-impl Chain {
-    pub fn starting_at(index: u64) -> Chain {
-        Chain { written: index, read: index, ..Chain::default() }
+impl BackupProgress {
+    pub fn starting_at(index: u64) -> BackupProgress {
+        BackupProgress { written: index, read: index, ..BackupProgress::default() }
     }
 
-    pub fn restarted_at(&self, index: u64) -> Chain {
-        Chain { number: self.number + 1, ..Chain::starting_at(index) }
+    pub fn restarted_at(&self, index: u64) -> BackupProgress {
+        BackupProgress { number: self.number + 1, ..BackupProgress::starting_at(index) }
     }
 
     /// A restore would see every change up to here.

@@ -5,13 +5,14 @@ use std::{sync::Arc, time::Duration};
 use futures::{StreamExt, stream};
 use pombal_proto::archive::object_change::{Fill, Kind, Stage};
 use pombal_store::{LargeRow, PayloadView, files::blocking, key};
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 
 use super::{
-    keeper::{Keeper, TICK},
+    job::{BucketJob, TICK},
+    keeper::Keeper,
     tenure::Tenure,
 };
-use crate::worker::{WorkError, Worked, Worker};
+use crate::worker::{WorkError, Worked};
 
 /// New payloads are gathered for this long, since each write is billed.
 const INTERVAL: Duration = Duration::from_secs(2);
@@ -104,6 +105,15 @@ impl UploadPayloads {
     pub fn new(keeper: Arc<Keeper>) -> UploadPayloads {
         UploadPayloads { keeper, next_upload: Instant::now() }
     }
+}
+
+impl BucketJob for UploadPayloads {
+    const NAME: &'static str = "upload payloads";
+    const RETRY_PAUSE: Duration = TICK;
+
+    fn pause(&self) -> Duration {
+        self.next_upload.saturating_duration_since(Instant::now())
+    }
 
     async fn step(&mut self) -> Result<Worked, WorkError> {
         let keeper = &*self.keeper;
@@ -111,7 +121,7 @@ impl UploadPayloads {
         let Some(tenure) = tenure else { return Ok(Worked::Nothing) };
         self.next_upload = Instant::now() + INTERVAL;
         let view = keeper.store.payload_view();
-        let (rows, rest) = keeper.look(&view, PayloadView::unshipped).await?;
+        let (rows, rest) = keeper.read_view(&view, PayloadView::unshipped).await?;
         // What is old already, as when a bucket is first added, is uploaded once and not twice.
         let cold_before = keeper.cold_before().await?;
         let (old, new) = rows.into_iter().partition(|row| row.payload.received_at < cold_before);
@@ -120,18 +130,5 @@ impl UploadPayloads {
         groups.extend(group(old, true, keeper.bucket.object_bytes));
         upload(keeper, &tenure, &view, groups).await?.into_iter().collect::<Result<(), _>>()?;
         Ok(if rest.is_some() { Worked::More } else { Worked::Done })
-    }
-}
-
-impl Worker for UploadPayloads {
-    const NAME: &'static str = "upload payloads";
-
-    async fn wait(&mut self) {
-        sleep(TICK.max(self.next_upload.saturating_duration_since(Instant::now()))).await;
-    }
-
-    async fn work(&mut self) -> Result<Worked, WorkError> {
-        let outcome = self.step().await;
-        self.keeper.state.note(Self::NAME, outcome)
     }
 }

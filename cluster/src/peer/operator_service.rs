@@ -20,7 +20,7 @@ use super::{
 };
 use crate::{
     bucket::{self, Keeper},
-    erasure::{Patience, Scrubber},
+    erasure::{ScrubTimeouts, Scrubber},
     error::Unavailable,
     leader::LeaderClient,
     membership::MembershipChanger,
@@ -30,7 +30,8 @@ use crate::{
 
 const CATCH_UP_TIMEOUT: Duration = Duration::from_secs(30);
 /// The operator is waiting.
-const COMPACT_PATIENCE: Patience = Patience { reads: Duration::from_secs(5), copies: Duration::from_secs(30) };
+const COMPACT_TIMEOUTS: ScrubTimeouts =
+    ScrubTimeouts { reads: Duration::from_secs(5), copies: Duration::from_secs(30) };
 
 pub struct OperatorService {
     pub router: Arc<Router>,
@@ -56,7 +57,7 @@ impl OperatorService {
     async fn scrub_disk(&self) -> Result<(), Status> {
         let scrubber = self.scrubber.clone();
         // Spawned, so that a caller that hangs up cannot make way for a second scrub beside this one.
-        Ok(tokio::spawn(async move { scrubber.scrub(COMPACT_PATIENCE).await }).await.map_err(unavailable)??)
+        Ok(tokio::spawn(async move { scrubber.scrub(COMPACT_TIMEOUTS).await }).await.map_err(unavailable)??)
     }
 
     async fn catch_up(&self, index: u64) -> Result<(), Status> {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use pombal_proto::{
-    Kinship,
+    HistoryMatch,
     archive::{Lineage, Route},
 };
 use pombal_store::{Store, check_format};
@@ -80,9 +80,9 @@ impl Router {
     /// The second half.
     pub fn check_lineage(&self, theirs: Option<&Lineage>) -> Result<(), Status> {
         match theirs.map(|theirs| self.store.with_catalog(|catalog| catalog.lineage().kinship(theirs))) {
-            None | Some(Kinship::Same) => Ok(()),
-            Some(Kinship::Forked) => Err(forked()),
-            Some(Kinship::Unknown) => Err(Status::out_of_range("the call has too few epochs")),
+            None | Some(HistoryMatch::Same) => Ok(()),
+            Some(HistoryMatch::Forked) => Err(forked()),
+            Some(HistoryMatch::Unknown) => Err(Status::out_of_range("the call has too few epochs")),
         }
     }
 }

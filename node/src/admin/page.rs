@@ -30,6 +30,8 @@ pub async fn show(State(admin): State<Arc<Admin>>) -> impl IntoResponse {
     let report = report::gather(&admin).await;
     let readings = Readings::take(&admin.metrics);
     let activity = admin.activity.lock().clone();
+    // It goes through all streams.
+    let streams = tokio::task::spawn_blocking(move || largest_streams(&admin)).await.unwrap_or_default();
     let page = html! {
         (DOCTYPE)
         html lang="en" {
@@ -53,7 +55,7 @@ pub async fn show(State(admin): State<Arc<Admin>>) -> impl IntoResponse {
                     (chart("Requests answered", &activity.answered))
                 }
                 (members(&report))
-                (largest_streams(&admin))
+                (streams)
                 (workers(&report))
             }
         }

@@ -9,9 +9,9 @@ use serde::{Deserialize, Serialize};
 use crate::policy::settings::differences;
 
 /// However short `erasure.within` is, a scrub may take this long without being called late.
-const SCRUB_PATIENCE_MIN: Duration = Duration::from_secs(10);
+const SCRUB_GRACE_MIN: Duration = Duration::from_secs(10);
 /// The bucket's turn comes after the disk's.
-const BUCKET_SCRUB_PATIENCE_MIN: Duration = Duration::from_secs(30);
+const BUCKET_SCRUB_GRACE_MIN: Duration = Duration::from_secs(30);
 /// It is normally under ten seconds.
 const BACKUP_AGE_MAX: Duration = Duration::from_secs(60);
 
@@ -64,7 +64,7 @@ fn bucket_problems(status: &Status) -> Vec<Problem> {
             let detail = format!("a restore from the bucket would miss the last {}", ago(bucket.backup_age_seconds));
             problems.push(problem("backup", detail, "wait if the bucket is new, and otherwise see the leader's log"));
         }
-        let limit = erase_within(status).map(|within| (within / 8 * 7).max(BUCKET_SCRUB_PATIENCE_MIN));
+        let limit = erase_within(status).map(|within| (within / 8 * 7).max(BUCKET_SCRUB_GRACE_MIN));
         if limit.is_some_and(|limit| bucket.unscrubbed_seconds > limit.as_secs()) {
             let detail = format!("erased messages have been in the bucket for {}", ago(bucket.unscrubbed_seconds));
             problems.push(problem("erasure", detail, "run `pombal compact`, which says what is in the way"));
@@ -114,7 +114,7 @@ fn trouble(MemberStatus { address, trouble, .. }: &MemberStatus) -> Option<Probl
 
 /// A scrub begins halfway through `erasure.within`, so at three quarters there is still time to act.
 fn late_scrub(MemberStatus { address, unscrubbed_for, .. }: &MemberStatus, within: Duration) -> Option<Problem> {
-    (*unscrubbed_for > (within / 4 * 3).max(SCRUB_PATIENCE_MIN)).then(|| {
+    (*unscrubbed_for > (within / 4 * 3).max(SCRUB_GRACE_MIN)).then(|| {
         let [age, within] = [*unscrubbed_for, within].map(humantime::format_duration);
         let detail =
             format!("erased messages have been on the disk of {address} for {age}, and erasure.within is {within}");

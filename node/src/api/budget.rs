@@ -21,7 +21,7 @@ use super::{
 
 /// Each kind of page waits only for its own kind.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Turn {
+pub enum PageKind {
     FirstOfLast,
     FirstOfRange,
     Later,
@@ -30,7 +30,7 @@ pub enum Turn {
 }
 
 pub struct Budget {
-    /// By [`Turn`].
+    /// By [`PageKind`].
     turns: [Arc<Semaphore>; 4],
     /// One for every two cores.
     paced_pages: Semaphore,
@@ -86,7 +86,7 @@ impl Budget {
     }
 
     /// To be held until the page is paid for, so that pages outside the budget are few.
-    pub async fn turn(&self, turn: Turn) -> Result<OwnedSemaphorePermit, ApiError> {
+    pub async fn turn(&self, turn: PageKind) -> Result<OwnedSemaphorePermit, ApiError> {
         self.turns[turn as usize].clone().acquire_owned().await.map_err(|_| ApiError::Overloaded)
     }
 
@@ -125,10 +125,10 @@ mod tests {
     #[tokio::test]
     async fn downloads_give_way_only_while_requests_arrive_and_never_take_a_turn_from_last() {
         let budget = Budget::new(1);
-        let downloads = [Turn::FirstOfRange, Turn::Later].repeat(PAGE_READS_AT_ONCE);
+        let downloads = [PageKind::FirstOfRange, PageKind::Later].repeat(PAGE_READS_AT_ONCE);
         let _downloads = futures::future::join_all(downloads.into_iter().map(|turn| budget.turn(turn))).await;
         let is_free = |turn| budget.turn(turn).now_or_never().is_some();
-        assert_eq!([Turn::FirstOfLast, Turn::FirstOfRange, Turn::Later].map(is_free), [true, false, false]);
+        assert_eq!([PageKind::FirstOfLast, PageKind::FirstOfRange, PageKind::Later].map(is_free), [true, false, false]);
 
         let goes_at_once = || budget.give_way(1 << 20).now_or_never().is_some();
         assert!(goes_at_once());

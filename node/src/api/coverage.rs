@@ -1,18 +1,10 @@
 //! Keeps back the reads of a newly assigned stream that its backfill has yet to cover. A client would believe a short answer.
 
-use std::{
-    collections::HashMap,
-    pin::pin,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{pin::pin, sync::Arc, time::Duration};
 
-use futures::{
-    FutureExt,
-    future::{BoxFuture, Shared},
-};
+use futures::FutureExt;
 use http::request::Parts;
-use parking_lot::Mutex;
+use moka::future::Cache;
 use pombal_chain::{Priority, Registry};
 use pombal_client::history::BACKFILL_HEADER;
 use pombal_cluster::{Cluster, Position, Reader, Selection};
@@ -31,22 +23,21 @@ use crate::{
 
 const WAIT_MAX: Duration = Duration::from_secs(3);
 const POLL_INTERVAL: Duration = Duration::from_millis(25);
-const REMEMBERED_MAX: usize = 4096;
-
-/// Whether a stream has no other provider, and when that was asked.
-type IsAlone = (Shared<BoxFuture<'static, bool>>, Instant);
+const REMEMBERED_MAX: u64 = 4096;
 
 pub struct CoverageCheck {
     cluster: Cluster,
     streams: Streams,
     registry: Arc<dyn Registry>,
     is_enabled: bool,
-    alone: Mutex<HashMap<StreamId, IsAlone>>,
+    /// Whether a stream has no other provider, by its id and the block of its facts.
+    alone: Cache<(StreamId, u64), bool>,
 }
 
 impl CoverageCheck {
     pub fn new(cluster: Cluster, streams: Streams, registry: Arc<dyn Registry>, is_enabled: bool) -> CoverageCheck {
-        CoverageCheck { cluster, streams, registry, is_enabled, alone: Mutex::default() }
+        let alone = Cache::builder().max_capacity(REMEMBERED_MAX).time_to_live(HOLD_MAX).build();
+        CoverageCheck { cluster, streams, registry, is_enabled, alone }
     }
 
     /// Returns a reader that has all that `selection` asks for, as far as the sources that answer can tell.
@@ -77,8 +68,7 @@ impl CoverageCheck {
             None => Coverage::Unknown,
         };
         let is_wanted = || {
-            let replicated = reader.entry().and_then(|entry| entry.facts.clone());
-            let newest = self.streams.facts(&target.stream).into_iter().chain(replicated).max_by_key(|it| it.block);
+            let newest = self.streams.newest_facts(&target.stream, reader.entry());
             newest.is_some_and(|facts| facts.assigned && is_fetchable(&target.stream, &facts, now))
         };
         let is_recent = || {
@@ -119,21 +109,11 @@ impl CoverageCheck {
     /// too busy to answer any of them, or the leader.
     async fn is_only_provider(&self, stream: &str) -> bool {
         let Ok(id) = stream.parse::<StreamId>() else { return true };
-        let answer = {
-            let mut alone = self.alone.lock();
-            let lifetime = self.streams.time_since_changed(&id).map_or(HOLD_MAX, |age| age.min(HOLD_MAX));
-            if alone.get(&id).is_some_and(|(_, asked_at)| asked_at.elapsed() > lifetime) {
-                alone.remove(&id);
-            } else if alone.len() >= REMEMBERED_MAX {
-                alone.clear();
-            }
-            let (registry, stream) = (self.registry.clone(), id.clone());
-            let ask =
-                async move { registry.other_providers(&stream, Priority::Known).await.unwrap_or_default().is_empty() };
-            let start = || (tokio::spawn(ask).map(|answer| answer.unwrap_or(true)).boxed().shared(), Instant::now());
-            alone.entry(id).or_insert_with(start).0.clone()
-        };
-        answer.await
+        let key = (id.clone(), self.streams.facts(stream).map_or(0, |facts| facts.block));
+        let (alone, registry) = (self.alone.clone(), self.registry.clone());
+        let ask = async move { registry.other_providers(&id, Priority::Known).await.map(|others| others.is_empty()) };
+        let answer = tokio::spawn(async move { alone.try_get_with(key, ask).await.unwrap_or(true) });
+        answer.await.unwrap_or(true)
     }
 }
 

@@ -19,7 +19,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::{
     Api,
-    budget::{Budget, Turn},
+    budget::{Budget, PageKind},
     error::{ApiError, bucket_failed, storage_failed},
     format::{Encoder, Format},
     gzip::{self, Gzip},
@@ -54,10 +54,10 @@ impl Download {
         gzip.page(&bytes, self.scan.is_finished()).map(Some).map_err(storage_failed)
     }
 
-    async fn next(mut self, turn: Turn) -> Result<(Bytes, Download), ApiError> {
+    async fn next(mut self, turn: PageKind) -> Result<(Bytes, Download), ApiError> {
         let budget = self.budget.clone();
         let (bytes, download, _permit) = loop {
-            let permit = budget.turn(if self.scan.needs_bucket() { Turn::Cold } else { turn }).await?;
+            let permit = budget.turn(if self.scan.needs_bucket() { PageKind::Cold } else { turn }).await?;
             self.scan.fetch().await.map_err(bucket_failed)?;
             let _paced_turn = match self.page_bytes {
                 Some(bytes) => budget.give_way(bytes).await,
@@ -72,7 +72,7 @@ impl Download {
         };
         let (held, bytes) = (bytes.capacity(), Bytes::from(bytes));
         // Only now is it known to be a download. Many that begin at once would otherwise take the cores.
-        if turn == Turn::FirstOfRange && !download.scan.is_finished() {
+        if turn == PageKind::FirstOfRange && !download.scan.is_finished() {
             budget.give_way(bytes.len()).await;
         }
         Ok((budget.pay(bytes, held, &download.connection).await?, download))
@@ -81,7 +81,7 @@ impl Download {
     fn next_later(self) -> impl Future<Output = Result<Result<(Bytes, Download), ApiError>, JoinError>> {
         let reads_ahead = self.budget.is_ample();
         // A task of its own, so that a client that stops reading cannot stop it while it holds a turn.
-        let start = || AbortOnDropHandle::new(tokio::spawn(self.next(Turn::Later)));
+        let start = || AbortOnDropHandle::new(tokio::spawn(self.next(PageKind::Later)));
         if reads_ahead { start().left_future() } else { future::lazy(|_| start()).flatten().right_future() }
     }
 
@@ -114,7 +114,11 @@ impl Api {
                 let held = body.len();
                 return Ok((Body::from(self.budget.pay(body, held, &connection).await?), is_gzip));
             }
-            let turn = if matches!(selection, Selection::Last { .. }) { Turn::FirstOfLast } else { Turn::FirstOfRange };
+            let turn = if matches!(selection, Selection::Last { .. }) {
+                PageKind::FirstOfLast
+            } else {
+                PageKind::FirstOfRange
+            };
             let scan = reader.scan(partition, Query { selection, with_messages: format != Format::Metadata });
             let encoder = Encoder::new(format);
             let budget = self.budget.clone();

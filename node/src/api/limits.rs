@@ -30,7 +30,7 @@ pub const CONNECTION_IDLE_MAX: Duration = Duration::from_secs(180);
 pub const CONNECTION_AGE_MAX: Duration = Duration::from_secs(4 * 3600);
 
 /// While memory for pages is scarce, a connection that takes none of its pages for this long is cut.
-pub const HOARDING_MAX: Duration = Duration::from_secs(2);
+pub const PAGE_HOLD_MAX: Duration = Duration::from_secs(2);
 /// For each kind of turn.
 pub const PAGE_READS_AT_ONCE: usize = 8;
 /// These mostly wait.

@@ -89,7 +89,7 @@ impl Api {
     pub fn new(cluster: Cluster, chain: ChainView, overlay: Overlay, quota_guard: QuotaGuard, config: &Config) -> Api {
         let settings = AgreedSettings::new(cluster.clone(), config);
         let budget = Arc::new(Budget::new(config.memory.of(Share::Unsent)));
-        let last_cache = LastCache::new(config.memory.of(Share::Answers));
+        let last_cache = LastCache::new(config.memory.of(Share::LastCache));
         let bodies = Semaphore::new(BODIES_AT_ONCE);
         let coverage = CoverageCheck::new(
             cluster.clone(),

@@ -4,13 +4,13 @@ use std::time::Duration;
 
 use axum::response::{IntoResponse, Response};
 use http::request::Parts;
+use pombal_client::history::Summary;
 use pombal_cluster::{Filter, Position, Reader, Selection};
 use pombal_proto::{
     StreamId,
     archive::StreamFacts,
     request::{Subject, VerifiedRequest},
 };
-use serde::Serialize;
 
 use super::{
     Api, envelope,
@@ -26,15 +26,6 @@ use crate::{
         read::{self, Access},
     },
 };
-
-#[derive(Serialize)]
-#[serde(rename_all = "camelCase")]
-struct PartitionSummary {
-    total_bytes: u64,
-    total_messages: u64,
-    first_message: u64,
-    last_message: u64,
-}
 
 /// A reader who has been let in. A signed request has yet to spend its nonce, so one that is refused writes nothing.
 enum ReadGrant {
@@ -86,7 +77,7 @@ impl Api {
         let everything = Selection::Range { from: Position::FIRST, to: Position::LAST, filter: Filter::default() };
         let reader = self.redeem(grant, read, &everything).await?;
         let summary = reader.summary(target.stored_partition()).await.map_err(storage_failed)?;
-        let summary = json(PartitionSummary {
+        let summary = json(Summary {
             total_bytes: summary.bytes,
             total_messages: summary.rows,
             first_message: summary.first_timestamp,
@@ -119,9 +110,7 @@ impl Api {
     }
 
     fn identify(&self, stream: &str, reader: Reader) -> Result<(Reader, Option<Known>), ApiError> {
-        let replicated = reader.entry().and_then(|entry| entry.facts.clone());
-        let facts = self.chain.streams.facts(stream).into_iter().chain(replicated).max_by_key(|facts| facts.block);
-        match (stream.parse(), facts) {
+        match (stream.parse(), self.chain.streams.newest_facts(stream, reader.entry())) {
             (Ok(id), Some(facts)) => Ok((reader, Some(Known { id, facts }))),
             // Only rows have named it so far.
             _ if reader.entry().is_some() => Err(ApiError::AccessUnknown),

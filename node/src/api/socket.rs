@@ -17,8 +17,8 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio_util::sync::CancellationToken;
 
 use super::limits::{
-    BUSY_CONNECTION_WANTED_FOR, CONNECTION_BUFFER_BYTES_MAX, CONNECTION_IDLE_MAX, HOARDING_MAX,
-    IDLE_CONNECTION_WANTED_FOR, REQUEST_OVERHEAD_BYTES,
+    BUSY_CONNECTION_WANTED_FOR, CONNECTION_BUFFER_BYTES_MAX, CONNECTION_IDLE_MAX, IDLE_CONNECTION_WANTED_FOR,
+    PAGE_HOLD_MAX, REQUEST_OVERHEAD_BYTES,
 };
 
 #[derive(Default)]
@@ -125,9 +125,9 @@ impl ConnectionState {
         let mut silence = Duration::ZERO;
         let mut was_holding = false;
         while silence < CONNECTION_IDLE_MAX {
-            tokio::time::sleep(HOARDING_MAX).await;
+            tokio::time::sleep(PAGE_HOLD_MAX).await;
             silence =
-                if self.has_written.swap(false, Ordering::Relaxed) { Duration::ZERO } else { silence + HOARDING_MAX };
+                if self.has_written.swap(false, Ordering::Relaxed) { Duration::ZERO } else { silence + PAGE_HOLD_MAX };
             if !self.has_sent_page.swap(false, Ordering::Relaxed) && was_holding && is_scarce() {
                 return;
             }
@@ -216,7 +216,7 @@ mod tests {
         let (paused, idle) = (Arc::<ConnectionState>::default(), ConnectionState::default());
         let _page = paused.claim();
         let is_cut = async |state: &ConnectionState, scarce| {
-            timeout(HOARDING_MAX * 5 / 2, state.stalled(|| scarce)).await.is_ok()
+            timeout(PAGE_HOLD_MAX * 5 / 2, state.stalled(|| scarce)).await.is_ok()
         };
         assert_eq!(
             tokio::join!(is_cut(&paused, true), is_cut(&paused, false), is_cut(&idle, true)),
@@ -255,7 +255,7 @@ mod tests {
         assert_eq!(which_are_open().await, [true, true, false, true, true]);
         busy.note_read(CONNECTION_BYTES);
         assert_eq!(which_are_open().await, [true, false, false, true, true]);
-        timeout(HOARDING_MAX, idle.must_be_cut(|| false)).await.unwrap();
+        timeout(PAGE_HOLD_MAX, idle.must_be_cut(|| false)).await.unwrap();
     }
 
     #[test]

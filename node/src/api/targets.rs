@@ -4,7 +4,8 @@ use axum::response::Response;
 use http::{HeaderMap, header};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use hyper::body::Incoming;
-use pombal_cluster::{Position, PurgeRequest, TOMBSTONE_BYTES};
+use pombal_cluster::{Position, PurgeRequest};
+use pombal_proto::limits::TOMBSTONE_BYTES;
 use pombal_proto::{
     archive::PurgeOutcome,
     limits::PARTITIONS_MAX,

@@ -22,7 +22,8 @@ use crate::{access::CLIENT_TIMEOUT, agreed::AgreedSettings, policy::model::Role,
 
 /// Older facts are confirmed before a request is answered.
 const CONFIRMATION_AGE_MAX: Duration = Duration::from_secs(60);
-/// For a stream that messages arrive in. It bounds how long the public can publish after it has lost the right.
+/// A stream that messages arrive in is confirmed this often, unless thousands are due at once. That matters only if the
+/// event by which the public lost the right to publish was missed.
 const PUBLISHING_CONFIRMATION_AGE: Duration = Duration::from_secs(30);
 /// Background confirmations are gathered for this long, so that they share calls.
 const GATHERING: Duration = Duration::from_secs(1);

@@ -135,7 +135,7 @@ impl Ingest {
         let _ = timeout(STOP_TIMEOUT, ingest.tasks.wait()).await;
         ingest.stopping.cancel();
         ingest.tasks.wait().await;
-        // A failure has raised the member's alarm.
+        // A failure has been reported as a fault already, which stops the member.
         let _ = ingest.held.sync().await;
     }
 

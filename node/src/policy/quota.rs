@@ -26,6 +26,30 @@ pub struct Usage {
     pub disk_pressure: u32,
 }
 
+/// What bears on one stream of all the others' bytes.
+#[derive(Default)]
+pub struct Totals {
+    by_owner: HashMap<String, u64>,
+    largest_stream_bytes: u64,
+}
+
+impl Totals {
+    /// Give each stream with what it takes of its quota.
+    pub fn of<'a>(streams: impl Iterator<Item = (&'a StreamId, u64)>) -> Totals {
+        let mut totals = Totals::default();
+        for (stream, bytes) in streams.filter(|(_, bytes)| *bytes > 0) {
+            *totals.by_owner.entry(stream.owner().to_owned()).or_default() += bytes;
+            totals.largest_stream_bytes = totals.largest_stream_bytes.max(bytes);
+        }
+        totals
+    }
+
+    pub fn usage(&self, stream: &StreamId, stream_bytes: u64, disk_pressure: u32) -> Usage {
+        let owner_bytes = self.by_owner.get(stream.owner()).copied().unwrap_or(0);
+        Usage { stream_bytes, owner_bytes, largest_stream_bytes: self.largest_stream_bytes, disk_pressure }
+    }
+}
+
 impl Quotas {
     /// With what the operator has set for this stream and for its owner.
     pub fn for_stream(self, stream: &StreamId, tenants: &Tenants) -> Quotas {
@@ -50,19 +74,21 @@ impl Quotas {
         }
     }
 
-    /// How many of its partitions each stream gets. Give the streams oldest first, so that a new one displaces none.
+    /// How many of its partitions each stream gets. Give each with its number in the catalog, if it has one yet, and the
+    /// partitions that it has. Older streams go first, so that a new one displaces none.
     pub fn share_partitions<'a>(
         &self,
-        wanted: impl Iterator<Item = (&'a StreamId, u32)>,
+        mut wanted: Vec<(Option<u64>, &'a StreamId, u32)>,
     ) -> HashMap<&'a StreamId, u32> {
+        wanted.sort_unstable_by_key(|&(number, stream, _)| (number.unwrap_or(u64::MAX), stream));
         let mut room = HashMap::new();
-        let share = |(stream, wanted): (&'a StreamId, u32)| {
+        let share = |(_, stream, wanted): (_, &'a StreamId, u32)| {
             let room = room.entry(stream.owner()).or_insert(self.owner_partitions);
             let given = wanted.min(self.stream_partitions).min(*room);
             *room -= given;
             (stream, given)
         };
-        wanted.map(share).collect()
+        wanted.into_iter().map(share).collect()
     }
 }
 
@@ -116,7 +142,9 @@ mod tests {
     #[test]
     fn partitions_go_to_an_owners_older_streams() {
         let streams = ["a/1", "a/2", "b/1", "a/3", "a/4"].map(|id| id.parse::<StreamId>().unwrap());
-        let shares = QUOTAS.share_partitions(streams.iter().zip([100, 9, 3, 10, 1]));
+        let wanted = [(Some(1), 100), (Some(2), 9), (Some(3), 3), (Some(4), 10), (None, 1)];
+        let wanted = streams.iter().zip(wanted).rev().map(|(id, (number, partitions))| (number, id, partitions));
+        let shares = QUOTAS.share_partitions(wanted.collect());
         assert_eq!(streams.each_ref().map(|id| shares[id]), [10, 9, 3, 6, 0]);
     }
 

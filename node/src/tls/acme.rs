@@ -18,7 +18,6 @@ use rustls::{
 use rustls_acme::{AccountCache, AcmeConfig, AcmeState, CertCache, EventError, EventOk, ResolvesServerCertAcme};
 use tokio::{
     fs,
-    io::AsyncWriteExt,
     time::{sleep, timeout},
 };
 use url::Url;
@@ -164,11 +163,8 @@ impl AcmeFolder {
     async fn write(&self, path: PathBuf, secret: &[u8]) -> io::Result<()> {
         self.written.lock().insert(path.clone(), secret.to_vec());
         fs::create_dir_all(&self.path).await?;
-        let draft = path.with_extension("new");
-        let mut file = fs::File::options().write(true).create(true).truncate(true).mode(0o600).open(&draft).await?;
-        file.write_all(secret).await?;
-        file.sync_all().await?;
-        fs::rename(draft, path).await
+        let secret = secret.to_vec();
+        tokio::task::spawn_blocking(move || pombal_client::files::replace(&path, &secret)).await?
     }
 
     async fn read(&self, path: PathBuf) -> io::Result<Option<Vec<u8>>> {

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use pombal_chain::{ChainTime, Registry};
 use pombal_cluster::{
     Cluster,
-    worker::{WorkError, Worked, Worker},
+    worker::{WorkError, Worked, Worker, next_tick},
 };
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
@@ -19,6 +19,8 @@ use crate::{
     policy::time::{self, Agreement, Source, Witnesses},
 };
 
+/// A clock that differs from the chain's by more is compared with it more often.
+const CLOCK_ERROR_MAX: Duration = Duration::from_secs(10);
 const INTERVAL: Duration = Duration::from_millis(500);
 const INTERVAL_UNTIL_SETTLED: Duration = Duration::from_millis(50);
 /// How long a member that has just started waits for a second opinion before it goes by its own clock.
@@ -68,7 +70,7 @@ impl Worker for ReadChainTime {
         };
         self.misses = 0;
         *self.latest.lock() = Some(time);
-        let is_wrong = carried_forward(time.millis, time.at).abs_diff(clock::machine()) > CHAIN_LOOK_INTERVAL_MAX;
+        let is_wrong = carried_forward(time.millis, time.at).abs_diff(clock::machine()) > CLOCK_ERROR_MAX;
         self.pause = if is_wrong { CHAIN_LOOK_INTERVAL_WHILE_WRONG } else { CHAIN_LOOK_INTERVAL };
         Ok(Worked::Done)
     }
@@ -89,7 +91,7 @@ impl Worker for CompareClocks {
     const NAME: &'static str = "compare clocks";
 
     async fn wait(&mut self) {
-        sleep(self.pause).await;
+        next_tick(self.pause).await;
     }
 
     async fn work(&mut self) -> Result<Worked, WorkError> {

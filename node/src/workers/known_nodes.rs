@@ -55,9 +55,8 @@ impl Worker for SaveKnownNodes {
             return Ok(Worked::Nothing);
         }
         let lines: String = nodes.iter().map(|node| format!("{} {}\n", node.node_id, node.endpoint)).collect();
-        let draft = self.file.with_extension("new");
-        fs::write(&draft, lines).await?;
-        fs::rename(draft, &self.file).await?;
+        let file = self.file.clone();
+        tokio::task::spawn_blocking(move || pombal_client::files::replace(&file, lines.as_bytes())).await??;
         self.saved = nodes;
         Ok(Worked::Done)
     }

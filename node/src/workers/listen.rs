@@ -4,22 +4,20 @@
 //! Another member's claim counts only for partitions that it is known to have heard of. So all members join a new partition
 //! at first, and the spare ones leave later.
 
-use std::{
-    cmp::Reverse,
-    collections::{HashMap, HashSet, VecDeque},
-    sync::Arc,
-    time::Duration,
-};
+use std::{cmp::Reverse, collections::HashMap, sync::Arc, time::Duration};
 
-use futures::{FutureExt, StreamExt, future::BoxFuture, stream::FuturesUnordered};
 use pombal_cluster::{
     Cluster, LivePeer,
-    worker::{WorkError, Worked, Worker, ticks},
+    worker::{Throttle, WorkError, Worked, Worker, ticks},
 };
 use pombal_overlay::{Endpoint, NodeId, Overlay};
 use pombal_proto::{SigningKey, StreamId, StreamPart, archive::Duty};
 use prost::Message;
-use tokio::{sync::watch, time::Interval};
+use tokio::{
+    sync::watch,
+    task::coop::consume_budget,
+    time::{Instant, Interval, timeout},
+};
 use tokio_util::sync::CancellationToken;
 
 use super::acknowledge::Acknowledger;
@@ -35,9 +33,9 @@ use crate::{
     streams::Streams,
 };
 
-/// Enough for any one stream's partitions to wait side by side.
-const ACKNOWLEDGEMENTS_AT_ONCE: usize = 128;
 const CLAIM_INTERVAL: Duration = Duration::from_millis(250);
+/// For finding out which partitions to join first. None is joined meanwhile, and the claim is not renewed.
+const ORDERING_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// For each assigned stream, how many of its partitions are stored. It is zero for a stream that is refused.
 pub type PartitionCounts = Arc<HashMap<StreamId, u32>>;
@@ -47,6 +45,7 @@ struct Assigned {
     /// The first version of the assignments that had it.
     since: u64,
     is_joined: bool,
+    is_deferred: bool,
 }
 
 struct Peer {
@@ -63,7 +62,8 @@ pub struct Listener {
     deferred: Deferred,
     settings: AgreedSettings,
     leaving: CancellationToken,
-    assigned: HashMap<StreamPart, Assigned>,
+    /// Each stream's partitions, in their order.
+    assigned: HashMap<StreamId, Vec<Assigned>>,
     counts: PartitionCounts,
     /// The same, once the overlay has been told to join them.
     joined_counts: watch::Sender<PartitionCounts>,
@@ -79,11 +79,11 @@ pub struct Listener {
     streams: Streams,
     stream_changes: watch::Receiver<()>,
     has_new_assignments: bool,
+    /// Holds back only the reaction to new assignments. A member that is lost cannot wait.
+    throttle: Throttle,
     live_peers: watch::Receiver<Option<Vec<LivePeer>>>,
     claim_ticks: Interval,
-    acknowledger: Arc<Acknowledger>,
-    unacknowledged: VecDeque<StreamPart>,
-    acknowledging: FuturesUnordered<BoxFuture<'static, ()>>,
+    acknowledger: Acknowledger,
 }
 
 fn duty_of(live: &LivePeer) -> Duty {
@@ -109,42 +109,48 @@ impl Worker for Listener {
             return;
         }
         loop {
-            self.start_acknowledgements();
+            let reassigned = async {
+                self.throttle.rest().await;
+                self.stream_changes.changed().await
+            };
             tokio::select! {
                 biased;
                 Ok(()) = self.live_peers.changed() => return,
                 _ = self.claim_ticks.tick() => self.publish_claim(),
-                Ok(()) = self.stream_changes.changed() => {
+                Ok(()) = reassigned => {
                     self.has_new_assignments = true;
                     return;
                 }
-                Some(()) = self.acknowledging.next() => {}
+                () = self.acknowledger.send_next() => {}
             }
         }
     }
 
     async fn work(&mut self) -> Result<Worked, WorkError> {
-        if std::mem::take(&mut self.has_new_assignments) {
+        let began_at = Instant::now();
+        let has_new_assignments = std::mem::take(&mut self.has_new_assignments);
+        if has_new_assignments {
             let new = self.assign();
             for part in new.iter().filter(|part| part.partition == 0) {
                 tracing::info!(stream = ?part.stream.as_str(), "storing a stream");
             }
-            self.unacknowledged.retain(|part| self.assigned.contains_key(part));
-            // The newest first: nobody waits for the thousands that a search has just found.
-            new.into_iter().for_each(|part| self.unacknowledged.push_front(part));
+            self.acknowledger.add(new);
         }
         let live_peers = self.live_peers.borrow_and_update().clone().unwrap_or_default();
         self.note_peers(&live_peers);
         self.share_out().await;
         self.joined_counts
             .send_if_modified(|counts| !Arc::ptr_eq(&std::mem::replace(counts, self.counts.clone()), &self.counts));
+        if has_new_assignments {
+            self.throttle.note_pass(began_at);
+        }
         Ok(Worked::Done)
     }
 }
 
 impl Listener {
-    /// Takes the assignments that are known now as acknowledged before the restart. Once `leaving` is cancelled it claims
-    /// nothing, but stays where it is.
+    /// Assignments that are known already are not acknowledged again. Once `leaving` is cancelled, it withdraws its claim
+    /// but stays in its partitions.
     pub fn new(
         cluster: Cluster,
         overlay: Overlay,
@@ -162,8 +168,8 @@ impl Listener {
                 endpoint: overlay.endpoint().map(Endpoint::to_string).unwrap_or_default(),
                 ..Duty::default()
             },
-            acknowledger: Arc::new(Acknowledger::new(overlay.clone(), key)),
-            stream_changes: streams.subscribe(),
+            acknowledger: Acknowledger::new(overlay.clone(), key),
+            stream_changes: streams.subscribe_to_assignments(),
             live_peers,
             cluster,
             overlay,
@@ -182,8 +188,7 @@ impl Listener {
             peers: Vec::new(),
             claim_ticks: ticks(CLAIM_INTERVAL),
             has_new_assignments: false,
-            unacknowledged: VecDeque::new(),
-            acknowledging: FuturesUnordered::new(),
+            throttle: Throttle::default(),
         };
         listener.assign();
         listener
@@ -197,51 +202,54 @@ impl Listener {
         self.joined_counts.subscribe()
     }
 
-    fn start_acknowledgements(&mut self) {
-        while self.acknowledging.len() < ACKNOWLEDGEMENTS_AT_ONCE
-            && let Some(part) = self.unacknowledged.pop_front()
-        {
-            let acknowledger = self.acknowledger.clone();
-            self.acknowledging.push(async move { acknowledger.acknowledge(part).await }.boxed());
-        }
-    }
-
     /// Returns the partitions that are new.
     fn assign(&mut self) -> Vec<StreamPart> {
-        let assigned = self.streams.assigned();
-        let shares = self.partition_shares(&assigned);
-        let count = |part: &StreamPart| shares.get(&part.stream).copied().unwrap_or(0);
-        for (part, _) in self.assigned.extract_if(|part, _| part.partition >= count(part)) {
-            if part != self.acknowledger.outlet {
-                self.overlay.leave(&part);
+        let counts = Arc::new(self.partitions_to_store());
+        self.version += 1;
+        let mut has_dropped_any = false;
+        self.assigned.retain(|id, partitions| {
+            let count = counts.get(id).copied().unwrap_or(0);
+            for (partition, dropped) in (count..).zip(partitions.drain(partitions.len().min(count as usize)..)) {
+                let part = id.part(partition);
+                if part != self.acknowledger.assignments_part {
+                    self.overlay.leave(&part);
+                }
+                self.deferred.set(&part, false);
+                self.digest ^= dropped.seed;
+                has_dropped_any = true;
+            }
+            count > 0
+        });
+        if has_dropped_any {
+            self.acknowledger.keep_only(|part| counts.get(&part.stream).is_some_and(|&count| part.partition < count));
+        }
+        let mut new = Vec::new();
+        for (id, &count) in counts.iter().filter(|(_, count)| **count > 0) {
+            let partitions = self.assigned.entry(id.clone()).or_default();
+            for part in (partitions.len() as u32..count).map(|partition| id.part(partition)) {
+                let seed = listeners::seed(&part);
+                partitions.push(Assigned { seed, since: self.version, is_joined: false, is_deferred: false });
+                self.digest ^= seed;
+                new.push(part);
             }
         }
-        self.version += 1;
-        self.counts =
-            Arc::new(assigned.iter().map(|(id, _)| (id.clone(), shares.get(id).copied().unwrap_or(0))).collect());
-        let parts = shares.iter().flat_map(|(id, &count)| (0..count).map(|partition| id.part(partition)));
-        let new: Vec<_> = parts.filter(|part| !self.assigned.contains_key(part)).collect();
-        for part in &new {
-            self.assigned
-                .insert(part.clone(), Assigned { seed: listeners::seed(part), since: self.version, is_joined: false });
-        }
-        self.digest = self.assigned.values().fold(0, |digest, it| digest ^ it.seed);
+        self.counts = counts;
         new
     }
 
     /// How many partitions of each assigned stream are to be stored.
-    fn partition_shares<'a>(&self, assigned: &'a [(StreamId, u32)]) -> HashMap<&'a StreamId, u32> {
-        let assigned = || assigned.iter().map(|(id, partitions)| (id, *partitions));
-        let mut wanted: Vec<_> = self.cluster.with_catalog(|catalog| {
-            let age = |id: &StreamId| catalog.entry(id.as_str()).map_or(u64::MAX, |entry| entry.number);
-            assigned().filter(|(id, _)| catalog.is_wanted(id)).map(|stream| (age(stream.0), stream)).collect()
+    fn partitions_to_store(&self) -> HashMap<StreamId, u32> {
+        let assigned = self.streams.assigned();
+        let wanted = self.cluster.with_catalog(|catalog| {
+            let number = |id: &StreamId| catalog.entry(id.as_str()).map(|entry| entry.number);
+            let wanted = assigned.iter().filter(|(id, _)| catalog.is_wanted(id));
+            wanted.map(|(id, partitions)| (number(id), id, *partitions)).collect()
         });
-        wanted.sort_unstable_by_key(|&(age, (id, _))| (age, id.as_str()));
-        let shares = self.settings.rules().quotas.share_partitions(wanted.into_iter().map(|(_, stream)| stream));
-        let refused = assigned().map(|(_, count)| count).sum::<u32>() - shares.values().sum::<u32>();
+        let shares = self.settings.rules().quotas.share_partitions(wanted);
+        let refused = assigned.iter().map(|(_, count)| count).sum::<u32>() - shares.values().sum::<u32>();
         metrics::gauge!("pombal_quota_partitions_refused").set(refused);
-        metrics::gauge!("pombal_streams_assigned").set(assigned().count() as f64);
-        shares
+        metrics::gauge!("pombal_streams_assigned").set(assigned.len() as f64);
+        assigned.iter().map(|(id, _)| (id.clone(), shares.get(id).copied().unwrap_or(0))).collect()
     }
 
     fn note_peers(&mut self, live_peers: &[LivePeer]) {
@@ -272,31 +280,38 @@ impl Listener {
 
     async fn share_out(&mut self) {
         let own = self.cluster.member_id().0;
-        let mut deferred = HashSet::new();
+        let is_leaving = self.leaving.is_cancelled();
         let mut backlog = Vec::new();
-        for (part, assigned) in &mut self.assigned {
-            let informed = self.peers.iter().filter(|peer| peer.agreed >= assigned.since);
-            let turn = listeners::turn(assigned.seed, own, informed.map(|peer| &peer.claim));
-            if turn != Turn::First {
-                deferred.insert(part.clone());
+        for (id, partitions) in &mut self.assigned {
+            for (partition, assigned) in (0..).zip(partitions) {
+                let part = id.part(partition);
+                let informed = self.peers.iter().filter(|peer| peer.agreed >= assigned.since);
+                let turn = listeners::turn(assigned.seed, own, informed.map(|peer| &peer.claim));
+                if std::mem::replace(&mut assigned.is_deferred, turn != Turn::First) != assigned.is_deferred {
+                    self.deferred.set(&part, assigned.is_deferred);
+                }
+                let stays = assigned.is_joined && (is_leaving || part == self.acknowledger.assignments_part);
+                let is_wanted = turn != Turn::Away || stays;
+                match (std::mem::replace(&mut assigned.is_joined, is_wanted), is_wanted) {
+                    (false, true) if assigned.since > self.shared_out => self.overlay.join(part),
+                    (false, true) => backlog.push(part),
+                    (true, false) => self.overlay.leave(&part),
+                    _ => {}
+                }
             }
-            let stays = assigned.is_joined && (self.leaving.is_cancelled() || *part == self.acknowledger.outlet);
-            let is_wanted = turn != Turn::Away || stays;
-            match (std::mem::replace(&mut assigned.is_joined, is_wanted), is_wanted) {
-                (false, true) if assigned.since > self.shared_out => self.overlay.join(part.clone()),
-                (false, true) => backlog.push(part.clone()),
-                (true, false) => self.overlay.leave(part),
-                _ => {}
-            }
+            consume_budget().await;
         }
-        self.deferred.replace(deferred);
         self.shared_out = self.version;
 
         // Thousands take a while to join, and the next message most likely comes where the last ones did.
-        let newest = self.cluster.newest_rows(&backlog).await.unwrap_or_else(|_| vec![0; backlog.len()]);
+        let newest = timeout(ORDERING_TIMEOUT, self.cluster.newest_rows(&backlog)).await.ok().and_then(Result::ok);
+        let newest = newest.into_iter().flatten().chain(std::iter::repeat(0));
         let mut backlog: Vec<_> = backlog.into_iter().zip(newest).collect();
         backlog.sort_by_key(|&(_, newest)| Reverse(newest));
-        backlog.into_iter().for_each(|(part, _)| self.overlay.join_low_priority(part));
+        for (part, _) in backlog {
+            self.overlay.join_low_priority(part);
+            consume_budget().await;
+        }
     }
 
     fn publish_claim(&mut self) {

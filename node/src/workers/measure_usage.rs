@@ -4,13 +4,14 @@ use std::{path::PathBuf, time::Duration};
 
 use pombal_cluster::{
     Cluster,
-    worker::{WorkError, Worked, Worker},
+    worker::{Throttle, WorkError, Worked, Worker, next_tick},
 };
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 
 use crate::{agreed::AgreedSettings, config::Config, policy::quota, quota_guard::QuotaGuard, streams::Streams};
 
-/// An owner can overshoot their quota, and a flood the reserve, by what arrives in this time.
+/// An owner can overshoot their quota, and a flood the reserve, by what arrives in this time. With tens of thousands of
+/// streams, the owners are counted less often.
 const LOOK_INTERVAL: Duration = Duration::from_millis(250);
 /// While the log stands still. Each look wakes a thread, which an idle member should not pay for so often.
 const QUIET_LOOK_INTERVAL: Duration = Duration::from_secs(1);
@@ -23,6 +24,7 @@ pub struct MeasureUsage {
     settings: AgreedSettings,
     measured_at: Option<Instant>,
     was_in_reserve: bool,
+    counting: Throttle,
 }
 
 impl MeasureUsage {
@@ -35,6 +37,7 @@ impl MeasureUsage {
             data_dir: config.data_dir.clone(),
             measured_at: None,
             was_in_reserve: false,
+            counting: Throttle::default(),
         }
     }
 }
@@ -44,20 +47,28 @@ impl Worker for MeasureUsage {
 
     async fn wait(&mut self) {
         let Some(measured_at) = self.measured_at else { return };
-        sleep(LOOK_INTERVAL).await;
+        next_tick(LOOK_INTERVAL).await;
         while !self.guard.is_outdated() && measured_at.elapsed() < QUIET_LOOK_INTERVAL {
-            sleep(LOOK_INTERVAL).await;
+            next_tick(LOOK_INTERVAL).await;
         }
     }
 
     async fn work(&mut self) -> Result<Worked, WorkError> {
-        self.measured_at = Some(Instant::now());
-        let guard = self.guard.clone();
-        let folder = self.data_dir.clone();
-        let (has_new_limits, space) =
-            tokio::task::spawn_blocking(move || (guard.count(), pombal_cluster::space(&folder))).await?;
+        let now = *self.measured_at.insert(Instant::now());
+        let (guard, folder, mut counting) = (self.guard.clone(), self.data_dir.clone(), self.counting);
+        let measure = move || {
+            let mut has_new_limits = false;
+            if counting.allowed(now) == now {
+                let began_at = Instant::now();
+                has_new_limits = guard.count();
+                counting.note_pass(began_at);
+            }
+            (has_new_limits, counting, pombal_cluster::space(&folder))
+        };
+        let (has_new_limits, counting, space) = tokio::task::spawn_blocking(measure).await?;
+        self.counting = counting;
         if has_new_limits {
-            self.streams.touch();
+            self.streams.note_new_limits();
         }
         let space = space?;
         let reserve = self.settings.disk_reserve(space.size);

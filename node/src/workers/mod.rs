@@ -4,6 +4,7 @@ pub mod acknowledge;
 pub mod agree_on_time;
 pub mod backfill;
 pub mod follow_chain;
+pub mod forget_nonces;
 pub mod known_nodes;
 pub mod listen;
 pub mod measure_usage;

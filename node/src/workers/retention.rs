@@ -1,16 +1,17 @@
-//! On the leader: expires rows, drops deleted streams, and forgets old nonces.
+//! On the leader: expires rows, and drops deleted streams.
 //!
 //! Nothing is removed on the strength of the catalog. A stream's period, or its absence, is read from the chain in the
 //! same run, so an outage removes nothing. The periods are the longest that any voter is set to.
 
 use std::{sync::Arc, time::Duration};
 
-use pombal_chain::{Head, Priority, Registry};
+use futures::future::join_all;
+use pombal_chain::{Head, Priority, Registry, StreamReading};
 use pombal_cluster::{
     Cluster,
     worker::{WorkError, Worked, Worker},
 };
-use pombal_proto::{StreamId, request::AGE_MILLIS_MAX};
+use pombal_proto::StreamId;
 use tokio::time::{sleep, timeout};
 
 use crate::{
@@ -22,39 +23,14 @@ use crate::{
 
 /// The longest wait before a new leader's first run, or before a run that fell short is tried again.
 const RETRY_INTERVAL: Duration = Duration::from_secs(60);
-const NONCE_INTERVAL: Duration = Duration::from_secs(60);
-/// Twice the time for which a request is accepted, which leaves room for members' clocks to differ.
-const NONCE_MEMORY_MILLIS: u64 = 2 * AGE_MILLIS_MAX;
 const BARRIER_TIMEOUT: Duration = Duration::from_secs(10);
 /// For one stream. What is left over goes in the next run.
 const STREAM_TIMEOUT: Duration = Duration::from_secs(600);
+/// Their questions to the chain share a call.
+const STREAMS_AT_ONCE: usize = 64;
 
 fn now(head: Head) -> u64 {
     cautious_now(clock::now_millis(), head.timestamp)
-}
-
-pub struct ForgetNonces {
-    pub cluster: Cluster,
-    pub registry: Arc<dyn Registry>,
-}
-
-impl Worker for ForgetNonces {
-    const NAME: &'static str = "forget nonces";
-
-    async fn wait(&mut self) {
-        sleep(NONCE_INTERVAL).await;
-    }
-
-    async fn work(&mut self) -> Result<Worked, WorkError> {
-        // Our own time only says whether the head is worth a call.
-        let old = clock::now_millis().saturating_sub(NONCE_MEMORY_MILLIS);
-        if !self.cluster.is_leader() || !self.cluster.has_nonces(old).await? {
-            return Ok(Worked::Nothing);
-        }
-        let head = self.registry.head().await?;
-        self.cluster.forget_nonces(now(head).saturating_sub(NONCE_MEMORY_MILLIS)).await?;
-        Ok(Worked::Done)
-    }
 }
 
 pub struct ExpireRows {
@@ -107,46 +83,76 @@ impl ExpireRows {
         }
         let mut head = self.registry.head().await?;
         let mut outcome = Ok(());
-        for stream in self.cluster.with_catalog(|catalog| catalog.ids().cloned().collect::<Vec<_>>()) {
-            let attempt = async |head| timeout(STREAM_TIMEOUT, self.sweep_stream(&stream, head, held > 0)).await?;
-            if attempt(head).await.is_err() {
+        let ids = self.cluster.with_catalog(|catalog| catalog.ids().cloned().collect::<Vec<_>>());
+        for ids in ids.chunks(STREAMS_AT_ONCE) {
+            let failures = self.sweep_streams(ids.to_vec(), head, held > 0).await;
+            if !failures.is_empty() {
                 anyhow::ensure!(self.cluster.is_leader(), "this member no longer leads");
                 head = self.registry.head().await?;
-                outcome = outcome.and(attempt(head).await);
+                let failed = failures.into_iter().map(|(id, _)| id).collect();
+                let failure = self.sweep_streams(failed, head, held > 0).await.pop();
+                outcome = outcome.and(failure.map_or(Ok(()), |(_, cause)| Err(cause)));
             }
         }
         outcome
     }
 
-    async fn sweep_stream(&self, stream: &StreamId, head: Head, is_holding: bool) -> anyhow::Result<()> {
-        // A run can be long, and a member may have come back with a longer period since it began.
+    /// Returns those that have failed. They ask the chain together, and then remove their rows in turn, so that other writes
+    /// wait behind one removal at most.
+    async fn sweep_streams(&self, ids: Vec<StreamId>, head: Head, is_holding: bool) -> Vec<(StreamId, anyhow::Error)> {
+        let readings = join_all(ids.iter().map(|id| self.read_if_due(id, head))).await;
+        let mut failures = Vec::new();
+        for (reading, id) in readings.into_iter().zip(ids) {
+            let remove = async {
+                let Some(reading) = reading? else { return Ok(()) };
+                timeout(STREAM_TIMEOUT, self.remove_due(&id, reading, head, is_holding)).await?
+            };
+            if let Err(cause) = remove.await {
+                failures.push((id, cause));
+            }
+        }
+        failures
+    }
+
+    /// The catalog spares us the calls for a stream with nothing due.
+    async fn read_if_due(&self, stream: &StreamId, head: Head) -> anyhow::Result<Option<StreamReading>> {
+        let retention = self.settings.rules_for_removal()?.window.retention;
+        let facts = self.cluster.with_catalog(|catalog| catalog.facts(stream.as_str()).cloned()).unwrap_or_default();
+        let due =
+            if facts.exists { retention.cutoff(stream.as_str(), facts.storage_days, now(head)) } else { u64::MAX };
+        if !self.cluster.has_older(stream, due).await? {
+            return Ok(None);
+        }
+        Ok(Some(timeout(STREAM_TIMEOUT, self.registry.stream(stream, Priority::Background)).await??))
+    }
+
+    async fn remove_due(
+        &self,
+        stream: &StreamId,
+        reading: StreamReading,
+        head: Head,
+        is_holding: bool,
+    ) -> anyhow::Result<()> {
+        // A run can be long. A member may have come back with a longer period, or the owner may have set one.
         let retention = self.settings.rules_for_removal()?.window.retention;
         let entry = self.cluster.with_catalog(|catalog| catalog.entry(stream.as_str()).cloned()).unwrap_or_default();
-        let facts = entry.facts.unwrap_or_default();
-        let cutoff = |days| retention.cutoff(stream.as_str(), days, now(head));
-        // The catalog spares us the calls for a stream with nothing due. If it knows a later block, our RPC lags.
-        let due = if facts.exists { cutoff(facts.storage_days) } else { u64::MAX };
-        if !self.cluster.has_older(stream, due).await? {
-            return Ok(());
-        }
-        let reading = self.registry.stream(stream, Priority::Background).await?;
-        anyhow::ensure!(facts.block <= reading.block, "the RPC is behind block {}", facts.block);
+        let known_block = entry.facts.map_or(0, |facts| facts.block);
+        anyhow::ensure!(known_block <= reading.block, "the RPC is behind block {known_block}");
         match reading.state.map(|state| state.metadata) {
-            Some(None) => anyhow::bail!("the metadata of {:?} is too long for the RPC to read", stream.as_str()),
-            Some(Some(metadata)) => {
-                self.cluster.expire(stream, cutoff(Metadata::parse(&metadata).storage_days), now(head)).await?
+            Some(metadata) => {
+                // Metadata that is too long for the RPC to read may ask for any period.
+                let days = metadata.map_or(Some(f64::MAX), |metadata| Metadata::parse(&metadata).storage_days);
+                self.cluster.expire(stream, retention.cutoff(stream.as_str(), days, now(head)), now(head)).await?;
             }
             // The later of the two times is the cautious one for the start of a grace period.
             None if entry.missing_since == 0 => {
                 let since = clock::now_millis().max(head.timestamp.saturating_mul(1000));
                 self.cluster.note_missing(stream, since).await?;
             }
+            None if is_holding || !retention.has_grace_ended(entry.missing_since, now(head)) => {}
             // This run may itself have found most of them missing.
-            None if is_holding || self.cluster.with_catalog(held_in_catalog) > 0 => {}
-            None if retention.has_grace_ended(entry.missing_since, now(head)) => {
-                self.cluster.expire(stream, u64::MAX, now(head)).await?;
-            }
-            None => {}
+            None if self.cluster.with_catalog(held_in_catalog) > 0 => {}
+            None => self.cluster.expire(stream, u64::MAX, now(head)).await?,
         }
         Ok(())
     }

@@ -20,8 +20,8 @@ use super::state::{Announcement, CallPurpose, PartitionName, Peer, Priority, Rou
 use crate::{
     address::NodeId,
     limits::{
-        ANNOUNCE_RETRY_MIN, CONCURRENT_ANNOUNCEMENTS_MAX, ENTRY_TTL, HOLDER_CHANGES_MAX, HOLDERS_WHEN_MANY,
-        MANY_PARTITIONS, NEAREST_NODES, REFRESH_PERIOD, STORE_TIMEOUT,
+        ANNOUNCE_RETRY_MIN, ENTRY_TTL, HOLDER_CHANGES_MAX, HOLDERS_WHEN_MANY, MANY_PARTITIONS, NEAREST_NODES,
+        REFRESH_PERIOD, STORE_TIMEOUT, concurrent_announcements_max,
     },
     rpc::{Body, service},
     timers::backoff,
@@ -77,7 +77,7 @@ impl Peer {
 
     pub(super) fn start_rounds(&mut self) {
         while self.can_reach_network()
-            && self.announcer.running() < CONCURRENT_ANNOUNCEMENTS_MAX
+            && self.announcer.running() < concurrent_announcements_max(self.partitions.len())
             && let Some(name) = self.announcer.queue.pop()
         {
             self.start_round(name);

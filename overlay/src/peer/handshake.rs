@@ -210,10 +210,6 @@ impl Peer {
         self.node_lost(node, reason);
     }
 
-    pub(super) fn socket_timed_out(&mut self, socket: SocketId) {
-        self.close_socket(socket);
-    }
-
     pub(super) fn serve_connections(&mut self, from: NodeId, request: &Request) -> ServeResult {
         match request.method.as_str() {
             // We close idle links only when we are full, and locked ones last.

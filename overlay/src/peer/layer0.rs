@@ -104,10 +104,8 @@ impl Peer {
     /// Asks the holders of our entry under `key` to flag it as deleted. One that misses this lets it expire.
     pub(super) fn withdraw(&mut self, key: NodeId) {
         self.store.delete(key, self.me.id);
-        let hops = self.links.responsive_with_ties(key, NEAREST_NODES, self.now);
         let lookup_id = self.random_id();
-        let body = self.lookup_request(key, lookup_id, Operation::Delete, &hops);
-        hops.into_iter().for_each(|hop| self.send_via(RouteMode::Lookup, body.clone(), vec![hop]));
+        self.send_lookup(key, lookup_id, Operation::Delete);
     }
 
     pub(super) fn nearest_descriptors(&self, id: NodeId) -> Vec<PeerDescriptor> {

@@ -13,7 +13,7 @@
 //! A lookup that times out is not retried here. Its result is marked as incomplete, and the requester decides.
 
 use pombal_proto::overlay::dht::{
-    Any, Entry, ExternalFetchResponse, LookupRequest, LookupResponse, Operation, Routed, envelope,
+    Entry, ExternalFetchResponse, LookupRequest, LookupResponse, Operation, Routed, envelope,
 };
 use prost::Message;
 
@@ -28,7 +28,7 @@ impl Peer {
     /// Starts a lookup. It finishes exactly once, and never inside this call.
     pub(super) fn look_up(&mut self, key: NodeId, requester: Requester) {
         let id = CallId::random(&mut self.rng);
-        let hops = self.links.responsive_with_ties(key, NEAREST_NODES, self.now);
+        let hops = self.send_lookup(key, id.to_string(), Operation::Fetch);
         let found = LookupResult {
             entries: self.store.get(key, self.now),
             is_complete: hops.is_empty(),
@@ -36,23 +36,19 @@ impl Peer {
         };
         let timer =
             self.timers.set(if hops.is_empty() { self.now } else { self.now + LOOKUP_TIMEOUT }, Timer::Lookup(id));
-        let body = self.lookup_request(key, id.to_string(), Operation::Fetch, &hops);
-        hops.iter().for_each(|&hop| self.send_via(RouteMode::Lookup, body.clone(), vec![hop]));
         self.lookups.insert(id, Lookup { requester, key, unanswered: hops, nearest_to_answer: None, found, timer });
     }
 
-    pub(super) fn lookup_request(
-        &mut self,
-        key: NodeId,
-        lookup_id: String,
-        operation: Operation,
-        first_hops: &[NodeId],
-    ) -> Any {
+    /// Returns the nodes that it was sent to.
+    pub(super) fn send_lookup(&mut self, key: NodeId, lookup_id: String, operation: Operation) -> Vec<NodeId> {
+        let hops = self.links.responsive_with_ties(key, NEAREST_NODES, self.now);
         let request = envelope::Body::LookupRequest(LookupRequest { lookup_id, operation: operation.into() });
         let payload = self.payload(None, service::LAYER_0, request);
-        let first_hops = first_hops.iter().map(NodeId::to_string).collect();
+        let first_hops = hops.iter().map(NodeId::to_string).collect();
         let routed = Routed { first_hops, ..self.new_routed(key, payload) };
-        self.pack_with_own_hop(routed)
+        let body = self.pack_with_own_hop(routed);
+        hops.iter().for_each(|&hop| self.send_via(RouteMode::Lookup, body.clone(), vec![hop]));
+        hops
     }
 
     pub(super) fn lookup_answered(&mut self, id: CallId, node: NodeId, response: LookupResponse) {

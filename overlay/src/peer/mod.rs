@@ -165,7 +165,7 @@ impl Peer {
         for _ in 0..TIMER_BATCH_MAX {
             let Some(timer) = self.timers.pop_due(self.now) else { return };
             match timer {
-                Timer::CloseSocket(socket) => self.socket_timed_out(socket),
+                Timer::CloseSocket(socket) => self.close_socket(socket),
                 Timer::SlowDial(node) => self.request_dial_back(node),
                 Timer::PendingLink(node) => self.fail_pending_link(node, "no answer in time"),
                 Timer::Call(call) => self.finish_call(call, None),

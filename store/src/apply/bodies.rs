@@ -45,9 +45,9 @@ impl Changes<'_> {
         if let Some((payload, place)) = self.large(key, index)? {
             return Ok(Body::Large(payload, place));
         }
-        let message = match self.payloads.get(key) {
+        let message = match self.messages.get(key) {
             Some(pending) => pending.clone(),
-            None => self.database.payloads().get(key)?,
+            None => self.database.messages().get(key)?,
         };
         message.map(Body::Inline).ok_or_else(|| damaged("a row is in the index, but its message is missing"))
     }
@@ -65,7 +65,7 @@ impl Changes<'_> {
     /// The key must have no body.
     pub(super) fn put_body(&mut self, key: &RowKey, body: Body) -> io::Result<()> {
         match body {
-            Body::Inline(message) => _ = self.payloads.insert(*key, Some(message)),
+            Body::Inline(message) => _ = self.messages.insert(*key, Some(message)),
             Body::Large(payload, place) => {
                 self.link(key, &payload)?;
                 if let Some(place) = place {
@@ -79,7 +79,7 @@ impl Changes<'_> {
 
     pub(super) fn remove_body(&mut self, key: &RowKey, index: &RowIndex) -> io::Result<()> {
         if !self.remove_large(key, index, Leaving::Otherwise)? {
-            self.payloads.insert(*key, None);
+            self.messages.insert(*key, None);
         }
         Ok(())
     }

@@ -93,7 +93,7 @@ struct Changes<'a> {
     /// Everything else, by family and key, so that later commands see what earlier ones did. `None` deletes.
     pending: HashMap<&'static str, BTreeMap<Vec<u8>, Option<Vec<u8>>>>,
     /// The same for messages.
-    payloads: BTreeMap<RowKey, Option<Bytes>>,
+    messages: BTreeMap<RowKey, Option<Bytes>>,
     /// The objects that the current entry has changed. `None` forgets one.
     objects: BTreeMap<u64, Option<BucketObject>>,
     has_freed_places: bool,
@@ -117,7 +117,7 @@ impl Changes<'_> {
             database,
             batch: WriteBatch::default(),
             pending: HashMap::new(),
-            payloads: BTreeMap::new(),
+            messages: BTreeMap::new(),
             objects: BTreeMap::new(),
             has_freed_places: false,
             progress,
@@ -268,10 +268,10 @@ impl Changes<'_> {
             batch.put_cf(database.family(TOTALS), partition, new.encode_to_vec());
             totals.push((key::parse_partition(&partition)?.0, old, new));
         }
-        for (key, payload) in std::mem::take(&mut self.payloads) {
+        for (key, payload) in std::mem::take(&mut self.messages) {
             match payload {
-                Some(message) => database.payloads().put(&mut batch, &key, &message),
-                None => database.payloads().remove(&mut batch, &key),
+                Some(message) => database.messages().put(&mut batch, &key, &message),
+                None => database.messages().remove(&mut batch, &key),
             }
         }
         let has_new_facts = {

@@ -22,15 +22,15 @@ pub(super) struct Source {
 }
 
 #[derive(Clone)]
-struct Copy {
+struct Reading {
     index: RowIndex,
     body: Body,
     fingerprint: Fingerprint,
 }
 
-impl Copy {
-    fn new(index: RowIndex, body: Body) -> Copy {
-        Copy { fingerprint: body.fingerprint(&index), index, body }
+impl Reading {
+    fn new(index: RowIndex, body: Body) -> Reading {
+        Reading { fingerprint: body.fingerprint(&index), index, body }
     }
 
     /// Among the copies of one reading, the lowest is kept. A checked one comes first, since a contract may accept one form
@@ -39,7 +39,7 @@ impl Copy {
         (self.index.unverified, self.index.is_derivable, !self.fingerprint.is_canonical, self.fingerprint.bytes)
     }
 
-    fn is_better_than(&self, other: &Copy) -> bool {
+    fn is_better_than(&self, other: &Reading) -> bool {
         match self.fingerprint.hash == other.fingerprint.hash {
             true => other.index.unverified && !self.index.unverified,
             false => self.flaws() < other.flaws(),
@@ -49,11 +49,11 @@ impl Copy {
 
 impl Changes<'_> {
     /// The rows at `first` and at the keys that follow it without a gap.
-    fn readings_from(&self, first: RowKey) -> io::Result<Vec<Copy>> {
+    fn readings_from(&self, first: RowKey) -> io::Result<Vec<Reading>> {
         let mut readings = Vec::new();
         for key in (0..READINGS_MAX as i64).map(|steps| key::beside(&first, steps)) {
             let Some(index) = self.get::<RowIndex>(INDEX, &key)? else { break };
-            readings.push(Copy::new(index.clone(), self.body(&key, &index)?));
+            readings.push(Reading::new(index.clone(), self.body(&key, &index)?));
         }
         Ok(readings)
     }
@@ -75,7 +75,7 @@ impl Changes<'_> {
             );
         }
         let stored_at = stored.first().map_or(index.stored_at, |reading| reading.index.stored_at);
-        let mut copy = Copy::new(RowIndex { stored_at, is_later_reading: true, ..index }, body);
+        let mut copy = Reading::new(RowIndex { stored_at, is_later_reading: true, ..index }, body);
 
         if let Some(place) = stored.iter().position(|reading| reading.fingerprint.is_same_reading(&copy.fingerprint)) {
             let old = &stored[place];
@@ -122,8 +122,8 @@ impl Changes<'_> {
         &mut self,
         first: RowKey,
         place: usize,
-        Copy { index, body, .. }: Copy,
-        old: &[Copy],
+        Reading { index, body, .. }: Reading,
+        old: &[Reading],
     ) -> io::Result<()> {
         let index = RowIndex { reading: place as u32, ..index };
         self.put_row(key::beside(&first, place as i64), &index, body, old.get(place).map(|old| &old.index))
@@ -133,7 +133,7 @@ impl Changes<'_> {
     pub(super) fn remove_reading(&mut self, key: &RowKey, index: &RowIndex) -> io::Result<()> {
         let later = if self.is_first_format() { Vec::new() } else { self.readings_from(key::beside(key, 1))? };
         self.remove_row(key, index)?;
-        for (steps, Copy { index, body, .. }) in (0..).zip(later) {
+        for (steps, Reading { index, body, .. }) in (0..).zip(later) {
             self.take_out(&key::beside(key, steps + 1), &index)?;
             let index = RowIndex { reading: index.reading.saturating_sub(1), ..index };
             self.put_row(key::beside(key, steps), &index, body, None)?;

@@ -71,7 +71,7 @@ impl Changes<'_> {
         if let Some(last) = last {
             let end = key::after(&last);
             self.batch.delete_range_cf(database.family(INDEX), &partition[..], &end);
-            database.payloads().remove_range(&mut self.batch, &partition, &end);
+            database.messages().remove_range(&mut self.batch, &partition, &end);
             self.add_to_totals(partition, -rows, -bytes);
             self.removed.0 += rows.cast_unsigned();
             self.removed.1 += bytes.cast_unsigned();

@@ -88,7 +88,7 @@ impl Member {
     }
 
     fn digest(&self) -> Bytes {
-        Lease::of(self.store.database()).digest().unwrap().sha256
+        ClosableView::of(self.store.database()).digest().unwrap().sha256
     }
 
     /// Writes an object, and returns the command that would make its rows name it.
@@ -136,7 +136,7 @@ fn a_flipped_bit_in_a_segment_is_damage() {
     bytes[999] ^= 1;
     fs::write(file, bytes).unwrap();
     assert!(member.scan().blocking_next_page().unwrap_err().to_string().contains("fails its checksum"));
-    assert!(DiskFault::of(&Lease::of(member.store.database()).digest().unwrap_err()).is_some());
+    assert!(DiskFault::of(&ClosableView::of(member.store.database()).digest().unwrap_err()).is_some());
 }
 
 #[tokio::test]

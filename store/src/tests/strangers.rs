@@ -3,7 +3,7 @@
 use pombal_proto::archive::{Blank, Purge, PurgeOutcome, purge::Right};
 
 use super::{removal::*, *};
-use crate::limits::{ROWS_EXAMINED_PER_COMMAND_MAX, TOMBSTONE_BYTES};
+use crate::limits::ROWS_EXAMINED_PER_COMMAND_MAX;
 
 fn admin() -> Option<Right> {
     Some(Right::Everything(Blank {}))
@@ -46,7 +46,7 @@ fn one_command_looks_at_few_rows_however_crowded_its_targets_are() {
 fn an_admins_unmatched_tombstones_are_capped_counted_and_never_far_ahead() {
     use RowOutcome::*;
     let (_dir, database) = newest_database();
-    let used = || database.catalog.read().used_bytes("a/b") / TOMBSTONE_BYTES;
+    let used = || database.catalog.read().totals("a/b").used_bytes() / pombal_proto::limits::TOMBSTONE_BYTES;
     purge(&database, admin(), &[1, 2, 3]);
     assert_eq!(used(), 2);
     // An author cannot push them out.

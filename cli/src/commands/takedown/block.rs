@@ -5,7 +5,7 @@ use clap::Args;
 use pombal_cluster::{Inventory, Operator};
 use pombal_node::config::Config;
 use pombal_proto::{
-    Address,
+    Address, StreamId,
     archive::{self, DumpRequest, dump_request::Rows},
 };
 
@@ -57,7 +57,7 @@ async fn find_elsewhere(operator: &Operator, owner: &str, id: Address) -> anyhow
     let request = DumpRequest { rows: Rows::WithoutMessages.into(), ..DumpRequest::default() };
     let (_, mut pages) = operator.dump(request).await?;
     while let Some(page) = pages.next().await? {
-        let mut others = page.rows.into_iter().filter(|row| subject::owner_of(&row.stream_id) != owner);
+        let mut others = page.rows.into_iter().filter(|row| StreamId::owner_of(&row.stream_id) != owner);
         if let Some(row) = others.find(|row| subject::is_by(row, &id.0)) {
             return Ok(Some(row.stream_id));
         }

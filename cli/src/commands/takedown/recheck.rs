@@ -1,4 +1,4 @@
-//! `pombal recheck`. It judges unverified rows by today's chain, where the members go by their own time.
+//! `pombal recheck`. It judges unverified rows by today's chain. The members judge them by the chain at each row's arrival.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -22,7 +22,7 @@ use serde_json::json;
 
 use crate::{
     commands::audit::Reason,
-    terminal::{confirm, remark, say},
+    terminal::{confirm, remark, say, say_json},
 };
 
 const QUESTIONS_AT_ONCE: usize = 100;
@@ -81,7 +81,7 @@ impl Recheck {
                 let Count { accepted, refused, undecided } = count;
                 json!({ "id": id, "accepted": accepted, "refused": refused, "undecided": undecided })
             };
-            say(json!({ "applied": self.apply, "streams": counts.iter().map(object).collect::<Vec<_>>() }))?;
+            say_json(&json!({ "applied": self.apply, "streams": counts.iter().map(object).collect::<Vec<_>>() }))?;
         } else {
             for (id, Count { accepted, refused, undecided }) in &counts {
                 say(format!("{id}: {accepted} accepted, {refused} refused, {undecided} undecided"))?;

@@ -18,7 +18,7 @@ use crate::{
         inspect,
         point::{Point, point},
     },
-    terminal::say,
+    terminal::say_json,
 };
 
 #[derive(Args)]
@@ -76,7 +76,7 @@ impl Show {
                     frame::write(&mut framed, &row.message);
                     io::stdout().write_all(&framed)?;
                 } else {
-                    say(describe(row)?)?;
+                    say_json(&describe(row)?)?;
                 }
             }
         }

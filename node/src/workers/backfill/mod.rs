@@ -25,7 +25,7 @@ mod schedule;
 use std::{sync::Arc, time::Duration};
 
 use pombal_chain::ProviderUrls;
-use pombal_cluster::worker::{WorkError, Worked, Worker};
+use pombal_cluster::worker::{Throttle, WorkError, Worked, Worker};
 use pombal_proto::{
     StreamId,
     archive::{BackfillNotes, command::Kind},
@@ -74,6 +74,7 @@ struct Leading {
     asked_spools_at: Option<Instant>,
     planned_at: Option<Instant>,
     next_plan_at: Instant,
+    planning: Throttle,
 }
 
 enum Ended {
@@ -139,13 +140,14 @@ impl Leading {
             asked_spools_at: None,
             planned_at: None,
             next_plan_at: Instant::now(),
+            planning: Throttle::default(),
         }
     }
 
     fn plan_within(&mut self, time: Duration) {
         let wanted = Instant::now() + time.min(PLAN_INTERVAL_MAX);
         let allowed = self.planned_at.map_or(wanted, |at| wanted.max(at + PLAN_INTERVAL_MIN));
-        self.next_plan_at = self.next_plan_at.min(allowed);
+        self.next_plan_at = self.next_plan_at.min(self.planning.allowed(allowed));
     }
 
     async fn look_for_break(&mut self, context: &Context, listening_since: u64) {
@@ -162,14 +164,15 @@ impl Leading {
     }
 
     fn plan(&mut self, context: &Context, partitions: &PartitionCounts) {
-        let now = clock::now_millis();
-        let outlook =
+        let (now, began_at) = (clock::now_millis(), Instant::now());
+        let summary =
             context.cluster.with_catalog(|catalog| self.schedule.plan(catalog, partitions, &context.settings, now));
-        report(|label| outlook.counts.get(label).copied().unwrap_or(0));
+        report(|label| summary.counts.get(label).copied().unwrap_or(0));
         self.queues.forget_idle();
+        self.planning.note_pass(began_at);
         self.planned_at = Some(Instant::now());
         self.next_plan_at = Instant::now() + PLAN_INTERVAL_MAX;
-        self.plan_within(outlook.wait);
+        self.plan_within(summary.wait);
     }
 
     fn start_tasks(&mut self, context: &Arc<Context>) {
@@ -198,7 +201,7 @@ impl Leading {
             Ended::Fetch(urgency, stream, provider, fetched) => {
                 self.queues.finish(provider.address());
                 if fetched == (Fetched::Failed { got_somewhere: true }) {
-                    self.schedule.forgive(&stream);
+                    self.schedule.reset_pause(&stream);
                 }
                 (urgency, stream, Ok(Vec::from_iter((fetched == Fetched::Part).then(|| provider.listed.clone()))))
             }

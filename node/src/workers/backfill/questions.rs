@@ -13,7 +13,7 @@ use crate::fair_shares::Reservation;
 const ATTEMPTS_MAX: u32 = 6;
 const FIRST_RETRY_PAUSE: Duration = Duration::from_millis(50);
 /// Readers are waiting. So once attempts have taken this long, another is made only to try another URL.
-const PATIENCE: Duration = Duration::from_secs(8);
+const RETRY_TIME_MAX: Duration = Duration::from_secs(8);
 const URLS_TRIED_MAX: usize = 3;
 /// From this attempt on, broken answers may move on by less than the overlap.
 const FIRST_LENIENT_ATTEMPT: u32 = 3;
@@ -117,7 +117,7 @@ impl Questions {
             };
             // A retired URL may refuse what the others serve.
             let has_untried_url = (attempt as usize) < provider.url_count().min(URLS_TRIED_MAX);
-            let may_pass = failure.is_transient() && attempt < ATTEMPTS_MAX && asked_at.elapsed() < PATIENCE;
+            let may_pass = failure.is_transient() && attempt < ATTEMPTS_MAX && asked_at.elapsed() < RETRY_TIME_MAX;
             if provider.pause().is_some() || !(has_untried_url || may_pass) {
                 if failure.is_transient() {
                     provider.note_no_answer(asked_at, &failure);

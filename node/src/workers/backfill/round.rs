@@ -17,7 +17,7 @@ use crate::clock;
 const SOURCES_MAX: usize = 8;
 /// How long after an assignment its first round waits for the members to join. What is published before they have is
 /// known only to the sources.
-const JOIN_PATIENCE: Duration = Duration::from_secs(5);
+const JOIN_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Step {
@@ -70,7 +70,7 @@ pub async fn take(context: Arc<Context>, stream: StreamId, step: Step) -> anyhow
 async fn has_settled(context: &Context, stream: &StreamId, partitions: u32, backfill: &Backfill) -> bool {
     let is_first = backfill.round_at == 0 && backfill.assigned_in != 0;
     let age = context.streams.time_since_changed(stream).unwrap_or(Duration::MAX);
-    let patience = JOIN_PATIENCE.saturating_sub(age);
+    let patience = JOIN_TIMEOUT.saturating_sub(age);
     let parts: Vec<_> = (0..partitions).map(|partition| stream.part(partition)).collect();
     let joins = join_all(parts.iter().map(|part| context.overlay.joined(part)));
     timeout(patience, joins).await.is_ok() && !is_first

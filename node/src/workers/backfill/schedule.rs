@@ -40,7 +40,7 @@ struct Retry {
 }
 
 /// What a look through the catalog has found.
-pub struct Outlook {
+pub struct PlanSummary {
     /// Until another stream is due.
     pub wait: Duration,
     /// By [`History::label`].
@@ -65,8 +65,8 @@ impl Schedule {
         partitions: &HashMap<StreamId, u32>,
         settings: &Settings,
         now: u64,
-    ) -> Outlook {
-        let mut outlook = Outlook { wait: Duration::MAX, counts: HashMap::new() };
+    ) -> PlanSummary {
+        let mut summary = PlanSummary { wait: Duration::MAX, counts: HashMap::new() };
         let none = Backfill::default();
         self.due.clear();
         self.retries.retain(|stream, _| partitions.contains_key(stream));
@@ -75,7 +75,7 @@ impl Schedule {
             let Some(facts) = entry.facts.as_ref().filter(|facts| facts.assigned) else { continue };
             let backfill = entry.backfill.as_ref().unwrap_or(&none);
             let history = History::of(stream.as_str(), facts, backfill, self.listening_since, now);
-            *outlook.counts.entry(history.label()).or_default() += 1;
+            *summary.counts.entry(history.label()).or_default() += 1;
             if self.tasks.contains_key(stream) {
                 continue;
             }
@@ -83,20 +83,20 @@ impl Schedule {
             let pause = retry.map(|it| it.pause.min(settings.compare_interval).saturating_sub(it.ended_at.elapsed()));
             match (self.next_step(stream, facts, backfill, partitions, settings, now), pause) {
                 (Err(wait), _) => {
-                    outlook.wait = outlook.wait.min(wait);
+                    summary.wait = summary.wait.min(wait);
                     // A provisional round that keeps being repeated has to keep its growing pause.
                     if !backfill.is_provisional {
                         self.retries.remove(stream);
                     }
                 }
-                (Ok(_), Some(pause)) if !pause.is_zero() => outlook.wait = outlook.wait.min(pause),
+                (Ok(_), Some(pause)) if !pause.is_zero() => summary.wait = summary.wait.min(pause),
                 (Ok(step), _) => _ = self.due.insert((urgency(stream, backfill), stream.clone()), step),
             }
         }
-        outlook
+        summary
     }
 
-    /// Or how long it is until there will be one.
+    /// The step that is due, or as `Err` the time until one is.
     fn next_step(
         &self,
         stream: &StreamId,
@@ -132,7 +132,7 @@ impl Schedule {
     }
 
     /// Its next pause is the shortest again.
-    pub fn forgive(&mut self, stream: &StreamId) {
+    pub fn reset_pause(&mut self, stream: &StreamId) {
         self.retries.remove(stream);
     }
 

@@ -2,11 +2,11 @@
 
 use std::{sync::Arc, time::Duration};
 
-use pombal_cluster::worker::{WorkError, Worked, Worker};
-use tokio::time::{Instant, sleep};
+use pombal_cluster::worker::{WorkError, Worked, Worker, next_tick};
+use tokio::time::Instant;
 
 use super::{
-    follower::{Duty, Follower},
+    follower::{FollowRole, Follower},
     stale::Mark,
 };
 use crate::facts::Reason;
@@ -29,13 +29,13 @@ impl Worker for CompareCatalog {
     const NAME: &'static str = "compare catalog";
 
     async fn wait(&mut self) {
-        sleep(self.follower.poll_interval).await;
+        next_tick(self.follower.poll_interval).await;
     }
 
     async fn work(&mut self) -> Result<Worked, WorkError> {
         let mut state = self.follower.state.lock();
         let interval = if state.wants_comparison { COMPARISON_INTERVAL_MIN } else { COMPARISON_INTERVAL };
-        if state.duty != Duty::Follow || self.last.is_some_and(|last| last.elapsed() < interval) {
+        if state.duty != FollowRole::Follow || self.last.is_some_and(|last| last.elapsed() < interval) {
             return Ok(Worked::Nothing);
         }
         let streams = self.follower.streams.all();

@@ -22,7 +22,7 @@ pub struct Follower {
 
 /// What this member has to do at present.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) enum Duty {
+pub(super) enum FollowRole {
     /// The leader does it all.
     #[default]
     None,
@@ -33,7 +33,7 @@ pub(super) enum Duty {
 
 #[derive(Default)]
 pub(super) struct State {
-    pub(super) duty: Duty,
+    pub(super) duty: FollowRole,
     /// The last poll of the head was made by this member, and succeeded.
     pub(super) is_following: bool,
     /// Why no stream's state can be read, though blocks and logs may be.
@@ -73,7 +73,7 @@ impl Follower {
     /// `None` if there is nothing to search, or it is for the leader to do.
     pub(super) fn newest_gap(&self) -> Option<BlockRange> {
         let state = self.state.lock();
-        self.gaps(&state)?.pop().filter(|_| state.duty != Duty::None)
+        self.gaps(&state)?.pop().filter(|_| state.duty != FollowRole::None)
     }
 
     /// The blocks that have yet to be scanned, oldest first. `None` if no block has been seen yet.

@@ -10,7 +10,7 @@ use pombal_cluster::worker::{WorkError, Worked, Worker, ticks};
 use pombal_proto::archive::BlockRange;
 use tokio::time::Interval;
 
-use super::follower::{Duty, Follower};
+use super::follower::{FollowRole, Follower};
 
 const OVERLAP_BLOCKS: u64 = 64;
 /// With the blocks that come between two full polls, this stays under the usual cap of 100.
@@ -63,7 +63,7 @@ impl Worker for FollowHead {
     }
 
     async fn work(&mut self) -> Result<Worked, WorkError> {
-        let is_ours = self.follower.state.lock().duty == Duty::Follow;
+        let is_ours = self.follower.state.lock().duty == FollowRole::Follow;
         let outcome = match is_ours {
             true => self.follower.poll(&mut self.window).await.map(|()| Worked::Done),
             false => self.probe().await,
@@ -94,7 +94,11 @@ impl Follower {
             return Ok(());
         }
         window.quick_polls = 0;
-        let head = self.registry.head().await?.number;
+        let mut head = self.registry.head().await?.number;
+        // Every member would refuse the true head after a wrong one that is far ahead, so a jump has to be shown twice.
+        if newest.is_none_or(|newest| head > newest.saturating_add(OVERLAP_BLOCKS)) {
+            head = head.min(self.registry.head().await?.number);
+        }
         if let Some(newest) = newest.filter(|&newest| head.saturating_add(OVERLAP_BLOCKS) < newest) {
             return Err(Unreachable(format!("the RPC is at block {head}, and we have seen block {newest}")));
         }

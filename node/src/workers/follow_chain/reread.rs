@@ -8,7 +8,7 @@ use pombal_proto::archive::BlockRange;
 use tokio::time::sleep;
 
 use super::{
-    follower::{Duty, Follower},
+    follower::{FollowRole, Follower},
     head::WINDOW_BLOCKS_MAX,
 };
 
@@ -60,7 +60,7 @@ impl Worker for RereadEvents {
         let round = self.round;
         let (newest, inherited) = {
             let mut state = self.follower.state.lock();
-            if state.duty != Duty::Follow {
+            if state.duty != FollowRole::Follow {
                 self.heads.clear();
             }
             if !state.is_following {
@@ -83,7 +83,7 @@ impl Worker for RereadEvents {
         if self.heads.len() > REREADING_ROUNDS_MAX {
             self.heads.pop_front();
         }
-        // The long rereadings come at even rounds. Without the second term they would all start at one URL of two.
+        // Long rereadings fall on even rounds, so `round` alone would always start them at the same one of two URLs.
         let url = round + (round >> round.trailing_zeros()) / 2;
         self.reread(BlockRange { first, last }, url).await?;
         Ok(Worked::Done)

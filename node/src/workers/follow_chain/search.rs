@@ -11,7 +11,7 @@ use pombal_cluster::worker::{WorkError, Worked, Worker};
 use pombal_proto::archive::BlockRange;
 use tokio::time::{Instant, sleep};
 
-use super::follower::{Duty, Follower};
+use super::follower::{FollowRole, Follower};
 
 /// The search waits while this many of the streams that it has found are still to be read.
 const NEW_STREAMS_MAX: usize = 1000;
@@ -73,7 +73,7 @@ impl Worker for SearchLogs {
         if !was_held_up {
             tracing::warn!("cannot search block {} and older for assignments, and will keep trying: {cause}", gap.last);
         }
-        let factor = if state.duty == Duty::Follow { 1 } else { HELPER_PAUSE_FACTOR };
+        let factor = if state.duty == FollowRole::Follow { 1 } else { HELPER_PAUSE_FACTOR };
         self.held_up = Some((gap, self.pauses.next().unwrap_or_default() * factor));
         Err(cause.into())
     }

@@ -7,7 +7,7 @@ use std::{sync::Arc, time::Duration};
 
 use pombal_cluster::{
     CATALOG_UPDATE_STREAMS_MAX, Catalog, Cluster, Unavailable,
-    worker::{WorkError, Worked, Worker},
+    worker::{Throttle, WorkError, Worked, Worker, next_tick},
 };
 use pombal_proto::archive::{CatalogUpdate, ChainSearch, Observations, StreamUpdate, command::Kind};
 use tokio::{
@@ -15,7 +15,7 @@ use tokio::{
     time::{Instant, sleep, timeout},
 };
 
-use super::follower::{Duty, Follower};
+use super::follower::{FollowRole, Follower};
 use crate::observations::{self, OwnObservations};
 
 const INTERVAL: Duration = Duration::from_millis(250);
@@ -27,11 +27,12 @@ pub struct TakeOverFacts {
     follower: Arc<Follower>,
     cluster: Cluster,
     version: u64,
+    throttle: Throttle,
 }
 
 impl TakeOverFacts {
     pub fn new(follower: Arc<Follower>, cluster: Cluster) -> TakeOverFacts {
-        TakeOverFacts { follower, cluster, version: 0 }
+        TakeOverFacts { follower, cluster, version: 0, throttle: Throttle::default() }
     }
 }
 
@@ -39,11 +40,14 @@ impl Worker for TakeOverFacts {
     const NAME: &'static str = "take over facts";
 
     async fn wait(&mut self) {
+        self.throttle.rest().await;
         self.version = self.cluster.facts_changed(self.version).await;
     }
 
     async fn work(&mut self) -> Result<Worked, WorkError> {
+        let began_at = Instant::now();
         self.cluster.with_catalog(|catalog| self.follower.take_over(catalog));
+        self.throttle.note_pass(began_at);
         Ok(Worked::Done)
     }
 }
@@ -58,7 +62,7 @@ impl Worker for ReportProgress {
     const NAME: &'static str = "report search";
 
     async fn wait(&mut self) {
-        sleep(INTERVAL).await;
+        next_tick(INTERVAL).await;
     }
 
     async fn work(&mut self) -> Result<Worked, WorkError> {
@@ -99,7 +103,10 @@ impl Worker for CommitFacts {
         if std::mem::take(&mut self.has_failed) {
             sleep(INTERVAL).await;
         }
-        let _ = timeout(INTERVAL, self.changes.changed()).await;
+        tokio::select! {
+            () = next_tick(INTERVAL) => {}
+            Ok(()) = self.changes.changed() => {}
+        }
     }
 
     async fn work(&mut self) -> Result<Worked, WorkError> {
@@ -137,9 +144,9 @@ impl Follower {
         let leaders = observations::of_leader(cluster).filter(|leaders| leaders.is_following);
         self.state.lock().has_seen_head |= leaders.is_some();
         self.state.lock().duty = match &leaders {
-            None => Duty::Follow,
-            Some(leaders) if leaders.search_obstacle.is_empty() => Duty::None,
-            Some(_) => Duty::HelpSearch,
+            None => FollowRole::Follow,
+            Some(leaders) if leaders.search_obstacle.is_empty() => FollowRole::None,
+            Some(_) => FollowRole::HelpSearch,
         };
         let progress = self.progress();
         let progress = Observations { is_following: progress.is_following, ..leaders.unwrap_or(progress) };

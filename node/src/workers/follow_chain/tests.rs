@@ -14,7 +14,7 @@ use pombal_proto::{
 };
 use tokio::time::timeout;
 
-use super::{follower::Duty, *};
+use super::{follower::FollowRole, *};
 use crate::{
     facts::{FactReader, Reason},
     streams::Streams,
@@ -25,6 +25,8 @@ const LOG_RANGE: u64 = 100;
 #[derive(Clone, Default)]
 struct Ledger {
     head: u64,
+    /// Given once, in place of the head.
+    wrong_head: Option<u64>,
     fork: u8,
     events: Vec<Event>,
     streams: HashMap<StreamId, StreamState>,
@@ -68,7 +70,8 @@ impl Registry for FakeChain {
     }
 
     async fn head(&self) -> Result<Head, Unreachable> {
-        Ok(Head { number: self.0.lock().head, timestamp: 0 })
+        let mut ledger = self.0.lock();
+        Ok(Head { number: ledger.wrong_head.take().unwrap_or(ledger.head), timestamp: 0 })
     }
 
     async fn events(&self, query: LogQuery) -> Result<EventPage, Unreachable> {
@@ -145,7 +148,7 @@ fn follow(chain: &Arc<FakeChain>) -> Arc<Follower> {
     let streams = Streams::default();
     let reader = Arc::new(FactReader::new(chain.clone(), streams.clone()));
     let follower = Arc::new(Follower::new(chain.clone(), streams, reader, Duration::from_secs(3)));
-    follower.state.lock().duty = Duty::Follow;
+    follower.state.lock().duty = FollowRole::Follow;
     tokio::spawn(join_all(read_chain(&follower, &Workers::default())));
     follower
 }
@@ -167,6 +170,18 @@ async fn an_assignment_that_a_reorganisation_takes_back_ends() {
     assert!(facts_after(4, &follower, "a/b").await.unwrap().assigned);
     *chain.0.lock() = Ledger { head: 1, fork: 1, ..Ledger::default() };
     assert!(!facts_after(4, &follower, "a/b").await.unwrap().assigned);
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_head_that_is_far_too_high_does_not_stop_the_following() {
+    let chain = Arc::new(FakeChain::default());
+    let follower = follow(&chain);
+    pass(60).await;
+    chain.0.lock().wrong_head = Some(1_000_000);
+    pass(60).await;
+    chain.mine("a/b", "{}", true);
+    assert!(chain.0.lock().wrong_head.is_none());
+    assert!(facts_after(4, &follower, "a/b").await.is_some());
 }
 
 #[tokio::test(start_paused = true)]

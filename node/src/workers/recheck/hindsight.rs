@@ -30,7 +30,7 @@ pub struct StoredRow {
     pub stored_at: u64,
 }
 
-pub struct Hindsight<'a> {
+pub struct PastAccessCheck<'a> {
     pub registry: &'a dyn Registry,
     pub streams: &'a Streams,
     /// It has cached no answer from before the outage.
@@ -42,7 +42,7 @@ pub struct Hindsight<'a> {
     pub is_last_attempt: bool,
 }
 
-impl Hindsight<'_> {
+impl PastAccessCheck<'_> {
     /// The rows are in order of arrival. `None` is a row that the chain has given no answer on.
     pub async fn judge(&self, rows: &[StoredRow]) -> Result<Vec<Option<Ruling>>, Unreachable> {
         let (older, newer) = rows.split_at(self.count_without_state(rows).await?);

@@ -15,19 +15,19 @@ use futures::{StreamExt, TryStreamExt, stream};
 use pombal_chain::{Head, Registry, Unreachable};
 use pombal_cluster::{
     Cluster,
-    worker::{WorkError, Worked, Worker},
+    worker::{WorkError, Worked, Worker, next_tick},
 };
 use pombal_proto::{
     Message, StreamId,
     archive::{RowIndex, RowVerdict, Ruling},
     signature,
 };
-use tokio::{sync::Mutex, time::sleep};
+use tokio::sync::Mutex;
 
 use self::{
     blocks::BlockTimes,
     changes::PermissionChanges,
-    hindsight::{GRACE_MILLIS, Hindsight, StoredRow},
+    hindsight::{GRACE_MILLIS, PastAccessCheck, StoredRow},
     progress::{Progress, Tally},
 };
 use crate::{
@@ -76,7 +76,7 @@ impl Worker for RecheckRows {
     const NAME: &'static str = "recheck rows";
 
     async fn wait(&mut self) {
-        sleep(INTERVAL).await;
+        next_tick(INTERVAL).await;
     }
 
     async fn work(&mut self) -> Result<Worked, WorkError> {
@@ -155,7 +155,7 @@ impl Rechecker {
         loaded.sort_by_key(|(_, row)| row.stored_at);
         let (blanks, rows): (Vec<_>, Vec<_>) = loaded.into_iter().unzip();
 
-        let hindsight = Hindsight {
+        let hindsight = PastAccessCheck {
             registry: &*self.registry,
             streams: &self.streams,
             checker: AccessChecker::new(self.registry.clone(), self.streams.clone(), None),
@@ -177,10 +177,8 @@ impl Rechecker {
             return Ok(());
         }
         progress.tally.settled += verdicts.len();
-        let undecidable = || {
-            self.cluster.with_catalog(|catalog| catalog.unverified().find(|it| it.0 == id).map(|it| it.1.undecidable))
-        };
-        let known_undecidable = if progress.with_undecidable { undecidable().unwrap_or(0) } else { 0 };
+        let undecidable = || self.cluster.with_catalog(|catalog| catalog.unverified_in(id.as_str()).undecidable);
+        let known_undecidable = if progress.with_undecidable { undecidable() } else { 0 };
         self.cluster.judge(verdicts).await?;
         let count = |wanted| rulings.iter().filter(|ruling| **ruling == Some(wanted)).count() as u64;
         for (outcome, rows) in [

@@ -6,7 +6,7 @@ use rand::{Rng, SeedableRng, rngs::StdRng};
 
 use super::{harness::*, simulation::*};
 use crate::{
-    limits::{CONCURRENT_ANNOUNCEMENTS_MAX, ENTRY_POINT_RETRY_MAX, JOIN_TIMEOUT, LOOKUP_GRACE},
+    limits::{ENTRY_POINT_RETRY_MAX, JOIN_TIMEOUT, LOOKUP_GRACE, concurrent_announcements_max},
     peer::state::Priority,
 };
 
@@ -73,7 +73,7 @@ fn many_partitions_are_announced_a_few_at_a_time_and_never_lapse() {
     network.run(Duration::ZERO);
     let parts: Vec<_> = (0..500).map(part).collect();
     parts.iter().for_each(|part| network.peer(node).join(part.clone()));
-    assert_eq!(network.peer(node).calls.len(), CONCURRENT_ANNOUNCEMENTS_MAX);
+    assert_eq!(network.peer(node).calls.len(), concurrent_announcements_max(0));
     for _ in 0..30 {
         network.run(5 * SECOND);
         assert!(parts.iter().all(|part| network.is_listed(node, part)));
