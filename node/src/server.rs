@@ -92,7 +92,7 @@ impl Server {
         let cluster = Cluster::start(Settings {
             data_dir,
             provider,
-            secret,
+            secret: secret.clone(),
             peering,
             log_keep,
             spool_bytes_max,
@@ -121,6 +121,7 @@ impl Server {
             sockets_max: connections_max(),
             memory,
         });
+        overlay.set_cluster_secret(&secret);
         let workers = cluster.workers();
         let streams = Streams::default();
         let leaving = CancellationToken::new();

@@ -189,6 +189,11 @@ impl Overlay {
         self.shared.peer.lock().set_cluster_peers(cluster_peers.collect());
     }
 
+    /// Servers that share a secret spare each other the relaying of large messages. Set it before joining any partition.
+    pub fn set_cluster_secret(&self, secret: &[u8]) {
+        self.shared.peer.lock().set_cluster_secret(secret);
+    }
+
     /// A few nodes that we have dialled, to be given to [`Overlay::add_known_nodes`] after a restart.
     pub fn known_nodes(&self) -> Vec<EntryPoint> {
         self.shared.peer.lock().known_nodes()

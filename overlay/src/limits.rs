@@ -193,8 +193,8 @@ pub const RETAINED_TTL: Duration = Duration::from_secs(30);
 pub const REPLAY_MESSAGES_MAX: usize = 150;
 pub const REPLAY_COPIES: usize = 2;
 
-/// Relaying a smaller message to another server of the cluster costs no more than telling it of one.
-pub const RECEIPT_MESSAGE_BYTES_MIN: usize = 32 << 10;
+/// A smaller message costs little to copy, and relaying it to another server of the cluster costs no more than a receipt.
+pub const LARGE_MESSAGE_BYTES: usize = 32 << 10;
 /// How long a relay to such a server waits for its receipt.
 pub const RECEIPT_TIMEOUT: Duration = Duration::from_millis(200);
 /// Receipts that came before their message, over all servers.

@@ -14,7 +14,7 @@ use pombal_proto::{
     StreamPart,
     overlay::{
         delivery::MessageHead,
-        dht::{Any, envelope},
+        dht::{Any, Envelope, envelope},
     },
 };
 use prost::Message;
@@ -23,7 +23,7 @@ use super::state::{PartitionName, Peer};
 use crate::{
     address::NodeId,
     inbox::Received,
-    limits::FRAME_BYTES_MAX,
+    limits::{FRAME_BYTES_MAX, LARGE_MESSAGE_BYTES},
     rpc::{self, STREAM_MESSAGE_TYPE, service},
 };
 
@@ -49,6 +49,12 @@ enum Retention {
 fn belongs_to(part: &StreamPart, message: &Bytes) -> bool {
     let id = MessageHead::decode(message.clone()).ok().and_then(|head| head.id);
     id.is_some_and(|it| it.stream_id == part.stream.as_str() && u32::try_from(it.partition) == Ok(part.partition))
+}
+
+/// It shares the frame's memory.
+fn message_in(frame: &Bytes) -> Option<Bytes> {
+    let envelope::Body::Rpc(rpc) = Envelope::decode(frame.clone()).ok()?.body? else { return None };
+    Some(rpc.body?.value)
 }
 
 impl Peer {
@@ -85,15 +91,19 @@ impl Peer {
             count("misplaced");
             return None;
         }
-        if !self.seen_messages.insert(&body.value) {
+        let Some(hash) = self.seen_messages.insert(&body.value) else {
             count("duplicate");
             return None;
-        }
+        };
         count("new");
-        // Copied out of the frame, so that the message holds no more memory than the inbox counts.
-        let bytes = Bytes::copy_from_slice(&body.value);
-        let frame = self.message_frame(name, body.value);
-        let served = self.send_receipts(name, from, &bytes, &frame);
+        let frame = self.message_frame(name, body.value.clone());
+        // The sender's frame can hold far more memory than the inbox counts. Ours adds little to a large message.
+        let in_own_frame = (body.value.len() >= LARGE_MESSAGE_BYTES).then(|| message_in(&frame)).flatten();
+        let bytes = in_own_frame.unwrap_or_else(|| Bytes::copy_from_slice(&body.value));
+        let served = match bytes.len() >= LARGE_MESSAGE_BYTES {
+            true => self.send_receipts(name, from, hash, &frame),
+            false => Vec::new(),
+        };
         self.broadcast(name, frame, Some(from), served, Retention::UntilDelivered);
         Some(Received { part, bytes, arrived_at: self.now })
     }

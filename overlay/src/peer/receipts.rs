@@ -8,28 +8,33 @@
 use std::time::Instant;
 
 use bytes::Bytes;
-use pombal_proto::{archive::Fingerprint, overlay::delivery::Receipt};
+use pombal_proto::overlay::delivery::Receipt;
 
 use super::state::{HeldRelay, PartitionName, Peer, Timer};
 use crate::{
     address::NodeId,
-    limits::{RECEIPT_MESSAGE_BYTES_MIN, RECEIPT_TIMEOUT},
+    dedup::{DuplicateFilter, Hash},
+    limits::{RECEIPT_TIMEOUT, SEEN_MESSAGES_MAX},
     rpc::{Body, service},
 };
 
 pub const METHOD: &str = "pombalReceipt";
-const HASH_BYTES: usize = 32;
 
 impl Peer {
-    /// For a new message. Returns the neighbours that have it, or to whom its relay now waits.
+    /// Servers that are given the same secret can name a message by the hash that detects its duplicates.
+    pub fn set_cluster_secret(&mut self, secret: &[u8]) {
+        self.seen_messages = DuplicateFilter::with_secret(SEEN_MESSAGES_MAX, secret);
+    }
+
+    /// For a new, large message. Returns the neighbours that have it, or to whom its relay now waits.
     pub(super) fn send_receipts(
         &mut self,
         name: &PartitionName,
         sender: NodeId,
-        message: &Bytes,
+        hash: Hash,
         frame: &Bytes,
     ) -> Vec<NodeId> {
-        if message.len() < RECEIPT_MESSAGE_BYTES_MIN || self.cluster_peers.contains(&sender) {
+        if self.cluster_peers.contains(&sender) {
             return Vec::new();
         }
         let neighbors = self.partitions.get(name).into_iter().flat_map(|partition| &partition.neighbors);
@@ -38,7 +43,7 @@ impl Peer {
         if servers.is_empty() {
             return Vec::new();
         }
-        let hash = Fingerprint::hash_of(message);
+        let hash = Bytes::copy_from_slice(&hash);
         let due = self.now + RECEIPT_TIMEOUT;
         let mut served = Vec::new();
         for (to, hears_directly) in servers {
@@ -53,7 +58,7 @@ impl Peer {
     }
 
     pub(super) fn receive_receipt(&mut self, name: &PartitionName, from: NodeId, Receipt { hash }: Receipt) {
-        if hash.len() == HASH_BYTES && self.cluster_peers.contains(&from) {
+        if hash.len() == size_of::<Hash>() && self.cluster_peers.contains(&from) {
             self.set_hears_directly(name, from, true);
             // Copied, or it would keep its frame in memory.
             self.held_relays.note_receipt(from, Bytes::copy_from_slice(&hash));

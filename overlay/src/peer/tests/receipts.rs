@@ -3,23 +3,28 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use pombal_proto::{
-    archive::Fingerprint,
-    overlay::delivery::{NeighborRequest, Receipt},
-};
+use pombal_proto::overlay::delivery::{NeighborRequest, Receipt};
 
 use super::harness::{Remote, delivery, id, message, part, standalone_peer, wait};
 use crate::{
-    limits::{RECEIPT_MESSAGE_BYTES_MIN, RECEIPT_TIMEOUT},
+    dedup::DuplicateFilter,
+    limits::{LARGE_MESSAGE_BYTES, RECEIPT_TIMEOUT},
     peer::{receipts::METHOD, state::Peer},
     rpc::STREAM_MESSAGE_TYPE,
 };
 
+const SECRET: &[u8] = b"the cluster's secret";
+
 /// Padded with a field that no reader knows.
 fn large(number: i64) -> Bytes {
     let mut bytes = message(&part(0), number).to_vec();
-    prost::encoding::bytes::encode(99, &vec![0; RECEIPT_MESSAGE_BYTES_MIN], &mut bytes);
+    prost::encoding::bytes::encode(99, &vec![0; LARGE_MESSAGE_BYTES], &mut bytes);
     bytes.into()
+}
+
+/// As another server of the cluster has it.
+fn hash_of(number: i64) -> Bytes {
+    Bytes::copy_from_slice(&DuplicateFilter::with_secret(1, SECRET).insert(&large(number)).unwrap())
 }
 
 fn relayed(to: &Remote) -> Vec<Bytes> {
@@ -30,6 +35,7 @@ fn relayed(to: &Remote) -> Vec<Bytes> {
 /// A peer whose neighbours are a publisher, another server of its cluster, and a subscriber.
 fn scene() -> (Peer, [Remote; 3]) {
     let mut peer = standalone_peer(1);
+    peer.set_cluster_secret(SECRET);
     peer.set_cluster_peers(vec![(id(3), None)]);
     let remotes = [2, 3, 4].map(|byte| {
         let remote = Remote::connect(&mut peer, byte);
@@ -41,7 +47,7 @@ fn scene() -> (Peer, [Remote; 3]) {
 }
 
 fn confirm(peer: &mut Peer, from: &Remote, number: i64) {
-    from.call(peer, &delivery(), METHOD, Receipt { hash: Fingerprint::hash_of(&large(number)) });
+    from.call(peer, &delivery(), METHOD, Receipt { hash: hash_of(number) });
 }
 
 #[test]
@@ -67,7 +73,7 @@ fn a_server_gets_every_large_message_for_which_it_sends_no_receipt() {
     assert_eq!(relayed(&server), [large(5)]);
     confirm(&mut peer, &server, 5);
     publish(&mut peer, 6);
-    assert_eq!(server.take::<Receipt>().1.hash, Fingerprint::hash_of(&large(6)));
+    assert_eq!(server.take::<Receipt>().1.hash, hash_of(6));
     peer.shut_down();
     assert_eq!(relayed(&server), [large(6)]);
 }
