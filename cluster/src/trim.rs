@@ -7,7 +7,7 @@
 use std::{io, ops::Range, sync::Arc, time::Duration};
 
 use openraft::async_runtime::WatchReceiver;
-use pombal_store::Store;
+use pombal_store::{Database, Store};
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::{
@@ -153,6 +153,7 @@ impl ReclaimSpace {
 
     async fn reclaim(&self) -> io::Result<()> {
         self.store.forget_unclaimed_view(0);
+        self.store.with_database(Database::flush_new_catalog).await?;
         let rows_bytes = self.store.with_database(|rows| rows.reclaim().and_then(|()| rows.stored_bytes())).await?;
         // The rows' share allows for those still in memory, and for compression.
         if !self.is_quiet || self.log.disk_bytes().await? < LOG_BYTES_MIN + 4 * rows_bytes {

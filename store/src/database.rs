@@ -4,6 +4,7 @@
 //! stand at one log index, and the caller applies the rest again.
 
 use std::{
+    collections::HashMap,
     fs, io,
     path::{Path, PathBuf},
     sync::{
@@ -12,7 +13,7 @@ use std::{
     },
 };
 
-use parking_lot::RwLock;
+use parking_lot::{Mutex, RwLock};
 use pombal_proto::{
     archive::RowIndex,
     memory::{Memory, Share},
@@ -52,6 +53,8 @@ pub struct Database {
     /// The log index at which it was opened, and one up to which it has been flushed.
     pub(crate) opened_at: u64,
     flushed_at: AtomicU64,
+    /// By stream number, the expiry mark below which no space is left to give back.
+    pub(crate) reclaimed: Mutex<HashMap<u64, u64>>,
     /// No note of an erased row has a lower log index.
     pub(crate) scrubbed_below: AtomicU64,
     /// Declared after `db`, so that the files are closed before they are removed.
@@ -123,6 +126,7 @@ impl Database {
             bucket: None,
             opened_at: catalog.log_index(),
             flushed_at: AtomicU64::new(0),
+            reclaimed: Mutex::default(),
             scrubbed_below: AtomicU64::new(0),
             catalog: RwLock::new(catalog),
             db,
@@ -213,6 +217,11 @@ impl Database {
         self.db.flush_cfs_opt(&families, &FlushOptions::default()).map_err(to_io)?;
         self.flushed_at.fetch_max(index, Ordering::Relaxed);
         Ok(())
+    }
+
+    /// So that a member that is killed still knows, before there is a quorum again, which streams to listen to.
+    pub fn flush_new_catalog(&self) -> io::Result<()> {
+        if self.has_new_catalog.load(Ordering::Relaxed) { self.flush() } else { Ok(()) }
     }
 
     pub(crate) fn flush_up_to(&self, index: u64) -> io::Result<()> {

@@ -48,6 +48,7 @@ mod payload_keys;
 mod payload_reader;
 mod reader;
 mod recent_writes;
+mod reclaim;
 pub mod rocks;
 mod scan;
 mod scrub;

@@ -1,6 +1,6 @@
-//! What background jobs ask of the rows, and the return of disk space. Everything here blocks.
+//! What background jobs ask of the rows. Everything here blocks.
 
-use std::{io, sync::atomic::Ordering};
+use std::io;
 
 use pombal_proto::{StreamId, StreamPart};
 
@@ -8,8 +8,7 @@ use crate::{
     database::Database,
     families::{INDEX, NONCE_AGES, NONCES, TOMBSTONES},
     key::{self, PartitionKey, Position},
-    limits::RECLAIM_BYTES_MIN,
-    rocks::{bytes_between, compact, table_bytes, to_io},
+    rocks::{table_bytes, to_io},
 };
 
 impl Database {
@@ -52,34 +51,6 @@ impl Database {
 
     pub fn has_nonces(&self, issued_before: u64) -> io::Result<bool> {
         self.has_any(NONCE_AGES, &[], &issued_before.to_be_bytes())
-    }
-
-    /// Compacts wherever expired rows still take up space. RocksDB alone would wait for further writes.
-    pub fn reclaim(&self) -> io::Result<()> {
-        // So that a member that is killed still knows, before there is a quorum again, which streams to listen to.
-        if self.has_new_catalog.load(Ordering::Relaxed) {
-            self.flush()?;
-        }
-        let marks: Vec<_> = self.catalog.read().streams.values().map(|it| (it.number, it.expired_before)).collect();
-        let mut is_flushed = false;
-        for (number, before) in marks.into_iter().filter(|&(_, before)| before > 0) {
-            for partition in self.partitions(number)? {
-                let end = key::moment(partition, before);
-                let index = self.family(INDEX);
-                let in_messages = self.messages().disk_bytes_between(&partition, &end) >= RECLAIM_BYTES_MIN;
-                let in_index = bytes_between(&self.db, index, &partition, &end) >= RECLAIM_BYTES_MIN;
-                if (in_messages || in_index) && !std::mem::replace(&mut is_flushed, true) {
-                    self.flush()?;
-                }
-                if in_messages {
-                    self.messages().compact(&partition, &end)?;
-                }
-                if in_index {
-                    compact(&self.db, index, &partition, &end)?;
-                }
-            }
-        }
-        Ok(())
     }
 
     /// About what a snapshot would have to move.

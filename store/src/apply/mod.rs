@@ -88,7 +88,7 @@ pub fn apply(database: &Database, entries: Vec<LogEntry>) -> io::Result<Vec<Outc
 /// A write in the making.
 struct Changes<'a> {
     database: &'a Database,
-    /// What nothing reads back before the commit: deletions of ranges.
+    /// What nothing reads back before the commit: the deletions of expired rows.
     batch: WriteBatch,
     /// Everything else, by family and key, so that later commands see what earlier ones did. `None` deletes.
     pending: HashMap<&'static str, BTreeMap<Vec<u8>, Option<Vec<u8>>>>,

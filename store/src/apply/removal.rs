@@ -16,6 +16,10 @@ use crate::{
     limits::REMOVALS_PER_COMMAND_MAX,
 };
 
+/// After each deletion of a range, RocksDB sorts all those that it has in memory again. With one for every quiet partition,
+/// the time of a retention run would grow with the square of their number. So fewer rows than this go one by one.
+const RANGE_DELETION_ROWS_MIN: usize = 1000;
+
 impl Changes<'_> {
     pub(super) fn remove_row(&mut self, key: &RowKey, index: &RowIndex) -> io::Result<()> {
         self.removed.0 += 1;
@@ -54,24 +58,24 @@ impl Changes<'_> {
     fn expire_partition(&mut self, partition: PartitionKey, expire: &Expire, budget: &mut usize) -> io::Result<u64> {
         let database = self.database;
         let end = key::moment(partition, expire.before);
-        let mut rows = 0i64;
+        let mut keys = Vec::new();
         let mut bytes = 0i64;
-        let mut last = None;
         for item in database.walk(INDEX, &partition, &end).take(*budget) {
             let (key, value) = item?;
             let index = RowIndex::decode(&*value).map_err(damaged)?;
             if index.unverified {
                 self.delete(UNVERIFIED, &key);
             }
-            self.remove_large(&key::parse(&key)?, &index, Leaving::Expired)?;
-            (rows, bytes, last) = (rows + 1, bytes + i64::from(index.message_bytes), Some(key));
+            let key = key::parse(&key)?;
+            self.remove_large(&key, &index, Leaving::Expired)?;
+            keys.push(key);
+            bytes += i64::from(index.message_bytes);
             *budget -= 1;
         }
         let mut mark = 0;
-        if let Some(last) = last {
-            let end = key::after(&last);
-            self.batch.delete_range_cf(database.family(INDEX), &partition[..], &end);
-            database.messages().remove_range(&mut self.batch, &partition, &end);
+        if let Some(&last) = keys.last() {
+            let rows = keys.len() as i64;
+            self.delete_oldest(partition, &keys);
             self.add_to_totals(partition, -rows, -bytes);
             self.removed.0 += rows.cast_unsigned();
             self.removed.1 += bytes.cast_unsigned();
@@ -87,6 +91,19 @@ impl Changes<'_> {
             *budget -= 1;
         }
         Ok(mark)
+    }
+
+    /// `keys` are those of the partition's oldest rows, in order.
+    fn delete_oldest(&mut self, partition: PartitionKey, keys: &[RowKey]) {
+        let (index, messages) = (self.database.family(INDEX), self.database.messages());
+        if let Some(last) = keys.last().filter(|_| keys.len() >= RANGE_DELETION_ROWS_MIN) {
+            self.batch.delete_range_cf(index, &partition[..], &key::after(last));
+            return messages.remove_range(&mut self.batch, &partition, &key::after(last));
+        }
+        for key in keys {
+            self.batch.delete_cf(index, key);
+            messages.remove(&mut self.batch, key);
+        }
     }
 
     pub(super) fn judge(&mut self, judge: Judge) -> io::Result<()> {

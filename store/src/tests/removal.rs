@@ -45,6 +45,18 @@ pub fn held(database: &Arc<Database>) -> Vec<(u64, u8)> {
 }
 
 #[test]
+fn a_few_expired_rows_are_deleted_one_by_one_and_many_as_a_range() {
+    let (_dir, database) = newest_database();
+    append(&database, (0..2000).map(|timestamp| by(1, timestamp)).collect());
+    let index = database.family(crate::families::INDEX);
+    let single_deletions = || database.db.property_int_value_cf(index, "rocksdb.num-deletes-active-mem-table").unwrap();
+    for (before, left) in [(3, 1997), (1999, 1)] {
+        expire(&database, before);
+        assert_eq!((held(&database).len(), single_deletions()), (left, Some(3)));
+    }
+}
+
+#[test]
 fn tombstones_of_either_format_keep_their_rows_out_after_a_restart() {
     let (dir, database) = database();
     let of_stream = |id: &str, timestamp| NewRow { stream_id: id.into(), ..by(1, timestamp) };

@@ -90,7 +90,8 @@ pub async fn closed_loop<W>(workers: &mut [W], time: Duration, work: impl AsyncF
 
 /// Starts `work` at a fixed rate, and counts each one's time from when it was due, so that a backlog shows.
 pub async fn open_loop(per_second: f64, time: Duration, work: impl AsyncFn(usize)) -> Samples {
-    let (start, mut samples) = (Instant::now(), Samples::default());
+    // Setting up thousands of timers takes a moment, which must not count against the first requests.
+    let (start, mut samples) = (Instant::now() + Duration::from_millis(300), Samples::default());
     let one = async |number: usize| {
         let due = start + Duration::from_secs_f64(number as f64 / per_second);
         tokio::time::sleep_until(due.into()).await;

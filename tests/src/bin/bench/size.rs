@@ -153,9 +153,9 @@ impl Site<'_> {
         let mut costs = self.grow(added, channels).await;
         let first_peak = peak(self);
         costs.extend(self.restart(channels).await);
-        costs.extend(self.idle().await);
         let partitions = self.partitions().await;
         costs.extend(self.expire(&partitions).await);
+        costs.extend(self.idle().await);
         let stored = self.send_first_messages(&partitions).await;
         let peak = peak(self).max(first_peak);
         costs.push(("peak memory", "MiB", peak));
