@@ -64,7 +64,7 @@ impl Peer {
         let target = NodeId::from_wire(&routed.target).ok_or(RpcError::Server)?;
         let origin = routed.origin.as_ref().and_then(Contact::from_wire).ok_or(RpcError::Server)?;
         let request_id = routed.request_id.clone();
-        let result = if !self.router.seen.insert(request_id.as_bytes()) {
+        let result = if self.router.seen.insert(request_id.as_bytes()).is_none() {
             Err(RouteError::Duplicate)
         } else if mode == RouteMode::Lookup {
             self.note_relay(origin.id, &routed);
