@@ -12,8 +12,8 @@ CARGO = scripts/with-rocksdb cargo
 # One choice of packages for all test targets, so that they share their dependencies' builds.
 WORKSPACE = --locked --workspace --profile $(PROFILE)
 TESTBED = POMBAL_BIN="$(BIN_DIR)/pombal" scripts/with-testbed
-# One more than the cores, for the system tests that mostly wait.
-THREADS = RUST_TEST_THREADS=$${RUST_TEST_THREADS:-$$(($$(nproc) + 1))}
+# More than the cores, since system tests also wait: for time-outs, and for their turn at a testbed.
+THREADS = RUST_TEST_THREADS=$${RUST_TEST_THREADS:-$$(($$(nproc) + 2))}
 # Cargo stays outside the namespace, where it can download; each test binary gets a namespace of its own.
 ISOLATED = --config 'target."cfg(unix)".runner = ["$(CURDIR)/scripts/isolated"]'
 
@@ -40,7 +40,7 @@ sandbox: ## Start a local chain, Streamr network and provider for app developmen
 	$(TESTBED) "$(BIN_DIR)/sandbox" $(ARGS)
 
 test: test-tools ## Run the unit and system tests; ARGS picks some
-	$(CARGO) build $(WORKSPACE) --all-targets
+	$(CARGO) build $(WORKSPACE) --bins --tests --examples
 	$(THREADS) $(TESTBED) $(CARGO) test $(WORKSPACE) $(ISOLATED) --no-fail-fast $(ARGS)
 
 test-deploy: test-tools ## Run the chart, the proxies' settings, the alerts and the install guide against the real programs

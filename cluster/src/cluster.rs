@@ -82,7 +82,8 @@ impl Cluster {
     /// Resolves once this replica has applied the note. It waits for as long as there is no quorum.
     pub async fn note_backfill(&self, note: BackfillNote) -> Result<(), Unavailable> {
         let index = self.0.backfill_notes.write(note).await?;
-        self.0.store.applied().wait_for(|applied| applied.index >= index).await.map(drop).map_err(|_| Unavailable)
+        self.0.store.wait_until_applied(index).await;
+        Ok(())
     }
 
     /// This member's disk for rows that may not be committed yet.

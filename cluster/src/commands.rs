@@ -38,7 +38,7 @@ impl Cluster {
                 return Ok(Err(Replayed));
             }
             let Some(index) = self.0.nonces.write(nonce(asker)).await? else { return Ok(Err(Replayed)) };
-            rows.applied().wait_for(|applied| applied.index >= index).await.map_err(|_| Unavailable)?;
+            rows.wait_until_applied(index).await;
             Ok(Ok(self.stale_reader(stream)))
         };
         tokio::time::timeout(timeout, spend).await.map_err(|_| Unavailable)?

@@ -61,9 +61,8 @@ impl LeaderView {
     async fn answering(&self, dialler: &Dialler, addresses: &Addresses, ids: impl Iterator<Item = u64>) -> Vec<u64> {
         let ask = async |id: u64| {
             if id != self.0.id {
-                let hello = dialler.hello(&addresses.of(id, &self.node(id).ok()?.addr)).await.ok();
-                let hello = hello.filter(|hello| hello.trouble() != pb::Trouble::Merging)?;
-                hello.identity.filter(|identity| identity.member_id == id)?;
+                let hello = dialler.hello_from(id, &addresses.of(id, &self.node(id).ok()?.addr)).await;
+                hello.filter(|hello| hello.trouble() != pb::Trouble::Merging)?;
             }
             Some(id)
         };

@@ -114,7 +114,7 @@ impl Cluster {
         if searches.is_empty() {
             return Ok(searches);
         }
-        self.0.store.applied().wait_for(|applied| applied.index >= index).await.map_err(|_| Unavailable)?;
+        self.0.store.wait_until_applied(index).await;
         let part = request.part.clone();
         let skipped = self.0.store.with_database(move |database| {
             let next = |(target, start_at): (Position, Bytes)| {

@@ -25,10 +25,7 @@ const INTERVAL: Duration = Duration::from_secs(1);
 
 /// The newest format that every member knows. `None` while one of them does not answer.
 pub async fn common_format(node: &RaftNode, dialler: &Dialler) -> Option<u32> {
-    let ask = async |(id, address): (u64, String)| {
-        let hello = dialler.hello(&address).await.ok()?;
-        (hello.identity?.member_id == id).then_some(hello.format_max)
-    };
+    let ask = async |(id, address): (u64, String)| Some(dialler.hello_from(id, &address).await?.format_max);
     let calls: Vec<_> = node.others().into_iter().map(ask).collect();
     join_all(calls).await.into_iter().try_fold(FORMAT, |common, theirs| Some(common.min(theirs?)))
 }

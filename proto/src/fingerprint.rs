@@ -4,7 +4,7 @@ use bytes::Bytes;
 
 use crate::{
     Message,
-    archive::{Fingerprint, RowIndex},
+    archive::{Fingerprint, LargePayload, RowIndex},
 };
 
 impl Fingerprint {
@@ -27,5 +27,15 @@ impl Fingerprint {
     /// For two messages that have one [digest](crate::signature::Signed::digest).
     pub fn is_same_reading(&self, other: &Fingerprint) -> bool {
         self.reading == other.reading || self.reading.is_empty() || other.reading.is_empty()
+    }
+}
+
+impl LargePayload {
+    pub fn bytes(&self) -> u32 {
+        self.fingerprint.as_ref().map_or(0, |fingerprint| fingerprint.bytes)
+    }
+
+    pub fn hash(&self) -> &[u8] {
+        self.fingerprint.as_ref().map_or(&[], |fingerprint| &fingerprint.hash)
     }
 }

@@ -29,6 +29,13 @@ fn origin_of(entry: &LogEntry) -> Option<u64> {
     matches!(entry.payload, Some(Payload::Command(_))).then_some(entry.origin)
 }
 
+impl crate::archive::Progress {
+    /// Of the last entry that has been applied, or zero.
+    pub fn log_index(&self) -> u64 {
+        self.applied.map_or(0, |id| id.index)
+    }
+}
+
 impl Lineage {
     /// The epoch that `entry` begins, if it is applied after one of `last`.
     pub fn epoch_begun_by(last: Option<&Epoch>, entry: &LogEntry) -> Option<Epoch> {

@@ -37,7 +37,7 @@ pub struct LargeRow {
 
 impl LargeRow {
     pub fn bytes(&self) -> u64 {
-        self.payload.fingerprint.as_ref().map_or(0, |it| it.bytes.into())
+        self.payload.bytes().into()
     }
 }
 
@@ -71,7 +71,7 @@ impl PayloadView {
     pub fn shipping_progress(&self) -> io::Result<(Progress, u64)> {
         self.0.read(|view| {
             let progress: Progress = view.get(DEFAULT, PROGRESS)?.unwrap_or_default();
-            let applied = progress.applied.map_or(0, |id| id.index);
+            let applied = progress.log_index();
             if progress.payloads.is_none_or(|totals| totals.unshipped_bytes == 0) {
                 return Ok((progress, applied));
             }

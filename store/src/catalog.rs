@@ -188,7 +188,7 @@ impl Catalog {
 
     /// It changes whenever anything here may have.
     pub fn log_index(&self) -> u64 {
-        self.progress.applied.map_or(0, |id| id.index)
+        self.progress.log_index()
     }
 
     /// Every change to a stream's rows is reported here, after `progress` has moved, even if it adds nothing.

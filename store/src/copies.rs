@@ -18,7 +18,7 @@ use crate::{
     families::{DEFAULT, INDEX, TOMBSTONES},
     key::{self, Digest, Position, RowKey},
     limits::LARGE_BYTES,
-    location::{Found, Remote},
+    location::Found,
     payload_keys::{self as keys, PAYLOAD},
     view::ClosableView,
 };
@@ -50,7 +50,7 @@ impl Database {
     /// A row whose object is missing does not have them, so that another copy can take their place.
     fn has_bytes(&self, key: &RowKey, message: &[u8]) -> io::Result<bool> {
         match self.large_payload(key, message.len())? {
-            Some(payload) => Ok(blake3::hash(message) == Remote::from(&payload).hash[..] && !self.is_lost(&payload)?),
+            Some(payload) => Ok(blake3::hash(message) == *payload.hash() && !self.is_lost(&payload)?),
             None => self.messages().equals(key, message),
         }
     }

@@ -33,6 +33,7 @@ mod checkpoint;
 mod cold_rows;
 mod copies;
 mod database;
+mod digest;
 mod dump;
 mod error;
 mod families;

@@ -82,7 +82,7 @@ impl PayloadFiles {
             if let Some(segment) = advance(&self.view, EXTENT, &mut self.next_segment)? {
                 for (key, place) in self.view.extents(&keys::numbered(EXTENT, segment))? {
                     let payload = self.view.large_payload(&key)?.ok_or_else(|| damaged("a place has no payload"))?;
-                    hashes.update(&Remote::from(&payload).hash);
+                    hashes.update(payload.hash());
                     locations.push(Location::Local(place));
                 }
                 break (segment, LOCAL_EXTENSION);

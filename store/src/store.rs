@@ -183,6 +183,11 @@ impl Store {
         self.bucket.as_ref()
     }
 
+    pub async fn wait_until_applied(&self, index: u64) {
+        // It cannot fail, since this store holds the sender.
+        let _ = self.applied().wait_for(|applied| applied.index >= index).await;
+    }
+
     pub fn payload_view(&self) -> PayloadView {
         PayloadView::of(self.database())
     }

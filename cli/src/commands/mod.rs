@@ -6,6 +6,8 @@ mod backup_place;
 mod cluster;
 mod doctor;
 mod examples;
+mod export;
+mod import;
 mod init;
 mod inspect;
 mod output;
@@ -19,7 +21,6 @@ mod streams;
 mod subject;
 mod takedown;
 mod tenants;
-mod transfer;
 
 use std::{io::Write, path::PathBuf, time::Duration};
 
@@ -91,9 +92,9 @@ enum Command {
     /// Make a new cluster in an empty data folder, from a backup or from the bucket
     Restore(restore::Restore),
     /// Write rows and tombstones to a file or a pipe
-    Export(transfer::Export),
+    Export(export::Export),
     /// Copy history in, from another storage node or from an export
-    Import(transfer::Import),
+    Import(import::Import),
     /// Print one stored message, of a private stream too
     Show(takedown::Show),
     /// Erase a row, a time range, a publisher's rows, a stream or a channel from this provider

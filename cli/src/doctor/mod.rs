@@ -2,6 +2,7 @@
 
 mod bucket;
 mod chain;
+mod cluster;
 mod finding;
 mod history;
 mod machine;
@@ -17,7 +18,7 @@ pub async fn examine(config: &Config) -> Vec<Finding> {
         chain::examine(config),
         network::examine(config),
         bucket::examine(config),
-        machine::cluster(config)
+        cluster::examine(config)
     );
     [vec![machine::key(config), machine::disk(config)], bucket, chain, network, cluster].into_iter().flatten().collect()
 }

@@ -121,7 +121,7 @@ impl TakeCheckpoint {
             if needs_check {
                 store.faults().check(checkpoint.check(&CancellationToken::new()))?;
             }
-            let log_index = checkpoint.progress()?.applied.map_or(0, |id| id.index);
+            let log_index = checkpoint.progress()?.log_index();
             let paths = std::fs::read_dir(&checkpoint.path)?.map(|entry| entry.map(|it| it.path()));
             let paths = paths.collect::<Result<_, _>>()?;
             Ok((checkpoint, log_index, paths))

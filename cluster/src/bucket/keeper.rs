@@ -92,7 +92,7 @@ impl Keeper {
     /// Fails unless a majority still follows this member, and returns once it has applied all that is committed.
     pub async fn confirm_leadership(&self) -> Result<(), WorkError> {
         let index = self.leader.read_index_as_leader().await?;
-        self.store.applied().wait_for(|applied| applied.index >= index).await?;
+        self.store.wait_until_applied(index).await;
         Ok(())
     }
 
@@ -165,10 +165,7 @@ impl Keeper {
 
     /// Of the other members that answer.
     pub async fn hellos(&self) -> Vec<HelloResponse> {
-        let ask = async |(id, address): (u64, String)| {
-            let hello = self.dialler.hello(&address).await.ok()?;
-            (hello.identity.as_ref()?.member_id == id).then_some(hello)
-        };
+        let ask = async |(id, address): (u64, String)| self.dialler.hello_from(id, &address).await;
         let live = self.node.others().into_iter().filter(|(id, _)| self.presence.is_live(*id));
         join_all(live.map(ask).collect::<Vec<_>>()).await.into_iter().flatten().collect()
     }

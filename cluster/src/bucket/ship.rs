@@ -86,7 +86,7 @@ fn skip_idle_entries(keeper: &Keeper, backup: &mut BackupProgress) -> bool {
     keeper.store.progress(|progress| {
         let is_idle = progress.changed_at <= backup.read;
         if is_idle {
-            backup.read = backup.read.max(progress.applied.map_or(0, |id| id.index));
+            backup.read = backup.read.max(progress.log_index());
             if progress.payloads.is_none_or(|totals| totals.unshipped_bytes == 0) {
                 backup.whole = backup.read;
             }

@@ -28,7 +28,7 @@ pub fn send(
         }
     };
     store.faults().check(checkpoint.check(&CancellationToken::new()))?;
-    let log_index = checkpoint.progress()?.applied.map_or(0, |id| id.index);
+    let log_index = checkpoint.progress()?.log_index();
     for entry in fs::read_dir(&checkpoint.path)? {
         let path = entry?.path();
         let description = describe_file(&path)?;

@@ -77,6 +77,12 @@ impl Dialler {
         self.memory.of(Share::Window)
     }
 
+    /// `None` unless that very member answers. Another may have taken its address.
+    pub async fn hello_from(&self, member_id: u64, address: &str) -> Option<HelloResponse> {
+        let hello = self.hello(address).await.ok()?;
+        (hello.identity.as_ref()?.member_id == member_id).then_some(hello)
+    }
+
     pub async fn hello(&self, address: &str) -> Result<HelloResponse, Status> {
         within(
             CONTROL_CALL_TIMEOUT,

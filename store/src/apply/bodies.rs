@@ -123,7 +123,7 @@ impl Changes<'_> {
     }
 
     fn count(&mut self, key: &RowKey, payload: &LargePayload, sign: i64) -> io::Result<()> {
-        let bytes = sign * payload.fingerprint.as_ref().map_or(0, |it| i64::from(it.bytes));
+        let bytes = sign * i64::from(payload.bytes());
         let add = |total: &mut u64| *total = total.saturating_add_signed(bytes);
         let totals = self.progress.payloads.get_or_insert_default();
         add(&mut totals.bytes);

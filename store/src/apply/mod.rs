@@ -203,7 +203,7 @@ impl Changes<'_> {
 
     /// Of the entry that is being applied.
     fn index(&self) -> u64 {
-        self.progress.applied.map_or(0, |id| id.index)
+        self.progress.log_index()
     }
 
     fn get<T: Message + Default>(&self, family: &'static str, key: &[u8]) -> io::Result<Option<T>> {

@@ -118,7 +118,7 @@ fn metadata(storage_days: Option<u64>) -> Value {
 
 #[tokio::test]
 async fn rows_expire_per_stream_with_any_one_member_down_and_never_early() {
-    let testbed = Testbed::start().await;
+    let testbed = Testbed::start_to_wait().await;
     let mut world = World::start(&testbed).await;
     let (brief, lasting) = (world.stream("/brief-1", Some(30)).await, world.stream("/lasting-1", Some(30)).await);
     let limits = [20, 10, 1];
@@ -150,7 +150,7 @@ async fn rows_expire_per_stream_with_any_one_member_down_and_never_early() {
 
 #[tokio::test]
 async fn republished_admin_artifact_outlives_its_original_and_only_admin_streams_pass_a_year() {
-    let testbed = Testbed::start().await;
+    let testbed = Testbed::start_to_wait().await;
     let world = World::start(&testbed).await;
 
     let mut kept = Vec::new();
@@ -176,7 +176,7 @@ async fn republished_admin_artifact_outlives_its_original_and_only_admin_streams
 
 #[tokio::test]
 async fn deleted_stream_is_not_found_and_is_dropped_only_after_the_grace_period() {
-    let testbed = Testbed::start().await;
+    let testbed = Testbed::start_to_wait().await;
     let mut world = World::start(&testbed).await;
     let (doomed, revived) = (world.stream("/doomed-1", None).await, world.stream("/revived-1", None).await);
     world.fill(&doomed, 0, &[0]).await;
@@ -218,7 +218,7 @@ async fn deleted_stream_is_not_found_and_is_dropped_only_after_the_grace_period(
 
 #[tokio::test]
 async fn when_most_streams_seem_deleted_their_rows_stay_until_the_operator_confirms() {
-    let testbed = Testbed::start().await;
+    let testbed = Testbed::start_to_wait().await;
     let mut world = World::start(&testbed).await;
     let paths = ["/one-1", "/two-1", "/three-1", "/four-1"];
     let mut streams = Vec::new();
