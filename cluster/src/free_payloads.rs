@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use pombal_store::{Store, Sweep, files::blocking};
 use tokio::time::{Instant, sleep};
 
-use crate::worker::{WorkError, Worked, Worker, next_tick};
+use crate::worker::{WorkError, Worked, Worker};
 
 const INTERVAL: Duration = Duration::from_secs(1);
 /// Each sweep looks at every segment, so with very many it rests this many times as long as it took.
@@ -29,10 +29,7 @@ impl Worker for FreePayloads {
     const NAME: &'static str = "free payloads";
 
     async fn wait(&mut self) {
-        match std::mem::take(&mut self.last_sweep_took) {
-            Duration::ZERO => next_tick(INTERVAL).await,
-            took => sleep((took * REST_FACTOR).clamp(INTERVAL, REST_MAX)).await,
-        }
+        sleep((std::mem::take(&mut self.last_sweep_took) * REST_FACTOR).clamp(INTERVAL, REST_MAX)).await;
     }
 
     async fn work(&mut self) -> Result<Worked, WorkError> {

@@ -15,7 +15,7 @@ use crate::{
     peer::transfers::Transfers,
     presence::Presence,
     raft_node::RaftNode,
-    worker::{WorkError, Worked, Worker, next_tick},
+    worker::{WorkError, Worked, Worker},
 };
 
 const INTERVAL: Duration = Duration::from_millis(500);
@@ -113,7 +113,7 @@ impl Worker for TrimLog {
     const NAME: &'static str = "trim log";
 
     async fn wait(&mut self) {
-        next_tick(INTERVAL).await;
+        sleep(INTERVAL).await;
     }
 
     async fn work(&mut self) -> Result<Worked, WorkError> {

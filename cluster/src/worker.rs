@@ -5,7 +5,7 @@
 //! stopped by dropping its task, so a unit of work must be safe to break off at any `await`.
 
 use std::{
-    sync::{Arc, LazyLock},
+    sync::Arc,
     time::{Duration, Instant},
 };
 
@@ -35,23 +35,11 @@ pub enum Worked {
     Nothing,
 }
 
-/// All workers' ticks fall on multiples of their periods, so that an idle member wakes once for many of them.
-fn last_tick(period: Duration) -> time::Instant {
-    static ORIGIN: LazyLock<time::Instant> = LazyLock::new(time::Instant::now);
-    let (origin, now) = (*ORIGIN, time::Instant::now());
-    now - Duration::from_nanos((now - origin).as_nanos().checked_rem(period.as_nanos()).unwrap_or(0) as u64)
-}
-
-/// For a worker that is due at once, and then at every `period`. Ticks that pass during its work are left out.
+/// For a worker that is due at once, and then at every `period`. Work that takes longer only delays the next tick.
 pub fn ticks(period: Duration) -> Interval {
-    let mut ticks = time::interval_at(last_tick(period), period);
-    ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
+    let mut ticks = time::interval(period);
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     ticks
-}
-
-/// Sleeps for at most `period`.
-pub async fn next_tick(period: Duration) {
-    time::sleep_until(last_tick(period) + period).await;
 }
 
 /// Spaces out the passes over all streams or partitions, so that they take a bounded share of a core however many there are.
@@ -184,20 +172,6 @@ mod tests {
         async fn work(&mut self) -> Result<Worked, WorkError> {
             self.outcomes.next().expect("it was asked for too much work")
         }
-    }
-
-    #[tokio::test(start_paused = true)]
-    async fn workers_that_begin_at_different_times_wake_together() {
-        let woken = async |after_millis, period_millis| {
-            time::sleep(Duration::from_millis(after_millis)).await;
-            next_tick(Duration::from_millis(period_millis)).await;
-            time::Instant::now()
-        };
-        // Another test may have fixed the origin, by the real clock.
-        time::sleep(Duration::from_secs(3600)).await;
-        next_tick(Duration::from_secs(1)).await;
-        let times = tokio::join!(woken(100, 1000), woken(600, 500), woken(800, 250));
-        assert_eq!((times.0, times.0), (times.1, times.2));
     }
 
     #[tokio::test(start_paused = true)]

@@ -4,7 +4,7 @@
 use std::{sync::Arc, time::Duration};
 
 use anyhow::{bail, ensure};
-use pombal_cluster::{Catalog, Cluster, Role, Status, worker::next_tick};
+use pombal_cluster::{Catalog, Cluster, Role, Status};
 use pombal_proto::archive::MemberSettings;
 
 use crate::{
@@ -118,7 +118,7 @@ impl AgreedSettings {
     /// Resolves when [`AgreedSettings::check_chain`] fails.
     pub async fn chain_conflict(&self) -> anyhow::Error {
         loop {
-            next_tick(CHAIN_CHECK_INTERVAL).await;
+            tokio::time::sleep(CHAIN_CHECK_INTERVAL).await;
             if let Err(conflict) = self.check_chain().await {
                 return conflict;
             }

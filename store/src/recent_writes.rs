@@ -5,7 +5,8 @@
 
 use std::collections::VecDeque;
 
-use crate::segments::Mark;
+/// A segment's number and an offset in it. Later writes have higher ones.
+pub type Mark = (u64, u64);
 
 const CACHED_BYTES_MAX: u64 = 32 << 20;
 

@@ -33,13 +33,14 @@ use rustix::{
     io::Errno,
 };
 
-use crate::{error::damaged, files::sync_folder, recent_writes::RecentWrites};
+use crate::{
+    error::damaged,
+    files::sync_folder,
+    recent_writes::{Mark, RecentWrites},
+};
 
 const EXTENSION: &str = "seg";
 const SYNCED: &str = "synced";
-
-/// A segment's number and an offset in it. Later writes have higher ones.
-pub(crate) type Mark = (u64, u64);
 
 pub struct Segments {
     folder: PathBuf,

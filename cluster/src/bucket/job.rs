@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use tokio::time::sleep;
 
 use super::report::BucketState;
-use crate::worker::{WorkError, Worked, Worker, next_tick};
+use crate::worker::{WorkError, Worked, Worker};
 
 /// How often each job looks for work. A look that finds none asks nothing of the bucket.
 pub const TICK: Duration = Duration::from_millis(500);
@@ -39,10 +39,7 @@ impl<J: BucketJob> Worker for BucketWorker<J> {
     const NAME: &'static str = J::NAME;
 
     async fn wait(&mut self) {
-        match self.job.pause().max(if self.has_failed { J::RETRY_PAUSE } else { Duration::ZERO }) {
-            Duration::ZERO => next_tick(TICK).await,
-            pause => sleep(pause.max(TICK)).await,
-        }
+        sleep(self.job.pause().max(if self.has_failed { J::RETRY_PAUSE } else { TICK })).await;
     }
 
     async fn work(&mut self) -> Result<Worked, WorkError> {

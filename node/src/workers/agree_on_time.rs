@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use pombal_chain::{ChainTime, Registry};
 use pombal_cluster::{
     Cluster,
-    worker::{WorkError, Worked, Worker, next_tick},
+    worker::{WorkError, Worked, Worker},
 };
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::CancellationToken;
@@ -91,7 +91,7 @@ impl Worker for CompareClocks {
     const NAME: &'static str = "compare clocks";
 
     async fn wait(&mut self) {
-        next_tick(self.pause).await;
+        sleep(self.pause).await;
     }
 
     async fn work(&mut self) -> Result<Worked, WorkError> {

@@ -4,9 +4,9 @@ use std::{path::PathBuf, time::Duration};
 
 use pombal_cluster::{
     Cluster,
-    worker::{Throttle, WorkError, Worked, Worker, next_tick},
+    worker::{Throttle, WorkError, Worked, Worker},
 };
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep};
 
 use crate::{agreed::AgreedSettings, config::Config, policy::quota, quota_guard::QuotaGuard, streams::Streams};
 
@@ -47,9 +47,9 @@ impl Worker for MeasureUsage {
 
     async fn wait(&mut self) {
         let Some(measured_at) = self.measured_at else { return };
-        next_tick(LOOK_INTERVAL).await;
+        sleep(LOOK_INTERVAL).await;
         while !self.guard.is_outdated() && measured_at.elapsed() < QUIET_LOOK_INTERVAL {
-            next_tick(LOOK_INTERVAL).await;
+            sleep(LOOK_INTERVAL).await;
         }
     }
 

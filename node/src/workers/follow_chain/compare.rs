@@ -2,8 +2,8 @@
 
 use std::{sync::Arc, time::Duration};
 
-use pombal_cluster::worker::{WorkError, Worked, Worker, next_tick};
-use tokio::time::Instant;
+use pombal_cluster::worker::{WorkError, Worked, Worker};
+use tokio::time::{Instant, sleep};
 
 use super::{
     follower::{FollowRole, Follower},
@@ -29,7 +29,7 @@ impl Worker for CompareCatalog {
     const NAME: &'static str = "compare catalog";
 
     async fn wait(&mut self) {
-        next_tick(self.follower.poll_interval).await;
+        sleep(self.follower.poll_interval).await;
     }
 
     async fn work(&mut self) -> Result<Worked, WorkError> {

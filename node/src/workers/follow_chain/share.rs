@@ -7,7 +7,7 @@ use std::{sync::Arc, time::Duration};
 
 use pombal_cluster::{
     CATALOG_UPDATE_STREAMS_MAX, Catalog, Cluster, Unavailable,
-    worker::{Throttle, WorkError, Worked, Worker, next_tick},
+    worker::{Throttle, WorkError, Worked, Worker},
 };
 use pombal_proto::archive::{CatalogUpdate, ChainSearch, Observations, StreamUpdate, command::Kind};
 use tokio::{
@@ -62,7 +62,7 @@ impl Worker for ReportProgress {
     const NAME: &'static str = "report search";
 
     async fn wait(&mut self) {
-        next_tick(INTERVAL).await;
+        sleep(INTERVAL).await;
     }
 
     async fn work(&mut self) -> Result<Worked, WorkError> {
@@ -103,10 +103,7 @@ impl Worker for CommitFacts {
         if std::mem::take(&mut self.has_failed) {
             sleep(INTERVAL).await;
         }
-        tokio::select! {
-            () = next_tick(INTERVAL) => {}
-            Ok(()) = self.changes.changed() => {}
-        }
+        let _ = timeout(INTERVAL, self.changes.changed()).await;
     }
 
     async fn work(&mut self) -> Result<Worked, WorkError> {

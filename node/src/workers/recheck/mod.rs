@@ -15,7 +15,7 @@ use futures::{StreamExt, TryStreamExt, stream};
 use pombal_chain::{Head, Registry, Unreachable};
 use pombal_cluster::{
     Cluster,
-    worker::{WorkError, Worked, Worker, next_tick},
+    worker::{WorkError, Worked, Worker},
 };
 use pombal_proto::{
     Message, StreamId,
@@ -23,6 +23,7 @@ use pombal_proto::{
     signature,
 };
 use tokio::sync::Mutex;
+use tokio::time::sleep;
 
 use self::{
     blocks::BlockTimes,
@@ -76,7 +77,7 @@ impl Worker for RecheckRows {
     const NAME: &'static str = "recheck rows";
 
     async fn wait(&mut self) {
-        next_tick(INTERVAL).await;
+        sleep(INTERVAL).await;
     }
 
     async fn work(&mut self) -> Result<Worked, WorkError> {
