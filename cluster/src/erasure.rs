@@ -192,10 +192,10 @@ impl ScrubErased {
 
     /// The shortest among the other voters' and this member's own.
     fn within(&self) -> Duration {
+        let node = &self.scrubber.purger.node;
         self.scrubber.store.with_catalog(|catalog| {
-            let others = catalog.voters_settings().filter(|(id, _)| *id != self.scrubber.purger.node.id);
-            let declared = others.filter_map(|(_, settings)| Some(Duration::from_millis(settings?.erase_within)));
-            declared.fold(self.own_within, Duration::min)
+            let others = catalog.others_settings(node.id, node.listed_voters);
+            others.map(|settings| Duration::from_millis(settings.erase_within)).fold(self.own_within, Duration::min)
         })
     }
 

@@ -17,6 +17,8 @@ pub struct RaftNode {
     pub raft: openraft::Raft<Types, StateMachine>,
     pub addresses: Arc<Addresses>,
     pub standing: Arc<Standing>,
+    /// How many members this one's settings list as voters.
+    pub listed_voters: usize,
 }
 
 impl RaftNode {

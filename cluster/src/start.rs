@@ -126,7 +126,8 @@ impl Cluster {
         });
         let network = Network::new(dialler.clone(), addresses.clone(), router.clone(), transfers.clone());
         let raft = start_raft(&storage, network, address.is_empty(), &latch).await?;
-        let node = RaftNode { id: member_id, raft, addresses, standing: standing.clone() };
+        let node =
+            RaftNode { id: member_id, raft, addresses, standing: standing.clone(), listed_voters: listed_peers.len() };
         let Storage { folder, log, store } = storage;
 
         let presence = Arc::new(Presence::default());

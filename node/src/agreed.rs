@@ -54,13 +54,8 @@ impl AgreedSettings {
         self.cluster.with_catalog(|catalog| self.rules_in(catalog))
     }
 
-    /// After a recovery or a restore, the old members' settings stand in for the listed peers that have yet to vote.
     fn others<'a>(&self, catalog: &'a Catalog) -> impl Iterator<Item = &'a MemberSettings> + use<'a> {
-        let own_id = self.cluster.member_id().0;
-        let is_short = catalog.voters_settings().count() < self.listed_voters;
-        let declared =
-            catalog.voters_settings().filter(move |(id, _)| *id != own_id).filter_map(|(_, settings)| settings);
-        declared.chain(catalog.inherited_settings().iter().filter(move |_| is_short))
+        catalog.others_settings(self.cluster.member_id().0, self.listed_voters)
     }
 
     /// The free space that this member keeps on a disk of this size.

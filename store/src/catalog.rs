@@ -130,9 +130,12 @@ impl Catalog {
         &self.declarations.members
     }
 
-    /// The members' settings in the cluster that this one was recovered or restored from, until it has as many voters.
-    pub fn inherited_settings(&self) -> &[MemberSettings] {
-        &self.declarations.inherited
+    /// What a member weighs against its own settings: those that the other voters have declared. After a recovery or a
+    /// restore, the old members' settings stand in until `listed_voters` members vote again.
+    pub fn others_settings(&self, own_id: u64, listed_voters: usize) -> impl Iterator<Item = &MemberSettings> {
+        let is_short = self.voters_settings().count() < listed_voters;
+        let others = self.voters_settings().filter(move |(id, _)| *id != own_id);
+        others.filter_map(|(_, settings)| settings).chain(self.declarations.inherited.iter().filter(move |_| is_short))
     }
 
     /// Each voter's id, and its settings if it has declared them.

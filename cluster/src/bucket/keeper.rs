@@ -126,8 +126,8 @@ impl Keeper {
 
     pub fn tiering(&self) -> Tiering {
         let mut settings = self.store.with_catalog(|catalog| {
-            let others = catalog.voters_settings().filter(|(id, _)| *id != self.node.id);
-            Vec::from_iter(others.filter_map(|(_, settings)| Some(settings?.cold_after.map(Duration::from_millis))))
+            let others = catalog.others_settings(self.node.id, self.node.listed_voters);
+            Vec::from_iter(others.map(|settings| settings.cold_after.map(Duration::from_millis)))
         });
         settings.push(self.cold_after);
         match settings.iter().flatten().max() {

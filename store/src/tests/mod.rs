@@ -1,3 +1,4 @@
+mod members;
 mod payloads;
 mod readings;
 mod removal;

@@ -22,8 +22,7 @@ use pombal_proto::{
     archive::{RowIndex, RowVerdict, Ruling},
     signature,
 };
-use tokio::sync::Mutex;
-use tokio::time::sleep;
+use tokio::{sync::Mutex, time::sleep};
 
 use self::{
     blocks::BlockTimes,
