@@ -2,7 +2,7 @@
 
 use std::{
     fs::File,
-    io::{self, BufRead, BufReader, Read, Write},
+    io::{self, BufRead, BufReader, Read},
     path::Path,
 };
 
@@ -15,16 +15,17 @@ use pombal_proto::{
 };
 use serde_json::{Value, json};
 
+use crate::terminal::say_json;
+
 pub fn run(file: Option<&Path>) -> anyhow::Result<()> {
-    let out = &mut io::stdout().lock();
     match file.filter(|file| *file != Path::new("-")) {
-        Some(file) => inspect(BufReader::new(File::open(file).with_context(|| format!("cannot read {file:?}"))?), out),
-        None => inspect(io::stdin().lock(), out),
+        Some(file) => inspect(BufReader::new(File::open(file).with_context(|| format!("cannot read {file:?}"))?)),
+        None => inspect(io::stdin().lock()),
     }
 }
 
 /// A bad message costs only its own line. Input that ends inside a frame is an error, after the whole frames before it.
-fn inspect(mut input: impl BufRead, out: &mut impl Write) -> anyhow::Result<()> {
+fn inspect(mut input: impl BufRead) -> anyhow::Result<()> {
     let mut offset = 0;
     while let Some(&first) = input.fill_buf().context("cannot read the input")?.first() {
         if offset == 0 && matches!(first, b'[' | b'{') {
@@ -52,7 +53,7 @@ fn inspect(mut input: impl BufRead, out: &mut impl Write) -> anyhow::Result<()> 
             Err(cause) => json!({ "verdict": "malformed", "reason": cause.to_string() }),
         };
         line["offset"] = offset.into();
-        writeln!(out, "{line}")?;
+        say_json(&line)?;
         offset += frame::HEADER_BYTES + length;
     }
     Ok(())

@@ -1,6 +1,7 @@
 use std::process::Output;
 
-use pombal_proto::{frame, limits::MESSAGE_BYTES_MAX};
+use pombal_proto::{frame, limits::MESSAGE_BYTES_MAX, wire};
+use prost::Message;
 use serde_json::Value;
 
 use crate::pombal;
@@ -65,4 +66,17 @@ fn a_bad_frame_costs_only_itself_and_a_cut_is_an_error() {
     for json in ["[]", r#"[{"streamId":"a/b"}]"#, r#"{"error":"Not found"}"#] {
         assert!(String::from_utf8(inspect(json.as_bytes()).1.stderr).unwrap().contains("looks like JSON"), "{json}");
     }
+}
+
+#[test]
+fn characters_that_would_steer_a_terminal_are_printed_as_escapes() {
+    let chain_id = "a\u{9b}2J\u{202e}b";
+    let mut message = wire::StreamMessage::decode(&frames(&vectors()[..1])[frame::HEADER_BYTES..]).unwrap();
+    message.id.as_mut().unwrap().chain_id = chain_id.into();
+    let mut raw = Vec::new();
+    frame::write(&mut raw, &message.encode_to_vec());
+
+    let (lines, output) = inspect(&raw);
+    assert_eq!(lines[0]["msgChainId"], chain_id);
+    assert!(output.stdout.is_ascii());
 }

@@ -40,3 +40,13 @@ fn each_fault_stops_start_up_with_one_line() {
     site.write("provider.key", &"cd".repeat(32));
     site.refuses(&[], "belongs to provider");
 }
+
+#[test]
+fn a_failed_check_shows_in_the_exit_code_though_nobody_reads_the_report() {
+    let (_turn, site) = (Dev::turn(), Site::new());
+    for flags in [&[][..], &["--json"]] {
+        let (reader, writer) = std::io::pipe().unwrap();
+        drop(reader);
+        assert!(refusal(site.command("doctor").args(flags).stdout(writer)).contains("checks failed"));
+    }
+}
