@@ -2,7 +2,7 @@
 
 use std::{
     collections::BTreeSet,
-    io::{self, Write},
+    io::{self, IsTerminal, Read as _, Write},
     path::{Path, PathBuf},
 };
 
@@ -18,6 +18,9 @@ use pombal_proto::{StreamId, StreamPart, limits::PARTITIONS_MAX};
 
 use super::point::{Point, point};
 use crate::terminal;
+
+/// An answer for a terminal is held in memory, and a provider can send one of any size.
+const TERMINAL_MIB_MAX: usize = 16;
 
 #[derive(Args)]
 struct Destination {
@@ -80,6 +83,13 @@ fn with_cure(error: client::Error) -> anyhow::Error {
     }
 }
 
+fn text_for_terminal(body: impl io::Read) -> anyhow::Result<String> {
+    let (bytes_max, mut bytes) = (TERMINAL_MIB_MAX << 20, Vec::new());
+    body.take(bytes_max as u64 + 1).read_to_end(&mut bytes)?;
+    ensure!(bytes.len() <= bytes_max, "the answer is over {TERMINAL_MIB_MAX} MiB; send it to a file, or ask for less");
+    Ok(String::from_utf8_lossy(&bytes).into_owned())
+}
+
 impl Destination {
     fn part(&self) -> StreamPart {
         self.stream.canonical().part(self.partition)
@@ -108,6 +118,8 @@ impl Destination {
 
 impl Read {
     pub async fn run(self, settings: &Path) -> anyhow::Result<()> {
+        let is_for_terminal = io::stdout().is_terminal();
+        ensure!(!is_for_terminal || self.format != "raw", "--format raw is binary; send it to a file");
         let key = self.key_file.as_deref().map(|file| read_key(file, "--key-file")).transpose()?;
         let (kind, needs) = match (self.from, self.to) {
             (None, to) => ("last", to.map(|_| "lastBefore")),
@@ -126,6 +138,10 @@ impl Read {
         let urls = self.destination.providers(settings).await?.into_iter().flat_map(|(_, urls)| urls).collect();
         let read = client::Read { part: self.destination.part(), kind, query, needs };
         let mut body = Rotation::new(urls, &http).read(&read, key.as_ref()).await.map_err(with_cure)?;
+        if is_for_terminal {
+            // A stranger's provider or message must not steer it.
+            return terminal::say(text_for_terminal(body)?);
+        }
         let out = &mut io::stdout().lock();
         io::copy(&mut body, out)?;
         if self.format != "raw" {

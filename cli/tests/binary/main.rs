@@ -5,6 +5,7 @@ mod fixtures;
 mod http;
 mod init;
 mod inspect;
+mod read;
 mod site;
 mod start_up;
 
