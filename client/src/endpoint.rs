@@ -22,7 +22,6 @@ use crate::{
     BaseUrl, Error,
     answer::Answer,
     clock::now_millis,
-    history::Capabilities,
     root_cause,
     window::{Collector, Newest, Window, widening_spans},
 };
@@ -61,6 +60,14 @@ pub struct Read {
     pub query: Vec<(String, String)>,
     /// What `/capabilities` must list.
     pub needs: Vec<&'static str>,
+}
+
+/// A plain Streamr node has neither a name nor features.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Capabilities {
+    pub name: String,
+    pub features: Vec<String>,
 }
 
 pub struct Endpoint {

@@ -12,7 +12,10 @@ mod strangers;
 pub use self::{
     pager::{Page, Pager, Wanted},
     pairing::{OVERLAP_MILLIS, after},
-    source::{Capabilities, Failure, Format, Limits, Source, Summary},
+    source::{Failure, Format, Limits, Source, Summary},
     strangers::{BACKFILL_HEADER, Forbidden, Strangers},
 };
-pub use crate::answer::{Line, Place};
+pub use crate::{
+    answer::{Line, Place},
+    endpoint::Capabilities,
+};

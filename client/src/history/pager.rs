@@ -7,9 +7,12 @@ use pombal_proto::StreamPart;
 
 use super::{
     pairing::{OVERLAP_MILLIS, PageAgreement, compare},
-    source::{Capabilities, Failure, Format, Source},
+    source::{Failure, Format, Source},
 };
-use crate::answer::{Answer, Line, Place};
+use crate::{
+    answer::{Answer, Line, Place},
+    endpoint::Capabilities,
+};
 
 pub struct Pager {
     pub source: Source,

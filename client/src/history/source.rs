@@ -9,8 +9,12 @@ use reqwest::RequestBuilder;
 use serde::Deserialize;
 use tokio::time::{Instant, timeout_at};
 
-use crate::answer::{Answer, Place};
-use crate::{BaseUrl, Read, partition_path, root_cause};
+use crate::{
+    BaseUrl, Read,
+    answer::{Answer, Place},
+    endpoint::Capabilities,
+    partition_path, root_cause,
+};
 
 const SMALL_ANSWER_BYTES_MAX: usize = 16 << 10;
 
@@ -60,14 +64,6 @@ impl Failure {
 pub enum Format {
     Raw,
     Metadata,
-}
-
-/// A plain Streamr node has neither a name nor features.
-#[derive(Default, Deserialize)]
-#[serde(default)]
-pub struct Capabilities {
-    pub name: String,
-    pub features: Vec<String>,
 }
 
 /// A partition in four numbers. Old nodes' totals also count what has expired, and what came twice.
