@@ -324,6 +324,9 @@ impl Run<'_> {
     /// Waits until the cluster has healed, and returns the time at which it had.
     async fn settle(&mut self) -> Time {
         self.provider.wait_for_voters(&self.voters).await;
+        // A member that remembers more than its new leader is ready until that leader applies an entry of its own. The
+        // leader has done so by now, so a second look waits for that member's merge.
+        self.provider.wait_for_voters(&self.voters).await;
         self.workload.wait_for_two_listeners().await;
         self.workload.now()
     }
