@@ -30,6 +30,8 @@ pub struct History {
     pub forks: Vec<(Time, Time)>,
     /// The rows of which a relay's altered copy came first, or alone, when they were last read.
     pub displaced: BTreeSet<RowId>,
+    /// Rows that one answer gave with several `storedAt`s, each with that answer's start and end.
+    pub doubled: Vec<(RowId, Time, Time)>,
     /// Every member's rows and their `storedAt`, once all is quiet.
     pub replicas: Vec<BTreeMap<RowId, u64>>,
     /// Published by someone who may not. An outage lets them in, but only for a while.
@@ -150,6 +152,13 @@ impl History {
         for (&row, sightings) in &sightings {
             if let Some((anomaly, example)) = self.check_row(row, sightings) {
                 report(anomaly, format!("row {row:?}: {example}"));
+            }
+        }
+        for &(row, start, end) in &self.doubled {
+            // Another message is sent in an erased one's place. A majority that has forgotten the purge holds both.
+            let is_purged = self.purges.iter().any(|purge| purge.row == row && purge.end.is_some_and(|at| at < end));
+            if !is_purged || !overlaps(&self.forks, start, end) {
+                report(Anomaly::TwoStoredAts, format!("row {row:?}, in one answer at {end:.3?}"));
             }
         }
         if !self.replicas.is_empty() {
@@ -288,6 +297,24 @@ mod tests {
         assert_eq!(anomalies(&[(2, Some(5))], false, None), [Lost]);
         assert_eq!(anomalies(&[(2, Some(5))], true, Some(5)), [Resurrected]);
         assert_eq!(anomalies(&[(11, Some(6))], false, Some(5)), [TwoStoredAts]);
+    }
+
+    #[test]
+    fn one_answer_may_give_two_stored_ats_only_while_a_fork_has_undone_a_purge() {
+        let time = Time::from_secs;
+        let anomalies = |is_purged: bool, at| {
+            let history = History {
+                purges: Vec::from_iter(is_purged.then_some(Purge { row: ROW, start: time(3), end: Some(time(3)) })),
+                forks: vec![(time(0), time(10))],
+                doubled: vec![(ROW, time(at), time(at))],
+                ..History::default()
+            };
+            Vec::from_iter(history.check().into_keys())
+        };
+        assert_eq!(anomalies(true, 5), []);
+        for (is_purged, at) in [(false, 5), (true, 2), (true, 11)] {
+            assert_eq!(anomalies(is_purged, at), [TwoStoredAts]);
+        }
     }
 
     #[test]

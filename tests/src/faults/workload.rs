@@ -226,12 +226,15 @@ impl Workload {
         // No partition has that many rows. Answers to `last` are cached, and must be as current as any.
         let query = if from == 0 { "last?count=10000".into() } else { format!("from?fromTimestamp={from}") };
         let path = data_path(stream, *number, &format!("{query}&format={format}"));
+        let start = self.now();
         let reply = self.call_within(time, self.members[member].get(Protocol::Http1, &path)).await?;
         let rows: Vec<Row> = reply.json().expect("a whole 200 does not parse");
         // The readings of one message count as one row.
         let merge = |readings: &[Row]| {
             let Row { timestamp, stored_at, content } = &readings[0];
-            assert!(readings.iter().all(|it| it.stored_at == *stored_at), "row {timestamp} has several storedAts");
+            if readings.iter().any(|it| it.stored_at != *stored_at) {
+                self.history.borrow_mut().doubled.push(((index, *timestamp), start, self.now()));
+            }
             // An altered copy's content is written in hex.
             let displaced = &mut self.history.borrow_mut().displaced;
             match content {
