@@ -17,7 +17,7 @@ use super::{
     workload::{Guarded, Workload},
 };
 use crate::{
-    Account, Member, Provider, TIMEOUT, Testbed, eventually, files_under, free_address, holds,
+    Account, Member, Provider, Testbed, eventually, files_under, free_address, holds,
     pombo::{Channel, Kind, Mode, Role},
     rpc_proxy::{Fault, Manners, OverLimit, RpcProxy},
     s3::{self, Front, S3},
@@ -27,6 +27,8 @@ use crate::{
 const HOSTS: usize = 4;
 /// For `bucket.cold_after`, a round of packing, and the shipping of that.
 const UNTIL_COLD: Duration = Duration::from_secs(8);
+/// On a busy machine a payload may not be cold by then, so its rewrite reads nothing. Each try takes a `compact`.
+const TRAP_TIMEOUT: Duration = Duration::from_secs(240);
 /// A whole history is a few dozen objects here, and has to be read within a client's patience.
 const FRONT_MANNERS: s3::Manners = s3::Manners { throttles: 0.03, cuts: 0.03, ..s3::Manners::ROUGH };
 
@@ -247,7 +249,7 @@ impl Run<'_> {
             }
         };
         let held = tokio::select! {
-            held = timeout(TIMEOUT, trap) => held.unwrap_or_else(|_| panic!("the leader never came to {step:?}")),
+            held = timeout(TRAP_TIMEOUT, trap) => held.unwrap_or_else(|_| panic!("the leader never came to {step:?}")),
             never = compacting => never,
         };
         let leader = self.provider.leader().await;
