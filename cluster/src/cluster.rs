@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use bytes::Bytes;
 use pombal_proto::{
     Address, Message, StreamPart,
-    archive::{BackfillNote, CatalogUpdate, NewRow, Nonce, RowOutcome, command::Kind},
+    archive::{BackfillNote, CatalogUpdate, MemberSettings, NewRow, Nonce, RowOutcome, command::Kind},
 };
 use pombal_store::{Catalog, Reader, StorageError, Store, files::blocking};
 use prost::Message as _;
@@ -148,6 +148,11 @@ impl Cluster {
     /// whose holder may call this.
     pub fn with_catalog<T>(&self, look: impl FnOnce(&Catalog) -> T) -> T {
         self.0.store.with_catalog(look)
+    }
+
+    /// What the other voters have declared, as far as it bears on this member's rules.
+    pub fn others_settings<'a>(&self, catalog: &'a Catalog) -> impl Iterator<Item = &'a MemberSettings> + use<'a> {
+        self.0.node.others_settings(catalog)
     }
 
     pub fn is_leader(&self) -> bool {

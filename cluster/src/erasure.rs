@@ -194,7 +194,7 @@ impl ScrubErased {
     fn within(&self) -> Duration {
         let node = &self.scrubber.purger.node;
         self.scrubber.store.with_catalog(|catalog| {
-            let others = catalog.others_settings(node.id, node.listed_voters);
+            let others = node.others_settings(catalog);
             others.map(|settings| Duration::from_millis(settings.erase_within)).fold(self.own_within, Duration::min)
         })
     }

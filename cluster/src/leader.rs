@@ -18,7 +18,7 @@ use tokio::sync::Semaphore;
 use crate::{
     error::Unavailable,
     id::Id,
-    limits::{BULK_CALL_TIMEOUT, COMMAND_BYTES_MAX, CONTROL_CALL_TIMEOUT, RETRY_UNTIL_GIVEN_UP},
+    limits::{COMMAND_BYTES_MAX, CONTROL_CALL_TIMEOUT, RETRY_UNTIL_GIVEN_UP},
     peer::{
         call::within,
         dialler::{Dialler, Traffic},
@@ -76,10 +76,7 @@ impl LeaderClient {
         self.ask_leader(async |leader| match leader {
             Leader::Here => self.propose_as_leader(command).await,
             Leader::Elsewhere { id, address } => {
-                let command = Some(pb::Command { kind: Some(command) });
-                let request = pb::ProposeRequest { route: self.router.to(id), command };
-                let mut client = self.dialler.client(&address, Traffic::Bulk).map_err(|_| Unavailable)?;
-                within(BULK_CALL_TIMEOUT, client.propose(trace::carrying(request))).await.map_err(|_| Unavailable)
+                self.dialler.propose(&address, self.router.to(id), command).await.map_err(|_| Unavailable)
             }
         })
         .await

@@ -25,7 +25,7 @@ use crate::{
     log::Log,
     peer::{
         call::{cause, within},
-        dialler::{Dialler, Traffic},
+        dialler::Dialler,
     },
     raft,
     raft_node::RaftNode,
@@ -185,10 +185,8 @@ impl MergeHistory {
 
     async fn commit(&mut self, kind: Kind) -> Result<Vec<Step>, WorkError> {
         let (address, route) = self.find_leader().await?;
-        let command = Some(pb::Command { kind: Some(kind.clone()) });
-        let request = pb::ProposeRequest { route: Some(route.clone()), command };
-        let mut client = self.parts.dialler.client(&address, Traffic::Bulk)?;
-        let outcome = within(BULK_CALL_TIMEOUT, client.propose(request)).await.map_err(|status| cause(&status))?;
+        let proposal = self.parts.dialler.propose(&address, Some(route.clone()), kind.clone());
+        let outcome = proposal.await.map_err(|status| cause(&status))?;
         self.leader = Some((address, route));
         self.added_rows += outcome.rows().filter(|row| *row == RowOutcome::Stored).count();
         self.refused_rows +=

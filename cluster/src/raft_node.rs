@@ -3,6 +3,8 @@
 use std::sync::Arc;
 
 use openraft::async_runtime::WatchReceiver;
+use pombal_proto::archive::MemberSettings;
+use pombal_store::Catalog;
 
 use crate::{
     addresses::Addresses,
@@ -34,6 +36,11 @@ impl RaftNode {
             .filter(|(id, _)| **id != self.id)
             .map(|(&id, node)| (id, self.addresses.of(id, &node.addr)))
             .collect()
+    }
+
+    /// What the other voters have declared. [`Catalog::others_settings`] says whose settings count after a restore.
+    pub fn others_settings<'a>(&self, catalog: &'a Catalog) -> impl Iterator<Item = &'a MemberSettings> + use<'a> {
+        catalog.others_settings(self.id, self.listed_voters)
     }
 
     pub fn address_of(&self, id: u64) -> Option<String> {

@@ -12,7 +12,7 @@ use openraft::{
     type_config::alias::SnapshotOf,
 };
 use pombal_proto::archive::command::Kind;
-use pombal_store::{Checkpoint, Database, FaultReporter, Store, files::blocking};
+use pombal_store::{Checkpoint, Database, Store, files::blocking};
 
 use crate::{
     limits::ENTRIES_BYTES,
@@ -32,21 +32,8 @@ pub enum Source {
 }
 
 impl Source {
-    /// For damage that is found in it.
-    pub fn faults(&self) -> FaultReporter {
-        match self {
-            Source::Live(store) => store.faults().clone(),
-            Source::Received(_) => FaultReporter::default(),
-        }
-    }
-
-    /// `None` for a checkpoint that has its payload files in its folder.
-    pub fn store(&self) -> Option<Arc<Store>> {
-        if let Source::Live(store) = self { Some(store.clone()) } else { None }
-    }
-
     /// This blocks.
-    pub fn into_checkpoint(self) -> io::Result<Checkpoint> {
+    fn into_checkpoint(self) -> io::Result<Checkpoint> {
         match self {
             Source::Live(store) => store.checkpoint(),
             Source::Received(checkpoint) => Ok(checkpoint),
@@ -168,7 +155,7 @@ mod tests {
             let dir = tempfile::tempdir().unwrap();
             let store = Store::open(dir.path(), Memory::DEFAULT, Default::default(), Default::default(), None).unwrap();
             let segments = store.segments().clone();
-            let log = Log::open(&dir.path().join("log"), Memory::DEFAULT, segments, FaultReporter::default()).unwrap();
+            let log = Log::open(&dir.path().join("log"), Memory::DEFAULT, segments, Default::default()).unwrap();
             let notes = log.notes.clone();
             Ok((dir, log, StateMachine { store: Arc::new(store), notes }))
         }

@@ -21,8 +21,6 @@ const CHAIN_CHECK_INTERVAL: Duration = Duration::from_millis(500);
 pub struct AgreedSettings {
     cluster: Cluster,
     own: Arc<MemberSettings>,
-    /// The length of `cluster.peers`.
-    listed_voters: usize,
 }
 
 /// For a command, which runs outside the members.
@@ -45,8 +43,7 @@ pub fn ensure_cluster_chain(config: &Config, status: &Status) -> anyhow::Result<
 
 impl AgreedSettings {
     pub fn new(cluster: Cluster, config: &Config) -> AgreedSettings {
-        let listed_voters = config.cluster.as_ref().map_or(0, |cluster| cluster.peers.len());
-        AgreedSettings { cluster, own: Arc::new(config.declared()), listed_voters }
+        AgreedSettings { cluster, own: Arc::new(config.declared()) }
     }
 
     /// As of this replica, so a read that has passed its barrier is judged by the current ones.
@@ -54,19 +51,16 @@ impl AgreedSettings {
         self.cluster.with_catalog(|catalog| self.rules_in(catalog))
     }
 
-    fn others<'a>(&self, catalog: &'a Catalog) -> impl Iterator<Item = &'a MemberSettings> + use<'a> {
-        catalog.others_settings(self.cluster.member_id().0, self.listed_voters)
-    }
-
     /// The free space that this member keeps on a disk of this size.
     pub fn disk_reserve(&self, disk_bytes: u64) -> u64 {
-        let others = |catalog: &Catalog| self.others(catalog).map(|it| it.disk_reserve).collect::<Vec<_>>();
+        let others =
+            |catalog: &Catalog| self.cluster.others_settings(catalog).map(|it| it.disk_reserve).collect::<Vec<_>>();
         agreed_reserve(self.own.disk_reserve, &self.cluster.with_catalog(others), disk_bytes)
     }
 
     pub fn rules_in(&self, catalog: &Catalog) -> Rules {
         let own_id = self.cluster.member_id().0;
-        let rules = Rules::most_careful(&self.own, self.others(catalog));
+        let rules = Rules::most_careful(&self.own, self.cluster.others_settings(catalog));
         // An operator who turns this on during an outage cannot have it recorded, nor set on the members that are gone.
         let is_recorded = || {
             let own = catalog.declarations().iter().find(|it| it.member_id == own_id);

@@ -126,7 +126,7 @@ impl Keeper {
 
     pub fn tiering(&self) -> Tiering {
         let mut settings = self.store.with_catalog(|catalog| {
-            let others = catalog.others_settings(self.node.id, self.node.listed_voters);
+            let others = self.node.others_settings(catalog);
             Vec::from_iter(others.map(|settings| settings.cold_after.map(Duration::from_millis)))
         });
         settings.push(self.cold_after);

@@ -191,11 +191,8 @@ impl Operator {
 
     /// A log index, and each member's digest as of that index.
     pub async fn digests(&self) -> Result<(u64, ByMember<Digest>), OperatorError> {
-        let mark = async |address: &str, route| {
-            let command = Some(pb::Command { kind: Some(Kind::Verify(pb::Blank {})) });
-            let request = pb::ProposeRequest { route: Some(route), command };
-            within(BULK_CALL_TIMEOUT, self.dialler.client(address, Traffic::Control)?.propose(request)).await
-        };
+        let mark =
+            async |address: &str, route| self.dialler.propose(address, Some(route), Kind::Verify(pb::Blank {})).await;
         let (status, pb::Outcome { index, .. }) = self.ask_leader(mark).await?;
         let digest = async |address: &str, route| {
             let response =

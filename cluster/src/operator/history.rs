@@ -18,8 +18,7 @@ use tonic::Streaming;
 use super::connection::{Operator, route};
 use crate::{
     error::OperatorError,
-    limits::{BULK_CALL_TIMEOUT, PROPOSAL_BYTES, ROW_BYTES_MAX},
-    peer::{call::within, dialler::Traffic},
+    limits::{PROPOSAL_BYTES, ROW_BYTES_MAX},
     tombstones,
 };
 
@@ -100,12 +99,7 @@ fn batches<T: Message>(items: Vec<T>) -> impl Iterator<Item = Vec<T>> {
 impl Operator {
     async fn commit(&self, kind: Kind) -> Result<pb::Outcome, OperatorError> {
         let propose = async |address: &str, route: pb::Route| {
-            let request = pb::ProposeRequest {
-                route: Some(route.clone()),
-                command: Some(pb::Command { kind: Some(kind.clone()) }),
-            };
-            let outcome =
-                within(BULK_CALL_TIMEOUT, self.dialler.client(address, Traffic::Bulk)?.propose(request)).await?;
+            let outcome = self.dialler.propose(address, Some(route.clone()), kind.clone()).await?;
             *self.leader.lock() = Some((address.to_owned(), route));
             Ok(outcome)
         };

@@ -4,7 +4,7 @@ use std::{collections::HashMap, time::Duration};
 
 use parking_lot::Mutex;
 use pombal_proto::{
-    archive::{HelloRequest, HelloResponse, Member},
+    archive::{Command, HelloRequest, HelloResponse, Member, Outcome, ProposeRequest, Route, command::Kind},
     memory::{Memory, Share},
 };
 use tonic::{
@@ -15,8 +15,9 @@ use tonic::{
 use super::{
     call::within,
     grpc::{self, operator_client::OperatorClient},
+    trace,
 };
-use crate::limits::{CONTROL_CALL_TIMEOUT, PEER_MESSAGE_BYTES_MAX};
+use crate::limits::{BULK_CALL_TIMEOUT, CONTROL_CALL_TIMEOUT, PEER_MESSAGE_BYTES_MAX};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -65,6 +66,12 @@ impl Dialler {
     pub fn operator(&self, address: &str) -> Result<OperatorClient<Channel>, Status> {
         Ok(OperatorClient::new(self.channel(address, Traffic::Control)?)
             .max_decoding_message_size(PEER_MESSAGE_BYTES_MAX))
+    }
+
+    /// Has the leader at `address` commit a command. After an error it may or may not have been committed.
+    pub async fn propose(&self, address: &str, route: Option<Route>, command: Kind) -> Result<Outcome, Status> {
+        let request = ProposeRequest { route, command: Some(Command { kind: Some(command) }) };
+        within(BULK_CALL_TIMEOUT, self.client(address, Traffic::Bulk)?.propose(trace::carrying(request))).await
     }
 
     /// Members may move any number of times.

@@ -26,8 +26,10 @@ use crate::{
 };
 
 pub async fn send(mut client: Client, start: Start, source: Source) -> Result<SnapshotResponse, Status> {
-    let (faults, store) = (source.faults(), source.store());
-    let checkpoint = Arc::new(blocking(|| source.into_checkpoint()).await?);
+    // openraft sends only what the state machine gives as its current snapshot.
+    let Source::Live(store) = source else { return Err(Status::internal("a received snapshot is never passed on")) };
+    let (faults, rows) = (store.faults().clone(), store.clone());
+    let checkpoint = Arc::new(blocking(move || rows.checkpoint()).await?);
     let cancelled = CancellationToken::new();
     let _cancel_on_drop = cancelled.clone().drop_guard();
     let checked = checkpoint.clone();
@@ -39,7 +41,6 @@ pub async fn send(mut client: Client, start: Start, source: Source) -> Result<Sn
         let sent = async {
             let files = async {
                 send_files(&parts, start, &checkpoint).await?;
-                let Some(store) = &store else { return Ok(()) };
                 store.faults().check(send_payloads(&parts, store.clone(), checkpoint.clone()).await)
             };
             let sending = async { tokio::try_join!(files, check) };
