@@ -75,8 +75,13 @@ impl Database {
             && self.has_bytes(&key, &row.message)?)
     }
 
-    /// Whether importing another replica's row, which a dump has listed without its message, might change anything.
-    pub fn wants(&self, row: &NewRow) -> io::Result<bool> {
+    /// For each of another replica's rows, which a dump has listed without their messages, whether importing it might change
+    /// anything.
+    pub fn wants(&self, rows: &[NewRow]) -> io::Result<Vec<bool>> {
+        rows.iter().map(|row| self.wants_row(row)).collect()
+    }
+
+    fn wants_row(&self, row: &NewRow) -> io::Result<bool> {
         let (Some(key), Some(theirs)) = (self.key_of(row), &row.index) else { return Ok(true) };
         let Some(ours) = self.get::<RowIndex>(INDEX, &key)? else {
             let mark = self.catalog.read().entry(&row.stream_id).map_or(0, |entry| entry.expired_before);

@@ -6,22 +6,18 @@
 use std::{io, sync::Arc};
 
 use pombal_proto::{
-    archive::{
-        Block, DumpPage, DumpRequest, RowOutcome, bucket_object::State, command::Kind, dump_request::Rows,
-        object_change,
-    },
+    archive::{NewRow, Outcome, bucket_object::State, command::Kind, object_change},
     memory::Memory,
 };
 use pombal_store::{
-    BucketError, Dump, FaultReporter, Headroom, Store,
+    BucketError, FaultReporter, Headroom, Store,
     bucket::{self, Backup},
     files::blocking,
 };
 
 use super::keeper::Keeper;
 use crate::{
-    merge::{facts_of, next_append, recording},
-    tombstones,
+    merge::{Destination, Merge, Merged},
     worker::WorkError,
 };
 
@@ -37,25 +33,13 @@ pub async fn merge(keeper: &Keeper, backup: &Backup) -> Result<(), WorkError> {
     bucket::load(&keeper.bucket, backup, &theirs).await?;
     mark_unbacked_objects_missing(keeper, &theirs).await?;
 
-    let mut merging = Merging { keeper, theirs: theirs.clone(), blocked: Vec::new(), added_rows: 0, erased_rows: 0 };
-    // Erasures first, since the cluster is serving those rows meanwhile.
-    for (tombstones, rows) in [(true, Rows::None), (false, Rows::WithoutMessages)] {
-        let database = theirs.database();
-        let request = DumpRequest { tombstones, audit: tombstones, rows: rows.into(), ..DumpRequest::default() };
-        let mut rest = Some(blocking(move || Ok(Dump::new(database, &request))).await?);
-        while let Some(mut dump) = rest {
-            let (page, dump) = blocking(move || Ok((dump.next_page()?, dump))).await?;
-            rest = (!page.is_last).then_some(dump);
-            merging.take(page).await?;
+    let (mut merge, mut destination) = (Merge::new(theirs, None), OwnCluster(keeper));
+    let Merged { added_rows, refused_rows, erased_rows } = loop {
+        if let Some(merged) = merge.step(&mut destination).await? {
+            break merged;
         }
-    }
-    let Merging { mut blocked, added_rows, erased_rows, .. } = merging;
-    blocked.sort();
-    blocked.dedup();
-    for subject in blocked {
-        keeper.leader.propose_as_leader(Kind::Block(Block { subject, is_blocked: true })).await?;
-    }
-    tracing::info!(added_rows, erased_rows, "merged the bucket's backup into the cluster");
+    };
+    tracing::info!(added_rows, refused_rows, erased_rows, "merged the bucket's backup into the cluster");
     Ok(())
 }
 
@@ -74,43 +58,19 @@ async fn mark_unbacked_objects_missing(keeper: &Keeper, theirs: &Arc<Store>) -> 
     Ok(())
 }
 
-struct Merging<'a> {
-    keeper: &'a Keeper,
-    theirs: Arc<Store>,
-    /// They come last, or the rows of their streams would be refused.
-    blocked: Vec<String>,
-    added_rows: usize,
-    erased_rows: u64,
-}
+/// The cluster that this member leads.
+struct OwnCluster<'a>(&'a Keeper);
 
-impl Merging<'_> {
-    async fn take(&mut self, page: DumpPage) -> Result<(), WorkError> {
-        let DumpPage { streams, blocked, tombstones, rows, audit, .. } = page;
-        let Keeper { leader, store, presence, bucket, .. } = self.keeper;
-        self.blocked.extend(blocked);
-        for command in [facts_of(streams), recording(audit)].into_iter().flatten() {
-            leader.propose_as_leader(command).await?;
+impl Destination for OwnCluster<'_> {
+    async fn wants(&mut self, rows: Vec<NewRow>) -> Result<Vec<bool>, WorkError> {
+        Ok(self.0.store.with_database(move |ours| ours.wants(&rows)).await?)
+    }
+
+    async fn commit(&mut self, command: Kind) -> Result<Outcome, WorkError> {
+        let Keeper { leader, presence, bucket, .. } = self.0;
+        if matches!(command, Kind::Append(_)) && presence.disk_pressure() > 0 {
+            return Err(BucketError::TooFarAhead { url: bucket.url.to_string() }.into());
         }
-        let mut next = (!tombstones.is_empty()).then(|| tombstones::erase(tombstones));
-        while let Some(erase) = next {
-            let outcome = leader.propose_as_leader(Kind::Erase(erase.clone())).await?;
-            self.erased_rows += outcome.removed_rows;
-            next = tombstones::remainder(erase, outcome);
-        }
-        let wanted = move |ours: &pombal_store::Database| {
-            rows.into_iter().filter_map(|row| ours.wants(&row).map(|it| it.then_some(row)).transpose()).collect()
-        };
-        let mut waiting: Vec<_> = store.with_database(wanted).await?;
-        while !waiting.is_empty() {
-            if presence.disk_pressure() > 0 {
-                return Err(BucketError::TooFarAhead { url: bucket.url.to_string() }.into());
-            }
-            let theirs = self.theirs.database();
-            let append;
-            (append, waiting) = blocking(move || next_append(&theirs, waiting)).await?;
-            let outcome = leader.propose_as_leader(Kind::Append(append)).await?;
-            self.added_rows += outcome.rows().filter(|row| *row == RowOutcome::Stored).count();
-        }
-        Ok(())
+        Ok(leader.propose_as_leader(command).await?)
     }
 }

@@ -111,7 +111,7 @@ impl Operator for OperatorService {
     async fn compare(&self, request: Request<pb::CompareRequest>) -> Answer<pb::CompareResponse> {
         let pb::CompareRequest { route, rows } = request.into_inner();
         self.router.check(route.as_ref())?;
-        let is_wanted = self.store.with_database(move |it| rows.iter().map(|row| it.wants(row)).collect()).await?;
+        let is_wanted = self.store.with_database(move |it| it.wants(&rows)).await?;
         Ok(Response::new(pb::CompareResponse { is_wanted }))
     }
 
