@@ -1,7 +1,7 @@
 //! Asks the other members how they are, a few times a second.
 //!
-//! The answers tell this member who is alive and at which address, whether it can get anything committed, and whether it
-//! is still part of the cluster that the others are in.
+//! The answers tell this member who is alive and at which address, and whether it can get anything committed. They also go
+//! to the [`MembershipCheck`].
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -10,34 +10,23 @@ use std::{
 };
 
 use futures::future::join_all;
-use pombal_proto::{
-    HistoryMatch,
-    archive::{HelloResponse, ReadIndexRequest, Trouble},
-};
+use pombal_proto::archive::{HelloResponse, Trouble};
 use tokio::time::{Instant, Interval};
-use tonic::{Code, Status};
+use tonic::Code;
 
 use crate::{
-    error::{Fault, FaultLatch},
     id::Id,
-    limits::CONTROL_CALL_TIMEOUT,
-    peer::{
-        call::{cause, within},
-        dialler::{Dialler, Traffic},
-        route::Router,
-    },
+    membership_check::{Answers, MembershipCheck},
+    peer::{call::cause, dialler::Dialler, route::Router},
     presence::{LivePeer, PeerReport, Presence},
     raft_node::RaftNode,
     spool::Spool,
-    succession::{self, Verdict},
     worker::{WorkError, Worked, Worker, ticks},
 };
 
 const INTERVAL: Duration = Duration::from_millis(400);
 /// With the interval and a call's time limit, a silent member is given up within 3 s.
 const SILENCE_MAX: Duration = Duration::from_millis(1500);
-/// Four heartbeats.
-const LEADER_SILENCE_MAX: Duration = Duration::from_secs(1);
 /// A member that applies nothing for this long, while another is further on, has stalled.
 const STANDSTILL_MAX: Duration = Duration::from_secs(5);
 
@@ -50,9 +39,6 @@ struct Heard {
     round_ended_at: Instant,
 }
 
-/// By address, each with the time halfway between the question and the answer.
-type Answers = BTreeMap<String, (Result<HelloResponse, Status>, Instant)>;
-
 /// The parts of a member that [`ContactPeers`] uses.
 pub struct Contacts {
     /// `cluster.peers`.
@@ -63,7 +49,7 @@ pub struct Contacts {
     pub dialler: Arc<Dialler>,
     pub router: Arc<Router>,
     pub spool: Arc<Spool>,
-    pub latch: FaultLatch,
+    pub membership_check: MembershipCheck,
 }
 
 pub struct ContactPeers {
@@ -176,69 +162,6 @@ impl ContactPeers {
             spool.note_no_quorum();
         }
     }
-
-    /// Only a leader with a majority can say, since without one nobody knows which side of a fork is the cluster. It may
-    /// be a member that this one has never heard of.
-    async fn compare_with_leader(&self, answers: &Answers) -> HistoryMatch {
-        let Contacts { node, dialler, router, .. } = &self.parts;
-        if node.standing.has_heard_leader_within(LEADER_SILENCE_MAX) {
-            return HistoryMatch::Unknown;
-        }
-        let cluster_id = router.folder.identity().cluster_id;
-        for (address, (answer, _)) in answers {
-            let Ok(HelloResponse { identity: Some(identity), leader, .. }) = answer else { continue };
-            if (identity.cluster_id, identity.member_id) != (cluster_id, *leader) {
-                continue;
-            }
-            let Ok(mut client) = dialler.client(address, Traffic::Control) else { continue };
-            let request = ReadIndexRequest { route: router.with_all_epochs(*leader), witness: None };
-            match within(CONTROL_CALL_TIMEOUT, client.read_index(request)).await {
-                Ok(_) => return HistoryMatch::Same,
-                Err(status) if status.code() == Code::Aborted => return HistoryMatch::Forked,
-                Err(_) => {}
-            }
-        }
-        HistoryMatch::Unknown
-    }
-
-    async fn check_belonging(&self, answers: &Answers) {
-        let Contacts { listed_peers, node, router, latch, .. } = &self.parts;
-        if node.standing.has_left() || !node.has_log() {
-            return;
-        }
-        let identity = router.folder.identity();
-        let predecessors = router.store.progress(|progress| progress.predecessors.clone());
-        let hellos: Vec<_> = answers.values().filter_map(|(answer, _)| answer.as_ref().ok()).collect();
-        let voters = node.membership().membership().voter_ids().count();
-        match succession::judge(&identity, &predecessors, voters, listed_peers.len(), &hellos) {
-            Verdict::MergeInto(successor) => {
-                return node
-                    .standing
-                    .leave(successor, "this member's cluster has been replaced by a recovery or a restore");
-            }
-            Verdict::Foreign(theirs) => {
-                let (folder, ours) = (router.folder.path.clone(), Id(identity.cluster_id));
-                return latch.raise(Fault::OtherCluster { folder, ours, theirs });
-            }
-            Verdict::Stay => {}
-        }
-        let has_removed_us = |hello: &&HelloResponse| {
-            hello.identity.as_ref().is_some_and(|it| it.cluster_id == identity.cluster_id)
-                && hello.retired.contains(&node.id)
-        };
-        match self.compare_with_leader(answers).await {
-            HistoryMatch::Forked => {
-                let reason =
-                    "this member has committed entries that its leader lacks, as after an old data folder was put back";
-                node.standing.leave(Id(identity.cluster_id), reason);
-            }
-            // Its operator is told to empty the folder, so it must be sure to hold nothing that the cluster lacks.
-            HistoryMatch::Same if hellos.iter().any(has_removed_us) => {
-                latch.raise(Fault::Removed(router.folder.path.clone()))
-            }
-            HistoryMatch::Same | HistoryMatch::Unknown => {}
-        }
-    }
 }
 
 impl Worker for ContactPeers {
@@ -254,7 +177,7 @@ impl Worker for ContactPeers {
         let outcome = self.note_members(members, &answers);
         self.publish();
         self.judge_own_progress();
-        self.check_belonging(&answers).await;
+        self.parts.membership_check.run(&answers).await;
         outcome.map(|()| if answers.is_empty() { Worked::Nothing } else { Worked::Done })
     }
 }

@@ -42,6 +42,7 @@ mod limits;
 pub mod listener;
 mod log;
 mod membership;
+mod membership_check;
 mod merge;
 mod operator;
 mod peer;

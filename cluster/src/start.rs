@@ -30,6 +30,7 @@ use crate::{
     leader::LeaderClient,
     limits::PENDING_NOTES_BYTES,
     membership::MembershipChanger,
+    membership_check::MembershipCheck,
     merge::{MergeHistory, Merging},
     peer::{
         self, dialler::Dialler, network::Network, operator_service::OperatorService, peer_service::PeerService,
@@ -182,7 +183,12 @@ impl Cluster {
             dialler: dialler.clone(),
             router: router.clone(),
             spool: spool.clone(),
-            latch: latch.clone(),
+            membership_check: MembershipCheck {
+                node: node.clone(),
+                dialler: dialler.clone(),
+                router: router.clone(),
+                latch: latch.clone(),
+            },
         });
         let merge = MergeHistory::new(Merging {
             listed_peers: listed_peers.clone(),
