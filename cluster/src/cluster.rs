@@ -125,13 +125,13 @@ impl Cluster {
 
     /// Whether it has its place among the members: as a voter if it is meant to be one, and in place of its former self.
     pub fn is_placed(&self) -> bool {
-        self.0.node.standing.is_placed()
+        self.0.node.participation.is_placed()
     }
 
     /// Whether its history has turned out not to be the cluster's. It then serves nothing, and stops with
     /// [`Fault::Merged`] once the cluster has all that it knows.
     pub fn is_merging(&self) -> bool {
-        self.0.node.standing.has_left()
+        self.0.node.participation.has_left()
     }
 
     /// How long the oldest erased message that may still be on this member's disk has been there.

@@ -16,28 +16,28 @@ use crate::{cluster::Cluster, error::Unavailable};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Replayed;
 
-pub(crate) fn nonce(asker: &VerifiedRequest) -> Nonce {
-    Nonce { digest: Bytes::copy_from_slice(&asker.nonce_digest), issued_at: asker.issued_at, attempt: rand::random() }
+pub(crate) fn nonce(caller: &VerifiedRequest) -> Nonce {
+    Nonce { digest: Bytes::copy_from_slice(&caller.nonce_digest), issued_at: caller.issued_at, attempt: rand::random() }
 }
 
 impl Cluster {
     /// Spends the request's nonce. That entry, once applied here, is the read's barrier.
     pub async fn signed_reader(
         &self,
-        asker: &VerifiedRequest,
+        caller: &VerifiedRequest,
         stream: &str,
         timeout: Duration,
     ) -> Result<Result<Reader, Replayed>, Unavailable> {
         let spend = async {
             // So that a replay costs no write.
             let rows = &self.0.store;
-            let digest = asker.nonce_digest;
+            let digest = caller.nonce_digest;
             if rows.database().may_have_nonce(&digest)
                 && let Ok(true) = rows.with_database(move |database| database.has_nonce(&digest)).await
             {
                 return Ok(Err(Replayed));
             }
-            let Some(index) = self.0.nonces.write(nonce(asker)).await? else { return Ok(Err(Replayed)) };
+            let Some(index) = self.0.nonces.write(nonce(caller)).await? else { return Ok(Err(Replayed)) };
             rows.wait_until_applied(index).await;
             Ok(Ok(self.stale_reader(stream)))
         };

@@ -73,7 +73,7 @@ impl ContactPeers {
         let known = members.iter().map(|(_, address)| address).chain(listed_peers).chain(&announced);
         let addresses: BTreeSet<String> = known.filter(|address| *address != own_address).cloned().collect();
         // An empty member has yet to learn where its leader is.
-        if node.standing.is_placed() {
+        if node.participation.is_placed() {
             dialler.forget_others_than(|address| addresses.contains(address));
         }
         let ask = async |address: String| {
@@ -157,7 +157,7 @@ impl ContactPeers {
                 (is_still, leader.is_some_and(|it| it.hello.trouble() == Trouble::None))
             }
         };
-        node.standing.set_stalled(is_stalled);
+        node.participation.set_stalled(is_stalled);
         if !can_commit {
             spool.note_no_quorum();
         }

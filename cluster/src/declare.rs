@@ -11,7 +11,7 @@ use tokio::time::sleep;
 
 use crate::{
     leader::LeaderClient,
-    standing::Standing,
+    participation::Participation,
     worker::{WorkError, Worked, Worker},
 };
 
@@ -23,7 +23,7 @@ pub struct DeclareSettings {
     pub declaration: Declaration,
     pub store: Arc<Store>,
     pub leader: Arc<LeaderClient>,
-    pub standing: Arc<Standing>,
+    pub participation: Arc<Participation>,
 }
 
 impl DeclareSettings {
@@ -36,12 +36,12 @@ impl Worker for DeclareSettings {
     const NAME: &'static str = "declare settings";
 
     async fn wait(&mut self) {
-        sleep(if self.is_recorded() && self.standing.is_placed() { LOOK_INTERVAL } else { RETRY_PAUSE }).await;
+        sleep(if self.is_recorded() && self.participation.is_placed() { LOOK_INTERVAL } else { RETRY_PAUSE }).await;
     }
 
     async fn work(&mut self) -> Result<Worked, WorkError> {
         let command = Kind::Declare(self.declaration.clone());
-        if self.is_recorded() || !self.standing.is_placed() || !self.leader.allows(&command) {
+        if self.is_recorded() || !self.participation.is_placed() || !self.leader.allows(&command) {
             return Ok(Worked::Nothing);
         }
         self.leader.propose(command).await?;

@@ -203,7 +203,7 @@ impl ScrubErased {
         let is_first_look = std::mem::take(&mut self.is_first_look);
         let within = self.within();
         let due = self.scrubber.oldest_unscrubbed().await?.filter(|&age| is_first_look || age >= within / 2);
-        let Some(age) = due.filter(|_| !self.scrubber.purger.node.standing.has_left()) else {
+        let Some(age) = due.filter(|_| !self.scrubber.purger.node.participation.has_left()) else {
             return Ok(Worked::Nothing);
         };
         let timeouts =

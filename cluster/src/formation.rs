@@ -119,7 +119,7 @@ impl Formation {
     pub async fn run(self) -> Result<(), Fault> {
         let mut last_reason = String::new();
         while let Some(reason) = self.step().await? {
-            if self.node.standing.has_left() {
+            if self.node.participation.has_left() {
                 return Ok(());
             }
             if reason != last_reason {
@@ -128,7 +128,7 @@ impl Formation {
             }
             tokio::time::sleep(INTERVAL).await;
         }
-        self.node.standing.set_placed();
+        self.node.participation.set_placed();
         Ok(())
     }
 

@@ -50,7 +50,7 @@ impl HelloSource {
             clock: UNIX_EPOCH.elapsed().ok().map(|time| time.as_millis() as u64),
             observations: own.observations,
             predecessors: self.store.progress(|progress| progress.predecessors.clone()),
-            trouble: self.node.standing.trouble(self.node.is_leader()).into(),
+            trouble: self.node.participation.trouble(self.node.is_leader()).into(),
             declarations,
             unscrubbed_seconds: self.notes.unscrubbed_for().map_or(0, |age| age.as_secs()),
             is_yielding: self.spool.is_yielding(),

@@ -164,7 +164,7 @@ impl LeaderClient {
         let index = confirmed.await.map_err(|_| Unavailable)?.map_err(|_| Unavailable)?.0.index();
         *self.confirmed.lock() = Some((vote, index));
         // A majority has just answered, so a member that is ready never shows as stalled.
-        self.node.standing.set_stalled(false);
+        self.node.participation.set_stalled(false);
         Ok(index)
     }
 

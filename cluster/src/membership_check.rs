@@ -42,7 +42,7 @@ impl MembershipCheck {
     /// be a member that this one has never heard of.
     async fn compare_with_leader(&self, answers: &Answers) -> HistoryMatch {
         let MembershipCheck { node, dialler, router, .. } = self;
-        if node.standing.has_heard_leader_within(LEADER_SILENCE_MAX) {
+        if node.participation.has_heard_leader_within(LEADER_SILENCE_MAX) {
             return HistoryMatch::Unknown;
         }
         let cluster_id = router.folder.identity().cluster_id;
@@ -65,7 +65,7 @@ impl MembershipCheck {
     /// Has this member leave or stop, if the answers call for that.
     pub async fn run(&self, answers: &Answers) {
         let MembershipCheck { node, router, latch, .. } = self;
-        if node.standing.has_left() || !node.has_log() {
+        if node.participation.has_left() || !node.has_log() {
             return;
         }
         let identity = router.folder.identity();
@@ -75,7 +75,7 @@ impl MembershipCheck {
         match succession::judge(&identity, &predecessors, voters, node.listed_voters, &hellos) {
             Verdict::MergeInto(successor) => {
                 return node
-                    .standing
+                    .participation
                     .leave(successor, "this member's cluster has been replaced by a recovery or a restore");
             }
             Verdict::Foreign(theirs) => {
@@ -92,7 +92,7 @@ impl MembershipCheck {
             HistoryMatch::Forked => {
                 let reason =
                     "this member has committed entries that its leader lacks, as after an old data folder was put back";
-                node.standing.leave(Id(identity.cluster_id), reason);
+                node.participation.leave(Id(identity.cluster_id), reason);
             }
             // Its operator is told to empty the folder, so it must be sure to hold nothing that the cluster lacks.
             HistoryMatch::Same if hellos.iter().any(has_removed_us) => {

@@ -30,7 +30,7 @@ pub enum Scope {
 }
 
 pub struct PurgeRequest<'a> {
-    pub asker: &'a VerifiedRequest,
+    pub caller: &'a VerifiedRequest,
     pub part: StreamPart,
     pub targets: &'a [Position],
     pub scope: Scope,
@@ -71,7 +71,7 @@ impl Cluster {
         let mut purge = Purge {
             stream_id: request.part.stream.to_string(),
             partition: request.part.partition,
-            nonce: Some(nonce(request.asker)),
+            nonce: Some(nonce(request.caller)),
             right,
             unmatched_max: self.unmatched_max(request),
             latest: Some(request.latest),

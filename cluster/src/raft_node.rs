@@ -8,8 +8,8 @@ use pombal_store::Catalog;
 
 use crate::{
     addresses::Addresses,
+    participation::Participation,
     raft::{StoredMembership, Types, Vote},
-    standing::Standing,
     state_machine::StateMachine,
 };
 
@@ -18,7 +18,7 @@ pub struct RaftNode {
     pub id: u64,
     pub raft: openraft::Raft<Types, StateMachine>,
     pub addresses: Arc<Addresses>,
-    pub standing: Arc<Standing>,
+    pub participation: Arc<Participation>,
     /// How many members this one's settings list as voters.
     pub listed_voters: usize,
 }
@@ -48,11 +48,11 @@ impl RaftNode {
     }
 
     pub fn leader_id(&self) -> Option<u64> {
-        self.raft.server_metrics().borrow_watched().current_leader.filter(|_| !self.standing.has_left())
+        self.raft.server_metrics().borrow_watched().current_leader.filter(|_| !self.participation.has_left())
     }
 
     pub fn is_leader(&self) -> bool {
-        self.raft.is_leader() && !self.standing.has_left()
+        self.raft.is_leader() && !self.participation.has_left()
     }
 
     pub fn vote(&self) -> Vote {

@@ -16,7 +16,7 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use crate::{
     addresses::Addresses,
     barrier::Barrier,
-    bucket::{self, BucketState, Keeper},
+    bucket::{self, BucketContext, BucketState},
     cluster::{Cluster, Parts},
     contact::{ContactPeers, Contacts},
     declare::DeclareSettings,
@@ -32,6 +32,7 @@ use crate::{
     membership::MembershipChanger,
     membership_check::MembershipCheck,
     merge::{MergeHistory, Merging},
+    participation::Participation,
     peer::{
         self, dialler::Dialler, network::Network, operator_service::OperatorService, peer_service::PeerService,
         route::Router, transfers::Transfers,
@@ -41,7 +42,6 @@ use crate::{
     raft_node::RaftNode,
     repropose::ProposeAgain,
     spool::{self, DrainSpool, Spool},
-    standing::Standing,
     state_machine::StateMachine,
     storage::Storage,
     trim::{LogKeep, LogPurger, ReclaimSpace, TrimLog},
@@ -116,19 +116,24 @@ impl Cluster {
         let dialler =
             Arc::new(Dialler::new(client_tls, memory, Some(Member { id: member_id, address: address.clone() })));
         let transfers = Arc::new(Transfers::default());
-        let standing = Arc::new(Standing::default());
+        let participation = Arc::new(Participation::default());
         let addresses = Arc::new(Addresses::default());
         addresses.set_answered(member_id, &address);
         let router = Arc::new(Router {
             folder: storage.folder.clone(),
             store: storage.store.clone(),
-            standing: standing.clone(),
+            participation: participation.clone(),
             forked_leader: Default::default(),
         });
         let network = Network::new(dialler.clone(), addresses.clone(), router.clone(), transfers.clone());
         let raft = start_raft(&storage, network, address.is_empty(), &latch).await?;
-        let node =
-            RaftNode { id: member_id, raft, addresses, standing: standing.clone(), listed_voters: listed_peers.len() };
+        let node = RaftNode {
+            id: member_id,
+            raft,
+            addresses,
+            participation: participation.clone(),
+            listed_voters: listed_peers.len(),
+        };
         let Storage { folder, log, store } = storage;
 
         let presence = Arc::new(Presence::default());
@@ -136,8 +141,8 @@ impl Cluster {
         let membership =
             Arc::new(MembershipChanger::new(node.clone(), store.clone(), dialler.clone(), presence.clone()));
         let purger = LogPurger { node: node.clone(), transfers, presence: presence.clone() };
-        let keeper = bucket.clone().map(|bucket| {
-            Arc::new(Keeper {
+        let bucket_context = bucket.clone().map(|bucket| {
+            Arc::new(BucketContext {
                 bucket,
                 state: Arc::new(BucketState::new(node.clone())),
                 store: store.clone(),
@@ -153,7 +158,7 @@ impl Cluster {
                 waiting_operators: Default::default(),
             })
         });
-        let bucket_state = keeper.as_ref().map(|keeper| keeper.state.clone());
+        let bucket_state = bucket_context.as_ref().map(|it| it.state.clone());
         let scrubber =
             Arc::new(Scrubber::new(store.clone(), log.clone(), spool.clone(), purger.clone(), bucket_state.clone()));
         let (barrier, barrier_task) = Barrier::new(leader.clone(), store.clone());
@@ -199,7 +204,7 @@ impl Cluster {
             log: log.clone(),
             latch: latch.clone(),
         });
-        let declare = DeclareSettings { declaration, store: store.clone(), leader: leader.clone(), standing };
+        let declare = DeclareSettings { declaration, store: store.clone(), leader: leader.clone(), participation };
         let formation = Formation {
             bucket,
             router: router.clone(),
@@ -249,7 +254,10 @@ impl Cluster {
         ];
         let stop = CancellationToken::new();
         let tasks = TaskTracker::new();
-        for job in jobs.into_iter().chain(keeper.iter().flat_map(|keeper| bucket::jobs(keeper, &workers))) {
+        for job in jobs
+            .into_iter()
+            .chain(bucket_context.iter().flat_map(|bucket_context| bucket::jobs(bucket_context, &workers)))
+        {
             tasks.spawn(stop.clone().run_until_cancelled_owned(job));
         }
 
@@ -272,7 +280,7 @@ impl Cluster {
             membership: membership.clone(),
             spool: spool.clone(),
             scrubber,
-            keeper,
+            bucket_context,
         };
         let server = peer::server::serve(peer_service, operator_service, listener, server_tls, stop.clone());
         tasks.spawn(latch.clone().raise_on_error(server));
@@ -346,7 +354,7 @@ async fn watch_raft(node: RaftNode, latch: FaultLatch, stop: CancellationToken) 
     }
     if let Err(fatal) = node.raft.is_initialized().await
         && !stop.is_cancelled()
-        && !node.standing.has_left()
+        && !node.participation.has_left()
     {
         latch.raise(Fault::Stopped(fatal.to_string()));
     }

@@ -7,16 +7,16 @@ use std::{sync::Arc, time::Duration};
 
 use pombal_store::BucketError;
 
-use super::{job::BucketJob, keeper::Keeper};
+use super::{context::BucketContext, job::BucketJob};
 use crate::worker::{WorkError, Worked};
 
 pub struct CheckBucket {
-    keeper: Arc<Keeper>,
+    context: Arc<BucketContext>,
 }
 
 impl CheckBucket {
-    pub fn new(keeper: Arc<Keeper>) -> CheckBucket {
-        CheckBucket { keeper }
+    pub fn new(context: Arc<BucketContext>) -> CheckBucket {
+        CheckBucket { context }
     }
 }
 
@@ -25,7 +25,7 @@ impl BucketJob for CheckBucket {
     const RETRY_PAUSE: Duration = Duration::from_secs(3);
 
     async fn step(&mut self) -> Result<Worked, WorkError> {
-        let Keeper { bucket, store, state, .. } = &*self.keeper;
+        let BucketContext { bucket, store, state, .. } = &*self.context;
         let claim = store.progress(|progress| progress.claim).filter(|claim| claim.id != state.claim_seen());
         let Some(claim) = claim else { return Ok(Worked::Nothing) };
         if bucket.owners().await?.has(claim) {

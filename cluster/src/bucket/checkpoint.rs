@@ -18,9 +18,9 @@ use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
 use super::{
+    context::BucketContext,
     job::BucketJob,
-    keeper::Keeper,
-    tenure::{BackupProgress, Tenure},
+    leadership::{BackupProgress, Leadership},
 };
 use crate::{
     error::Unavailable,
@@ -40,7 +40,7 @@ const UPLOADS_AT_ONCE: usize = 16;
 const POLL: Duration = Duration::from_millis(100);
 
 pub struct TakeCheckpoint {
-    keeper: Arc<Keeper>,
+    context: Arc<BucketContext>,
     /// The leadership and the number of the backup for which the next two hold.
     writing_for: Option<(Vote, u64)>,
     /// Table files, by name.
@@ -57,52 +57,52 @@ fn is_due(backup: &BackupProgress) -> bool {
 }
 
 impl TakeCheckpoint {
-    pub fn new(keeper: Arc<Keeper>) -> TakeCheckpoint {
-        TakeCheckpoint { keeper, writing_for: None, uploaded: HashMap::new(), checked_at: None }
+    pub fn new(context: Arc<BucketContext>) -> TakeCheckpoint {
+        TakeCheckpoint { context, writing_for: None, uploaded: HashMap::new(), checked_at: None }
     }
 
-    async fn write(&mut self, tenure: &Tenure, number: u64, scrubbed: u64) -> Result<(), WorkError> {
-        let keeper = self.keeper.clone();
-        let generation = tenure.claim.generation;
+    async fn write(&mut self, leadership: &Leadership, number: u64, scrubbed: u64) -> Result<(), WorkError> {
+        let context = self.context.clone();
+        let generation = leadership.claim.generation;
         let (count, bytes) = {
-            let backup = tenure.backup.lock();
+            let backup = leadership.backup.lock();
             (backup.count, backup.bytes)
         };
-        let (log_index, files) = self.upload_files(tenure).await?;
-        self.wait_for_shipping(tenure, number, log_index).await?;
-        let lineage = Some(keeper.store.with_catalog(|catalog| catalog.lineage().newest(1)));
+        let (log_index, files) = self.upload_files(leadership).await?;
+        self.wait_for_shipping(leadership, number, log_index).await?;
+        let lineage = Some(context.store.with_catalog(|catalog| catalog.lineage().newest(1)));
         let checkpoint = BucketCheckpoint { log_index, files, scrubbed, lineage, ..Default::default() };
-        keeper.confirm_before_writing(tenure).await?;
-        keeper.bucket.put_checkpoint(generation, &checkpoint).await?;
+        context.confirm_before_writing(leadership).await?;
+        context.bucket.put_checkpoint(generation, &checkpoint).await?;
 
         // Whatever is listed before these two checks is not a successor's.
-        let history = keeper.bucket.history().await?;
-        keeper.confirm_leadership().await?;
-        keeper.confirm(tenure).await?;
+        let history = context.bucket.history().await?;
+        context.confirm_leadership().await?;
+        context.confirm(leadership).await?;
         self.uploaded.retain(|_, file| checkpoint.files.contains(file));
         {
-            let mut backup = tenure.backup.lock();
-            if backup.number != number || keeper.node.vote() != tenure.vote {
+            let mut backup = leadership.backup.lock();
+            if backup.number != number || context.node.vote() != leadership.vote {
                 return Err(Unavailable.into());
             }
             (backup.checkpoint, backup.has_leftovers) = (Some(checkpoint.clone()), true);
             (backup.count, backup.bytes) = (backup.count - count, backup.bytes - bytes);
         }
         for names in history.superseded_by(generation, &checkpoint) {
-            keeper.bucket.delete(names).await?;
+            context.bucket.delete(names).await?;
         }
-        tenure.backup.lock().has_leftovers = false;
+        leadership.backup.lock().has_leftovers = false;
         tracing::info!(log_index, "wrote a checkpoint to the bucket");
         Ok(())
     }
 
-    async fn wait_for_shipping(&self, tenure: &Tenure, number: u64, index: u64) -> Result<(), Unavailable> {
+    async fn wait_for_shipping(&self, leadership: &Leadership, number: u64, index: u64) -> Result<(), Unavailable> {
         loop {
             let (is_same_chain, whole) = {
-                let backup = tenure.backup.lock();
+                let backup = leadership.backup.lock();
                 (backup.number == number, backup.whole)
             };
-            if !is_same_chain || self.keeper.state.tenure().is_none_or(|now| !std::ptr::eq(&*now, tenure)) {
+            if !is_same_chain || self.context.state.leadership().is_none_or(|now| !std::ptr::eq(&*now, leadership)) {
                 return Err(Unavailable);
             } else if whole >= index {
                 return Ok(());
@@ -112,9 +112,9 @@ impl TakeCheckpoint {
     }
 
     /// Returns the log index that they stand at.
-    async fn upload_files(&mut self, tenure: &Tenure) -> Result<(u64, Vec<File>), WorkError> {
-        let keeper = self.keeper.clone();
-        let store = keeper.store.clone();
+    async fn upload_files(&mut self, leadership: &Leadership) -> Result<(u64, Vec<File>), WorkError> {
+        let context = self.context.clone();
+        let store = context.store.clone();
         let needs_check = self.checked_at.is_none_or(|at| at.elapsed() > CHECK_INTERVAL);
         let prepare = move || -> std::io::Result<(Checkpoint, u64, Vec<PathBuf>)> {
             let checkpoint = store.checkpoint()?;
@@ -134,9 +134,9 @@ impl TakeCheckpoint {
         let name_of = |path: &PathBuf| path.file_name().unwrap_or_default().to_string_lossy().into_owned();
         let (old, new): (Vec<_>, Vec<_>) = paths.into_iter().partition(|it| self.uploaded.contains_key(&name_of(it)));
         let mut files: Vec<_> = old.iter().map(|path| self.uploaded[&name_of(path)].clone()).collect();
-        keeper.confirm_before_writing(tenure).await?;
+        context.confirm_before_writing(leadership).await?;
         let uploads: Vec<_> =
-            new.iter().map(|it| keeper.bucket.put_checkpoint_file(tenure.claim.generation, it)).collect();
+            new.iter().map(|it| context.bucket.put_checkpoint_file(leadership.claim.generation, it)).collect();
         let mut uploads = stream::iter(uploads).buffer_unordered(UPLOADS_AT_ONCE);
         while let Some(file) = checkpoint.recalled.run_until_cancelled(uploads.next()).await.flatten() {
             let file = file?;
@@ -156,26 +156,26 @@ impl BucketJob for TakeCheckpoint {
     const RETRY_PAUSE: Duration = Duration::from_secs(1);
 
     async fn step(&mut self) -> Result<Worked, WorkError> {
-        let keeper = self.keeper.clone();
-        let Some(tenure) = keeper.state.tenure() else { return Ok(Worked::Nothing) };
+        let context = self.context.clone();
+        let Some(leadership) = context.state.leadership() else { return Ok(Worked::Nothing) };
         let (number, is_due, scrubbed) = {
-            let backup = tenure.backup.lock();
+            let backup = leadership.backup.lock();
             (backup.number, is_due(&backup), backup.checkpoint.as_ref().map_or(0, |it| it.scrubbed))
         };
-        if !is_due && (keeper.applied().erased_at <= scrubbed || keeper.scrubbed().await? <= scrubbed) {
+        if !is_due && (context.applied().erased_at <= scrubbed || context.scrubbed().await? <= scrubbed) {
             return Ok(Worked::Nothing);
         }
-        if self.writing_for.replace((tenure.vote, number)) != self.writing_for {
+        if self.writing_for.replace((leadership.vote, number)) != self.writing_for {
             (self.uploaded, self.checked_at) = (HashMap::new(), None);
         }
-        let _writing = tenure.writing_checkpoint.lock().await;
+        let _writing = leadership.writing_checkpoint.lock().await;
         // First, so that no object of changes which outlasts this checkpoint reaches back to before the scrub.
-        let scrubbed = keeper.scrubbed().await?;
-        self.wait_for_shipping(&tenure, number, keeper.applied().index).await?;
-        let covered = std::mem::take(&mut tenure.backup.lock().expiry_at);
-        let outcome = self.write(&tenure, number, scrubbed).await;
+        let scrubbed = context.scrubbed().await?;
+        self.wait_for_shipping(&leadership, number, context.applied().index).await?;
+        let covered = std::mem::take(&mut leadership.backup.lock().expiry_at);
+        let outcome = self.write(&leadership, number, scrubbed).await;
         if outcome.is_err() && covered.is_some() {
-            tenure.backup.lock().expiry_at = covered;
+            leadership.backup.lock().expiry_at = covered;
         }
         outcome.map(|()| Worked::Done)
     }

@@ -15,25 +15,25 @@ use pombal_store::{
     files::blocking,
 };
 
-use super::keeper::Keeper;
+use super::context::BucketContext;
 use crate::{
     merge::{Destination, Merge, Merged},
     worker::WorkError,
 };
 
-pub async fn merge(keeper: &Keeper, backup: &Backup) -> Result<(), WorkError> {
+pub async fn merge(context: &BucketContext, backup: &Backup) -> Result<(), WorkError> {
     tracing::warn!("the bucket's backup has a history that the cluster lacks; merging it in");
-    let scratch = keeper.store.empty_checkpoint();
-    let (folder, bucket) = (scratch.path.clone(), keeper.bucket.clone());
+    let scratch = context.store.empty_checkpoint();
+    let (folder, bucket) = (scratch.path.clone(), context.bucket.clone());
     let open = move || {
         std::fs::create_dir(&folder)?;
         Store::open(&folder, Memory::MIN, Headroom::default(), FaultReporter::default(), Some(bucket))
     };
     let theirs = Arc::new(blocking(open).await?);
-    bucket::load(&keeper.bucket, backup, &theirs).await?;
-    mark_unbacked_objects_missing(keeper, &theirs).await?;
+    bucket::load(&context.bucket, backup, &theirs).await?;
+    mark_unbacked_objects_missing(context, &theirs).await?;
 
-    let (mut merge, mut destination) = (Merge::new(theirs, None), OwnCluster(keeper));
+    let (mut merge, mut destination) = (Merge::new(theirs, None), OwnCluster(context));
     let Merged { added_rows, refused_rows, erased_rows } = loop {
         if let Some(merged) = merge.step(&mut destination).await? {
             break merged;
@@ -44,22 +44,22 @@ pub async fn merge(keeper: &Keeper, backup: &Backup) -> Result<(), WorkError> {
 }
 
 /// An object that the backup does not need may have been deleted, or be just about to be.
-async fn mark_unbacked_objects_missing(keeper: &Keeper, theirs: &Arc<Store>) -> Result<(), WorkError> {
-    let view = keeper.store.payload_view();
+async fn mark_unbacked_objects_missing(context: &BucketContext, theirs: &Arc<Store>) -> Result<(), WorkError> {
+    let view = context.store.payload_view();
     let mut after = 0;
-    while let objects @ [.., (last, _)] = &keeper.read_view(&view, move |view| view.objects(after)).await?[..] {
+    while let objects @ [.., (last, _)] = &context.read_view(&view, move |view| view.objects(after)).await?[..] {
         after = *last;
         let (ids, theirs) = (Vec::from_iter(objects.iter().map(|(id, _)| *id)), theirs.database());
         let doubt = move |id| Ok(theirs.object(id)?.is_none_or(|it| it.state() != State::Live).then_some(id));
         let doubtful: Vec<_> =
             blocking(move || ids.into_iter().map(doubt).filter_map(io::Result::transpose).collect()).await?;
-        keeper.commit_for(&doubtful, object_change::Kind::Lose).await?;
+        context.commit_for(&doubtful, object_change::Kind::Lose).await?;
     }
     Ok(())
 }
 
 /// The cluster that this member leads.
-struct OwnCluster<'a>(&'a Keeper);
+struct OwnCluster<'a>(&'a BucketContext);
 
 impl Destination for OwnCluster<'_> {
     async fn wants(&mut self, rows: Vec<NewRow>) -> Result<Vec<bool>, WorkError> {
@@ -67,7 +67,7 @@ impl Destination for OwnCluster<'_> {
     }
 
     async fn commit(&mut self, command: Kind) -> Result<Outcome, WorkError> {
-        let Keeper { leader, presence, bucket, .. } = self.0;
+        let BucketContext { leader, presence, bucket, .. } = self.0;
         if matches!(command, Kind::Append(_)) && presence.disk_pressure() > 0 {
             return Err(BucketError::TooFarAhead { url: bucket.url.to_string() }.into());
         }

@@ -16,8 +16,9 @@
 
 mod check;
 mod checkpoint;
+mod context;
 mod job;
-mod keeper;
+mod leadership;
 mod merge;
 mod report;
 mod scrub;
@@ -25,7 +26,6 @@ mod ship;
 mod survey;
 mod take_over;
 mod tend;
-mod tenure;
 mod upload;
 
 use std::sync::Arc;
@@ -37,21 +37,21 @@ use self::{
     tend::TendObjects, upload::UploadPayloads,
 };
 pub use self::{
-    keeper::Keeper,
+    context::BucketContext,
     report::BucketState,
     scrub::{scrub, survey_now},
 };
 use crate::worker::Workers;
 
 /// The tasks that drive the bucket's workers.
-pub fn jobs(keeper: &Arc<Keeper>, workers: &Workers) -> [BoxFuture<'static, ()>; 6] {
-    let state = || keeper.state.clone();
+pub fn jobs(context: &Arc<BucketContext>, workers: &Workers) -> [BoxFuture<'static, ()>; 6] {
+    let state = || context.state.clone();
     [
-        workers.run(BucketWorker::new(CheckBucket::new(keeper.clone()), state())).boxed(),
-        workers.run(BucketWorker::new(UploadPayloads::new(keeper.clone()), state())).boxed(),
-        workers.run(BucketWorker::new(ShipChanges::new(keeper.clone()), state())).boxed(),
-        workers.run(BucketWorker::new(TakeCheckpoint::new(keeper.clone()), state())).boxed(),
-        workers.run(BucketWorker::new(TendObjects::new(keeper.clone()), state())).boxed(),
-        workers.run(BucketWorker::new(SurveyBucket::new(keeper.clone()), state())).boxed(),
+        workers.run(BucketWorker::new(CheckBucket::new(context.clone()), state())).boxed(),
+        workers.run(BucketWorker::new(UploadPayloads::new(context.clone()), state())).boxed(),
+        workers.run(BucketWorker::new(ShipChanges::new(context.clone()), state())).boxed(),
+        workers.run(BucketWorker::new(TakeCheckpoint::new(context.clone()), state())).boxed(),
+        workers.run(BucketWorker::new(TendObjects::new(context.clone()), state())).boxed(),
+        workers.run(BucketWorker::new(SurveyBucket::new(context.clone()), state())).boxed(),
     ]
 }

@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use pombal_proto::archive::{BucketReport, FIRST_FORMAT};
 use pombal_store::{Applied, BucketError};
 
-use super::tenure::Tenure;
+use super::leadership::Leadership;
 use crate::{
     raft_node::RaftNode,
     worker::{WorkError, Worked},
@@ -24,7 +24,7 @@ const MARKS_MAX: usize = 256;
 
 pub struct BucketState {
     node: RaftNode,
-    tenure: Mutex<Option<Arc<Tenure>>>,
+    leadership: Mutex<Option<Arc<Leadership>>>,
     /// By the name of the worker that has met it, with when it first did.
     problems: Mutex<BTreeMap<&'static str, (String, Instant)>>,
     claim_seen: AtomicU64,
@@ -55,7 +55,7 @@ impl BucketState {
     pub fn new(node: RaftNode) -> BucketState {
         BucketState {
             node,
-            tenure: Mutex::default(),
+            leadership: Mutex::default(),
             problems: Mutex::default(),
             claim_seen: AtomicU64::new(0),
             changes: Mutex::default(),
@@ -64,12 +64,12 @@ impl BucketState {
     }
 
     /// `None` unless this member leads, and has taken the bucket over in this term.
-    pub fn tenure(&self) -> Option<Arc<Tenure>> {
-        self.tenure.lock().clone().filter(|tenure| self.node.is_leader() && tenure.vote == self.node.vote())
+    pub fn leadership(&self) -> Option<Arc<Leadership>> {
+        self.leadership.lock().clone().filter(|leadership| self.node.is_leader() && leadership.vote == self.node.vote())
     }
 
-    pub(super) fn set_tenure(&self, tenure: Option<Arc<Tenure>>) {
-        *self.tenure.lock() = tenure;
+    pub(super) fn set_leadership(&self, leadership: Option<Arc<Leadership>>) {
+        *self.leadership.lock() = leadership;
     }
 
     pub(super) fn claim_seen(&self) -> u64 {
@@ -109,13 +109,13 @@ impl BucketState {
 
     /// Whether a scrub of the log up to `index` would take entries that this member has yet to ship.
     pub fn is_shipping(&self, index: u64) -> bool {
-        self.problem().is_none() && self.tenure().is_some_and(|tenure| tenure.backup.lock().read < index)
+        self.problem().is_none() && self.leadership().is_some_and(|leadership| leadership.backup.lock().read < index)
     }
 
     pub fn report(&self, applied: Applied) -> BucketReport {
-        let [restorable, scrubbed] = match self.tenure() {
-            Some(tenure) => {
-                let backup = tenure.backup.lock();
+        let [restorable, scrubbed] = match self.leadership() {
+            Some(leadership) => {
+                let backup = leadership.backup.lock();
                 [backup.restorable(), backup.scrubbed()]
             }
             None if self.node.is_leader() && applied.format > FIRST_FORMAT => [0, 0],

@@ -8,7 +8,7 @@ use std::{
 use pombal_proto::archive::PayloadTotals;
 use tokio::time::{Instant, sleep};
 
-use super::{keeper::Keeper, survey::survey, tenure::Tenure};
+use super::{context::BucketContext, leadership::Leadership, survey::survey};
 use crate::{error::Unavailable, worker::WorkError};
 
 const POLL: Duration = Duration::from_millis(100);
@@ -16,20 +16,20 @@ const POLL: Duration = Duration::from_millis(100);
 const PROBLEM_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// While it lasts, changes are shipped at once.
-struct Waiting<'a>(&'a Keeper, Instant);
+struct Waiting<'a>(&'a BucketContext, Instant);
 
 impl Waiting<'_> {
-    fn begin(keeper: &Keeper) -> Waiting<'_> {
-        keeper.waiting_operators.fetch_add(1, Ordering::Relaxed);
-        Waiting(keeper, Instant::now())
+    fn begin(context: &BucketContext) -> Waiting<'_> {
+        context.waiting_operators.fetch_add(1, Ordering::Relaxed);
+        Waiting(context, Instant::now())
     }
 
-    async fn until(&self, is_done: impl Fn(&Tenure) -> bool) -> Result<Arc<Tenure>, WorkError> {
-        let Waiting(keeper, began_at) = self;
+    async fn until(&self, is_done: impl Fn(&Leadership) -> bool) -> Result<Arc<Leadership>, WorkError> {
+        let Waiting(context, began_at) = self;
         loop {
-            match (keeper.state.tenure().filter(|tenure| is_done(tenure)), keeper.state.problem()) {
-                (Some(tenure), _) => return Ok(tenure),
-                _ if !keeper.node.is_leader() => return Err(Unavailable.into()),
+            match (context.state.leadership().filter(|leadership| is_done(leadership)), context.state.problem()) {
+                (Some(leadership), _) => return Ok(leadership),
+                _ if !context.node.is_leader() => return Err(Unavailable.into()),
                 (_, Some((problem, age))) if age.min(began_at.elapsed()) > PROBLEM_TIMEOUT => {
                     return Err(problem.into());
                 }
@@ -46,14 +46,14 @@ impl Drop for Waiting<'_> {
 }
 
 /// Returns once nothing that was erased up to `erased_at` is in the bucket. This member must have scrubbed its own disk.
-pub async fn scrub(keeper: &Keeper, erased_at: u64) -> Result<(), WorkError> {
-    let waiting = Waiting::begin(keeper);
-    let tenure = waiting.until(|tenure| tenure.backup.lock().checkpoint.is_some()).await?;
-    survey(keeper, &tenure).await?;
-    waiting.until(|tenure| tenure.backup.lock().scrubbed() >= erased_at).await.map(drop)
+pub async fn scrub(context: &BucketContext, erased_at: u64) -> Result<(), WorkError> {
+    let waiting = Waiting::begin(context);
+    let leadership = waiting.until(|leadership| leadership.backup.lock().checkpoint.is_some()).await?;
+    survey(context, &leadership).await?;
+    waiting.until(|leadership| leadership.backup.lock().scrubbed() >= erased_at).await.map(drop)
 }
 
-pub async fn survey_now(keeper: &Keeper) -> Result<PayloadTotals, WorkError> {
-    let tenure = Waiting::begin(keeper).until(|_| true).await?;
-    survey(keeper, &tenure).await.map(|_| keeper.totals())
+pub async fn survey_now(context: &BucketContext) -> Result<PayloadTotals, WorkError> {
+    let leadership = Waiting::begin(context).until(|_| true).await?;
+    survey(context, &leadership).await.map(|_| context.totals())
 }

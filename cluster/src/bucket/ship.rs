@@ -10,10 +10,10 @@ use pombal_store::{PayloadView, bucket::ChangesName};
 use tokio::time::Instant;
 
 use super::{
+    context::BucketContext,
     job::BucketJob,
-    keeper::Keeper,
+    leadership::{BackupProgress, Leadership},
     take_over::take_over,
-    tenure::{BackupProgress, Tenure},
 };
 use crate::worker::{WorkError, Worked};
 
@@ -23,7 +23,7 @@ const INTERVAL: Duration = Duration::from_secs(3);
 const CHANGES_BYTES: usize = 2 << 20;
 
 pub struct ShipChanges {
-    keeper: Arc<Keeper>,
+    context: Arc<BucketContext>,
     next_write: Instant,
 }
 
@@ -32,43 +32,44 @@ fn is_expiry(entry: &LogEntry) -> bool {
 }
 
 impl ShipChanges {
-    pub fn new(keeper: Arc<Keeper>) -> ShipChanges {
-        ShipChanges { keeper, next_write: Instant::now() }
+    pub fn new(context: Arc<BucketContext>) -> ShipChanges {
+        ShipChanges { context, next_write: Instant::now() }
     }
 
-    async fn ship(&mut self, tenure: &Tenure) -> Result<Worked, WorkError> {
-        let keeper = &*self.keeper;
-        if skip_idle_entries(keeper, &mut tenure.backup.lock())
-            || (Instant::now() < self.next_write && keeper.waiting_operators.load(Ordering::Relaxed) == 0)
+    async fn ship(&mut self, leadership: &Leadership) -> Result<Worked, WorkError> {
+        let context = &*self.context;
+        if skip_idle_entries(context, &mut leadership.backup.lock())
+            || (Instant::now() < self.next_write && context.waiting_operators.load(Ordering::Relaxed) == 0)
         {
             return Ok(Worked::Nothing);
         }
         let began_at = Instant::now();
         let (number, written, read, whole_before) = {
-            let backup = tenure.backup.lock();
+            let backup = leadership.backup.lock();
             (backup.number, backup.written, backup.read, backup.whole)
         };
-        let (progress, whole) = keeper.read_view(&keeper.store.payload_view(), PayloadView::shipping_progress).await?;
-        let lineage = keeper.store.with_catalog(|catalog| catalog.lineage().clone());
-        let entries = keeper.log.read_applied(read + 1, progress.changed_at + 1, CHANGES_BYTES).await?;
+        let (progress, whole) =
+            context.read_view(&context.store.payload_view(), PayloadView::shipping_progress).await?;
+        let lineage = context.store.with_catalog(|catalog| catalog.lineage().clone());
+        let entries = context.log.read_applied(read + 1, progress.changed_at + 1, CHANGES_BYTES).await?;
         // A snapshot may have overtaken entries that were never committed.
         let is_ours = !entries.iter().any(|entry| lineage.contradicts_entry(entry));
         let Some(last) = entries.last().and_then(|entry| entry.id).filter(|_| is_ours).map(|id| id.index) else {
             tracing::info!(
                 "the log no longer reaches back to the bucket's backup, so that starts from a new checkpoint"
             );
-            let mut backup = tenure.backup.lock();
-            *backup = backup.restarted_at(keeper.applied().index);
+            let mut backup = leadership.backup.lock();
+            *backup = backup.restarted_at(context.applied().index);
             return Ok(Worked::Done);
         };
         let is_all = last == progress.changed_at;
         let name = ChangesName { after: written, last, whole: if is_all { whole } else { whole_before }.min(last) };
         let has_expiry = entries.iter().any(is_expiry);
-        keeper.confirm_before_writing(tenure).await?;
-        let bytes = keeper.bucket.put_changes(tenure.claim.generation, name, entries, lineage.newest(1)).await?;
-        keeper.confirm(tenure).await?;
+        context.confirm_before_writing(leadership).await?;
+        let bytes = context.bucket.put_changes(leadership.claim.generation, name, entries, lineage.newest(1)).await?;
+        context.confirm(leadership).await?;
 
-        let mut backup = tenure.backup.lock();
+        let mut backup = leadership.backup.lock();
         if backup.number == number {
             (backup.written, backup.read, backup.whole) = (last, last, name.whole);
             (backup.count, backup.bytes) = (backup.count + 1, backup.bytes + bytes);
@@ -82,8 +83,8 @@ impl ShipChanges {
 }
 
 /// Returns whether the backup has every change that it must not miss.
-fn skip_idle_entries(keeper: &Keeper, backup: &mut BackupProgress) -> bool {
-    keeper.store.progress(|progress| {
+fn skip_idle_entries(context: &BucketContext, backup: &mut BackupProgress) -> bool {
+    context.store.progress(|progress| {
         let is_idle = progress.changed_at <= backup.read;
         if is_idle {
             backup.read = backup.read.max(progress.log_index());
@@ -100,11 +101,11 @@ impl BucketJob for ShipChanges {
     const RETRY_PAUSE: Duration = Duration::from_secs(2);
 
     async fn step(&mut self) -> Result<Worked, WorkError> {
-        let keeper = self.keeper.clone();
-        match keeper.state.tenure() {
-            Some(tenure) => self.ship(&tenure).await,
-            None if keeper.node.is_leader() && keeper.applied().format > FIRST_FORMAT => {
-                keeper.state.set_tenure(Some(Arc::new(take_over(&keeper).await?)));
+        let context = self.context.clone();
+        match context.state.leadership() {
+            Some(leadership) => self.ship(&leadership).await,
+            None if context.node.is_leader() && context.applied().format > FIRST_FORMAT => {
+                context.state.set_leadership(Some(Arc::new(take_over(&context).await?)));
                 Ok(Worked::More)
             }
             None => Ok(Worked::Nothing),

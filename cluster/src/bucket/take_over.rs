@@ -13,25 +13,25 @@ use pombal_store::{
 use tokio::time::Instant;
 
 use super::{
-    keeper::Keeper,
+    context::BucketContext,
+    leadership::{BackupProgress, Leadership},
     merge::merge,
     survey::survey,
-    tenure::{BackupProgress, Tenure},
 };
 use crate::worker::WorkError;
 
-pub async fn take_over(keeper: &Keeper) -> Result<Tenure, WorkError> {
-    let Keeper { bucket, store, folder, node, .. } = keeper;
+pub async fn take_over(context: &BucketContext) -> Result<Leadership, WorkError> {
+    let BucketContext { bucket, store, folder, node, .. } = context;
     let (vote, began_at) = (node.vote(), SystemTime::now());
-    keeper.confirm_leadership().await?;
+    context.confirm_leadership().await?;
     let cluster_id = folder.identity().cluster_id;
     let owners = bucket.owners().await?;
     let known = store.progress(|progress| progress.claim);
     let is_new_place = known.is_some_and(|claim| !owners.has(claim));
-    check_right(keeper, &owners, known.filter(|_| is_new_place)).await?;
+    check_right(context, &owners, known.filter(|_| is_new_place)).await?;
 
     let owner = owners.current().copied().unwrap_or_default();
-    let is_known = |backup: &Backup| is_new_place || is_known(keeper, &owner, backup);
+    let is_known = |backup: &Backup| is_new_place || is_known(context, &owner, backup);
     let mut history = bucket.history().await?;
     let mut backup = bucket.newest_backup(&history).await?;
     // A generation is one history. Changes without a checkpoint may be another's, from before an old folder was put back.
@@ -51,10 +51,10 @@ pub async fn take_over(keeper: &Keeper) -> Result<Tenure, WorkError> {
         }
     };
     if let Some(backup) = backup.as_ref().filter(|backup| !is_known(backup)) {
-        merge(keeper, backup).await?;
+        merge(context, backup).await?;
     }
     if known != Some(claim) {
-        keeper.commit(object_change::Kind::Claim(claim)).await?;
+        context.commit(object_change::Kind::Claim(claim)).await?;
     }
 
     let backup = match backup.filter(|backup| backup.generation == claim.generation && backup.stranded.is_empty()) {
@@ -65,9 +65,9 @@ pub async fn take_over(keeper: &Keeper) -> Result<Tenure, WorkError> {
             checkpoint: Some(backup.checkpoint.clone()),
             ..BackupProgress::starting_at(backup.last())
         },
-        None => BackupProgress::starting_at(keeper.applied().index),
+        None => BackupProgress::starting_at(context.applied().index),
     };
-    let tenure = Tenure {
+    let leadership = Leadership {
         vote,
         claim,
         began_at,
@@ -77,32 +77,36 @@ pub async fn take_over(keeper: &Keeper) -> Result<Tenure, WorkError> {
         next_survey: Instant::now().into(),
     };
     // The first checkpoint in a place must not count on objects that are not there. A move copies them meanwhile.
-    if tenure.backup.lock().checkpoint.is_none() && bucket.previous().is_none() {
-        survey(keeper, &tenure).await?;
+    if leadership.backup.lock().checkpoint.is_none() && bucket.previous().is_none() {
+        survey(context, &leadership).await?;
     }
-    Ok(tenure)
+    Ok(leadership)
 }
 
 /// `claimed_elsewhere` is the cluster's last claim, if that is not in this bucket.
-async fn check_right(keeper: &Keeper, owners: &Owners, claimed_elsewhere: Option<Claim>) -> Result<(), BucketError> {
-    let url = keeper.bucket.url.to_string();
+async fn check_right(
+    context: &BucketContext,
+    owners: &Owners,
+    claimed_elsewhere: Option<Claim>,
+) -> Result<(), BucketError> {
+    let url = context.bucket.url.to_string();
     if let Some(&BucketOwner { cluster_id: owner, .. }) = owners.current()
-        && owner != keeper.folder.identity().cluster_id
-        && !keeper.store.progress(|progress| progress.predecessors.contains(&owner))
+        && owner != context.folder.identity().cluster_id
+        && !context.store.progress(|progress| progress.predecessors.contains(&owner))
     {
         return Err(BucketError::OtherCluster { url, owner });
     }
-    let Some(claim) = claimed_elsewhere.filter(|_| keeper.totals().cold_bytes > 0) else { return Ok(()) };
-    match keeper.bucket.previous() {
+    let Some(claim) = claimed_elsewhere.filter(|_| context.totals().cold_bytes > 0) else { return Ok(()) };
+    match context.bucket.previous() {
         Some(previous) if previous.owners().await?.has(claim) => Ok(()),
         _ => Err(BucketError::Elsewhere { url }),
     }
 }
 
 /// Whether the cluster has all that the backup has. After `member recover`, or with old folders put back, it may not.
-fn is_known(keeper: &Keeper, owner: &BucketOwner, backup: &Backup) -> bool {
+fn is_known(context: &BucketContext, owner: &BucketOwner, backup: &Backup) -> bool {
     backup.generation <= owner.supersedes
-        || keeper.store.with_catalog(|catalog| {
+        || context.store.with_catalog(|catalog| {
             let ours = catalog.lineage();
             backup.lineage.applied <= ours.applied && ours.kinship(&backup.lineage) == HistoryMatch::Same
         })

@@ -11,10 +11,10 @@ use pombal_store::{BATCH_BYTES, BucketError, PayloadView, is_sparse, key::RowKey
 use tokio::time::Instant;
 
 use super::{
+    context::{BucketContext, Tiering},
     job::BucketJob,
-    keeper::{Keeper, Tiering},
+    leadership::Leadership,
     report::bucket_error,
-    tenure::Tenure,
     upload::{Group, group, upload},
 };
 use crate::{
@@ -33,7 +33,7 @@ const REWRITE_RETRY_PAUSE: Duration = Duration::from_secs(20);
 const LATE_WRITE_MAX: Duration = Duration::from_secs(90);
 
 pub struct TendObjects {
-    keeper: Arc<Keeper>,
+    context: Arc<BucketContext>,
     /// The last change after which no object needed attention.
     settled_at: Option<u64>,
     /// The row from which a round of packing, or of recalling, goes on.
@@ -58,21 +58,21 @@ struct ObjectTasks {
 }
 
 impl TendObjects {
-    pub fn new(keeper: Arc<Keeper>) -> TendObjects {
+    pub fn new(context: Arc<BucketContext>) -> TendObjects {
         let unreadable = HashMap::new();
-        TendObjects { keeper, settled_at: None, round: None, last_round: None, unreadable }
+        TendObjects { context, settled_at: None, round: None, last_round: None, unreadable }
     }
 
-    async fn find_tasks(&mut self, tenure: &Tenure, view: &PayloadView) -> Result<ObjectTasks, WorkError> {
-        let keeper = self.keeper.clone();
-        let restorable = tenure.backup.lock().restorable();
+    async fn find_tasks(&mut self, leadership: &Leadership, view: &PayloadView) -> Result<ObjectTasks, WorkError> {
+        let context = self.context.clone();
+        let restorable = leadership.backup.lock().restorable();
         // Objects are rewritten when the leader has scrubbed its own disk, so that one rewrite serves many erasures.
-        let scrubbed = keeper.scrubbed().await?;
+        let scrubbed = context.scrubbed().await?;
         let mut tasks = ObjectTasks { scrubbed: view.log_index(), ..ObjectTasks::default() };
         let mut unreadable = HashMap::new();
         let mut after = 0;
         while let objects @ [.., (last, _)] =
-            &keeper.read_view(view, move |it| it.objects_needing_attention(after)).await?[..]
+            &context.read_view(view, move |it| it.objects_needing_attention(after)).await?[..]
         {
             after = *last;
             for &(id, object) in objects {
@@ -99,7 +99,7 @@ impl TendObjects {
         let wants_rewrite = holds_erased || (is_sparse(object) && self.round.is_none());
         let is_shipped = object.since <= restorable;
         match object.state() {
-            State::Staged if !self.keeper.uploading.lock().contains(&id) => add(&mut tasks.abandon, id),
+            State::Staged if !self.context.uploading.lock().contains(&id) => add(&mut tasks.abandon, id),
             State::Dead if is_shipped => add(&mut tasks.delete, (id, if holds_erased { 0 } else { object.since })),
             State::Live if object.is_missing => {}
             State::Live if wants_rewrite && tasks.rewrite_bytes < BATCH_BYTES => {
@@ -112,52 +112,57 @@ impl TendObjects {
     }
 
     /// Returns whether it did any.
-    async fn do_chores(&mut self, tenure: &Tenure, view: &PayloadView, tasks: ObjectTasks) -> Result<bool, WorkError> {
-        let keeper = self.keeper.clone();
+    async fn do_chores(
+        &mut self,
+        leadership: &Leadership,
+        view: &PayloadView,
+        tasks: ObjectTasks,
+    ) -> Result<bool, WorkError> {
+        let context = self.context.clone();
         let ObjectTasks { abandon, mut release, delete, rewrite, .. } = tasks;
-        keeper.commit_for(&abandon, Change::Abandon).await?;
+        context.commit_for(&abandon, Change::Abandon).await?;
         if !abandon.is_empty() {
-            tenure.survey_within(LATE_WRITE_MAX);
+            leadership.survey_within(LATE_WRITE_MAX);
         }
-        let hellos = if release.is_empty() && delete.is_empty() { Vec::new() } else { keeper.hellos().await };
+        let hellos = if release.is_empty() && delete.is_empty() { Vec::new() } else { context.hellos().await };
 
         let seen = hellos.iter().map(|hello| hello.bucket.as_ref().map_or(0, |bucket| bucket.claim_seen));
-        let voters = keeper.node.membership().membership().voter_ids().count();
-        let can_all_read = 2 * (hellos.len() + 1) > voters && seen.into_iter().all(|id| id == tenure.claim.id);
-        if !can_all_read || !matches!(keeper.tiering(), Tiering::After(_)) {
+        let voters = context.node.membership().membership().voter_ids().count();
+        let can_all_read = 2 * (hellos.len() + 1) > voters && seen.into_iter().all(|id| id == leadership.claim.id);
+        if !can_all_read || !matches!(context.tiering(), Tiering::After(_)) {
             release.clear();
         }
-        keeper.commit_for(&release, Change::Release).await?;
+        context.commit_for(&release, Change::Release).await?;
 
-        let oldest_view = hellos.iter().map(|hello| hello.oldest_view).fold(keeper.store.oldest_view(), u64::min);
+        let oldest_view = hellos.iter().map(|hello| hello.oldest_view).fold(context.store.oldest_view(), u64::min);
         let delete: Vec<_> = delete.into_iter().filter(|&(_, since)| since <= oldest_view).map(|(id, _)| id).collect();
         if !delete.is_empty() {
-            keeper.confirm(tenure).await?;
-            keeper.bucket.delete_objects(&delete).await?;
-            keeper.commit_for(&delete, Change::Forget).await?;
+            context.confirm(leadership).await?;
+            context.bucket.delete_objects(&delete).await?;
+            context.commit_for(&delete, Change::Forget).await?;
         }
-        let has_rewritten = self.rewrite(tenure, view, rewrite).await?;
+        let has_rewritten = self.rewrite(leadership, view, rewrite).await?;
         Ok(has_rewritten || [abandon, release, delete].iter().any(|ids| !ids.is_empty()))
     }
 
     /// Each into one new object, so that one which cannot be read holds up no other. Returns whether any was.
     async fn rewrite(
         &mut self,
-        tenure: &Tenure,
+        leadership: &Leadership,
         view: &PayloadView,
         objects: Vec<(u64, bool)>,
     ) -> Result<bool, WorkError> {
-        let keeper = self.keeper.clone();
+        let context = self.context.clone();
         let mut groups = Vec::new();
         for &(id, is_packed) in &objects {
-            groups.push(Group { rows: keeper.read_view(view, move |view| view.contents(id)).await?, is_packed });
+            groups.push(Group { rows: context.read_view(view, move |view| view.contents(id)).await?, is_packed });
         }
         let mut has_rewritten = false;
-        for ((id, _), outcome) in objects.into_iter().zip(upload(&keeper, tenure, view, groups).await?) {
+        for ((id, _), outcome) in objects.into_iter().zip(upload(&context, leadership, view, groups).await?) {
             match outcome.as_ref().map_err(bucket_error) {
                 Err(Some(error @ (BucketError::Missing { .. } | BucketError::Damaged { .. }))) => {
                     self.unreadable.insert(id, (error.clone(), Instant::now()));
-                    tenure.survey_within(REWRITE_RETRY_PAUSE);
+                    leadership.survey_within(REWRITE_RETRY_PAUSE);
                 }
                 _ => has_rewritten = outcome.map(|()| true)?,
             }
@@ -166,9 +171,9 @@ impl TendObjects {
     }
 
     /// Returns whether the round has more to do.
-    async fn go_on_with_round(&mut self, tenure: &Tenure) -> Result<bool, WorkError> {
-        let keeper = self.keeper.clone();
-        let (totals, tiering) = (keeper.totals(), keeper.tiering());
+    async fn go_on_with_round(&mut self, leadership: &Leadership) -> Result<bool, WorkError> {
+        let context = self.context.clone();
+        let (totals, tiering) = (context.totals(), context.tiering());
         let interval = match tiering {
             // After a restore, payloads are cold before they are packed.
             Tiering::After(age) if totals.bytes > 0 => (age / 8).clamp(PACK_INTERVAL_MIN, PACK_INTERVAL_MAX),
@@ -181,26 +186,26 @@ impl TendObjects {
         let since = self.last_round.map_or(Duration::MAX, |at| at.elapsed());
         let is_hurried = async || {
             let may_hurry = since >= PACK_INTERVAL_MIN && totals.bytes > totals.cold_bytes && tiering != Tiering::Never;
-            std::io::Result::Ok(may_hurry && keeper.is_short_of_space().await?)
+            std::io::Result::Ok(may_hurry && context.is_short_of_space().await?)
         };
         if self.round.is_none() && since < interval && !is_hurried().await? {
             return Ok(false);
         }
         let start = self.round.take().unwrap_or([0; _]);
         self.last_round = Some(Instant::now());
-        let view = keeper.store.payload_view();
+        let view = context.store.payload_view();
         if tiering == Tiering::Never {
-            let (rows, rest) = keeper.read_view(&view, move |view| view.cold(&start)).await?;
+            let (rows, rest) = context.read_view(&view, move |view| view.cold(&start)).await?;
             self.round = rest;
-            recall(&keeper, &view, rows).await?;
+            recall(&context, &view, rows).await?;
         } else {
-            let cold_before = keeper.cold_before().await?;
-            let (rows, rest) = keeper.read_view(&view, move |view| view.unpacked(&start, cold_before)).await?;
+            let cold_before = context.cold_before().await?;
+            let (rows, rest) = context.read_view(&view, move |view| view.unpacked(&start, cold_before)).await?;
             // Before it can fail, so that the rest of the round goes on without these.
             self.round = rest;
-            let [rows, _] = keeper.spare_recent_text(&view, rows).await?;
-            let groups = group(rows, true, keeper.bucket.object_bytes);
-            upload(&keeper, tenure, &view, groups).await?.into_iter().collect::<Result<(), _>>()?;
+            let [rows, _] = context.spare_recent_text(&view, rows).await?;
+            let groups = group(rows, true, context.bucket.object_bytes);
+            upload(&context, leadership, &view, groups).await?.into_iter().collect::<Result<(), _>>()?;
         }
         Ok(self.round.is_some())
     }
@@ -216,22 +221,26 @@ impl ObjectTasks {
 }
 
 /// Sends cold payloads through the log again, so that every member keeps them.
-async fn recall(keeper: &Keeper, view: &PayloadView, rows: Vec<pombal_store::LargeRow>) -> Result<(), WorkError> {
-    let mut payloads = view.reader(Some(keeper.bucket.clone()), &rows);
+async fn recall(
+    context: &BucketContext,
+    view: &PayloadView,
+    rows: Vec<pombal_store::LargeRow>,
+) -> Result<(), WorkError> {
+    let mut payloads = view.reader(Some(context.bucket.clone()), &rows);
     let mut append = Append::default();
     let mut bytes = 0;
     let count = rows.len();
     for (number, row) in (1..).zip(rows) {
         let message = payloads.next().await?.unwrap_or_default();
         let row =
-            NewRow { message, is_recalled: true, ..keeper.read_view(view, move |view| view.new_row(&row)).await? };
+            NewRow { message, is_recalled: true, ..context.read_view(view, move |view| view.new_row(&row)).await? };
         bytes += prost::Message::encoded_len(&row) + 8;
         append.rows.push(row);
         if bytes >= PROPOSAL_BYTES || number == count {
-            if keeper.presence.disk_pressure() > 0 {
+            if context.presence.disk_pressure() > 0 {
                 return Err(BucketError::NoRoom.into());
             }
-            keeper.leader.propose_as_leader(Kind::Append(std::mem::take(&mut append))).await?;
+            context.leader.propose_as_leader(Kind::Append(std::mem::take(&mut append))).await?;
             bytes = 0;
         }
     }
@@ -243,23 +252,23 @@ impl BucketJob for TendObjects {
     const RETRY_PAUSE: Duration = Duration::from_secs(2);
 
     async fn step(&mut self) -> Result<Worked, WorkError> {
-        let keeper = self.keeper.clone();
-        let Some(tenure) = keeper.state.tenure() else {
+        let context = self.context.clone();
+        let Some(leadership) = context.state.leadership() else {
             self.unreadable.clear();
             return Ok(Worked::Nothing);
         };
-        let applied = keeper.applied();
+        let applied = context.applied();
         let mut has_worked = false;
         if self.settled_at == Some(applied.changed_at) {
-            tenure.backup.lock().objects_scrubbed = applied.index;
+            leadership.backup.lock().objects_scrubbed = applied.index;
         } else {
-            let view = keeper.store.payload_view();
-            let tasks = self.find_tasks(&tenure, &view).await?;
+            let view = context.store.payload_view();
+            let tasks = self.find_tasks(&leadership, &view).await?;
             self.settled_at = (tasks.count == 0).then_some(applied.changed_at);
-            tenure.backup.lock().objects_scrubbed = tasks.scrubbed;
-            has_worked = self.do_chores(&tenure, &view, tasks).await?;
+            leadership.backup.lock().objects_scrubbed = tasks.scrubbed;
+            has_worked = self.do_chores(&leadership, &view, tasks).await?;
         }
-        has_worked |= self.go_on_with_round(&tenure).await?;
+        has_worked |= self.go_on_with_round(&leadership).await?;
         match self.unreadable.values().next() {
             _ if has_worked => Ok(Worked::More),
             Some((error, _)) => Err(error.clone().into()),

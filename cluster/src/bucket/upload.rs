@@ -8,9 +8,9 @@ use pombal_store::{LargeRow, PayloadView, files::blocking, key};
 use tokio::time::Instant;
 
 use super::{
+    context::BucketContext,
     job::{BucketJob, TICK},
-    keeper::Keeper,
-    tenure::Tenure,
+    leadership::Leadership,
 };
 use crate::worker::{WorkError, Worked};
 
@@ -52,7 +52,7 @@ pub fn group(mut rows: Vec<LargeRow>, is_packed: bool, object_bytes: usize) -> V
 }
 
 /// Takes its objects off the list of those that are being written. `tend` then gives up any that was not filled.
-struct Uploading<'a>(&'a Keeper, Vec<u64>);
+struct Uploading<'a>(&'a BucketContext, Vec<u64>);
 
 impl Drop for Uploading<'_> {
     fn drop(&mut self) {
@@ -62,30 +62,30 @@ impl Drop for Uploading<'_> {
 
 /// The outcome of each group, in order. One that fails does not hold up the others.
 pub async fn upload(
-    keeper: &Keeper,
-    tenure: &Tenure,
+    context: &BucketContext,
+    leadership: &Leadership,
     view: &PayloadView,
     groups: Vec<Group>,
 ) -> Result<Vec<Result<(), WorkError>>, WorkError> {
     if groups.is_empty() {
         return Ok(Vec::new());
     }
-    keeper.confirm_before_writing(tenure).await?;
+    context.confirm_before_writing(leadership).await?;
     let ids: Vec<u64> = groups.iter().map(|_| rand::random_range(1..=u64::MAX)).collect();
-    keeper.uploading.lock().extend(&ids);
-    let _uploading = Uploading(keeper, ids.clone());
-    keeper.commit(Kind::Stage(Stage { ids: ids.clone(), as_of: view.log_index() })).await?;
-    let uploads: Vec<_> = ids.into_iter().zip(groups).map(|(id, group)| write(keeper, view, id, group)).collect();
+    context.uploading.lock().extend(&ids);
+    let _uploading = Uploading(context, ids.clone());
+    context.commit(Kind::Stage(Stage { ids: ids.clone(), as_of: view.log_index() })).await?;
+    let uploads: Vec<_> = ids.into_iter().zip(groups).map(|(id, group)| write(context, view, id, group)).collect();
     Ok(stream::iter(uploads).buffered(UPLOADS_AT_ONCE).collect().await)
 }
 
 async fn write(
-    keeper: &Keeper,
+    context: &BucketContext,
     view: &PayloadView,
     id: u64,
     Group { rows, is_packed }: Group,
 ) -> Result<(), WorkError> {
-    let bucket = &keeper.bucket;
+    let bucket = &context.bucket;
     let mut draft = bucket.draft_object(id, rows.len(), rows.iter().map(LargeRow::bytes).sum::<u64>() as usize).await;
     let mut payloads = view.reader(Some(bucket.clone()), &rows);
     for row in rows {
@@ -93,17 +93,17 @@ async fn write(
         draft = blocking(move || draft.add(&row.key, &row.payload, &bytes).map(|()| draft)).await?;
     }
     let slots = bucket.put_object(draft).await?;
-    keeper.commit(Kind::Fill(Fill { id, is_packed, slots })).await
+    context.commit(Kind::Fill(Fill { id, is_packed, slots })).await
 }
 
 pub struct UploadPayloads {
-    keeper: Arc<Keeper>,
+    context: Arc<BucketContext>,
     next_upload: Instant,
 }
 
 impl UploadPayloads {
-    pub fn new(keeper: Arc<Keeper>) -> UploadPayloads {
-        UploadPayloads { keeper, next_upload: Instant::now() }
+    pub fn new(context: Arc<BucketContext>) -> UploadPayloads {
+        UploadPayloads { context, next_upload: Instant::now() }
     }
 }
 
@@ -116,19 +116,19 @@ impl BucketJob for UploadPayloads {
     }
 
     async fn step(&mut self) -> Result<Worked, WorkError> {
-        let keeper = &*self.keeper;
-        let tenure = keeper.state.tenure().filter(|_| keeper.totals().unshipped_bytes > 0);
-        let Some(tenure) = tenure else { return Ok(Worked::Nothing) };
+        let context = &*self.context;
+        let leadership = context.state.leadership().filter(|_| context.totals().unshipped_bytes > 0);
+        let Some(leadership) = leadership else { return Ok(Worked::Nothing) };
         self.next_upload = Instant::now() + INTERVAL;
-        let view = keeper.store.payload_view();
-        let (rows, rest) = keeper.read_view(&view, PayloadView::unshipped).await?;
+        let view = context.store.payload_view();
+        let (rows, rest) = context.read_view(&view, PayloadView::unshipped).await?;
         // What is old already, as when a bucket is first added, is uploaded once and not twice.
-        let cold_before = keeper.cold_before().await?;
+        let cold_before = context.cold_before().await?;
         let (old, new) = rows.into_iter().partition(|row| row.payload.received_at < cold_before);
-        let [old, recent] = keeper.spare_recent_text(&view, old).await?;
-        let mut groups = group([new, recent].concat(), false, keeper.bucket.object_bytes);
-        groups.extend(group(old, true, keeper.bucket.object_bytes));
-        upload(keeper, &tenure, &view, groups).await?.into_iter().collect::<Result<(), _>>()?;
+        let [old, recent] = context.spare_recent_text(&view, old).await?;
+        let mut groups = group([new, recent].concat(), false, context.bucket.object_bytes);
+        groups.extend(group(old, true, context.bucket.object_bytes));
+        upload(context, &leadership, &view, groups).await?.into_iter().collect::<Result<(), _>>()?;
         Ok(if rest.is_some() { Worked::More } else { Worked::Done })
     }
 }

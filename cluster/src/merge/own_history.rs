@@ -55,7 +55,7 @@ impl RemoteLeader {
             return Ok(leader);
         }
         let RemoteLeader { listed_peers, node, dialler, .. } = self;
-        let Id(destination) = node.standing.left().await;
+        let Id(destination) = node.participation.left().await;
         let ask = async |address: String| {
             let hello = dialler.hello(&address).await.ok()?;
             // The destination may itself have been recovered since.
@@ -123,7 +123,7 @@ impl Worker for MergeHistory {
     const NAME: &'static str = "merge history";
 
     async fn wait(&mut self) {
-        self.parts.node.standing.left().await;
+        self.parts.node.participation.left().await;
         if self.parts.latch.is_raised() {
             return std::future::pending().await;
         }

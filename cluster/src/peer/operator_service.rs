@@ -19,7 +19,7 @@ use super::{
     route::Router,
 };
 use crate::{
-    bucket::{self, Keeper},
+    bucket::{self, BucketContext},
     erasure::{ScrubTimeouts, Scrubber},
     error::Unavailable,
     leader::LeaderClient,
@@ -40,7 +40,7 @@ pub struct OperatorService {
     pub membership: Arc<MembershipChanger>,
     pub spool: Arc<Spool>,
     pub scrubber: Arc<Scrubber>,
-    pub keeper: Option<Arc<Keeper>>,
+    pub bucket_context: Option<Arc<BucketContext>>,
 }
 
 /// Only the loss of the leadership is worth another try.
@@ -49,9 +49,9 @@ fn bucket_failed(error: WorkError) -> Status {
 }
 
 impl OperatorService {
-    fn keeper(&self) -> Result<&Keeper, Status> {
+    fn bucket_context(&self) -> Result<&BucketContext, Status> {
         let cure = "the leader has no bucket; give every member the same [bucket] settings";
-        self.keeper.as_deref().ok_or_else(|| Status::failed_precondition(cure))
+        self.bucket_context.as_deref().ok_or_else(|| Status::failed_precondition(cure))
     }
 
     async fn scrub_disk(&self) -> Result<(), Status> {
@@ -147,17 +147,17 @@ impl Operator for OperatorService {
 
     async fn scrub_bucket(&self, route: Request<pb::Route>) -> Answer<pb::Blank> {
         self.router.check(Some(route.get_ref()))?;
-        let keeper = self.keeper()?;
+        let bucket_context = self.bucket_context()?;
         self.pass_barrier().await?;
         let erased_at = self.store.applied().borrow().erased_at;
         self.scrub_disk().await?;
-        bucket::scrub(keeper, erased_at).await.map_err(bucket_failed)?;
+        bucket::scrub(bucket_context, erased_at).await.map_err(bucket_failed)?;
         Ok(Response::new(pb::Blank {}))
     }
 
     async fn survey_bucket(&self, route: Request<pb::Route>) -> Answer<pb::PayloadTotals> {
         self.router.check(Some(route.get_ref()))?;
-        Ok(Response::new(bucket::survey_now(self.keeper()?).await.map_err(bucket_failed)?))
+        Ok(Response::new(bucket::survey_now(self.bucket_context()?).await.map_err(bucket_failed)?))
     }
 
     async fn digest(&self, request: Request<pb::DigestRequest>) -> Answer<pb::DigestResponse> {

@@ -163,12 +163,12 @@ pub fn receive(
     let answers = node.raft.stream_append(requests).boxed().map(move |answer| {
         let result = match answer.map_err(unavailable)? {
             Ok(matched) => {
-                router.standing.note_leader_heard();
+                router.participation.note_leader_heard();
                 replicate_response::Result::Success(replicate_response::Success { matched: matched.map(log_id_to_pb) })
             }
             Err(StreamAppendError::Conflict(at)) if Some(at.index) <= acknowledged => {
                 let reason = "this member lacks entries that it had acknowledged, as an old copy of its folder would";
-                router.standing.leave(Id(router.folder.identity().cluster_id), reason);
+                router.participation.leave(Id(router.folder.identity().cluster_id), reason);
                 return Err(unavailable(reason));
             }
             Err(StreamAppendError::Conflict(at)) => replicate_response::Result::Conflict(log_id_to_pb(at)),

@@ -13,7 +13,7 @@ use super::{
     call::{required, unavailable},
     forked_leader::ForkedLeader,
 };
-use crate::{folder::Folder, id::Id, standing::Standing};
+use crate::{folder::Folder, id::Id, participation::Participation};
 
 /// Those of about four leaders, which is enough unless the other member has been away.
 const USUAL_EPOCHS: usize = 8;
@@ -22,7 +22,7 @@ const USUAL_EPOCHS: usize = 8;
 pub struct Router {
     pub folder: Arc<Folder>,
     pub store: Arc<Store>,
-    pub standing: Arc<Standing>,
+    pub participation: Arc<Participation>,
     pub forked_leader: ForkedLeader,
 }
 
@@ -71,7 +71,7 @@ impl Router {
                 Id(ours.cluster_id),
             )));
         }
-        if self.standing.has_left() {
+        if self.participation.has_left() {
             return Err(unavailable("it is merging what it knows into the cluster, and will then join afresh"));
         }
         Ok(route.lineage.as_ref())

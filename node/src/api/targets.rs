@@ -117,7 +117,7 @@ impl Api {
             .ok_or(ApiError::AccessUnknown)?;
         let max_ahead = self.settings.rules().window.max_ahead.as_millis().try_into().unwrap_or(u64::MAX);
         let request = PurgeRequest {
-            asker: verified,
+            caller: verified,
             part: stream.id.part(partition),
             targets: positions,
             scope,

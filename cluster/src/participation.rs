@@ -15,7 +15,7 @@ use crate::id::Id;
 const CUT_OFF_AFTER: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
-pub struct Standing {
+pub struct Participation {
     /// The cluster into which this member has to merge what it knows. Once set, it stays.
     destination: watch::Sender<Option<Id>>,
     is_placed: AtomicBool,
@@ -24,7 +24,7 @@ pub struct Standing {
     leader_heard_at: Mutex<Option<Instant>>,
 }
 
-impl Standing {
+impl Participation {
     /// From now on this member serves nothing, and takes no part in Raft.
     pub fn leave(&self, destination: Id, reason: &str) {
         if self.destination.send_if_modified(|it| it.is_none() && it.replace(destination).is_none()) {

@@ -19,7 +19,7 @@ use pombal_store::{
 };
 use tokio::time::Instant;
 
-use super::{report::BucketState, tenure::Tenure};
+use super::{leadership::Leadership, report::BucketState};
 use crate::{
     folder::Folder, leader::LeaderClient, log::Log, peer::dialler::Dialler, presence::Presence, raft_node::RaftNode,
     worker::WorkError,
@@ -28,7 +28,7 @@ use crate::{
 /// How long a confirmation of the claim counts for writes. A write under a lost claim only leaves a stray object.
 const CONFIRMATION_LIFE: Duration = Duration::from_secs(1);
 
-pub struct Keeper {
+pub struct BucketContext {
     pub bucket: Arc<Bucket>,
     pub state: Arc<BucketState>,
     pub store: Arc<Store>,
@@ -57,7 +57,7 @@ pub enum Tiering {
     Never,
 }
 
-impl Keeper {
+impl BucketContext {
     pub fn applied(&self) -> Applied {
         *self.store.applied().borrow()
     }
@@ -97,20 +97,20 @@ impl Keeper {
     }
 
     /// To be called before anything is deleted, and after a write that a restore must see.
-    pub async fn confirm(&self, tenure: &Tenure) -> Result<(), BucketError> {
+    pub async fn confirm(&self, leadership: &Leadership) -> Result<(), BucketError> {
         let asked_at = Instant::now();
-        match self.bucket.confirm(tenure.claim).await {
+        match self.bucket.confirm(leadership.claim).await {
             Err(error @ (BucketError::OtherCluster { .. } | BucketError::Elsewhere { .. })) => {
-                self.state.set_tenure(None);
+                self.state.set_leadership(None);
                 Err(error)
             }
-            outcome => outcome.map(|()| *tenure.confirmed_at.lock() = Some(asked_at)),
+            outcome => outcome.map(|()| *leadership.confirmed_at.lock() = Some(asked_at)),
         }
     }
 
-    pub async fn confirm_before_writing(&self, tenure: &Tenure) -> Result<(), BucketError> {
-        let is_fresh = tenure.confirmed_at.lock().is_some_and(|at| at.elapsed() < CONFIRMATION_LIFE);
-        if is_fresh { Ok(()) } else { self.confirm(tenure).await }
+    pub async fn confirm_before_writing(&self, leadership: &Leadership) -> Result<(), BucketError> {
+        let is_fresh = leadership.confirmed_at.lock().is_some_and(|at| at.elapsed() < CONFIRMATION_LIFE);
+        if is_fresh { Ok(()) } else { self.confirm(leadership).await }
     }
 
     /// This member's table files hold nothing that was erased up to this index.

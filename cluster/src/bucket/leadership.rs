@@ -8,7 +8,7 @@ use tokio::time::Instant;
 
 use crate::raft::Vote;
 
-pub struct Tenure {
+pub struct Leadership {
     pub vote: Vote,
     pub claim: Claim,
     pub began_at: SystemTime,
@@ -20,7 +20,7 @@ pub struct Tenure {
     pub next_survey: Mutex<Instant>,
 }
 
-impl Tenure {
+impl Leadership {
     pub fn survey_within(&self, time: Duration) {
         let mut next = self.next_survey.lock();
         *next = (Instant::now() + time).min(*next);
