@@ -2,6 +2,7 @@
 
 use std::{
     cell::{Cell, RefCell},
+    collections::VecDeque,
     time::{Duration, Instant},
 };
 
@@ -17,13 +18,22 @@ use tokio::sync::Semaphore;
 
 use crate::client::{Connection, get};
 
-const CONNECTIONS_MAX: usize = 384;
+const CONNECTIONS_PER_MEMBER: usize = 128;
+
+/// The connections to one member.
+///
+/// A request waits for one of them, and does not open another. A handshake takes the load's one thread several
+/// milliseconds, so opening more after a short delay would turn it into a long one.
+struct Pool {
+    url: String,
+    /// Used in turn, so that none is closed for being idle.
+    idle: RefCell<VecDeque<Connection>>,
+    places: Semaphore,
+}
 
 pub struct App<'a> {
     http: &'a Http,
-    urls: Vec<String>,
-    idle: [RefCell<Vec<Connection>>; 3],
-    places: Semaphore,
+    pools: Vec<Pool>,
     turn: Cell<usize>,
     /// While members are being stopped, a read that fails is tried on the next. Otherwise it ends the benchmark.
     pub rotates: bool,
@@ -33,11 +43,14 @@ pub struct App<'a> {
 
 impl<'a> App<'a> {
     pub fn new(testbed: &'a Testbed, provider: &Provider) -> App<'a> {
+        let pool = |url: &str| Pool {
+            url: url.to_owned(),
+            idle: RefCell::default(),
+            places: Semaphore::new(CONNECTIONS_PER_MEMBER),
+        };
         App {
             http: &testbed.http,
-            urls: provider.urls().into_iter().map(str::to_owned).collect(),
-            idle: Default::default(),
-            places: Semaphore::new(CONNECTIONS_MAX),
+            pools: provider.urls().into_iter().map(pool).collect(),
             turn: 0.into(),
             rotates: false,
             refusals: 0.into(),
@@ -46,8 +59,8 @@ impl<'a> App<'a> {
 
     /// As apps that have been open for a while. Hundreds of handshakes at once would measure the load generator.
     pub async fn connect(&self) {
-        for (idle, url) in self.idle.iter().zip(&self.urls) {
-            idle.replace(Connection::many(self.http, url, CONNECTIONS_MAX / 3).await);
+        for Pool { url, idle, .. } in &self.pools {
+            idle.replace(Connection::many(self.http, url, CONNECTIONS_PER_MEMBER).await.into());
         }
     }
 
@@ -67,17 +80,18 @@ impl<'a> App<'a> {
     }
 
     async fn try_send(&self, request: Request<Bytes>, take: impl FnMut(Bytes)) -> anyhow::Result<()> {
-        let (_place, member) = (self.places.acquire().await, self.turn.replace(self.turn.get() + 1) % 3);
+        let pool = &self.pools[self.turn.replace(self.turn.get() + 1) % self.pools.len()];
+        let _place = pool.places.acquire().await;
         let mut connection = loop {
-            let kept = self.idle[member].borrow_mut().pop();
+            let kept = pool.idle.borrow_mut().pop_front();
             match kept {
                 Some(connection) if connection.is_closed() => {}
                 Some(connection) => break connection,
-                None => break Connection::try_open(self.http, &self.urls[member]).await?,
+                None => break Connection::try_open(self.http, &pool.url).await?,
             }
         };
         connection.send(request, take).await?;
-        self.idle[member].borrow_mut().push(connection);
+        pool.idle.borrow_mut().push_back(connection);
         Ok(())
     }
 
