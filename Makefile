@@ -9,8 +9,9 @@ BIN_DIR = $(abspath $(CARGO_TARGET_DIR))/$(PROFILE:dev=debug)
 RELEASE_BINARY = $(abspath $(CARGO_TARGET_DIR))/release/pombal
 
 CARGO = scripts/with-rocksdb cargo
-# One choice of packages for all test targets, so that they share their dependencies' builds.
-WORKSPACE = --locked --workspace --profile $(PROFILE)
+# One choice of packages for each profile, so that the targets share their dependencies' builds.
+PACKAGES = --workspace
+SELECTION = --locked $(PACKAGES) --profile $(PROFILE)
 TESTBED = POMBAL_BIN="$(BIN_DIR)/pombal" scripts/with-testbed
 # More than the cores, since system tests also wait: for time-outs, and for their turn at a testbed.
 THREADS = RUST_TEST_THREADS=$${RUST_TEST_THREADS:-$$(($$(nproc) + 2))}
@@ -36,41 +37,43 @@ dist: build ## Pack the release binary and the manual into dist/
 
 sandbox: ## Start a local chain, Streamr network and provider for app development; ARGS=--plain turns TLS off
 	@scripts/install-packages build testbed
-	$(CARGO) build $(WORKSPACE)
+	$(CARGO) build $(SELECTION)
 	$(TESTBED) "$(BIN_DIR)/sandbox" $(ARGS)
 
 test: test-tools ## Run the unit and system tests; ARGS picks some
-	$(CARGO) build $(WORKSPACE) --bins --tests --examples
-	$(THREADS) $(TESTBED) $(CARGO) test $(WORKSPACE) $(ISOLATED) --no-fail-fast $(ARGS)
+	$(CARGO) build $(SELECTION) --bins --tests --examples
+	$(THREADS) $(TESTBED) $(CARGO) test $(SELECTION) $(ISOLATED) --no-fail-fast $(ARGS)
 
 test-deploy: test-tools ## Run the chart, the proxies' settings, the alerts and the install guide against the real programs
-	$(CARGO) build $(WORKSPACE) --bins --test deploy
-	$(TESTBED) scripts/with-tools deploy $(CARGO) test $(WORKSPACE) $(ISOLATED) --test deploy $(ARGS)
+	$(CARGO) build $(SELECTION) --bins --test deploy
+	$(TESTBED) scripts/with-tools deploy $(CARGO) test $(SELECTION) $(ISOLATED) --test deploy $(ARGS)
 	scripts/with-tools deploy cargo deny --locked check bans licenses sources
 
 test-long soak bench bench-partitions: PROFILE = release
+# Without the other crates' unit tests, whose paused clock for tokio would get into the binary and need a second build.
+test-long soak bench bench-partitions: PACKAGES = -p pombal -p pombal-tests
 
 test-long: test-tools ## Run the tests that move gigabytes or wait for minutes
-	$(CARGO) build $(WORKSPACE) --bins --test long
-	$(TESTBED) $(CARGO) test $(WORKSPACE) $(ISOLATED) --test long -- --nocapture --test-threads 1
-	OUTAGE_SECONDS=60 $(TESTBED) $(CARGO) test $(WORKSPACE) $(ISOLATED) --test system -- quorum
-	DISK_MIB=1024 $(TESTBED) $(CARGO) test $(WORKSPACE) $(ISOLATED) --test system -- a_scrub_fits
+	$(CARGO) build $(SELECTION) --bins --test long
+	$(TESTBED) $(CARGO) test $(SELECTION) $(ISOLATED) --test long -- --nocapture --test-threads 1
+	OUTAGE_SECONDS=60 $(TESTBED) $(CARGO) test $(SELECTION) $(ISOLATED) --test system -- quorum
+	DISK_MIB=1024 $(TESTBED) $(CARGO) test $(SELECTION) $(ISOLATED) --test system -- a_scrub_fits
 
 test-idle-calls: test-tools ## Count an idle provider's RPC calls for an hour; MINUTES sets another time
-	$(CARGO) build $(WORKSPACE) --bins --test idle_calls
-	$(TESTBED) $(CARGO) test $(WORKSPACE) $(ISOLATED) --test idle_calls -- --nocapture
+	$(CARGO) build $(SELECTION) --bins --test idle_calls
+	$(TESTBED) $(CARGO) test $(SELECTION) $(ISOLATED) --test idle_calls -- --nocapture
 
 # The release of format 1.
 OLD_RELEASE = 9f224b0effb53278507dd1a21a2b5d5e1597c593
 test-upgrade: test-tools ## Upgrade three members from the release of format 1 under load, and go back from halfway
-	$(CARGO) build $(WORKSPACE) --bins --test upgrade
+	$(CARGO) build $(SELECTION) --bins --test upgrade
 	old=$$(scripts/build-old-release $(OLD_RELEASE)) && POMBAL_OLD_BIN="$$old" \
-		$(TESTBED) $(CARGO) test $(WORKSPACE) $(ISOLATED) --test upgrade -- --nocapture --test-threads 1 $(ARGS)
+		$(TESTBED) $(CARGO) test $(SELECTION) $(ISOLATED) --test upgrade -- --nocapture --test-threads 1 $(ARGS)
 
 SEEDS ?= 1-50
 soak: test-tools ## Run many schedules of faults; SEEDS is like 7 or 1-50
-	$(CARGO) build $(WORKSPACE) --bins --test faults
-	SEEDS=$(SEEDS) AT_ONCE=4 $(TESTBED) $(CARGO) test $(WORKSPACE) $(ISOLATED) --test faults -- --nocapture
+	$(CARGO) build $(SELECTION) --bins --test faults
+	SEEDS=$(SEEDS) AT_ONCE=4 $(TESTBED) $(CARGO) test $(SELECTION) $(ISOLATED) --test faults -- --nocapture
 
 test-mutants: test-tools ## Show that the fault harness fails when a safeguard is taken out
 	scripts/with-testbed scripts/with-rocksdb scripts/test-mutants
@@ -80,11 +83,11 @@ fuzz: ## Fuzz the parsers for ten minutes each; ARGS picks frame, message or que
 	scripts/with-rocksdb scripts/fuzz $(ARGS)
 
 bench: test-tools ## Measure the release binary beside etcd, NATS and nginx; ARGS=reads picks a part
-	$(CARGO) build $(WORKSPACE) --bins
+	$(CARGO) build $(SELECTION) --bins
 	$(TESTBED) scripts/with-tools bench scripts/isolated "$(BIN_DIR)/bench" speed --out "$(BIN_DIR)/bench.json" $(ARGS)
 
 bench-partitions: test-tools ## Hold 20,000 idle partitions among stock nodes, and print what it costs
-	$(CARGO) build $(WORKSPACE) --bins
+	$(CARGO) build $(SELECTION) --bins
 	$(TESTBED) scripts/isolated "$(BIN_DIR)/bench" partitions $(ARGS)
 
 test-install: test-tools build ## Install from the archive and from git, and try both binaries
@@ -92,7 +95,7 @@ test-install: test-tools build ## Install from the archive and from git, and try
 
 test-pombo-vectors: ## Check signatures against the Pombo app's own test data; DIR is its docs folder
 	@test -d "$(DIR)" || { echo "set DIR to the folder that holds Pombo's *-vectors.json" >&2; exit 1; }
-	POMBO_VECTORS="$(abspath $(DIR))" $(CARGO) test $(WORKSPACE) --test pombo_app
+	POMBO_VECTORS="$(abspath $(DIR))" $(CARGO) test $(SELECTION) --test pombo_app
 
 lint: ## Check formatting, and lint the Rust, JavaScript and shell code
 	@scripts/install-packages build testbed lint
