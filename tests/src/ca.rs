@@ -11,12 +11,17 @@ pub struct Ca {
     pub file: PathBuf,
 }
 
+/// Of the kind that a member orders by ACME. rcgen's default, P-384, would add milliseconds to every handshake.
+fn new_key() -> Result<KeyPair, rcgen::Error> {
+    KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
+}
+
 impl Ca {
     pub fn create(file: PathBuf) -> anyhow::Result<Ca> {
         let mut params = CertificateParams::default();
         params.distinguished_name.push(DnType::CommonName, "Pombal testbed CA");
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        let issuer = CertifiedIssuer::self_signed(params, KeyPair::generate()?)?;
+        let issuer = CertifiedIssuer::self_signed(params, new_key()?)?;
         std::fs::write(&file, issuer.pem())?;
         Ok(Ca { issuer, file })
     }
@@ -30,7 +35,7 @@ impl Ca {
         let mut params = CertificateParams::new(names.iter().map(|&name| name.to_owned()).collect::<Vec<_>>())?;
         params.distinguished_name.push(DnType::CommonName, "localhost");
         params.extended_key_usages.push(ExtendedKeyUsagePurpose::ServerAuth);
-        let key = KeyPair::generate()?;
+        let key = new_key()?;
         std::fs::write(folder.join("cert.pem"), params.signed_by(&key, &self.issuer)?.pem())?;
         std::fs::write(folder.join("key.pem"), key.serialize_pem())?;
         Ok(())
@@ -40,13 +45,7 @@ impl Ca {
     pub fn client_config(&self) -> ClientConfig {
         let mut roots = RootCertStore::empty();
         roots.add(self.issuer.der().clone()).expect("our own root is valid");
-        #[expect(deprecated, reason = "ring has no post-quantum key exchange, which loopback does without")]
-        let provider = rustls::crypto::ring::default_provider();
-        let mut config = ClientConfig::builder_with_provider(provider.into())
-            .with_safe_default_protocol_versions()
-            .expect("ring supports the default versions")
-            .with_root_certificates(roots)
-            .with_no_client_auth();
+        let mut config = pombal_client::tls::config(roots).expect("ring supports the default versions");
         // So that every connection sees the certificate.
         config.resumption = rustls::client::Resumption::disabled();
         config

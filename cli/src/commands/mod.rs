@@ -147,6 +147,8 @@ enum Command {
 
 /// Runs the command that the process's arguments name.
 pub fn run() -> anyhow::Result<()> {
+    // gRPC and the bucket's client take the process's default. This fails only if there is one already.
+    let _ = std::sync::Arc::unwrap_or_clone(pombal_client::tls::provider()).install_default();
     let arguments = examples::add(Cli::command()).get_matches();
     let Cli { config, command } = Cli::from_arg_matches(&arguments).unwrap_or_else(|error| error.exit());
     match command {

@@ -22,8 +22,8 @@ const CONNECTIONS_PER_MEMBER: usize = 128;
 
 /// The connections to one member.
 ///
-/// A request waits for one of them, and does not open another. A handshake takes the load's one thread several
-/// milliseconds, so opening more after a short delay would turn it into a long one.
+/// A request waits for one of them, and does not open another. Real users shake hands on their own devices, but here
+/// the load's one thread would do it for all, and so turn a short delay into a long one.
 struct Pool {
     url: String,
     /// Used in turn, so that none is closed for being idle.
