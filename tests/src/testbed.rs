@@ -29,8 +29,8 @@ const LOG_LINES_SHOWN: usize = 80;
 
 /// Stock peers give up on a handshake after a second, so few testbeds run at once. Most of their time is waiting.
 static TURNS: Semaphore = Semaphore::const_new(2);
-/// For a long test that does little but wait for time-outs, and so can run beside those.
-static WAITING_TURN: Semaphore = Semaphore::const_new(1);
+/// For long tests that do little but wait for time-outs, and so can run beside those.
+static WAITING_TURNS: Semaphore = Semaphore::const_new(2);
 
 pub struct Testbed {
     pub sdk: Sdk,
@@ -65,7 +65,7 @@ impl Testbed {
     /// The same, for a test that leaves the processor idle for most of a long time.
     pub async fn start_to_wait() -> Testbed {
         require_loopback_only();
-        Testbed::start_in_turn(&WAITING_TURN).await
+        Testbed::start_in_turn(&WAITING_TURNS).await
     }
 
     /// For the sandbox, which applications outside a namespace have to reach. It still uses only loopback.
