@@ -46,7 +46,7 @@ use crate::{
         address_rule::AddressRule,
         buffers::{Buffers, Metered},
         dial::Dialler,
-        socket,
+        socket::{self, FrameKind},
     },
     peer::{Dial, Identity, Now, Peer, Priority, PublishError, SocketId, Status},
 };
@@ -347,17 +347,24 @@ struct SocketGuard {
 }
 
 impl socket::Receiver for SocketGuard {
-    async fn receive(&mut self, frame: Bytes) -> bool {
+    async fn receive(&mut self, frame: Bytes) -> FrameKind {
         let SocketGuard { shared, socket } = self;
-        // The message is queued under the lock, so that the inbox has the same order as the duplicate check.
-        let queued = shared.with_peer(|peer| peer.handle_frame(*socket, frame).map(|new| shared.inbox.push(new)));
-        if queued.is_some() && shared.inbox.is_full() {
+        let kind = shared.with_peer(|peer| match peer.handle_frame(*socket, frame) {
+            Some(new) => {
+                // Under the lock, so that the inbox has the same order as the duplicate check.
+                shared.inbox.push(new);
+                FrameKind::NewMessage
+            }
+            None if peer.is_neighbor(*socket) => FrameKind::FromNeighbor,
+            None => FrameKind::FromStranger,
+        });
+        if matches!(kind, FrameKind::NewMessage) && shared.inbox.is_full() {
             metrics::counter!("pombal_overlay_inbox_waits_total").increment(1);
             shared.with_peer(|peer| peer.set_paused(*socket, true));
             shared.inbox.wait_for_room().await;
             shared.with_peer(|peer| peer.set_paused(*socket, false));
         }
-        queued.is_some()
+        kind
     }
 }
 

@@ -8,15 +8,16 @@ use pombal_overlay::{Config, Endpoint, EntryPoint, Inbox, NodeId, Overlay, Publi
 use pombal_proto::{
     StreamPart,
     limits::FRAME_BYTES_MAX,
+    memory::{Memory, Share},
     overlay::dht::{Envelope, HandshakeRequest, PeerDescriptor, envelope},
     wire,
 };
 use prost::Message as _;
 use rustls::{ClientConfig, RootCertStore, ServerConfig, crypto::CryptoProvider, pki_types::PrivatePkcs8KeyDer};
 use tokio::{
-    io::{AsyncWriteExt, DuplexStream},
+    io::{AsyncReadExt, AsyncWriteExt, DuplexStream, copy},
     net::TcpListener,
-    sync::mpsc,
+    sync::{Barrier, mpsc},
     task::JoinHandle,
     time::{sleep, timeout},
 };
@@ -122,6 +123,11 @@ fn message(partition: u32, timestamp: i64, padding: usize) -> Bytes {
     wire::StreamMessage { id, signature: vec![0; padding].into(), ..Default::default() }.encode_to_vec().into()
 }
 
+/// Of a binary WebSocket frame with a mask of zeros.
+fn frame_header(bytes: usize) -> Vec<u8> {
+    [&[0x82, 0xff][..], &(bytes as u64).to_be_bytes(), &[0; 4]].concat()
+}
+
 #[tokio::test]
 async fn peers_hear_each_other_in_twelve_partitions_while_a_dead_one_is_listed() {
     let mut entry = Node::start(None).await;
@@ -216,6 +222,48 @@ async fn an_unread_inbox_stops_the_publisher_and_loses_nothing() {
 }
 
 #[tokio::test]
+async fn a_crowd_of_unfinished_frames_does_not_cut_off_a_neighbour_in_the_middle_of_its_first_large_message() {
+    let (listener, address) = bind(false).await;
+    let (overlay, inbox) = Overlay::start(config(&address, &address, RootCertStore::empty()));
+    let halfway = Arc::new(Barrier::new(2));
+    let (handle, relay_halfway) = (overlay.clone(), halfway.clone());
+    // A slow link, which stalls once.
+    let server = tokio::spawn(async move {
+        let upgraded = tokio_tungstenite::accept_async(listener.accept().await.unwrap().0).await.unwrap();
+        let (mut from_publisher, mut to_publisher) = upgraded.into_inner().into_split();
+        let (ours, theirs) = tokio::io::duplex(1024);
+        let (mut from_node, mut to_node) = tokio::io::split(ours);
+        let stalling = async {
+            copy(&mut (&mut from_publisher).take(120_000), &mut to_node).await?;
+            relay_halfway.wait().await;
+            relay_halfway.wait().await;
+            copy(&mut from_publisher, &mut to_node).await
+        };
+        let _ = tokio::join!(handle.accept(theirs, None), stalling, copy(&mut from_node, &mut to_publisher));
+    });
+    let mut reader = Node { overlay, inbox, address, server };
+    reader.join(0).await;
+    let publisher = Node::start(Some(&reader.address)).await;
+    publisher.join(0).await;
+    publisher.wait_for_neighbors(0, 1).await;
+    let sent = message(0, 1, 240_000);
+    publisher.overlay.publish(&part(0), sent.clone()).unwrap();
+    timeout(TIMEOUT, halfway.wait()).await.unwrap();
+
+    let unfinished = [frame_header(FRAME_BYTES_MAX), vec![0; FRAME_BYTES_MAX - 1]].concat();
+    let mut crowd = Vec::new();
+    for _ in 0..Memory::DEFAULT.of(Share::Frames) / FRAME_BYTES_MAX {
+        let (mut socket, served) = reader.raw_socket().await;
+        socket.get_mut().write_all(&unfinished).await.unwrap();
+        crowd.push((socket, served));
+    }
+    wait_until(|| crowd.iter().filter(|(_, served)| served.is_finished()).count() >= crowd.len() / 2).await;
+    assert_eq!(reader.overlay.neighbor_count(&part(0)), 1);
+    halfway.wait().await;
+    assert!(reader.next().await.1 == sent);
+}
+
+#[tokio::test]
 async fn a_malformed_frame_is_skipped_and_an_oversized_one_closes_only_its_connection() {
     let node = Node::start(None).await;
     let bystander = Node::start(Some(&node.address)).await;
@@ -231,8 +279,7 @@ async fn a_malformed_frame_is_skipped_and_an_oversized_one_closes_only_its_conne
     wait_until(|| node.overlay.status().connections == 2).await;
 
     // The header alone: the peer must not wait for the rest.
-    let header = [&[0x82, 0xff][..], &(FRAME_BYTES_MAX as u64 + 1).to_be_bytes(), &[0; 4]].concat();
-    socket.get_mut().write_all(&header).await.unwrap();
+    socket.get_mut().write_all(&frame_header(FRAME_BYTES_MAX + 1)).await.unwrap();
     let code = loop {
         if let Message::Close(close) = timeout(TIMEOUT, socket.next()).await.unwrap().unwrap().unwrap() {
             break u16::from(close.unwrap().code);

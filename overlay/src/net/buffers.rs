@@ -2,8 +2,9 @@
 //!
 //! The WebSocket library grows a socket's two buffers to fit the largest frame in each direction, and never shrinks them.
 //! So a socket that has carried a large frame, or a part of one, counts against a shared budget until it closes. When the
-//! budget is exceeded, the socket that has gone longest without using its buffers is closed. A socket that delivers large
-//! stream messages goes last.
+//! budget is exceeded, the socket that has gone longest without using its buffers is closed. Nothing is sent twice on the
+//! overlay, so closing a neighbour's socket loses the message on its way. Strangers therefore go before neighbours, and a
+//! socket that delivers large stream messages goes last.
 
 use std::{
     io,
@@ -20,7 +21,9 @@ use tokio_util::sync::CancellationToken;
 
 /// Smaller frames fit the buffers that every socket has. Larger sizes are rounded up to a multiple of this.
 const LARGE_FRAME_BYTES: usize = 32 << 10;
-/// How long a socket outranks others after it has delivered a large stream message.
+/// How long a neighbour's socket outranks strangers': for as long as it is likely to live.
+const NEIGHBOR_CREDIT: Duration = Duration::from_secs(365 * 86_400);
+/// How long a socket outranks other neighbours' after it has delivered a large stream message.
 const DELIVERY_CREDIT: Duration = Duration::from_secs(60);
 const CONTROL_HEADER_BYTES: usize = 6;
 
@@ -38,6 +41,7 @@ struct Usage {
     unfinished_bytes: usize,
     largest_read: usize,
     largest_written: usize,
+    is_neighbor: bool,
     /// With the time until which the socket is wanted. Absent until there is a large frame.
     allowance: Option<(Allowance, Instant)>,
 }
@@ -63,7 +67,17 @@ impl Buffers {
         usage.unfinished_bytes = usage.unfinished_bytes.saturating_sub(bytes + CONTROL_HEADER_BYTES);
     }
 
+    /// The node is our neighbour in some partition. The socket keeps this rank until it closes.
+    pub fn note_neighbor(&self) {
+        let mut usage = self.usage.lock();
+        if !std::mem::replace(&mut usage.is_neighbor, true) && usage.allowance.is_some() {
+            self.charge(&mut usage, Duration::ZERO);
+        }
+    }
+
+    /// Its sender ranks as a neighbour, since a stock node sends messages before it answers our request to become one.
     pub fn note_stream_message(&self, bytes: usize) {
+        self.note_neighbor();
         if bytes > LARGE_FRAME_BYTES {
             self.charge(&mut self.usage.lock(), DELIVERY_CREDIT);
         }
@@ -89,7 +103,7 @@ impl Buffers {
     fn charge(&self, usage: &mut Usage, credit: Duration) {
         // The read buffer doubles when a frame does not fit.
         let bytes = 2 * usage.largest_read + usage.largest_written;
-        let until = Instant::now() + credit;
+        let until = Instant::now() + credit + if usage.is_neighbor { NEIGHBOR_CREDIT } else { Duration::ZERO };
         let (allowance, wanted_until) = usage.allowance.get_or_insert_with(|| {
             let evicted = self.evicted.clone();
             let close = move || {
@@ -160,5 +174,35 @@ mod tests {
         assert_eq!(evicted(), [0, 0, 1, 0, 0, 0]);
         newcomer.note_read(MIB);
         assert_eq!(evicted(), [0, 0, 1, 1, 0, 0]);
+    }
+
+    #[test]
+    fn strangers_go_before_neighbours_and_neighbours_before_a_publisher() {
+        let budget = ConnectionBudget::new(usize::MAX, 8 * MIB);
+        let sockets = [(); 4].map(|()| Buffers::new(budget.clone()));
+        let [publisher, sending, listening, late] = &sockets;
+        let evicted = || sockets.each_ref().map(|socket| u8::from(socket.evicted.is_cancelled()));
+        let crowd = |kind: fn(&Buffers)| {
+            let crowd = [(); 20].map(|()| Buffers::new(budget.clone()));
+            for socket in &crowd {
+                kind(socket);
+                socket.note_read(MIB);
+            }
+            assert!(crowd[0].evicted.is_cancelled());
+        };
+
+        publisher.note_read(MIB / 4);
+        publisher.note_frame();
+        publisher.note_stream_message(MIB / 4);
+        sending.note_neighbor();
+        sending.note_read(MIB / 8);
+        listening.note_neighbor();
+        listening.note_written(MIB / 4);
+        late.note_written(MIB / 4);
+        late.note_neighbor();
+        crowd(|_| {});
+        assert_eq!(evicted(), [0; 4]);
+        crowd(Buffers::note_neighbor);
+        assert_eq!(evicted(), [0, 1, 1, 1]);
     }
 }

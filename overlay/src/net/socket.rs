@@ -37,8 +37,16 @@ pub fn config() -> WebSocketConfig {
 
 /// Takes the frames of one socket. It is dropped as soon as no more can come.
 pub trait Receiver: Send {
-    /// Returns whether the frame held a new stream message. The socket is not read until then.
-    fn receive(&mut self, frame: Bytes) -> impl Future<Output = bool> + Send;
+    /// The socket is not read until this returns.
+    fn receive(&mut self, frame: Bytes) -> impl Future<Output = FrameKind> + Send;
+}
+
+/// What a frame shows about its socket, for when sockets have to make way.
+pub enum FrameKind {
+    NewMessage,
+    /// Anything else from a node that is our neighbour in some partition.
+    FromNeighbor,
+    FromStranger,
 }
 
 enum WriteOutcome {
@@ -92,8 +100,10 @@ async fn read(
             Ok(Some(Ok(Message::Binary(frame)))) => {
                 let bytes = frame.len();
                 buffers.note_frame();
-                if to.receive(frame).await {
-                    buffers.note_stream_message(bytes);
+                match to.receive(frame).await {
+                    FrameKind::NewMessage => buffers.note_stream_message(bytes),
+                    FrameKind::FromNeighbor => buffers.note_neighbor(),
+                    FrameKind::FromStranger => {}
                 }
             }
             Ok(Some(Ok(Message::Ping(data) | Message::Pong(data)))) => buffers.note_control_frame(data.len()),
@@ -170,10 +180,10 @@ mod tests {
     struct SlowReceiver<'a>(&'a mut Vec<Bytes>);
 
     impl Receiver for SlowReceiver<'_> {
-        async fn receive(&mut self, frame: Bytes) -> bool {
+        async fn receive(&mut self, frame: Bytes) -> FrameKind {
             tokio::time::sleep(3 * TICK).await;
             self.0.push(frame);
-            false
+            FrameKind::FromStranger
         }
     }
 

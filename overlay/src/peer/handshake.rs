@@ -112,6 +112,12 @@ impl Peer {
         }
     }
 
+    /// Whether the socket's node is our neighbour in any partition.
+    pub fn is_neighbor(&self, socket: SocketId) -> bool {
+        let Some(&Socket { role: Role::Linked(node), .. }) = self.links.sockets.get(&socket) else { return false };
+        self.links.get(node).is_some_and(|link| !link.partitions.is_empty())
+    }
+
     pub fn set_paused(&mut self, socket: SocketId, paused: bool) {
         if let Some(&Socket { role: Role::Linked(node), .. }) = self.links.sockets.get(&socket)
             && let Some(link) = self.links.get_mut(node)
