@@ -11,7 +11,7 @@ use std::{
 use http::StatusCode;
 use pombal_proto::keccak256;
 use pombal_tests::{
-    Bulk, Journal, Protocol, Provider, Testbed, Transport, data_path, disk_bytes,
+    Bulk, Journal, Protocol, Provider, Testbed, Transport, data_path, disk_bytes, eventually,
     faults::Site,
     holds,
     migration::Migration,
@@ -332,7 +332,8 @@ async fn a_publisher_that_came_first_and_was_cut_off_while_we_started_is_stored(
 
     let stock = Stock::spawn(testbed.folder(), &testbed.ca.file, testbed.entry_point());
     let node = stock.start_serverless().await;
-    let parts = streams.iter().step_by(10).map(|stream| stream.parse::<pombal_proto::StreamId>().unwrap().part(0));
+    // Enough that the member first tries some of them while the publisher is cut off.
+    let parts = streams.iter().map(|stream| stream.parse::<pombal_proto::StreamId>().unwrap().part(0));
     let parts: Vec<_> = parts.collect();
     for part in &parts {
         stock.ask::<()>("join", node, part).await;
@@ -346,7 +347,13 @@ async fn a_publisher_that_came_first_and_was_cut_off_while_we_started_is_stored(
     member.wait_for_gauge("pombal_overlay_partitions_announced", (PARTITIONS + 1) as f64).await;
     sleep(Duration::from_secs(15)).await;
     stock.signal(Signal::CONT);
+    // Without early surveys, a partition's next turn would be up to 17 minutes away. Whether the member is there within the
+    // ten seconds for which a publisher holds a message depends on the machine, so the overlay's simulation checks that.
     for part in &parts {
+        eventually(&format!("the publisher is found in {part}"), async || {
+            holds!(!stock.ask::<Vec<String>>("neighbors", node, part).await.is_empty(), "it has no neighbour")
+        })
+        .await;
         stock.broadcast(node, &Note::json(part.stream.as_str(), 0, json!({})).sign(&owner.signing_key())).await;
     }
     for part in &parts {
