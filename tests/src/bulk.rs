@@ -95,7 +95,12 @@ impl Bulk {
 
     /// Asks for all of it in one `range`.
     pub async fn download(&self, member: &Member, protocol: Protocol) -> Download {
-        let (from, to) = (self.first_timestamp, self.next_timestamp());
+        self.download_from(0, member, protocol).await
+    }
+
+    /// The same, without the messages before `index`.
+    pub async fn download_from(&self, index: usize, member: &Member, protocol: Protocol) -> Download {
+        let (from, to) = (self.first_timestamp + index as u64, self.next_timestamp());
         let path = data_path(&self.stream, 0, &format!("range?fromTimestamp={from}&toTimestamp={to}&format=raw"));
         let response = member.open(protocol, &path).await.expect("the request got no response");
         assert_eq!(response.status(), StatusCode::OK, "over {protocol:?}");

@@ -21,6 +21,8 @@ use crate::{CHUNK_BYTES, MIB, in_the_end};
 
 const DISK_BYTES: u64 = 2 << 30;
 const MEMORY_LIMIT_MIB: f64 = 512.0;
+/// For this long a read may keep payloads that have gone cold on a disk that is short of space.
+const READ_TIME_WHEN_SHORT: Duration = Duration::from_secs(60);
 
 async fn timestamps(member: &Member, stream: &str, from: u64) -> anyhow::Result<BTreeSet<u64>> {
     let path = data_path(stream, 0, &format!("from?fromTimestamp={from}&format=metadata"));
@@ -30,9 +32,16 @@ async fn timestamps(member: &Member, stream: &str, from: u64) -> anyhow::Result<
 
 /// Reads at most `count` of the messages.
 async fn assert_equal(bulk: &Bulk, member: &Member, count: usize) {
-    let mut download = bulk.download(member, Protocol::Http1).await;
+    let (mut start, mut download) = (Instant::now(), bulk.download(member, Protocol::Http1).await);
     for (index, hash) in bulk.hashes.iter().enumerate().take(count) {
-        let message = download.next_message().await.expect("the transfer broke");
+        let mut message = download.next_message().await;
+        if message.is_err() && start.elapsed() > READ_TIME_WHEN_SHORT && member.log().contains("outlived the rows") {
+            println!("the member cut the read off at message {index}, to free its disk");
+            member.clear_log();
+            (start, download) = (Instant::now(), bulk.download_from(index, member, Protocol::Http1).await);
+            message = download.next_message().await;
+        }
+        let message = message.expect("the transfer broke");
         assert_eq!(message.map(|message| keccak256(&message)), Some(*hash), "message {index} differs");
     }
 }
