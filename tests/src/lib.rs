@@ -44,4 +44,4 @@ pub use net::{free_address, free_port, require_loopback_only};
 pub use provider::{Provider, Transport};
 pub use sdk::{Account, Client, Forgery, Identity, Permission, Published, Sdk, Server, Who};
 pub use testbed::{Folder, SCRIPTS, Testbed};
-pub use wait::{TIMEOUT, eventually};
+pub use wait::{TIMEOUT, eventually, eventually_within};

@@ -15,7 +15,12 @@ macro_rules! holds {
 }
 
 /// Polls until `check` succeeds. After [`TIMEOUT`], panics with its last error.
-pub async fn eventually<T>(what: &str, mut check: impl AsyncFnMut() -> anyhow::Result<T>) -> T {
+pub async fn eventually<T>(what: &str, check: impl AsyncFnMut() -> anyhow::Result<T>) -> T {
+    eventually_within(TIMEOUT, what, check).await
+}
+
+/// The same, for work that takes a good part of [`TIMEOUT`] even on an idle machine.
+pub async fn eventually_within<T>(limit: Duration, what: &str, mut check: impl AsyncFnMut() -> anyhow::Result<T>) -> T {
     let mut last_error = None;
     let polling = async {
         loop {
@@ -26,7 +31,7 @@ pub async fn eventually<T>(what: &str, mut check: impl AsyncFnMut() -> anyhow::R
             tokio::time::sleep(Duration::from_millis(100)).await;
         }
     };
-    match (tokio::time::timeout(TIMEOUT, polling).await, last_error) {
+    match (tokio::time::timeout(limit, polling).await, last_error) {
         (Ok(value), _) => value,
         (Err(_), Some(error)) => panic!("gave up waiting until {what}: {error:#}"),
         (Err(_), None) => panic!("gave up waiting until {what}: the first check never returned"),

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use futures::future::join_all;
 use http::StatusCode;
 use pombal_tests::{
-    Member, Protocol, Provider, Server, Testbed, data_path, holds,
+    Member, Protocol, Provider, Server, TIMEOUT, Testbed, data_path, eventually_within, holds,
     publisher::{Note, Publisher},
     rpc_proxy::{Fault, Manners, OldLogs, RpcProxy, WideRange},
     signed::throwaway_key,
@@ -208,6 +208,17 @@ async fn a_thousand_old_assignments_and_a_new_one_come_through_the_worst_rpc() {
         member.wait_for_gauge("pombal_chain_search_complete", 1.0).await;
     }
     println!("every member knew all streams after {:.1?} and {} calls", started_at.elapsed(), rpc.calls());
+
+    // The client shares one Node.js thread with the entry point, which the members' first lookups keep fully busy.
+    let have_joined = async || {
+        let (mut listening, mut joining) = (0.0, 0.0);
+        for member in &provider.members {
+            listening += member.gauge("pombal_overlay_partitions").await?;
+            joining += member.gauge("pombal_overlay_partitions_joining").await?;
+        }
+        holds!(listening >= 2000.0 && joining == 0.0, "{joining} of {listening} are still being joined")
+    };
+    eventually_within(5 * TIMEOUT, "two members have joined each partition", have_joined).await;
 
     let stream = client.create_public_stream("/new").await;
     client.assign(&stream, provider.address()).await;
