@@ -92,8 +92,9 @@ pub fn json(body: impl serde::Serialize) -> Response {
     ([(header::CONTENT_TYPE, "application/json; charset=utf-8")], Json(body)).into_response()
 }
 
+/// The disk need not be at fault: a scrub, or a lack of space, also ends old reads.
 pub fn storage_failed(cause: impl std::fmt::Display) -> ApiError {
-    tracing::error!("a read failed on this member's disk: {cause}");
+    tracing::error!("a read of stored messages failed: {cause}");
     metrics::counter!("pombal_api_storage_errors_total").increment(1);
     ApiError::Storage
 }

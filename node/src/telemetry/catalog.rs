@@ -21,7 +21,7 @@ const METRICS: &[(&str, Kind, &str)] = &[
     ("api_bucket_errors_total", Counter, "Reads that failed because cold messages could not be fetched"),
     ("api_responses_total", CounterBy("status", "200 400 401 403 404 500 503"), "Responses of the read API"),
     ("api_response_seconds", Histogram, "Time until the headers of a response"),
-    ("api_storage_errors_total", Counter, "Reads that failed on this member's disk"),
+    ("api_storage_errors_total", Counter, "Reads that failed on the disk, or were cut off for a scrub or for space"),
     ("backfill_crowded_places_total", Counter, "Places at which another provider has more rows than one answer holds, and which were passed over"),
     ("backfill_messages_total", CounterBy("outcome", "stored duplicate erased invalid_signature missing_permission"), "Messages fetched from other providers"),
     ("backfill_reserved_bytes", Gauge, "Memory that is set aside for answers from other providers"),
