@@ -28,6 +28,8 @@ const FREE_STEP_BYTES: u64 = 16 << 20;
 const FREE_PAUSE_MAX: Duration = Duration::from_millis(200);
 const PURGE_TIMEOUT: Duration = Duration::from_secs(60);
 const PURGE_POLL: Duration = Duration::from_millis(100);
+/// After this long without an effect, a request to openraft is taken to have been ignored.
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// The log holds between one and two times each of these, whichever is less.
 #[derive(Clone, Copy)]
@@ -50,6 +52,7 @@ impl LogPurger {
     pub async fn purge(&self, index: u64, deadline: Option<Instant>) -> io::Result<()> {
         let raft = &self.node.raft;
         let mut asked_to_flush: Option<Instant> = None;
+        let mut first_asked_to_purge: Option<Instant> = None;
         loop {
             let metrics = raft.data_metrics().borrow_watched().clone();
             if index == 0 || metrics.purged.is_some_and(|purged| purged.index >= index) {
@@ -57,10 +60,16 @@ impl LogPurger {
             }
             if metrics.snapshot.is_none_or(|flushed| flushed.index < index) {
                 // openraft ignores the request if an earlier flush is under way.
-                if asked_to_flush.is_none_or(|at| at.elapsed() > 10 * PURGE_POLL) {
+                if asked_to_flush.is_none_or(|at| at.elapsed() > REQUEST_TIMEOUT) {
                     raft.trigger().snapshot().await.map_err(io::Error::other)?;
                     asked_to_flush = Some(Instant::now());
                 }
+            } else if metrics.replication.is_none()
+                && first_asked_to_purge.is_some_and(|at| at.elapsed() > REQUEST_TIMEOUT)
+            {
+                // A leader puts off a purge of entries that it is still sending. If it then steps down, openraft never
+                // comes back to that purge, and heeds only a request for more. This asks for all that has been flushed.
+                raft.trigger().purge_log(u64::MAX).await.map_err(io::Error::other)?;
             } else {
                 let matched = |id| Some(metrics.replication.as_ref()?.get(&id)?.map_or(0, |matched| matched.index));
                 let limit = match deadline.is_some_and(|deadline| Instant::now() >= deadline) {
@@ -69,6 +78,7 @@ impl LogPurger {
                 };
                 if limit > 0 {
                     raft.trigger().purge_log(index.min(limit)).await.map_err(io::Error::other)?;
+                    first_asked_to_purge.get_or_insert_with(Instant::now);
                 }
             }
             sleep(PURGE_POLL).await;

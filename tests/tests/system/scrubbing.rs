@@ -112,6 +112,31 @@ async fn erasure_within_alone_clears_every_member_including_one_that_was_down() 
     journal.add(&provider, 1, 1000).await;
 }
 
+#[tokio::test]
+async fn a_leader_that_steps_down_while_a_follower_holds_up_its_scrub_still_finishes_it() {
+    let testbed = Testbed::start().await;
+    let provider = Provider::launch_with(&testbed, 3, Transport::Plain, &[("POMBAL_ERASURE__WITHIN", "2s")]).await;
+    let mut journal = Journal::assign(&testbed, &provider, Publisher::start(&testbed).await).await;
+    journal.add(&provider, 3, 1000).await;
+    let erased = journal.rows.remove(0).0;
+    let first = provider.leader().await;
+    let [leader, frozen, successor] = [0, 1, 2].map(|offset| &provider.members[(first + offset) % 3]);
+    assert!(!files_with(leader, &erased).is_empty(), "the search cannot find even what is there");
+
+    // The entry stays in flight to this member, so the leader has to keep it in the log.
+    frozen.signal(rustix::process::Signal::STOP);
+    leader.purge(&journal.key, &journal.stream, 0, &[erased.target()]).await.unwrap().results();
+    // The scrub begins after one second.
+    tokio::time::sleep(Duration::from_secs(2)).await;
+    let transfer = ["transfer-leader", &successor.cluster_address];
+    successor.eventually("takes the lead", async || successor.run("member", &transfer).await).await;
+    frozen.signal(rustix::process::Signal::CONT);
+
+    leader.eventually("has the bytes in no file", async || holds!(files_with(leader, &erased).is_empty())).await;
+    leader.run("compact", &[]).await.unwrap();
+    journal.assert_served(&provider).await;
+}
+
 /// Leaves this much free, with a file in the data folder.
 fn fill_disk(member: &Member, free_bytes: u64) {
     let filler = member.data_dir().join("filler");
