@@ -8,7 +8,7 @@ use std::{
 
 use pombal_proto::keccak256;
 use pombal_tests::{
-    Bulk, Journal, Member, Protocol, Provider, SmallDisk, Testbed, Transport, data_path, disk_bytes,
+    Bulk, Journal, Member, Protocol, Provider, SmallDisk, Testbed, Transport, data_path, disk_bytes, eventually_within,
     faults::figure,
     holds,
     publisher::{Note, Publisher, now},
@@ -17,7 +17,7 @@ use pombal_tests::{
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
-use crate::{CHUNK_BYTES, MIB, in_the_end};
+use crate::{CHUNK_BYTES, MIB, TRANSFER_TIMEOUT};
 
 const DISK_BYTES: u64 = 2 << 30;
 const MEMORY_LIMIT_MIB: f64 = 512.0;
@@ -65,8 +65,8 @@ async fn twenty_gigabytes_fit_disks_of_two_and_outlast_them() {
     provider.start().await;
 
     // No provider can take messages faster than its bucket does, for longer than its disks last.
-    let keeps_up =
-        async || in_the_end(async || holds!(figure(&provider.members[0], "unshipped_bytes").await? < 200 << 20)).await;
+    let little_is_left = async || holds!(figure(&provider.members[0], "unshipped_bytes").await? < 200 << 20);
+    let keeps_up = async || eventually_within(TRANSFER_TIMEOUT, "the bucket keeps up", &little_is_left).await;
     let (start, first) = (Instant::now(), now() - 10 * pombal_tests::publisher::DAY);
     let bulk = Bulk::publish_paced(&testbed, &provider, history_bytes, first, keeps_up).await;
     let rate = |start: Instant| history_bytes as f64 / MIB / start.elapsed().as_secs_f64();
@@ -117,7 +117,7 @@ async fn twenty_gigabytes_fit_disks_of_two_and_outlast_them() {
 
     let (start, before) = (Instant::now(), prefix.bytes("").await);
     bulk.owner.set_metadata(&bulk.stream, json!({ "partitions": 1, "storageDays": 1 })).await;
-    let after = in_the_end(async || {
+    let after = eventually_within(TRANSFER_TIMEOUT, "the bucket shrinks", async || {
         sleep(Duration::from_secs(2)).await;
         let bytes = prefix.bytes("").await;
         holds!(bytes < before - history_bytes as u64 / 100 * 99).map(|()| bytes)

@@ -11,7 +11,7 @@ use std::{
 use http::StatusCode;
 use pombal_proto::keccak256;
 use pombal_tests::{
-    Bulk, Journal, Protocol, Provider, Testbed, Transport, data_path, disk_bytes, eventually,
+    Bulk, Journal, Protocol, Provider, Testbed, Transport, data_path, disk_bytes, eventually, eventually_within,
     faults::Site,
     holds,
     migration::Migration,
@@ -125,22 +125,12 @@ async fn data_folders_shrink_below_a_tenth_by_themselves_after_two_gigabytes_exp
 }
 
 const CHUNK_BYTES: usize = 240 << 10;
+/// For a step that moves gigabytes.
+const TRANSFER_TIMEOUT: Duration = Duration::from_secs(1800);
 
 async fn rows(member: &pombal_tests::Member, stream: &str) -> anyhow::Result<u64> {
     let totals: Value = member.get(Protocol::Http1, &stream_path(stream, "metadata", 0)).await?.json()?;
     Ok(totals["totalMessages"].as_u64().unwrap())
-}
-
-/// Like `eventually`, for what takes minutes.
-async fn in_the_end<T>(mut check: impl AsyncFnMut() -> anyhow::Result<T>) -> T {
-    let start = Instant::now();
-    loop {
-        match check().await {
-            Ok(value) => return value,
-            Err(error) => assert!(start.elapsed() < Duration::from_secs(1800), "gave up waiting: {error:#}"),
-        }
-        sleep(Duration::from_millis(50)).await;
-    }
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -161,13 +151,16 @@ async fn a_wiped_first_member_rejoins_five_gigabytes_over_a_slow_link_with_one_s
         send().await;
         if sent % 16 == 0 || sent == ROWS {
             let awaited = if sent == ROWS { sent } else { sent.saturating_sub(32) };
-            in_the_end(async || holds!(rows(&provider.members[0], stream).await? >= awaited)).await;
+            eventually_within(TRANSFER_TIMEOUT, "the rows are stored", async || {
+                holds!(rows(&provider.members[0], stream).await? >= awaited)
+            })
+            .await;
         }
     }
     provider.list_peers(&[0, 1, 2]);
     for member in &mut provider.members[1..] {
         member.spawn();
-        in_the_end(async || member.admin("/readyz").await).await;
+        eventually_within(TRANSFER_TIMEOUT, "the new member is ready", async || member.admin("/readyz").await).await;
     }
     provider.wait_for_voters(&[0, 1, 2]).await;
     let cluster_id = provider.members[0].status().await.unwrap().cluster_id;
@@ -191,7 +184,7 @@ async fn a_wiped_first_member_rejoins_five_gigabytes_over_a_slow_link_with_one_s
             sleep(Duration::from_millis(120)).await;
         }
     };
-    let rejoining = in_the_end(async || {
+    let rejoining = eventually_within(TRANSFER_TIMEOUT, "the wiped member votes again", async || {
         let known = rows(other, stream).await?;
         let reply =
             newcomer.get(Protocol::Http1, &data_path(stream, 0, "from?fromTimestamp=0&format=metadata")).await?;
