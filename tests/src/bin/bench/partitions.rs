@@ -22,6 +22,7 @@ const PARTITIONS_PER_STREAM: u32 = 100;
 const STOCK_PARTITIONS: usize = 500;
 /// Joining costs more than staying.
 const SETTLING: Duration = Duration::from_secs(15);
+const JOIN_TIMEOUT: Duration = Duration::from_secs(900);
 
 /// A publisher is replaced after this many, as browsers come and go.
 const MESSAGES_PER_PUBLISHER: usize = 15;
@@ -70,15 +71,8 @@ pub async fn run(Options { partitions, seconds, own_holders: own_holder_count, p
 
     let stock_cost = bench.stock_cost(short).await;
 
-    let cluster = Provider::launch(&bench.testbed, 3, Transport::Tls).await;
     let like_the_stock_node = &streams[..STOCK_PARTITIONS / PARTITIONS_PER_STREAM as usize];
-    bench.owner.assign(&bench.testbed, &[&shared, like_the_stock_node].concat(), &cluster).await;
-    sleep(SETTLING).await;
-    report(
-        &format!("with three members in {STOCK_PARTITIONS} idle partitions and the shared one"),
-        &bench.network.observe(&bench.testbed, short).await,
-    );
-    drop(cluster);
+    bench.serve_beside_cluster(&[&shared, like_the_stock_node].concat(), short).await;
 
     // One member holds them all, where each of three would hold two thirds.
     let mut provider = Provider::configure(&bench.testbed, 1, Transport::Tls).await;
@@ -107,6 +101,16 @@ fn report(phase: &str, Service { lookups, first_deliveries, deliveries }: &Servi
     println!("  stock first deliveries: {first_deliveries}\n  stock deliveries: {deliveries}");
 }
 
+async fn wait_until_joined(member: &Member, partitions_at_least: usize) {
+    let start = Instant::now();
+    while member.gauge("pombal_overlay_partitions_announced").await.unwrap_or(0.0) < partitions_at_least as f64
+        || !member.gauge("pombal_overlay_partitions_joining").await.is_ok_and(|count| count == 0.0)
+    {
+        assert!(start.elapsed() < JOIN_TIMEOUT, "the member cannot join {partitions_at_least} partitions");
+        sleep(Duration::from_secs(1)).await;
+    }
+}
+
 impl Bench {
     /// The share of a core that one idle partition adds to a stock node.
     async fn stock_cost(&mut self, length: Duration) -> f64 {
@@ -128,18 +132,27 @@ impl Bench {
         (cores[1] - cores[0]) / STOCK_PARTITIONS as f64
     }
 
+    /// Joining is reported apart, because its lookups take all the processor time that the stock nodes get on one machine.
+    async fn serve_beside_cluster(&mut self, streams: &[String], length: Duration) {
+        let cluster = Provider::launch(&self.testbed, 3, Transport::Tls).await;
+        self.owner.assign(&self.testbed, streams, &cluster).await;
+        let service = self.network.observe(&self.testbed, length).await;
+        report(&format!("while three members join {STOCK_PARTITIONS} idle partitions and the shared one"), &service);
+
+        for member in &cluster.members {
+            wait_until_joined(member, 1).await;
+        }
+        sleep(SETTLING).await;
+        report("after they have joined", &self.network.observe(&self.testbed, length).await);
+    }
+
     /// Returns the member's share of a core, which includes the first messages and all its other work.
     async fn hold(&mut self, member: &Member, new_streams: &[String], partitions: usize, length: Duration) -> f64 {
         let start = Instant::now();
         let surveys = async |outcome| {
             member.metric("pombal_overlay_surveys_total", &format!("outcome=\"{outcome}\"")).await.expect("no metrics")
         };
-        while member.gauge("pombal_overlay_partitions_announced").await.unwrap_or(0.0) < partitions as f64
-            || !member.gauge("pombal_overlay_partitions_joining").await.is_ok_and(|count| count == 0.0)
-        {
-            assert!(start.elapsed() < Duration::from_secs(900), "the member cannot announce {partitions} partitions");
-            sleep(Duration::from_secs(1)).await;
-        }
+        wait_until_joined(member, partitions).await;
         let joining = start.elapsed();
         let count_surveys = async || [surveys("listed").await, surveys("not_listed").await, surveys("no_answer").await];
         let surveys_before = count_surveys().await;
