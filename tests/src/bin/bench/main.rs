@@ -5,6 +5,7 @@ mod client;
 mod dataset;
 mod distance;
 mod flood;
+mod gauges;
 mod idle;
 mod ingest;
 mod partitions;

@@ -15,7 +15,10 @@ use rand::seq::SliceRandom;
 use serde_json::json;
 use tokio::time::sleep;
 
-use crate::stock_network::{NODE, Service, StockNetwork, new_node, new_process, unused_partition};
+use crate::{
+    gauges::Wait,
+    stock_network::{NODE, Service, StockNetwork, new_node, new_process, unused_partition},
+};
 
 /// The most that a stream can have.
 const PARTITIONS_PER_STREAM: u32 = 100;
@@ -101,16 +104,6 @@ fn report(phase: &str, Service { lookups, first_deliveries, deliveries }: &Servi
     println!("  stock first deliveries: {first_deliveries}\n  stock deliveries: {deliveries}");
 }
 
-async fn wait_until_joined(member: &Member, partitions_at_least: usize) {
-    let start = Instant::now();
-    while member.gauge("pombal_overlay_partitions_announced").await.unwrap_or(0.0) < partitions_at_least as f64
-        || !member.gauge("pombal_overlay_partitions_joining").await.is_ok_and(|count| count == 0.0)
-    {
-        assert!(start.elapsed() < JOIN_TIMEOUT, "the member cannot join {partitions_at_least} partitions");
-        sleep(Duration::from_secs(1)).await;
-    }
-}
-
 impl Bench {
     /// The share of a core that one idle partition adds to a stock node.
     async fn stock_cost(&mut self, length: Duration) -> f64 {
@@ -140,7 +133,7 @@ impl Bench {
         report(&format!("while three members join {STOCK_PARTITIONS} idle partitions and the shared one"), &service);
 
         for member in &cluster.members {
-            wait_until_joined(member, 1).await;
+            Wait::since(Instant::now(), JOIN_TIMEOUT).until_joined(member, 1).await;
         }
         sleep(SETTLING).await;
         report("after they have joined", &self.network.observe(&self.testbed, length).await);
@@ -152,8 +145,7 @@ impl Bench {
         let surveys = async |outcome| {
             member.metric("pombal_overlay_surveys_total", &format!("outcome=\"{outcome}\"")).await.expect("no metrics")
         };
-        wait_until_joined(member, partitions).await;
-        let joining = start.elapsed();
+        let (_, joining) = Wait::since(start, JOIN_TIMEOUT).until_joined(member, partitions).await;
         let count_surveys = async || [surveys("listed").await, surveys("not_listed").await, surveys("no_answer").await];
         let surveys_before = count_surveys().await;
 
@@ -176,11 +168,7 @@ impl Bench {
         let peak = member.peak_resident_bytes().expect("the member has exited") >> 20;
         report(&format!("with one member in {partitions} partitions, for {} s", length.as_secs()), &service);
         println!("  a stock holder: {:.1}% of a core", stock_cores * 100.0);
-        println!(
-            "  the member: joined in {} s, {:.1}% of a core, {peak} MiB at the peak",
-            joining.as_secs(),
-            cores * 100.0
-        );
+        println!("  the member: joined in {joining:.0} s, {:.1}% of a core, {peak} MiB at the peak", cores * 100.0);
         println!("  entries stored: {store_rate:.0}/s");
         let surveys_after = count_surveys().await;
         let [listed, unlisted, unanswered] = [0, 1, 2].map(|outcome| surveys_after[outcome] - surveys_before[outcome]);

@@ -18,6 +18,7 @@ use crate::{
     Options,
     client::MIB,
     dataset::{TEXT_BYTES, note, sign_all},
+    gauges::Wait,
     report::{Report, Target},
 };
 
@@ -43,15 +44,6 @@ struct Site<'a> {
     publisher: Publisher,
 }
 
-/// Returns the seconds since `start`.
-async fn wait_for(member: &Member, gauge: &str, is_reached: impl Fn(f64) -> bool, start: Instant) -> f64 {
-    while !member.gauge(gauge).await.is_ok_and(&is_reached) {
-        assert!(start.elapsed() < STEP_TIMEOUT, "{gauge} stays at {:?}", member.gauge(gauge).await);
-        sleep(Duration::from_millis(250)).await;
-    }
-    start.elapsed().as_secs_f64()
-}
-
 impl Site<'_> {
     fn member(&self) -> &Member {
         &self.provider.members[0]
@@ -63,7 +55,9 @@ impl Site<'_> {
         let (start, calls) = (Instant::now(), self.rpc.calls());
         self.provider.start().await;
         let streams = (channels * STREAMS_PER_CHANNEL) as f64;
-        let found = wait_for(self.member(), "pombal_streams_assigned", |count| count == streams, start).await;
+        let found = Wait::since(start, STEP_TIMEOUT)
+            .until(self.member(), "pombal_streams_assigned", |count| count == streams)
+            .await;
         let is_settled = async || self.member().metric("pombal_backfill_streams", "state=\"complete\"").await;
         while !is_settled().await.is_ok_and(|count| count as f64 == streams) {
             assert!(start.elapsed() < STEP_TIMEOUT, "some streams' other providers are never looked for");
@@ -79,11 +73,10 @@ impl Site<'_> {
 
     async fn restart(&mut self, channels: usize) -> Vec<Cost> {
         self.provider.members[0].stop().await;
-        let (start, partitions) = (Instant::now(), (channels * PARTITIONS_PER_CHANNEL) as f64);
+        let (start, partitions) = (Instant::now(), channels * PARTITIONS_PER_CHANNEL);
         self.provider.start().await;
         let (member, ready) = (self.member(), start.elapsed().as_secs_f64());
-        let announced = wait_for(member, "pombal_overlay_partitions_announced", |it| it >= partitions, start).await;
-        let searched = wait_for(member, "pombal_overlay_partitions_joining", |count| count == 0.0, start).await;
+        let (announced, searched) = Wait::since(start, STEP_TIMEOUT).until_joined(member, partitions).await;
         vec![
             ("start-up", "s", ready),
             ("the time until all partitions are announced", "s", announced),
@@ -122,13 +115,14 @@ impl Site<'_> {
         let others = member.gauge("pombal_stored_rows").await.expect("no metrics");
         exports::import(member, sign_all(partitions.len(), &key, row)).await;
         let all = others + partitions.len() as f64;
-        wait_for(member, "pombal_stored_rows", |rows| rows == all, Instant::now()).await;
+        Wait::since(Instant::now(), STEP_TIMEOUT).until(member, "pombal_stored_rows", |rows| rows == all).await;
         sleep(Duration::from_millis(due_at.saturating_sub(now()) + 2000)).await;
         // Retention goes by the chain's time too.
         self.testbed.sdk.mine(1).await;
         let calls = self.rpc.calls();
-        wait_for(member, "pombal_stored_rows", |rows| rows < all, Instant::now()).await;
-        let took = wait_for(member, "pombal_stored_rows", |rows| rows == others, Instant::now()).await;
+        Wait::since(Instant::now(), STEP_TIMEOUT).until(member, "pombal_stored_rows", |rows| rows < all).await;
+        let took =
+            Wait::since(Instant::now(), STEP_TIMEOUT).until(member, "pombal_stored_rows", |rows| rows == others).await;
         vec![
             ("a retention run with every partition due", "s", took),
             ("its RPC calls", "calls", (self.rpc.calls() - calls) as f64),

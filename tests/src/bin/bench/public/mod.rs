@@ -17,6 +17,7 @@ use self::{
     delay::{DELAYS, Relay},
     network::{CHURN_INTERVAL, PublicNetwork},
 };
+use crate::gauges::Wait;
 
 const PARTITIONS_PER_STREAM: u32 = 100;
 /// One message in this many is from a publisher that joined before the member.
@@ -71,7 +72,9 @@ pub async fn run(partitions: usize, messages: usize) {
         sleep(HEAD_START).await;
         provider.start().await;
         let member = &provider.members[0];
-        wait_until_joined(member, parts.len()).await;
+        let (announced, searched) = Wait::since(Instant::now(), JOIN_TIMEOUT).until_joined(member, parts.len()).await;
+        println!("{} partitions announced after {announced:.0} s", parts.len());
+        println!("and searched for publishers that came first after {searched:.0} s");
 
         let (start, before) = (Instant::now(), member.processor_time());
         join_all(early_nodes.into_iter().map(|(node, batch)| publish(&early_publishers, node, batch, &key))).await;
@@ -91,21 +94,6 @@ pub async fn run(partitions: usize, messages: usize) {
         () = measuring => {}
         () = network.churn() => {}
     }
-}
-
-async fn wait_until_joined(member: &Member, partitions: usize) {
-    let start = Instant::now();
-    let announced = async || member.gauge("pombal_overlay_partitions_announced").await.unwrap_or(0.0);
-    while announced().await < partitions as f64 {
-        assert!(start.elapsed() < JOIN_TIMEOUT, "the member cannot announce {partitions} partitions");
-        sleep(Duration::from_secs(1)).await;
-    }
-    println!("{partitions} partitions announced after {} s", start.elapsed().as_secs());
-    while !member.gauge("pombal_overlay_partitions_joining").await.is_ok_and(|count| count == 0.0) {
-        assert!(start.elapsed() < JOIN_TIMEOUT, "the member cannot read the lists of {partitions} partitions");
-        sleep(Duration::from_secs(1)).await;
-    }
-    println!("and searched for publishers that came first after {} s", start.elapsed().as_secs());
 }
 
 /// One message to each partition. The node then stops.
